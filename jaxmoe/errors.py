@@ -1,0 +1,34 @@
+"""The error for a user's mistake, and the checks that raise it."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+class UsageError(ValueError):
+    """Bad input. The message gives the numbers and the fix; the command line prints it alone."""
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse anything but a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    """Refuse anything but a finite number above zero."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (real and 0 < float(value) < math.inf):  # type: ignore[arg-type]
+        raise UsageError(f"{name} must be a finite number above 0, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Refuse a value that is not among `choices`."""
+    if value not in list(choices):
+        raise UsageError(f"{name} must be {either([repr(c) for c in choices])}, not {value!r}.")
+
+
+def either(options: Collection[object]) -> str:
+    """`1, 2 or 4`."""
+    *rest, last = map(str, options)
+    return f"{', '.join(rest)} or {last}" if rest else last

@@ -1,0 +1,15 @@
+"""Every test process has 8 simulated CPU devices, unless JAX_PLATFORMS names another platform."""
+
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # The programs here are tiny, so compiling is most of the cost.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import jax
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
