@@ -1,0 +1,36 @@
+"""The device mesh, where experts live on it, and the axis groups that collectives run over."""
+
+from jaxmoe.mesh.axes import (
+    AnyMesh,
+    Axes,
+    batch_axes,
+    group_size,
+    rank,
+    split_axes,
+    total,
+    varies_over,
+    varying,
+)
+from jaxmoe.mesh.grid import DATA, EXPERT, divisors, make_mesh, mesh_sizes
+from jaxmoe.mesh.placement import Placement, expert_axes, placement, refine
+
+__all__ = [
+    "DATA",
+    "EXPERT",
+    "AnyMesh",
+    "Axes",
+    "Placement",
+    "batch_axes",
+    "divisors",
+    "expert_axes",
+    "group_size",
+    "make_mesh",
+    "mesh_sizes",
+    "placement",
+    "rank",
+    "refine",
+    "split_axes",
+    "total",
+    "varies_over",
+    "varying",
+]

@@ -1,0 +1,61 @@
+"""Named axes as seen from inside `shard_map`, and sums over them.
+
+Axes of size 1 are left out everywhere, so they cost no collective.
+"""
+
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, Mesh
+from jaxtyping import Array, Int
+
+Axes = tuple[str, ...]
+AnyMesh = Mesh | AbstractMesh
+Tree = TypeVar("Tree")
+
+
+def split_axes(mesh: AnyMesh) -> Axes:
+    """The axes of `mesh` above size 1, major first. A batch is split over all of them."""
+    return tuple(name for name, size in mesh.shape.items() if size > 1)
+
+
+def batch_axes() -> Axes:
+    """The axes that the running `shard_map` splits the batch over; none outside one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(name for name in split_axes(mesh) if name in mesh.manual_axes)
+
+
+def rank(axes: Axes) -> Int[Array, ""] | int:
+    """This device's index along `axes`."""
+    return lax.axis_index(axes) if axes else 0
+
+
+def group_size(axes: Axes) -> int:
+    """The number of devices along `axes`."""
+    return lax.axis_size(axes) if axes else 1
+
+
+def varies_over(x: Any) -> frozenset[str]:
+    """The axes along which the type of `x` says that it may differ between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def varying(tree: Tree, axes: Axes | None = None) -> Tree:
+    """Mark arrays as differing between devices, as the carry of a `scan` or an RNN must be.
+
+    It changes types, never values, and does nothing outside `shard_map`.
+    """
+    wanted = batch_axes() if axes is None else axes
+
+    def mark(x: Any) -> Any:
+        missing = tuple(name for name in wanted if name not in varies_over(x))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, tree)
+
+
+def total(tree: Tree, axes: Axes | None = None) -> Tree:
+    """Sum each device's part over `axes`: by default, over all devices that share the batch."""
+    axes = batch_axes() if axes is None else axes
+    return lax.psum(varying(tree, axes), axes) if axes else tree

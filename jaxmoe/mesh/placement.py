@@ -1,0 +1,100 @@
+"""Which device holds which expert, and the axis groups that follow from it."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from jaxmoe.errors import UsageError, check_count, either
+from jaxmoe.mesh.axes import AnyMesh, Axes, split_axes
+from jaxmoe.mesh.grid import DATA, EXPERT, divisors, is_expert_axis, mesh_sizes
+
+M = TypeVar("M", Mesh, AbstractMesh)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A layer's experts are split over `ep_size` devices, and that group repeats `dp_size` times.
+
+    A rank is a device's position in the mesh, counted along `expert` first.
+    """
+
+    ep_size: int
+    dp_size: int
+    local_experts: int
+
+    def experts_of(self, rank: int) -> range:
+        """The experts that `rank` holds."""
+        first = rank % self.ep_size * self.local_experts
+        return range(first, first + self.local_experts)
+
+    def expert_group(self, rank: int) -> range:
+        """The ranks that `rank` exchanges tokens with, itself included."""
+        first = rank - rank % self.ep_size
+        return range(first, first + self.ep_size)
+
+    def replica_group(self, rank: int) -> range:
+        """The ranks that hold the same experts as `rank`, itself included."""
+        return range(rank % self.ep_size, self.ep_size * self.dp_size, self.ep_size)
+
+
+def placement(num_experts: int, mesh: AnyMesh) -> Placement:
+    """Spread `num_experts` over as much of the mesh's `expert` axis as they can fill."""
+    check_count("num_experts", num_experts)
+    data, expert = mesh_sizes(mesh)
+
+    def fits(size: int) -> bool:
+        return num_experts % size == 0 or size % num_experts == 0
+
+    if not fits(expert):
+        options = [size for size in divisors(data * expert) if fits(size)]
+        raise UsageError(
+            f"{num_experts} experts cannot be split over expert={expert}. "
+            f"With {data * expert} devices use expert={either(options)}."
+        )
+    ep_size = min(num_experts, expert)
+    return Placement(ep_size, data * expert // ep_size, num_experts // ep_size)
+
+
+def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
+    """The same devices, with `expert` factored so that each ep size is a group of whole axes.
+
+    For sizes 2 and 8, `expert=8` becomes `expert.0=4, expert.1=2`.
+    """
+    data, expert = mesh_sizes(mesh)
+    if [name for name in split_axes(mesh) if name in (DATA, EXPERT)] == [EXPERT, DATA]:
+        raise UsageError(
+            "The mesh's axes are ('expert', 'data'), but 'data' must come first. "
+            f"Use jaxmoe.make_mesh(data={data}, expert={expert})."
+        )
+    factors = []
+    for larger, smaller in itertools.pairwise(sorted({1, expert, *ep_sizes}, reverse=True)):
+        if larger % smaller:
+            raise UsageError(
+                f"One model cannot have layers split {smaller} ways and {larger} ways over "
+                f"expert={expert}. Use expert counts that divide one another, or expert=1."
+            )
+        factors.append(larger // smaller)
+    names = [f"{EXPERT}.{i}" for i in range(len(factors))] if len(factors) > 1 else [EXPERT]
+    shape, axes = (data, *(factors or [1])), (DATA, *names)
+    types = (AxisType.Auto,) * len(axes)
+    if isinstance(mesh, Mesh):
+        return Mesh(mesh.devices.reshape(shape), axes, axis_types=types)
+    return AbstractMesh(shape, axes, types, abstract_device=mesh.abstract_device)
+
+
+def expert_axes(mesh: AnyMesh, ep_size: int) -> Axes:
+    """The innermost axes of a refined mesh that together span `ep_size` devices."""
+    axes: Axes = ()
+    span = 1
+    for name in reversed(split_axes(mesh)):
+        if span < ep_size and is_expert_axis(name):
+            axes, span = (name, *axes), span * mesh.shape[name]
+    if span != ep_size:
+        raise UsageError(
+            f"No axes of the mesh {dict(mesh.shape)} span {ep_size} devices. Call the layer "
+            "under jax.set_mesh or in a Trainer rather than in your own shard_map."
+        )
+    return axes

@@ -1,0 +1,100 @@
+"""What a router is given, and what it returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh import Axes, total
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Routing:
+    """Each token's experts and their weights. A dropped choice has weight 0.
+
+    `kept` tells a dropped choice from a weight that underflowed; None means `weights != 0`.
+    A loss that differs between devices is averaged by the layer, over those with real tokens.
+    """
+
+    experts: Int[Array, "T K"]
+    weights: Float[Array, "T K"]
+    balance_loss: Float[Array, ""] | float = 0.0
+    z_loss: Float[Array, ""] | float = 0.0
+    kept: Bool[Array, "T K"] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The setting of one routing call. `Context()` is training, on one device, with no padding.
+
+    Attributes:
+        key: The same on every device; differs by layer, step and call.
+        mask: True for real tokens. None means that all are.
+        training: False in evaluation.
+        sequence_length: This device's T tokens are whole sequences of this length. None
+            where the input has no sequence axis.
+        offset: The position of this device's first token in the global batch.
+        axes: The mesh axes that the batch is split over.
+        replay: Recorded choices for `choose` to return.
+    """
+
+    key: PRNGKeyArray | None = None
+    mask: Bool[Array, " T"] | None = None
+    training: bool = True
+    sequence_length: int | None = None
+    offset: Int[Array, ""] | int = 0
+    axes: Axes = ()
+    replay: Int[Array, "T K"] | None = None
+    # Lets the layer advance its random state only on use, and refuse a replay that was ignored.
+    used: set[str] = field(default_factory=set, repr=False, compare=False)
+
+    def sum(self, tree: Any) -> Any:
+        """Sum each device's part over all devices."""
+        return total(tree, self.axes)
+
+    def real(self, tokens: int) -> Bool[Array, " T"]:
+        """The mask, or all True when there is none."""
+        return jnp.ones(tokens, bool) if self.mask is None else self.mask
+
+    def sequences(self, tokens: int) -> int:
+        """How many sequences this device's tokens form."""
+        if self.sequence_length is None and self.axes:
+            raise UsageError(
+                "A per-sequence router option needs to know the sequences: "
+                "give the layer [batch, sequence, d_model], not [tokens, d_model]."
+            )
+        return tokens // (self.sequence_length or tokens)
+
+    def token_keys(self, tokens: int, stream: int = 0) -> PRNGKeyArray:
+        """One key a token, which follows its global position and so not the mesh."""
+        if self.key is None:
+            raise UsageError("This router draws random numbers: pass context=Context(key=...).")
+        self.used.add("key")
+        key = jax.random.fold_in(self.key, stream)
+        return jax.vmap(lambda i: jax.random.fold_in(key, i))(self.offset + jnp.arange(tokens))
+
+    def choose(self, scores: Float[Array, "T E"], k: int) -> Int[Array, "T K"]:
+        """Each token's `k` best experts, the lowest index on ties, or else the replayed ones."""
+        if self.replay is None:
+            return lax.top_k(lax.stop_gradient(scores), k)[1]
+        if self.replay.shape[-1] != k:
+            raise UsageError(f"The routes hold {self.replay.shape[-1]} experts a token, not {k}.")
+        self.used.add("replay")
+        return self.replay
+
+
+class Router(Protocol):
+    """Any callable of this form is a router."""
+
+    def __call__(
+        self,
+        logits: Float[Array, "T E"],
+        bias: Float[Array, " E"] | None = None,
+        *,
+        context: Context | None = None,
+    ) -> Routing: ...

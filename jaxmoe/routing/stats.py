@@ -1,0 +1,140 @@
+"""What MoE layers report: auxiliary losses, loads and drops, for each layer and overall."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.errors import UsageError
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LayerStats:
+    """One layer's statistics, over all devices' real tokens. A `Stack` adds a leading axis.
+
+    Attributes:
+        balance_loss: 1 at perfect balance.
+        z_loss: The mean squared logsumexp of the logits.
+        entropy: The mean entropy of the logits' softmax, in nats.
+        load: The rows that each expert served, after drops.
+        dropped: The choices that capacity dropped.
+        rounds: The rounds that the exchange took.
+        routes: The experts that this device's tokens chose. A step's metrics leave them out.
+    """
+
+    balance_loss: Float[Array, "*depth"]
+    z_loss: Float[Array, "*depth"]
+    entropy: Float[Array, "*depth"]
+    load: Int[Array, "*depth E"]
+    dropped: Int[Array, "*depth"]
+    rounds: Int[Array, "*depth"]
+    routes: Int[Array, "... K"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stats:
+    """The statistics of any number of MoE layers. `a + b` joins two; `Stats()` has none."""
+
+    parts: tuple["LayerStats | Stats", ...] = ()
+    # A Stack's parts stay stacked, so that the program does not grow with its depth.
+    depth: int | None = field(default=None, metadata={"static": True})
+
+    @staticmethod
+    def join(tree: Any) -> "Stats":
+        """Join every `Stats` in a list or other pytree, in order."""
+        parts = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Stats))
+        if not all(isinstance(part, Stats) for part in parts):
+            raise UsageError(
+                f"Expected the stats that MoE layers return, or None, not {type(tree).__name__}."
+            )
+        return Stats(tuple(parts))
+
+    def __add__(self, other: "Stats | None") -> "Stats":
+        return Stats.join([self, other])
+
+    def __radd__(self, other: int | None) -> "Stats":
+        return Stats.join([other or None, self])  # `sum` starts from 0
+
+    @property
+    def layers(self) -> list[LayerStats]:
+        """Each layer's own statistics, in the order of the calls."""
+        if self.depth is not None:
+            blocks = (jax.tree.map(operator.itemgetter(i), self.parts) for i in range(self.depth))
+            return [layer for block in blocks for layer in Stats(block).layers]
+        nested = (part.layers if isinstance(part, Stats) else [part] for part in self.parts)
+        return [layer for layers in nested for layer in layers]
+
+    @property
+    def balance_loss(self) -> Float[Array, ""]:
+        """The mean over layers; 0 with none."""
+        return self._mean("balance_loss")
+
+    @property
+    def z_loss(self) -> Float[Array, ""]:
+        """The mean over layers; 0 with none."""
+        return self._mean("z_loss")
+
+    @property
+    def entropy(self) -> Float[Array, ""]:
+        """The mean over layers; 0 with none."""
+        return self._mean("entropy")
+
+    @property
+    def load(self) -> Int[Array, " E"]:
+        """The sum over layers, which must have one expert count."""
+        loads = [load.reshape(-1, load.shape[-1]) for load in self._values("load")]
+        counts = sorted({load.shape[-1] for load in loads})
+        if len(counts) > 1:
+            raise UsageError(f"The layers have {counts} experts: read stats.layers[i].load.")
+        return jnp.concatenate(loads).sum(0) if loads else jnp.zeros(0, jnp.int32)
+
+    @property
+    def dropped(self) -> Int[Array, ""]:
+        """The sum over layers."""
+        return self._flat("dropped", jnp.int32).sum()
+
+    @property
+    def drop_rate(self) -> Float[Array, ""]:
+        """The share of all layers' choices that were dropped."""
+        dropped = self._flat("dropped").sum()
+        return dropped / jnp.maximum(dropped + self._flat("load").sum(), 1)
+
+    @property
+    def rounds(self) -> Int[Array, ""]:
+        """The most that any layer took."""
+        return self._flat("rounds", jnp.int32).max(initial=0)
+
+    @property
+    def routes(self) -> list[Int[Array, "... K"] | None]:
+        """Each layer's choices, to be replayed through its `routes` argument."""
+        return [layer.routes for layer in self.layers]
+
+    def map(self, f: Callable[..., LayerStats], *others: "Stats") -> "Stats":
+        """Apply `f` to each `LayerStats`, stacked or not, and its twins in `others`."""
+        return jax.tree.map(f, self, *others, is_leaf=_is_layer)
+
+    def with_routes(self, f: Callable[[Array], Array | None]) -> "Stats":
+        """These statistics with `f` applied to the routes."""
+        return self.map(lambda layer: dataclasses.replace(layer, routes=f(layer.routes)))
+
+    def _values(self, name: str) -> list[Array]:
+        return [getattr(layer, name) for layer in jax.tree.leaves(self, is_leaf=_is_layer)]
+
+    def _flat(self, name: str, dtype: Any = jnp.float32) -> Array:
+        values = [value.ravel().astype(dtype) for value in self._values(name)]
+        return jnp.concatenate(values) if values else jnp.zeros(0, dtype)
+
+    def _mean(self, name: str) -> Float[Array, ""]:
+        values = self._flat(name)
+        return values.sum() / max(values.size, 1)
+
+
+def _is_layer(node: object) -> bool:
+    return isinstance(node, LayerStats)
