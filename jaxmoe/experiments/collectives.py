@@ -1,0 +1,160 @@
+"""What a compiled program sends and holds, read from its optimised HLO."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+Groups = tuple[tuple[int, ...], ...]
+
+_KIND = re.compile(
+    r"(all-reduce|all-gather|reduce-scatter|all-to-all|ragged-all-to-all"
+    r"|collective-permute|collective-broadcast)(?:-start)?"
+)
+_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)$", re.M)
+_ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
+_NAME = re.compile(r"%([\w.\-]+)")
+_CALLEES = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computations?)=(\{.*?\}|%[\w.\-]+)")
+_IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+
+
+def sent_bytes(kind: str, operand_bytes: float, group_size: int) -> float:
+    """Bytes that one device sends for one collective, with the usual ring algorithms."""
+    if group_size == 1:
+        return 0.0
+    if kind.startswith("collective-"):
+        return operand_bytes
+    passes = {"all-gather": group_size, "all-reduce": 2}.get(kind, 1)
+    return passes * operand_bytes * (group_size - 1) / group_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """One collective instruction. XLA:CPU widens bfloat16 operands to `f32`."""
+
+    kind: str
+    """HLO's name for it, without `-start`: `all-reduce`, `reduce-scatter`, ..."""
+    dtype: str
+    """HLO's name for the operands' type; several are joined with `+`."""
+    bytes: int
+    """What one device hands in, once. For `ragged-all-to-all`, the whole send buffer."""
+    groups: Groups
+    """Positions in the flattened mesh. For `collective-permute`, (source, target) pairs."""
+    trips: int = 1
+    """The product of the known trip counts of the loops around it."""
+    dynamic: bool = False
+    """Whether a loop or branch around it is decided at run time, as extra exchange rounds are."""
+
+    @property
+    def group_size(self) -> int:
+        return len(self.groups[0])
+
+    @property
+    def sent(self) -> float:
+        """Bytes that one device sends over all `trips`."""
+        return self.trips * sent_bytes(self.kind, self.bytes, self.group_size)
+
+    def axis(self, expert: int) -> str:
+        """`data`, `expert` or `both`: what it crosses on a mesh with this `expert` size."""
+        crosses_data = any(len({rank // expert for rank in group}) > 1 for group in self.groups)
+        crosses_expert = any(len({rank % expert for rank in group}) > 1 for group in self.groups)
+        return ("both" if crosses_expert else "data") if crosses_data else "expert"
+
+
+def collectives(compiled: jax.stages.Compiled | str) -> list[Collective]:
+    """Every collective of a compiled program, or of its HLO text, in the order of execution."""
+    text = compiled if isinstance(compiled, str) else compiled.as_text() or ""
+    computations = _COMPUTATION.findall(text)
+    entries = [name for is_entry, name, _ in computations if is_entry]
+    if not entries:
+        raise ValueError("Expected the HLO of a compiled program, but found no ENTRY computation.")
+    bodies = {name: body for _, name, body in computations}
+    devices = math.prod(map(int, re.findall(r"(?:num_partitions|replica_count)=(\d+)", text)))
+
+    def walk(name: str, trips: int, dynamic: bool) -> Iterator[Collective]:
+        instructions = _INSTRUCTION.findall(bodies[name])
+        types = {name: result for name, result, _, _ in instructions}
+        for _, _, opcode, rest in instructions:
+            operands, _, attributes = rest.partition(")")
+            if kind := _KIND.fullmatch(opcode):
+                names = _NAME.findall(operands)[: 1 if kind[1] == "ragged-all-to-all" else None]
+                arrays = _ARRAY.findall(" ".join(types[name] for name in names))
+                dtype = "+".join(sorted({dtype for dtype, _ in arrays}))
+                size = sum(_array_bytes(*array) for array in arrays)
+                yield Collective(kind[1], dtype, size, _groups(attributes, devices), trips, dynamic)
+            elif not opcode.endswith(("-done", "-update")):  # these repeat their start's callee
+                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
+                undecided = opcode in ("while", "conditional") and not known
+                for callee in _NAME.findall(" ".join(_CALLEES.findall(attributes))):
+                    repeats = int(known[1]) if known else 1
+                    yield from walk(callee, trips * repeats, dynamic or undecided)
+
+    return list(walk(entries[0], 1, False))
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """The most memory that one device holds while the program runs."""
+    memory = compiled.memory_analysis()
+    if memory is None:
+        raise ValueError("This backend does not report the memory of compiled programs.")
+    # `peak_memory_in_bytes` leaves out the temporaries on CPU.
+    return (
+        memory.argument_size_in_bytes
+        + memory.output_size_in_bytes
+        - memory.alias_size_in_bytes
+        + memory.temp_size_in_bytes
+    )
+
+
+def _integers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _array_bytes(dtype: str, shape: str) -> int:
+    bits = 8 if dtype == "pred" else _integers(dtype)[0]
+    return math.ceil(math.prod(_integers(shape)) * bits / 8)
+
+
+def _iota(shape: str, order: str | None) -> np.ndarray:
+    sizes = _integers(shape)
+    ranks = np.arange(math.prod(sizes)).reshape(sizes)
+    return ranks.transpose(_integers(order)) if order else ranks
+
+
+def _groups(attributes: str, devices: int) -> Groups:
+    """Expands XLA's three notations: a list, a reshaped iota, and axes of a mesh."""
+    found = re.search(r"(?:replica_groups|source_target_pairs)=(.*)", attributes)
+    text = found[1] if found else "{}"
+    if text.startswith("{}"):
+        return (tuple(range(devices)),)
+    if listed := re.match(r"\{\{(.*?)\}\}", text):
+        return tuple(tuple(_integers(group)) for group in listed[1].split("}"))
+    if iota := re.match(rf"\[([\d,]+)\]<={_IOTA}", text):
+        table = _iota(iota[2], iota[3]).reshape(_integers(iota[1]))
+    elif mesh := re.match(r"mesh\[(.*?)\](?:,? device_ids=\((.*?)\))? \{(.*?)\}", text):
+        table = _mesh_groups(*mesh.groups())
+    else:
+        raise ValueError(f"Unknown notation for replica groups: {text[:80]}")
+    return tuple(map(tuple, table.tolist()))
+
+
+def _mesh_groups(axes: str, device_ids: str | None, used: str) -> np.ndarray:
+    sizes = {name: int(size) for name, size in re.findall(r"'(.*?)'=(\d+)", axes)}
+    strides = {name: math.prod(list(sizes.values())[i + 1 :]) for i, name in enumerate(sizes)}
+    position = np.arange(math.prod(sizes.values()))
+    leader, member = position.copy(), np.zeros_like(position)
+    # `'a':(2)4` is the factor 4 of axis `a` that follows a major factor of 2.
+    for name, major, factor in re.findall(r"'(.*?)'(?::\((\d+)\)(\d+))?", used):
+        size = int(factor or sizes[name])
+        stride = strides[name] * sizes[name] // (int(major or 1) * size)
+        index = position // stride % size
+        leader, member = leader - index * stride, member * size + index
+    ranks = position
+    if device_ids:
+        iota = re.fullmatch(_IOTA, device_ids)
+        ranks = _iota(iota[1], iota[2]).ravel() if iota else np.array(_integers(device_ids))
+    return ranks[np.lexsort((member, leader))].reshape(-1, member.max() + 1)
