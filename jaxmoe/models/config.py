@@ -1,0 +1,176 @@
+"""The options of the one transformer that serves every model family."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
+from jaxmoe.models.rope import Rope
+from jaxmoe.routing import TopK
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Latent attention: keys and values, and queries if `q_rank` is set, pass through a low rank.
+
+    The last `rope_dim` of a head's `head_dim` query and key features are rotated, and that part
+    of the key is shared by all heads. Values have `v_dim` features a head.
+    """
+
+    kv_rank: int
+    rope_dim: int
+    v_dim: int
+    q_rank: int | None = None
+    norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        for name in ("kv_rank", "rope_dim", "v_dim"):
+            check_count(f"latent.{name}", getattr(self, name))
+        if self.q_rank is not None:
+            check_count("latent.q_rank", self.q_rank)
+        check_positive("latent.norm_eps", self.norm_eps)
+
+
+class LayerKind(NamedTuple):
+    """What may differ between layers. No experts means a dense MLP."""
+
+    num_experts: int
+    window: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    """A pre-norm causal decoder. docs/models.md describes each option.
+
+    `num_experts` and `window` take one value for all layers, or a pattern that repeats over them:
+    `num_experts=(0, 8)` alternates dense and MoE layers.
+    """
+
+    vocab_size: int = 256
+    d_model: int = 128
+    num_layers: int = 2
+    # Attention
+    num_heads: int = 4
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    rope: Rope = field(default_factory=Rope)
+    window: int | tuple[int | None, ...] | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["head", "projection"] | None = None
+    clip_qkv: float | None = None
+    sinks: bool = False
+    attention_scale: float | None = None
+    latent: Latent | None = None
+    # Feed-forward
+    d_hidden: int = 256
+    dense_hidden: int | None = None
+    activation: str = "swiglu"
+    mlp_bias: bool = False
+    num_experts: int | tuple[int, ...] = 8
+    router: Callable[..., Any] = field(default_factory=lambda: TopK(2))
+    router_bias: bool = False
+    shared_hidden: int | None = None
+    shared_gate: bool = False
+    residual: bool = False
+    # Around the blocks
+    norm_eps: float = 1e-5
+    tie_embeddings: bool = False
+    pad_id: int | None = None
+    embed_scale: float = 1.0
+    branch_scale: float = 1.0
+    logit_scale: float = 1.0
+    # Speed and memory only
+    remat: str | Callable[..., Any] = "full"
+    kernel: str = "auto"
+    dispatch: Any = None
+    split: Literal["experts", "hidden"] = "experts"
+
+    def __post_init__(self) -> None:
+        for name in ("num_experts", "window"):
+            if isinstance(value := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(value))
+        self._check_numbers()
+        self._check_layers()
+        self._check_attention()
+
+    @property
+    def kv_heads(self) -> int:
+        """`num_kv_heads`, which defaults to `num_heads`."""
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_size(self) -> int:
+        """`head_dim`, which defaults to `d_model / num_heads`."""
+        return self.head_dim or self.d_model // self.num_heads
+
+    @property
+    def rope_dim(self) -> int:
+        """How many features of a head are rotated."""
+        return self.latent.rope_dim if self.latent else self.head_size
+
+    @property
+    def score_scale(self) -> float:
+        """`attention_scale`, which defaults to `head_size ** -0.5`."""
+        return self.attention_scale or self.head_size**-0.5
+
+    @property
+    def dense_size(self) -> int:
+        """`dense_hidden`, which defaults to `d_hidden`."""
+        return self.dense_hidden or self.d_hidden
+
+    @property
+    def layers(self) -> tuple[LayerKind, ...]:
+        """Each layer's expert count and window."""
+        return tuple(map(LayerKind, self._per_layer("num_experts"), self._per_layer("window")))
+
+    def _per_layer(self, name: str) -> tuple[Any, ...]:
+        value = getattr(self, name)
+        pattern = value if isinstance(value, tuple) else (value,)
+        if not pattern or self.num_layers % len(pattern):
+            raise UsageError(
+                f"{name} has {len(pattern)} entries for {self.num_layers} layers. "
+                "Give one value, one a layer, or a pattern whose length divides num_layers."
+            )
+        return pattern * (self.num_layers // len(pattern))
+
+    def _check_numbers(self) -> None:
+        for name in ("vocab_size", "d_model", "num_layers", "num_heads", "d_hidden"):
+            check_count(name, getattr(self, name))
+        for name in ("num_kv_heads", "head_dim", "dense_hidden", "shared_hidden"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        for name in ("norm_eps", "embed_scale", "branch_scale", "logit_scale"):
+            check_positive(name, getattr(self, name))
+        for name in ("clip_qkv", "attention_scale"):
+            if getattr(self, name) is not None:
+                check_positive(name, getattr(self, name))
+        if self.pad_id is not None and self.pad_id not in range(self.vocab_size):
+            raise UsageError(f"pad_id={self.pad_id} is outside a vocabulary of {self.vocab_size}.")
+
+    def _check_layers(self) -> None:
+        for kind in dict.fromkeys(self.layers):
+            check_count("num_experts", kind.num_experts, minimum=0)
+            if kind.window is not None:
+                check_count("window", kind.window)
+            if kind.num_experts and hasattr(self.router, "check"):
+                self.router.check(kind.num_experts)
+
+    def _check_attention(self) -> None:
+        check_choice("qk_norm", self.qk_norm, (None, "head", "projection"))
+        if self.head_dim is None and self.d_model % self.num_heads:
+            raise UsageError(
+                f"d_model={self.d_model} cannot be split over num_heads={self.num_heads}. "
+                "Use a divisor of d_model, or set head_dim."
+            )
+        if self.num_heads % self.kv_heads:
+            raise UsageError(
+                f"num_kv_heads={self.kv_heads} must divide num_heads={self.num_heads}."
+            )
+        if self.rope_dim % 2 or self.rope_dim > self.head_size:
+            raise UsageError(
+                f"RoPE cannot rotate {self.rope_dim} of a head's {self.head_size} features. "
+                "Use an even head_dim, and an even latent.rope_dim that is no larger."
+            )
+        if self.latent and (self.kv_heads != self.num_heads or self.qk_norm or self.clip_qkv):
+            raise UsageError("Latent attention takes no num_kv_heads, qk_norm or clip_qkv.")

@@ -1,0 +1,75 @@
+"""Rotary position embeddings, and the ways of stretching them to longer contexts."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
+
+Angles = tuple[Float[Array, "#batch seq 1 half"], Float[Array, "#batch seq 1 half"]]
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary embeddings with base `theta`.
+
+    `scaling` divides frequencies by `factor`: all of them ("linear"), or those that turn fewer
+    than `slow_turns` times in `original_length` tokens, with a blend up to `fast_turns`
+    ("llama3", "yarn"). `truncate` rounds YaRN's blend to whole dimensions. `magnitude` multiplies
+    cosines and sines. `interleaved` pairs neighbouring features instead of the two halves.
+    """
+
+    theta: float = 10_000.0
+    scaling: Literal["linear", "llama3", "yarn"] | None = None
+    factor: float = 1.0
+    original_length: int | None = None
+    slow_turns: float = 1.0
+    fast_turns: float = 32.0
+    truncate: bool = True
+    magnitude: float = 1.0
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("rope.scaling", self.scaling, (None, "linear", "llama3", "yarn"))
+        for name in ("theta", "factor", "slow_turns", "fast_turns", "magnitude"):
+            check_positive(f"rope.{name}", getattr(self, name))
+        if self.scaling in ("llama3", "yarn"):
+            check_count("rope.original_length", self.original_length)
+        if self.scaling is None and self.factor != 1:
+            raise UsageError(f"rope.factor={self.factor} does nothing without rope.scaling.")
+
+    def angles(self, positions: Int[Array, "#batch seq"], dim: int) -> Angles:
+        """Cosines and sines, in fp32, for heads with `dim` rotated features."""
+        plain = self.theta ** -(np.arange(0, dim, 2) / dim)
+        slowed = self._slowed_share(plain)
+        frequencies = (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
+        angle = positions[..., None, None].astype(jnp.float32) * frequencies
+        return jnp.cos(angle) * self.magnitude, jnp.sin(angle) * self.magnitude
+
+    def rotate(
+        self, x: Float[Array, "batch seq heads dim"], angles: Angles
+    ) -> Float[Array, "batch seq heads dim"]:
+        """Rotate `x`. Pairs always come out as halves, which leaves dot products unchanged."""
+        cos, sin = angles
+        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+    def _slowed_share(self, plain: Float[np.ndarray, " half"]) -> Float[np.ndarray, " half"]:
+        if self.scaling in (None, "linear"):
+            return np.full_like(plain, self.scaling == "linear")
+        assert self.original_length is not None
+        turns = self.original_length * plain / (2 * math.pi)
+        if self.scaling == "llama3":  # blends linearly in the number of turns
+            return np.interp(turns, [self.slow_turns, self.fast_turns], [1, 0])
+        half = len(plain)  # YaRN blends linearly in the feature's index
+        low, high = (
+            half * math.log(turns[0] / t, self.theta) for t in (self.fast_turns, self.slow_turns)
+        )
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * half - 1)
+        return np.clip((np.arange(half) - low) / (high - low or 1e-3), 0, 1)
