@@ -1,0 +1,53 @@
+"""What the kernels share: float32 accumulation, and typing inside `shard_map`."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+Tree = TypeVar("Tree")
+
+
+def contract(
+    a: Float[Array, "_ _"], b: Float[Array, "_ _"], a_axis: int = 1, b_axis: int = 0
+) -> Float[Array, "_ _"]:
+    """A matrix product over the given axes, accumulated and returned in at least float32."""
+    dims = (((a_axis,), (b_axis,)), ((), ()))
+    return lax.dot_general(a, b, dims, preferred_element_type=wide(a.dtype))
+
+
+def wide(dtype: DTypeLike) -> jnp.dtype:
+    """The type that sums of `dtype` accumulate in."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def varying_axes(tree: Any) -> frozenset[str]:
+    """The mesh axes along which any leaf differs between devices; none outside `shard_map`."""
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+
+
+def vary(tree: Tree, axes: frozenset[str]) -> Tree:
+    """Mark every leaf as varying along `axes`."""
+
+    def cast(x: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(x)))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def vary_together(tree: Tree) -> Tree:
+    """Give all leaves one type, as a `custom_vjp` needs; autodiff then sums replicated inputs."""
+    return vary(tree, varying_axes(tree))
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, *, like: Array) -> Array:
+    """Zeros that can start a loop whose carry varies as `like` does."""
+    return vary(jnp.zeros(shape, dtype), varying_axes(like))
+
+
+def ceil_div(a: Any, b: int) -> Any:
+    return (a + b - 1) // b

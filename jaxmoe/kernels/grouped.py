@@ -1,0 +1,97 @@
+"""Grouped matmuls: rows sorted by group, each multiplied by its own group's weights."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.errors import UsageError, check_choice
+from jaxmoe.kernels.common import vary_together, wide
+from jaxmoe.kernels.network import Activation, Affine, Layers
+from jaxmoe.kernels.tiles import tiled_network
+
+KERNELS = ("auto", "portable", "xla")
+
+
+def grouped_matmul(
+    rows: Float[Array, "N K"],
+    weights: Float[Array, "G K M"],
+    sizes: Int[Array, " G"],
+    *,
+    kernel: str = "auto",
+) -> Float[Array, "N M"]:
+    """Multiply the first `sizes[0]` rows by `weights[0]`, the next `sizes[1]` by `weights[1]`...
+
+    Rows past `sum(sizes)` give zero and take no gradient, whatever they hold. Sums accumulate in
+    float32. Only reverse-mode differentiation is defined.
+
+    `kernel` is "auto" (the best for the device and dtype), "portable" (plain XLA operations only)
+    or "xla" (`lax.ragged_dot`, whose work grows with the number of groups; for comparison).
+    """
+    return grouped_network(rows, ((Affine(weights),),), sizes, jnp.asarray, kernel=kernel)
+
+
+def grouped_network(
+    rows: Float[Array, "N K"],
+    layers: Layers,
+    sizes: Int[Array, " G"],
+    activation: Activation,
+    *,
+    kernel: str = "auto",
+) -> Float[Array, "N M"]:
+    """`grouped_matmul` for several layers at once, with `activation` between them."""
+    check_choice("kernel", kernel, KERNELS)
+    sizes = jnp.asarray(sizes)
+    _check_shapes(rows, layers[0][0].weight, sizes)
+    dtype = jnp.result_type(rows, *jax.tree.leaves(layers))
+    rows, layers = jax.tree.map(lambda x: jnp.asarray(x, dtype), (rows, layers))
+    sizes = sizes.astype(jnp.int32)
+    if not len(rows):
+        return jnp.zeros_like(rows, shape=(0, layers[-1][0].weight.shape[-1]))
+    if kernel == "xla":
+        return _layer_by_layer(_ragged_dot, activation, rows, layers, sizes)
+    return tiled_network(activation, rows, layers, sizes)
+
+
+def _check_shapes(rows: Array, weights: Array, sizes: Array) -> None:
+    fits = rows.ndim == 2 and weights.ndim == 3 and rows.shape[1] == weights.shape[1]
+    if not (fits and sizes.shape == weights.shape[:1] and jnp.issubdtype(sizes.dtype, jnp.integer)):
+        raise UsageError(
+            "A grouped matmul takes rows [N, K], weights [G, K, M] and integer sizes [G], not "
+            f"{list(rows.shape)}, {list(weights.shape)} and {sizes.dtype} {list(sizes.shape)}."
+        )
+
+
+def _ragged_dot(rows: Array, weights: Array, sizes: Array) -> Array:
+    y = lax.ragged_dot(rows, weights, sizes, preferred_element_type=wide(rows.dtype))
+    return y.astype(rows.dtype)
+
+
+def _layer_by_layer(
+    matmul: Callable[[Array, Array, Array], Array],
+    activation: Activation,
+    rows: Array,
+    layers: Layers,
+    sizes: Array,
+) -> Array:
+    """The network from a `matmul` that may read, and leave unwritten, the rows past the groups."""
+    rows, layers, sizes = vary_together((rows, layers, sizes))
+    group = jnp.searchsorted(
+        jnp.cumsum(sizes), jnp.arange(len(rows)), "right", method="compare_all"
+    )
+    used = (group < len(sizes))[:, None]
+
+    def apply(affine: Affine, x: Array) -> Array:
+        y = matmul(x, affine.weight, sizes)
+        if affine.bias is not None:
+            # Widened first, so that its gradient is summed over the rows in float32.
+            y = y + affine.bias.astype(wide(y.dtype)).at[group].get(mode="clip")
+        return jnp.where(used, y, 0).astype(x.dtype)
+
+    outputs: list[Array] = []
+    for layer in layers:
+        x = jnp.where(used, activation(*outputs) if outputs else rows, 0)
+        outputs = [apply(affine, x) for affine in layer]
+    return outputs[0]

@@ -1,0 +1,139 @@
+"""The built-in expert network, and its dense twin."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.errors import check_choice, check_count
+from jaxmoe.kernels import KERNELS, Affine, grouped_network
+from jaxmoe.layers.params import ExpertParam
+
+# GPT-OSS's constants: where it clamps, and the slope that makes a sigmoid resemble GELU.
+SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
+
+
+@dataclass(frozen=True)
+class _Activation:
+    """A function of (gate, up), or of up alone, evaluated in at least float32."""
+
+    function: Callable[..., Array]
+    gated: bool
+
+    def __call__(self, *inputs: Array) -> Array:
+        dtype = inputs[0].dtype
+        wide = jnp.promote_types(dtype, jnp.float32)
+        return self.function(*(x.astype(wide) for x in inputs)).astype(dtype)
+
+
+def _clamped_swiglu(gate: Array, up: Array) -> Array:
+    # `where` passes the whole gradient at the limit itself, as PyTorch's clamp does.
+    gate = jnp.where(gate > SWIGLU_LIMIT, SWIGLU_LIMIT, gate)
+    up = jnp.where(jnp.abs(up) > SWIGLU_LIMIT, jnp.sign(up) * SWIGLU_LIMIT, up)
+    return (up + 1) * gate * jax.nn.sigmoid(SWIGLU_ALPHA * gate)
+
+
+ACTIVATIONS = {
+    "swiglu": _Activation(lambda gate, up: jax.nn.silu(gate) * up, gated=True),
+    "gelu": _Activation(lambda up: jax.nn.gelu(up, approximate=False), gated=False),
+    "relu": _Activation(jax.nn.relu, gated=False),
+    "clamped_swiglu": _Activation(_clamped_swiglu, gated=True),
+}
+
+
+class _TwoLayers(nnx.Module):
+    """The weights of `down(activation(gate(x), up(x)))`, with `leading` axes before each."""
+
+    def __init__(
+        self,
+        role: type[nnx.Param],
+        leading: tuple[int, ...],
+        d_model: int,
+        d_hidden: int,
+        activation: str,
+        bias: bool,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_count("d_model", d_model)
+        check_count("d_hidden", d_hidden)
+        check_choice("activation", activation, ACTIVATIONS)
+        self.activation = activation
+        gated = ACTIVATIONS[activation].gated
+
+        def weight(fan_in: int, fan_out: int) -> nnx.Param:
+            shape = (*leading, fan_in, fan_out)
+            return role(jax.random.normal(rngs.params(), shape) * fan_in**-0.5)
+
+        def offset(width: int) -> nnx.Param | None:
+            return role(jnp.zeros((*leading, width))) if bias else None
+
+        self.w_gate = weight(d_model, d_hidden) if gated else None
+        self.w_up = weight(d_model, d_hidden)
+        self.w_down = weight(d_hidden, d_model)
+        self.b_gate = offset(d_hidden) if gated else None
+        self.b_up = offset(d_hidden)
+        self.b_down = offset(d_model)
+
+    def _layers(self) -> tuple[tuple[Affine, ...], tuple[Affine]]:
+        pairs = (self.w_gate, self.b_gate), (self.w_up, self.b_up), (self.w_down, self.b_down)
+        *first, down = (
+            Affine(w[...], None if b is None else b[...]) for w, b in pairs if w is not None
+        )
+        return tuple(first), (down,)
+
+
+class FeedForward(_TwoLayers):
+    """`num_experts` two-layer networks, each applied to its own rows.
+
+    `activation` is "swiglu", "gelu" (exact), "relu" or "clamped_swiglu" (GPT-OSS's).
+    `kernel` is as in `grouped_matmul`.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        num_experts: int,
+        *,
+        activation: str = "swiglu",
+        bias: bool = False,
+        kernel: str = "auto",
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_count("num_experts", num_experts)
+        check_choice("kernel", kernel, KERNELS)
+        super().__init__(ExpertParam, (num_experts,), d_model, d_hidden, activation, bias, rngs)
+        self.kernel = kernel
+
+    def __call__(self, rows: Float[Array, "N D"], sizes: Int[Array, " E"]) -> Float[Array, "N D"]:
+        """`rows` are sorted by expert, `sizes[e]` for each. Any rows after those give zero."""
+        activation = ACTIVATIONS[self.activation]
+        return grouped_network(rows, self._layers(), sizes, activation, kernel=self.kernel)
+
+
+class MLP(_TwoLayers):
+    """One network like an expert, applied to every token."""
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        *,
+        activation: str = "swiglu",
+        bias: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(nnx.Param, (), d_model, d_hidden, activation, bias, rngs)
+
+    def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
+        def apply(affine: Affine, x: Array) -> Array:
+            y = x @ affine.weight
+            return y if affine.bias is None else y + affine.bias
+
+        first, (down,) = self._layers()
+        rows = x.reshape(-1, x.shape[-1])
+        hidden = ACTIVATIONS[self.activation](*(apply(affine, rows) for affine in first))
+        return apply(down, hidden).reshape(x.shape)
