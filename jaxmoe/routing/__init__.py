@@ -1,0 +1,25 @@
+"""Routers, which give each token its experts, and the statistics that they report."""
+
+from jaxmoe.routing.balance import balance_loss, update_bias, z_loss
+from jaxmoe.routing.capacity import Capacity
+from jaxmoe.routing.context import Context, Router, Routing
+from jaxmoe.routing.noise import Gaussian, Jitter
+from jaxmoe.routing.sinkhorn import Sinkhorn
+from jaxmoe.routing.stats import LayerStats, Stats
+from jaxmoe.routing.topk import TopK
+
+__all__ = [
+    "Capacity",
+    "Context",
+    "Gaussian",
+    "Jitter",
+    "LayerStats",
+    "Router",
+    "Routing",
+    "Sinkhorn",
+    "Stats",
+    "TopK",
+    "balance_loss",
+    "update_bias",
+    "z_loss",
+]

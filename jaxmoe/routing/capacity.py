@@ -1,0 +1,101 @@
+"""A limit on the tokens that each expert serves, and the choice of which to drop."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
+from jaxmoe.routing.context import Context
+
+_STREAM = 2
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Each expert serves about `factor` times its even share of the choices and drops the rest.
+
+    Attributes:
+        factor: The multiple of `k * T / E`. T counts padding, though padding takes no place.
+        minimum: The least capacity.
+        rule: "megatron" rounds up and queues choices token by token. "colossalai" rounds down,
+            then up to an even number, and queues all first choices before any second one.
+        drop: Who stays: the first in the queue ("position"), the largest weights ("probs"), or a
+            random few ("random", in evaluation too).
+        eval_factor: The factor in evaluation. None keeps `factor`; `math.inf` drops nothing.
+        scope: Count within each device's tokens, as both upstreams do, which makes the result
+            depend on the mesh; or within each sequence, which does not.
+    """
+
+    factor: float
+    minimum: int = 0
+    rule: Literal["megatron", "colossalai"] = "megatron"
+    drop: Literal["position", "probs", "random"] = "position"
+    _: KW_ONLY
+    eval_factor: float | None = None
+    scope: Literal["device", "sequence"] = "device"
+
+    def __post_init__(self) -> None:
+        check_positive("The capacity's factor", self.factor)
+        check_count("The capacity's minimum", self.minimum, 0)
+        check_choice("The capacity's rule", self.rule, ("megatron", "colossalai"))
+        check_choice("The capacity's drop", self.drop, ("position", "probs", "random"))
+        check_choice("The capacity's scope", self.scope, ("device", "sequence"))
+        if self.eval_factor not in (None, math.inf):
+            check_positive("The capacity's eval_factor", self.eval_factor)
+
+    def size(self, tokens: int, k: int, num_experts: int, *, training: bool = True) -> int:
+        """How many of `tokens` tokens, with `k` choices each, one expert can serve."""
+        factor = self.factor if training or self.eval_factor is None else self.eval_factor
+        if factor == math.inf:
+            return tokens
+        # Each upstream's own order of operations, since it decides the rounding.
+        if self.rule == "megatron":
+            size = math.ceil(k * tokens / num_experts * factor)
+        else:
+            size = math.floor(k * factor * tokens / num_experts)
+            size += size % 2
+        if tokens and not (size or self.minimum):
+            raise UsageError(
+                f"A factor of {factor} gives each of {num_experts} experts a capacity of 0 for "
+                f"{tokens} tokens with k={k}. Raise the factor, or set a minimum."
+            )
+        return max(size, self.minimum)
+
+    def keep(
+        self,
+        experts: Int[Array, "T K"],
+        weights: Float[Array, "T K"],
+        num_experts: int,
+        context: Context | None = None,
+    ) -> Bool[Array, "T K"]:
+        """Which choices are served. Those of padding never are."""
+        context = context or Context()
+        tokens, k = experts.shape
+        real = jnp.broadcast_to(context.real(tokens)[:, None], (tokens, k))
+        sets = context.sequences(tokens) if self.scope == "sequence" else 1
+        length = tokens // sets
+        size = self.size(length, k, num_experts, training=context.training)
+        if size >= length:
+            return real
+
+        # One queue for each expert in each set of tokens, and one for all padding.
+        queue = jnp.where(real, jnp.arange(tokens)[:, None] // length * num_experts + experts, -1)
+        keys = [queue]
+        if self.drop == "probs":
+            keys.append(-lax.stop_gradient(weights))
+        elif self.drop == "random":
+            draw = jax.vmap(lambda key: jax.random.bits(key, (k,), jnp.uint32))
+            keys.append(draw(context.token_keys(tokens, _STREAM)))
+        layout = "C" if self.rule == "megatron" else "F"
+        queue, *_, choice = lax.sort(
+            [*(key.ravel(layout) for key in keys), jnp.arange(tokens * k)], num_keys=len(keys)
+        )
+        # A choice is among its queue's first `size` if the one that far ahead is in another.
+        fits = jnp.concatenate([jnp.ones(size, bool), queue[size:] != queue[:-size]])
+        kept = jnp.zeros_like(fits).at[choice].set(fits, unique_indices=True)
+        return real & kept.reshape((tokens, k), order=layout)

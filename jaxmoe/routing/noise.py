@@ -1,0 +1,50 @@
+"""Training noise for routers. It follows a token's global position, and so not the mesh."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import jax
+from jaxtyping import Array, Float
+
+from jaxmoe.errors import UsageError, check_choice, check_positive
+from jaxmoe.routing.context import Context
+
+_STREAM = 1
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """Multiply by U(1 - eps, 1 + eps): the logits (ColossalAI) or the gate's input (Megatron).
+
+    The experts never see it.
+    """
+
+    eps: float = 0.01
+    on: Literal["logits", "input"] = "logits"
+
+    def __post_init__(self) -> None:
+        check_positive("The jitter's eps", self.eps)
+        if self.eps > 1:
+            raise UsageError(f"A jitter of eps={self.eps} would flip signs. Use at most 1.")
+        check_choice("The jitter's `on`", self.on, ("logits", "input"))
+
+    def __call__(self, x: Float[Array, "T N"], context: Context) -> Float[Array, "T N"]:
+        keys = context.token_keys(len(x), _STREAM)
+        uniform = jax.vmap(lambda key: jax.random.uniform(key, x.shape[1:], minval=-1))(keys)
+        return x * (1 + self.eps * uniform)
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Add normal noise to the logits. `std` defaults to ColossalAI's 1 / E**2."""
+
+    std: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.std is not None:
+            check_positive("The Gaussian noise's std", self.std)
+
+    def __call__(self, x: Float[Array, "T E"], context: Context) -> Float[Array, "T E"]:
+        keys = context.token_keys(len(x), _STREAM)
+        normal = jax.vmap(lambda key: jax.random.normal(key, x.shape[1:]))(keys)
+        return x + (self.std or 1 / x.shape[1] ** 2) * normal
