@@ -1,0 +1,168 @@
+"""Plans that say which tensors share a collective.
+
+Per-tensor gathers, DDP's and Megatron's buckets and Elixir's chunks are three ways to make such a
+plan. A plan governs communication only: it changes neither storage nor results.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxmoe.errors import UsageError, check_choice, check_count
+
+Groups = tuple[tuple[int, ...], ...]
+
+_KIB, _MIB = 2**10, 2**20
+_MAX_CANDIDATES = 2**22
+
+
+class Plan(NamedTuple):
+    """Tensors by index, a group for each collective, and the elements in a chunk if chunked."""
+
+    groups: Groups
+    chunk_size: int | None = None
+
+
+@dataclass(frozen=True)
+class PerTensor:
+    """One collective for each tensor."""
+
+    @property
+    def by_first_use(self) -> bool:
+        """Whether `plan` wants its sizes in order of first use, rather than of definition."""
+        return False
+
+    def plan(
+        self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
+    ) -> Plan:
+        """Every tensor by itself."""
+        return Plan(tuple((index,) for index in range(len(sizes))))
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Buckets of at most `max_bytes`; a larger tensor travels alone.
+
+    They fill from the last tensor to the first, the order in which gradients become ready.
+    """
+
+    max_bytes: int = 25 * _MIB
+
+    def __post_init__(self) -> None:
+        check_count("The buckets' max_bytes", self.max_bytes)
+
+    @property
+    def by_first_use(self) -> bool:
+        """Whether `plan` wants its sizes in order of first use, rather than of definition."""
+        return False
+
+    def plan(
+        self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
+    ) -> Plan:
+        """Group tensors of `sizes` elements, each of `itemsize` bytes."""
+        return Plan(_fill(sizes, reversed(range(len(sizes))), self.max_bytes // itemsize))
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Elixir's chunks: runs of whole tensors that fit one common size.
+
+    Attributes:
+        search: "simple" cuts the tensors into `split_number` runs of equal count. "minimum_waste"
+            takes the size that leaves the least room unused. "optimal" takes the size that gathers
+            the fewest bytes over a forward and a backward pass, given the cache.
+        split_number: The number of chunks in the simple search.
+        min_bytes: The other two searches double this until the largest tensor fits, then try
+            sizes from there to three times as much.
+        step_bytes: The distance between the sizes they try. By default at least 1 KiB, and
+            coarser for more tensors, so that a search stays quick.
+    """
+
+    search: Literal["simple", "minimum_waste", "optimal"] = "simple"
+    _: KW_ONLY
+    split_number: int = 10
+    min_bytes: int = 32 * _MIB
+    step_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("The chunks' search", self.search, ("simple", "minimum_waste", "optimal"))
+        check_count("The chunks' split_number", self.split_number)
+        check_count("The chunks' min_bytes", self.min_bytes)
+        if self.step_bytes is not None:
+            check_count("The chunks' step_bytes", self.step_bytes)
+
+    @property
+    def by_first_use(self) -> bool:
+        """Whether `plan` wants its sizes in order of first use, rather than of definition."""
+        return self.search == "optimal"
+
+    def plan(
+        self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
+    ) -> Plan:
+        """Group tensors of `sizes` elements into chunks that `group_size` devices share evenly.
+
+        `cache_bytes` of gathered chunks can stay between the forward and the backward pass.
+        """
+        if len(sizes) == 0:
+            return Plan((), 0)
+        if self.search == "simple":
+            runs = np.array_split(np.arange(len(sizes)), min(self.split_number, len(sizes)))
+            groups = tuple(tuple(run.tolist()) for run in runs)
+            size = max(sum(sizes[index] for index in group) for group in groups)
+        else:
+            size = self._best_size(sizes, itemsize, cache_bytes)
+            groups = _fill(sizes, range(len(sizes)), size)
+        return Plan(groups, size + -size % group_size)
+
+    def _best_size(self, sizes: Sequence[int], itemsize: int, cache_bytes: int) -> int:
+        least = self.min_bytes
+        while least < max(sizes) * itemsize:
+            least *= 2
+        if sum(sizes) * itemsize <= least:
+            return sum(sizes)
+        tensors = 1 << (len(sizes) - 1).bit_length()
+        step = self.step_bytes or max(_KIB, least * tensors // _MAX_CANDIDATES)
+        least, step = least // itemsize, max(min(step, least) // itemsize, 1)
+        if 2 * least // step > 2 * _MAX_CANDIDATES:
+            raise UsageError(
+                f"step_bytes={self.step_bytes} leaves {2 * least // step:,} chunk sizes to try. "
+                "Raise it, or leave it out."
+            )
+        candidates = np.arange(least + -least % step, 3 * least + 1, step, dtype=np.int64)
+        gathers = chunks = _count_chunks(sizes, candidates)
+        if self.search == "optimal":
+            # The backward pass retraces the forward one, so evicting the chunk whose next use is
+            # farthest leaves the last ones cached, and only the others are gathered twice.
+            cached = np.minimum(cache_bytes // (candidates * itemsize), chunks)
+            gathers = 2 * chunks - cached
+        return int(candidates[np.argmin(gathers * candidates)])
+
+
+Packing = PerTensor | Buckets | Chunks
+
+
+def _fill(sizes: Sequence[int], order: Iterable[int], limit: int) -> Groups:
+    """Take tensors in `order`, opening a group whenever the next one does not fit."""
+    groups: list[list[int]] = []
+    used = 0
+    for index in order:
+        if not groups or used + sizes[index] > limit:
+            groups.append([])
+            used = 0
+        groups[-1].append(index)
+        used += sizes[index]
+    return tuple(map(tuple, groups))
+
+
+def _count_chunks(sizes: Sequence[int], limits: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    """How many groups `_fill` makes, for all `limits` at once."""
+    count, used = np.ones_like(limits), np.zeros_like(limits)
+    for size in sizes:
+        used += size
+        full = used > limits
+        count += full
+        used[full] = size
+    return count
