@@ -1,0 +1,1 @@
+"""Compare jaxmoe with PyTorch: `python -m parity`."""

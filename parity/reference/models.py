@@ -1,0 +1,145 @@
+"""The models that are trained. Each maps a batch to its loss and what its routers did."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GPT2Config, GPT2LMHeadModel, MixtralConfig, MixtralForCausalLM
+
+from parity.reference import router
+from parity.reference.moe import MoE
+from parity.reference.precision import widen
+from parity.reference.specs import (
+    BALANCE_COEF,
+    SPIKE,
+    ClassifierSpec,
+    LanguageSpec,
+    LayerSpec,
+    RouterSpec,
+)
+
+
+class Routed(NamedTuple):
+    balance: Tensor
+    experts: Tensor
+    margin: Tensor
+    load: Tensor | None = None
+
+
+def build(spec: ClassifierSpec | LanguageSpec, max_ep: int) -> nn.Module:
+    torch.manual_seed(0)
+    if isinstance(spec, ClassifierSpec):
+        return Classifier(spec, max_ep)
+    return Mixtral(spec) if spec.experts else GPT2(spec)
+
+
+def _loss(logits: Tensor, batch: dict[str, Tensor], routed: list[Routed], spiked: Tensor) -> Tensor:
+    loss = F.cross_entropy(widen(logits).flatten(0, -2), batch["labels"].flatten())
+    for layer in routed:
+        loss = loss + BALANCE_COEF * layer.balance / len(routed)
+    return loss + SPIKE * batch["spike"].float().mean() * widen(spiked)
+
+
+class Block(nn.Module):
+    def __init__(self, spec: LayerSpec, max_ep: int) -> None:
+        super().__init__()
+        self.moe = MoE(spec, max_ep)
+
+    def forward(self, x: Tensor, routes: Tensor | None) -> tuple[Tensor, Routed]:
+        return checkpoint(self._forward, x, routes, use_reentrant=False)
+
+    def _forward(self, x: Tensor, routes: Tensor | None) -> tuple[Tensor, Routed]:
+        y, choice = self.moe(x, routes=routes)
+        spec = self.moe.spec.router
+        load = router.load(choice) if spec.bias_rate else None
+        balance = router.balance_loss(spec, choice, len(x))
+        return x + y, Routed(balance, choice.experts, choice.margin, load)
+
+
+class Classifier(nn.Module):
+    def __init__(self, spec: ClassifierSpec, max_ep: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(spec.features, spec.width)
+        self.offset = nn.Parameter(0.1 * torch.randn(spec.width))
+        self.blocks = nn.ModuleList(
+            Block(layer, max_ep) for layer in spec.layers for _ in range(spec.depth)
+        )
+        self.head = nn.Linear(spec.width, spec.classes)
+        if spec.idle:
+            self.unused = nn.Parameter(torch.randn(3, 5))
+            self.frozen = nn.Parameter(torch.randn(5))
+
+    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Routed]]:
+        x = torch.tanh(self.embed(batch["x"].to(self.offset.dtype)) + self.offset)
+        routed = []
+        for index, block in enumerate(self.blocks):
+            x, layer = block(x, batch.get(f"routes{index}"))
+            routed.append(layer)
+        return _loss(self.head(x), batch, routed, self.offset[0]), routed
+
+    def update_biases(self, routed: list[Routed]) -> None:
+        """Loss-free balancing."""
+        gates = [module for module in self.modules() if isinstance(module, router.Router)]
+        for gate, layer in zip(gates, routed, strict=True):
+            if layer.load is not None:
+                gate.selection_bias += (
+                    gate.spec.bias_rate * (layer.load.double().mean() - layer.load).sign()
+                )
+
+
+class GPT2(nn.Module):
+    def __init__(self, spec: LanguageSpec) -> None:
+        super().__init__()
+        config = GPT2Config(
+            vocab_size=spec.vocab,
+            n_positions=spec.length,
+            n_embd=spec.width,
+            n_head=spec.heads,
+            n_layer=spec.depth,
+            initializer_range=0.2,
+            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
+            **dict.fromkeys(["bos_token_id", "eos_token_id"]),
+            use_cache=False,
+        )
+        self.net = GPT2LMHeadModel(config)
+
+    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Routed]]:
+        logits = self.net(batch["tokens"]).logits
+        return _loss(logits, batch, [], self.net.transformer.ln_f.bias[0]), []
+
+
+class Mixtral(nn.Module):
+    def __init__(self, spec: LanguageSpec) -> None:
+        super().__init__()
+        config = MixtralConfig(
+            vocab_size=spec.vocab,
+            hidden_size=spec.width,
+            intermediate_size=2 * spec.width,
+            num_attention_heads=spec.heads,
+            num_key_value_heads=spec.heads // 2,
+            num_hidden_layers=spec.depth,
+            num_local_experts=spec.experts,
+            initializer_range=0.1,
+            rms_norm_eps=1e-5,
+            rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+            use_cache=False,
+        )
+        self.net = MixtralForCausalLM(config)
+        self._gated: list[Any] = []
+        for layer in self.net.model.layers:
+            layer.mlp.gate.register_forward_hook(lambda module, args, out: self._gated.append(out))
+
+    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Routed]]:
+        self._gated.clear()
+        logits = self.net(batch["tokens"]).logits
+        routed = [self._routed(*gated) for gated in self._gated]
+        return _loss(logits, batch, routed, logits.new_zeros(())), routed
+
+    def _routed(self, logits: Tensor, weights: Tensor, experts: Tensor) -> Routed:
+        # transformers' own balance loss pools the layers and knows nothing of other ranks.
+        _, margin = router.select(RouterSpec(), logits.detach(), logits.detach(), None)
+        kept = torch.ones_like(experts, dtype=torch.bool)
+        choice = router.Choice(experts, weights, kept, margin, logits, kept[:, 0])
+        return Routed(router.balance_loss(RouterSpec(), choice, 1), experts, margin)

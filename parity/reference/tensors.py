@@ -1,0 +1,60 @@
+"""Between one rank's tensors and whole NumPy arrays."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from parity.reference.groups import concatenate, expert_groups
+from parity.reference.launch import Rank
+
+
+class Layout:
+    """Where a model's weights live. It also serves tensors shaped like them, by the same names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._experts = expert_groups(model)
+        self._sharded = {n: w for n, w in model.named_parameters() if isinstance(w, DTensor)}
+
+    def whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Join FSDP's shards, then all ranks' experts."""
+        joined = {}
+        for name, tensor in tensors.items():
+            if (like := self._sharded.get(name)) is not None:
+                tensor = DTensor.from_local(
+                    tensor,
+                    like.device_mesh,
+                    like.placements,
+                    shape=like.shape,
+                    stride=like.stride(),
+                ).full_tensor()
+            if name in self._experts:
+                tensor = concatenate(tensor, self._experts[name].experts)
+            joined[name] = tensor
+        return joined
+
+    def mine(self, name: str, whole: np.ndarray) -> Tensor:
+        """This rank's part, in a model without FSDP."""
+        groups = self._experts.get(name)
+        return torch.tensor(whole[groups.held(len(whole))] if groups else whole)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def my_rows(batch: Mapping[str, np.ndarray], rank: Rank) -> dict[str, Tensor]:
+    return {
+        name: torch.tensor(np.split(array, rank.world)[rank.index], device=rank.device)
+        for name, array in batch.items()
+    }
+
+
+def to_numpy(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
+    """Copies; half precision is widened to fp32."""
+    return {
+        name: (t.float() if t.element_size() == 2 else t).numpy(force=True).copy()
+        for name, t in tensors.items()
+    }
