@@ -1,0 +1,89 @@
+"""`jaxmoe train`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from jaxmoe.errors import UsageError
+
+
+def _text(metavar: str, help: str, *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def command(
+    config: Annotated[
+        Path | None, Argument(metavar="[CONFIG.toml]", help="Settings, which flags override.")
+    ] = None,
+    data: Annotated[
+        str | None, _text("PATH", "A text, JSON Lines or .npy file, or a folder of them.")
+    ] = None,
+    init: Annotated[
+        str | None, _text("MODEL", "Fine-tune a Hugging Face model: a folder or a hub name.")
+    ] = None,
+    steps: Annotated[int | None, _text("N", "The step to stop at.")] = None,
+    mesh: Annotated[
+        str | None, _text("SIZES", "data=2,expert=4 or 2x4; -1 stands for the rest.")
+    ] = None,
+    zero: Annotated[int | None, _text("N", "The ZeRO stage, 0 to 3.")] = None,
+    precision: Annotated[str | None, _text("P", "fp32, bf16 or fp16.")] = None,
+    cpu_devices: Annotated[
+        int | None, _text("N", "Simulate N CPU devices a process, and use no accelerator.")
+    ] = None,
+    save_every: Annotated[
+        int | None, _text("N", "Steps between checkpoints; 0 saves only at the end.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, _text("KEY=VALUE", "Any config key, such as router.k=1.", "--set")
+    ] = None,
+    out: Annotated[
+        Path | None, _text("DIR", "The run's folder. By default runs/001, runs/002, ...")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the folder's newest whole checkpoint.")
+    ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Delete the run that the folder holds, and start anew.")
+    ] = False,
+    check: Annotated[
+        bool, Option("--check", help="Check config and data, print the config, and stop.")
+    ] = False,
+    coordinator: Annotated[
+        str | None, _text("HOST:PORT", "Where process 0 listens, in a run on several.")
+    ] = None,
+    num_processes: Annotated[int | None, _text("N", "How many processes the run has.")] = None,
+    process_id: Annotated[int | None, _text("N", "Which of them this is, from 0.")] = None,
+) -> None:
+    """Train a Mixture-of-Experts language model.
+
+    With no arguments: a small byte-level one, on Python's own documentation and source.
+    """
+    from jaxmoe.experiments.config import load_config, parse_override
+    from jaxmoe.experiments.folder import RunFolder, latest_folder
+
+    if resume and overwrite:
+        raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
+    flags = {"data.path": data, "init": init, "steps": steps, "mesh": mesh, "zero.stage": zero}
+    flags |= {"precision": precision, "save_every": save_every}
+    overrides = dict(map(parse_override, settings or ()))
+    overrides |= {key: value for key, value in flags.items() if value is not None}
+    if resume:
+        folder = RunFolder(out) if out else latest_folder()
+        out = folder.path
+        if config is None and folder.config.is_file():
+            folder.read_info()
+            config, overrides = folder.config, {"mesh": None} | overrides
+    loaded = load_config(config, overrides)
+
+    from jaxmoe.experiments import run
+    from jaxmoe.experiments.devices import join_processes
+
+    if check:
+        typer.echo(run.check(loaded, cpu_devices=cpu_devices).to_toml(), nl=False)
+        return
+    with join_processes(coordinator, num_processes, process_id):
+        result = run.train(loaded, out, resume=resume, overwrite=overwrite, cpu_devices=cpu_devices)
+    if result.signal:
+        raise typer.Exit(128 + result.signal)

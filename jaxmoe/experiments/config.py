@@ -1,0 +1,239 @@
+"""A run's settings: a TOML file, with dotted keys that override it."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import tomli_w
+from pydantic import AfterValidator, ValidationError
+
+from jaxmoe.errors import UsageError, either
+from jaxmoe.experiments.sections import (
+    Bytes,
+    Count,
+    DataConfig,
+    LossConfig,
+    LossScaleConfig,
+    ModelConfig,
+    OptimizerConfig,
+    Patterns,
+    RouterConfig,
+    ScheduleConfig,
+    Section,
+    Text,
+    TransportConfig,
+    Whole,
+    ZeroConfig,
+)
+from jaxmoe.experiments.text import read_chunks
+from jaxmoe.experiments.units import format_mesh, parse_mesh
+
+MAX_CONFIG_BYTES = 1 << 20
+_PATHS = ("init", "data.path", "data.eval_path", "data.tokenizer")
+# A published model is far larger than the default one, so its default batch is smaller.
+_FINE_TUNING = {"data.batch_size": 8, "data.seq_len": 128, "data.holdout_rows": 64}
+
+
+class Config(Section):
+    """Everything that decides a run. Make one with `load_config`; docs/config.md has the keys."""
+
+    steps: Count = 500
+    seed: Whole = 0
+    init: Text | None = None
+    frozen: Patterns = ()
+    eval_every: Whole = 100
+    save_every: Whole = 250
+    keep_checkpoints: Count = 3
+    mesh: Annotated[str, AfterValidator(lambda text: format_mesh(*parse_mesh(text)))] | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    reduce_dtype: Literal["fp32", "half"] = "fp32"
+    microbatches: Count = 1
+    on_nonfinite: Literal["skip", "raise"] = "skip"
+    remat: Literal["none", "matmuls", "full"] | None = None
+    kernel: Literal["auto", "portable", "xla"] = "auto"
+    split: Literal["experts", "hidden"] = "experts"
+    memory: Bytes | None = None
+    model: ModelConfig = ModelConfig()
+    router: RouterConfig = RouterConfig()
+    loss: LossConfig = LossConfig()
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    zero: ZeroConfig = ZeroConfig()
+    loss_scale: LossScaleConfig | None = None
+    transport: TransportConfig = TransportConfig()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, defaults included, but for those that the `init` model decides."""
+        tree = self.model_dump(mode="json", exclude_none=True)
+        if self.init:
+            del tree["model"]
+            tree["router"] = self.router.model_dump(mode="json", exclude_unset=True)
+        return tree
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.to_dict())
+
+    def flat(self) -> dict[str, Any]:
+        """`to_dict` by dotted key."""
+        return dict(_flatten(self.to_dict()))
+
+    def replace(self, overrides: Mapping[str, Any]) -> "Config":
+        """A copy with other values at some dotted keys. None removes a key."""
+        return _validate(dict(_flatten(self.model_dump(exclude_unset=True))), overrides)
+
+
+def load_config(
+    path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """The defaults, overridden by the file, overridden by values such as `{"router.k": 1}`."""
+    if path is None:
+        return _validate({}, overrides or {})
+    file = Path(path)
+    if not file.exists() or file.is_dir():
+        raise UsageError(f"There is no config file {file}. Give the path of a TOML file, or none.")
+    if file.stat().st_size > MAX_CONFIG_BYTES:
+        raise UsageError(f"{file} is too large for a config. If it is data, pass it with --data.")
+    if not file.is_file():
+        raise UsageError(f"{file} is a pipe or a device. Save the config to a file.")
+    text = "".join(read_chunks(file))
+    try:
+        values = dict(_flatten(tomllib.loads(text)))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not valid TOML: {error}.") from None
+    return _validate(values, overrides or {}, file, text)
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`router.k=1` as a key and a value: a TOML value if it reads as one, else the bare text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise UsageError(f"Cannot read {text!r}. Write KEY=VALUE, such as router.k=1.")
+    if key in _PATHS and not value.startswith(('"', "'")):
+        return key, value or None
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except (ValueError, RecursionError):
+        return key, value or None
+
+
+def _validate(
+    values: dict[str, Any], overrides: Mapping[str, Any], file: Path | None = None, text: str = ""
+) -> Config:
+    flat: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for source, folder in ((values, file and file.parent), (dict(_flatten(overrides)), None)):
+        for written, value in source.items():
+            where = _locate(written, file, text) if folder else ""
+            if value is None:
+                prefix = f"{_full_key(written, where, table=True)}."
+                flat = {key: v for key, v in flat.items() if not f"{key}.".startswith(prefix)}
+                continue
+            key = _full_key(written, where)
+            flat[key], origins[key] = _anchor(key, value, folder), where
+    if "init" in flat:
+        flat = _FINE_TUNING | flat
+        if fixed := [key for key in flat if key.startswith("model.")]:
+            raise UsageError(
+                f"{origins[fixed[0]]}{fixed[0]} cannot be set with init, whose model decides "
+                "the architecture. Remove the [model] table."
+            )
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *tables, name = key.split(".")
+        node = tree
+        for table in tables:
+            node = node.setdefault(table, {})
+        node[name] = value
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as errors:
+        raise UsageError("\n".join(_explain(e, origins) for e in errors.errors()[:5])) from None
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[Section] | None]]:
+    """Every dotted key, with its class if it is a table."""
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        tables = [k for k in kinds if type(k) is type(Section) and issubclass(k, Section)]
+        yield prefix + name, tables[0] if tables else None
+        if tables:
+            yield from _keys(tables[0], f"{prefix}{name}.")
+
+
+KEYS = dict(_keys(Config))
+
+
+def _full_key(key: str, where: str, table: bool = False) -> str:
+    """The key itself, or a table's main key: `zero` is `zero.stage`."""
+    if key not in KEYS:
+        raise UsageError(f"{where}Unknown key {key!r}. {_suggest(key)}")
+    if table or (section := KEYS[key]) is None:
+        return key
+    if section.main is None:
+        example = next(iter(section.model_fields))
+        raise UsageError(f"{where}{key} is a table. Set a key in it, such as {key}.{example}.")
+    return f"{key}.{section.main}"
+
+
+def _suggest(key: str) -> str:
+    table, _, name = key.lower().replace("-", "_").rpartition(".")
+    name = {"lr": "learning_rate", "name": "kind", "type": "kind", "top_k": "k"}.get(name, name)
+    siblings = {k.rpartition(".")[2]: k for k in KEYS if k.rpartition(".")[0] == table}
+    close = (
+        [siblings[name]]
+        if name in siblings
+        else [k for k in KEYS if k.rpartition(".")[2] == name][:3]
+        or [siblings[n] for n in difflib.get_close_matches(name, siblings, 1)]
+        or difflib.get_close_matches(key, KEYS, 1, 0.7)
+    )
+    if close:
+        return f"Did you mean {either(close)}?"
+    return f"Use {either(siblings or Config.model_fields)}."
+
+
+def _locate(key: str, file: Path | None, text: str) -> str:
+    """`file, line N: ` for a dotted key. tomllib keeps no positions, so this searches the text."""
+    table = ""
+    for number, line in enumerate(re.sub(r"[ \t\"']", "", text).split("\n"), 1):
+        if header := re.match(r"\[([\w.-]+)\]", line):
+            table = f"{header[1]}."
+        elif "=" in line and f"{key}.".startswith(f"{table}{line.partition('=')[0]}."):
+            return f"{file}, line {number}: "
+    return f"{file}: "
+
+
+def _anchor(key: str, value: Any, folder: Path | None) -> Any:
+    """Make a path absolute: from the config's folder if it is there, else from the current one."""
+    if key not in _PATHS or not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        return value
+    if (key, value) == ("data.tokenizer", "bytes"):
+        return value
+    path = os.path.expanduser(value)
+    for candidate in (os.path.join(folder or "", path), path):
+        if os.path.lexists(candidate):
+            return os.path.abspath(candidate)
+    return path  # a hub name, or a mistake that its reader will name
+
+
+def _explain(error: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    where = origins.get(key, "")
+    if error["type"] == "missing":
+        return f"{key} is missing, and its table needs it."
+    if error["type"] == "value_error":
+        return f"{where}{key}: {error['ctx']['error']}"
+    rule = error["msg"].partition(", unable")[0].partition(", got")[0].partition(" ")[2]
+    return f"{where}{key} {rule}, not {error['input']!r:.60}."

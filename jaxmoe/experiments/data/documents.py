@@ -1,0 +1,148 @@
+"""Finding a corpus's files, and reading their documents in pieces of bounded size."""
+
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.sections import DataConfig
+from jaxmoe.experiments.folder import is_run
+from jaxmoe.experiments.text import MAX_LINE, open_bytes, read_chunks, read_lines
+
+PIECE = 1 << 16  # characters handed to the tokenizer at once
+
+Document = Iterable[str]
+
+
+def find_files(path: Path, exclude: Iterable[str]) -> tuple[list[Path], list[Path]]:
+    """The files of a file or folder, in the order of their names, and what was passed over."""
+    if not path.exists():
+        raise UsageError(
+            f"The data {path} does not exist. Give a text, JSON Lines or .npy file, or a folder."
+        )
+    files, passed, visited = [], [], set()
+
+    def visit(entry: Path) -> None:
+        if entry.is_file():
+            files.append(entry)
+        elif not entry.is_dir():
+            raise UsageError(
+                f"{entry} is a pipe, a device or a broken link, but data is read more than once. "
+                "Save it to a file."
+            )
+        elif entry.resolve() in visited:
+            passed.append(entry)
+        else:
+            visited.add(entry.resolve())
+            for child in sorted(entry.iterdir(), key=lambda p: (p.name.lower(), p.name)):
+                names = (child.name, child.relative_to(path).as_posix())
+                unwanted = any(fnmatch(name, pattern) for name in names for pattern in exclude)
+                if unwanted or child.name.startswith(".") or is_run(child):
+                    passed.append(child)
+                else:
+                    visit(child)
+
+    visit(path)
+    if not files:
+        raise UsageError(
+            f"The folder {path} holds no data. Put text, JSON Lines or .npy files in it."
+        )
+    return files, passed
+
+
+def is_npy(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return file.read(6) == b"\x93NUMPY" or _suffix(path) == ".npy"
+
+
+def read_documents(path: Path, config: DataConfig) -> Iterator[Document]:
+    """A text file is one document, and JSON Lines has one on each line."""
+    known = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".py": "text"}
+    format = known.get(_suffix(path)) if config.format == "auto" else config.format
+    if format == "jsonl":
+        for number, line in read_lines(path, config.encoding):
+            # Files joined by `cat` keep each one's byte-order mark.
+            if line := line.lstrip("\ufeff").strip():
+                yield [_record_text(line, config.text_key, f"{path}, line {number}")]
+        return
+    chunks = _trimmed(read_chunks(path, config.encoding))
+    first = next(chunks, "")
+    if not format and re.match(rf'\{{[^\n]*"{re.escape(config.text_key)}"\s*:', first):
+        raise UsageError(
+            f"{path}, line 1: this looks like JSON Lines, but is not named so. Rename it to "
+            '.jsonl, or set data.format to "jsonl" or "text".'
+        )
+    yield itertools.chain([first], chunks)
+
+
+def pieces(document: Document) -> Iterator[str]:
+    """The same text, cut between words into pieces of at most `PIECE` characters.
+
+    The cuts depend only on the text, so a file's encoding cannot change its tokens.
+    """
+    text = ""
+    for chunk in document:
+        text, start = text + chunk, 0
+        while len(text) - start > PIECE:
+            gap = _LAST_GAP.match(text, start, start + PIECE)
+            end = gap.end() if gap else start + PIECE
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+_LAST_GAP = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+def _suffix(path: Path) -> str:
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+
+
+def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
+    """Without blank lines at the start and white space at the end, which editors come and go on."""
+    held, started = "", False
+    for chunk in chunks:
+        text = held + chunk
+        body = text.rstrip() if len(text) < MAX_LINE else text
+        held = text[len(body) :]
+        if body:
+            yield body if started else re.sub(r"\A\s*\n", "", body)
+            started = True
+
+
+def _record_text(line: str, key: str, where: str) -> str:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        record = dict(pairs)
+        if len(record) < len(pairs) and Counter(name for name, _ in pairs)[key] > 1:
+            raise UsageError(f"{where}: the key {key!r} stands twice. Keep one.")
+        return record
+
+    shape = f'Each line must be one object, such as {{"{key}": "..."}}.'
+    try:
+        record = json.loads(line, object_pairs_hook=unique, parse_int=float, strict=False)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        raise UsageError(f"{where}: not JSON ({cause} at column {error.colno}). {shape}") from None
+    except RecursionError:
+        raise UsageError(f"{where}: nested too deeply. {shape}") from None
+    if not isinstance(record, dict):
+        raise UsageError(f"{where}: {line[:40]!r} is not an object. {shape}")
+    if key not in record:
+        raise UsageError(
+            f"{where}: no key {key!r} among {list(record)[:10]}. Name the key that holds the "
+            "text with data.text_key."
+        )
+    text = record[key]
+    if not isinstance(text, str):
+        raise UsageError(f"{where}: {key!r} is {json.dumps(text)[:40]}, not a string. {shape}")
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
+        raise UsageError(f"{where}: {half[0]!r} is half of a character. Mend or remove it.")
+    return text

@@ -1,0 +1,90 @@
+"""Choosing the devices and the mesh for a command."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable
+
+import jax
+from jax.sharding import Mesh
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.units import parse_mesh
+from jaxmoe.mesh import divisors, make_mesh
+
+DEFAULT_CPU_DEVICES = 4
+MAX_CPU_DEVICES = 64  # each is a thread, and all must meet at every collective
+
+
+def request_devices(cpu_devices: int | None, mesh: str | None = None, processes: int = 1) -> None:
+    """Before JAX starts: ask for `cpu_devices` a process and no accelerator.
+
+    With None, accelerators are used if present; otherwise there will be as many simulated devices
+    as the environment asks for, or else as `mesh` needs.
+    """
+    if cpu_devices is not None:
+        if not 1 <= cpu_devices <= MAX_CPU_DEVICES:
+            raise UsageError(
+                f"--cpu-devices must be from 1 to {MAX_CPU_DEVICES}, not {cpu_devices}."
+            )
+        jax.config.update("jax_platforms", "cpu")
+    elif jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", ""):
+        return
+    else:
+        data, expert = parse_mesh(mesh) if mesh else (-1, 2)
+        given = abs(data * expert)
+        total = given if min(data, expert) > 0 else max(DEFAULT_CPU_DEVICES // given, 2) * given
+        cpu_devices = min(-(-total // processes), MAX_CPU_DEVICES)
+    # Once JAX has started the number is fixed, and `find_devices` takes from those it has.
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+
+
+def find_devices(cpu_devices: int | None = None) -> list[jax.Device]:
+    """Start JAX, and give its devices host by host."""
+    try:
+        devices = jax.devices("cpu" if cpu_devices else None)
+    except RuntimeError as error:
+        raise UsageError(f"JAX found no devices: {error} Try --cpu-devices 4.") from None
+    devices = sorted(devices, key=lambda device: (device.process_index, device.id))
+    if cpu_devices is None or jax.process_count() > 1:
+        return devices
+    if len(devices) < cpu_devices:
+        raise UsageError(
+            f"JAX has already started with {len(devices)} CPU devices, not {cpu_devices}. Call "
+            f'jax.config.update("jax_num_cpu_devices", {cpu_devices}) before any computation.'
+        )
+    return devices[:cpu_devices]
+
+
+def choose_mesh(
+    mesh: str | None,
+    devices: list[jax.Device],
+    expert_counts: Iterable[int],
+    say: Callable[[str], None] = lambda _: None,
+) -> Mesh:
+    """The mesh asked for, or else one over all devices with the most experts split within a host."""
+    if mesh:
+        data, expert = parse_mesh(mesh)
+    else:
+        counts = [count for count in expert_counts if count] or [1]
+        # Launchers that start one process a GPU hide the host; 8 GPUs is the usual one.
+        host = jax.local_device_count() if jax.local_device_count() > 1 else 8
+        sizes = [n for n in divisors(len(devices)) if not host % n or jax.process_count() == 1]
+        sizes = [n for n in sizes if not any(count % n for count in counts)]
+        if devices[0].platform == "cpu" and len(sizes) > 2 and sizes[-1] == len(devices):
+            sizes.pop()  # simulated devices are there to exercise both axes
+        data, expert = -1, sizes[-1]
+    if -1 not in (data, expert) and data * expert > MAX_CPU_DEVICES >= len(devices):
+        raise UsageError(
+            f"The mesh {mesh} needs {data * expert} devices, but there are {len(devices)}, and at "
+            f"most {MAX_CPU_DEVICES} can be simulated. Use a smaller mesh."
+        )
+    chosen = make_mesh(data, expert, devices=devices)
+    if chosen.size < len(devices):
+        if jax.process_count() > 1:
+            raise UsageError(
+                f"The mesh {mesh} uses {chosen.size} of {len(devices)} devices, but a run on "
+                f"several processes must use all. Try --mesh data=-1,expert={expert}."
+            )
+        say(f"The mesh leaves {len(devices) - chosen.size} of {len(devices)} devices idle.")
+    return chosen

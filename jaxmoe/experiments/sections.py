@@ -1,0 +1,225 @@
+"""The tables of a config file. docs/config.md describes each key.
+
+A key that is None was not given, and the library's own default applies.
+"""
+
+import codecs
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.units import parse_bytes
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise UsageError(f"It must be a number, not {str(value).lower()}.")
+    return value
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        b"\n".decode(name, "ignore")
+    except (LookupError, UnicodeError):
+        raise UsageError(f'{name!r} is no text encoding. Name one such as "cp1252".') from None
+    return codecs.lookup(name).name
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_bool)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
+Bytes = Annotated[int, BeforeValidator(parse_bytes)]
+Text = Annotated[str, Field(min_length=1)]
+Patterns = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+PerLayer = Annotated[tuple[Whole, ...], Field(min_length=1), BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    """A table. Where it has a `main` key, a bare value stands for that key."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    main: ClassVar[str | None] = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _spell_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        """`BF16` is `bf16`, and `all-to-all` is `all_to_all`."""
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, str) and Literal in map(get_origin, (kind, *get_args(kind))):
+            return value.strip().lower().replace("-", "_")
+        return value
+
+    def given(self, *without: str) -> dict[str, Any]:
+        """The keys that have a value."""
+        return {key: value for key, value in self if value is not None and key not in without}
+
+
+class RopeConfig(Section):
+    main = "theta"
+    theta: Positive = 10_000.0
+    scaling: Literal["linear", "llama3", "yarn"] | None = None
+    factor: Positive | None = None
+    original_length: Count | None = None
+
+
+class LatentConfig(Section):
+    kv_rank: Count
+    rope_dim: Count
+    v_dim: Count
+    q_rank: Count | None = None
+
+
+class ModelConfig(Section):
+    vocab_size: Count = 256
+    d_model: Count = 96
+    num_layers: Annotated[Count, Field(le=4096)] = 2
+    num_heads: Count = 4
+    num_kv_heads: Count | None = None
+    head_dim: Count | None = None
+    rope: RopeConfig = RopeConfig()
+    window: PerLayer | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["head", "projection"] | None = None
+    sinks: bool = False
+    latent: LatentConfig | None = None
+    d_hidden: Count = 128
+    dense_hidden: Count | None = None
+    activation: Literal["swiglu", "gelu", "relu", "clamped_swiglu"] = "swiglu"
+    mlp_bias: bool = False
+    num_experts: PerLayer = (8,)
+    router_bias: bool = False
+    shared_hidden: Count | None = None
+    shared_gate: bool = False
+    residual: bool = False
+    norm_eps: Positive = 1e-5
+    tie_embeddings: bool = False
+
+
+class CapacityConfig(Section):
+    main = "factor"
+    factor: Positive
+    eval_factor: Positive | None = None
+    minimum: Whole | None = None
+    rule: Literal["megatron", "colossalai"] | None = None
+    drop: Literal["position", "probs", "random"] | None = None
+    scope: Literal["device", "sequence"] | None = None
+
+
+class NoiseConfig(Section):
+    main = "kind"
+    kind: Literal["jitter", "gaussian"]
+    eps: Positive | None = None
+    on: Literal["logits", "input"] | None = None
+    std: Positive | None = None
+
+
+class RouterConfig(Section):
+    main = "kind"
+    kind: Literal["top_k", "sinkhorn"] = "top_k"
+    k: Count = 2
+    score: Literal["softmax", "sigmoid"] | None = None
+    renormalize: bool | None = None
+    scale: Positive | None = None
+    groups: Count | None = None
+    top_groups: Count | None = None
+    group_top: Count | None = None
+    balance: Literal["global", "device", "sequence"] | None = None
+    bias_rate: NonNegative | None = None
+    capacity: CapacityConfig | None = None
+    noise: NoiseConfig | None = None
+
+
+class LossConfig(Section):
+    balance_coef: NonNegative | None = None
+    z_coef: NonNegative = 0.0
+
+
+class DataConfig(Section):
+    main = "path"
+    path: Text | None = None
+    eval_path: Text | None = None
+    format: Literal["auto", "text", "jsonl"] = "auto"
+    text_key: Text = "text"
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    exclude: Patterns = ()
+    tokenizer: Text | None = None
+    eos_id: Whole | None = None
+    seq_len: Count = 64
+    batch_size: Count = 48
+    holdout: BelowOne = 0.05
+    holdout_rows: Count = 480
+    isolate_documents: bool = True
+
+
+class OptimizerConfig(Section):
+    main = "kind"
+    kind: Literal["adamw", "sgd", "adafactor"] = "adamw"
+    learning_rate: Positive | None = None
+    weight_decay: NonNegative = 0.1
+    clip_norm: NonNegative = 1.0
+    b1: BelowOne | None = None
+    b2: BelowOne | None = None
+    eps: Positive | None = None
+    momentum: BelowOne | None = None
+
+
+class ScheduleConfig(Section):
+    main = "kind"
+    kind: Literal["rsqrt", "constant", "cosine", "linear"] = "rsqrt"
+    warmup_steps: Whole = 40
+    decay_steps: Count | None = None
+    final_share: Share | None = None
+
+
+class PackingConfig(Section):
+    main = "kind"
+    kind: Literal["buckets", "per_tensor", "chunks"] = "buckets"
+    max_bytes: Bytes | None = None
+    search: Literal["simple", "minimum_waste", "optimal"] | None = None
+    split_number: Count | None = None
+    min_bytes: Bytes | None = None
+    step_bytes: Bytes | None = None
+
+
+class ZeroConfig(Section):
+    main = "stage"
+    stage: Annotated[Whole, Field(le=3)] = 0
+    packing: PackingConfig = PackingConfig()
+    overlap_grad_reduce: bool | None = None
+    overlap_param_gather: bool | None = None
+    reuse_fp32_param: bool | None = None
+    cache_bytes: Bytes | None = None
+    offload: Share | None = None
+
+
+class LossScaleConfig(Section):
+    main = "constant"
+    constant: Positive | None = None
+    initial: Positive | None = None
+    growth_interval: Count | None = None
+    hysteresis: Count | None = None
+    minimum: Positive | None = None
+    maximum: Positive | None = None
+
+
+class TransportConfig(Section):
+    main = "kind"
+    kind: Literal["auto", "all_to_all", "all_gather", "ragged_all_to_all"] = "auto"
+    margin: NonNegative | None = None
