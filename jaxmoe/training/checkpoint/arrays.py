@@ -1,0 +1,79 @@
+"""Named arrays to and from disk, through Orbax, whose slow import waits until it is needed."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+_TIMEOUT_SECONDS = 3600
+
+
+def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
+    """Copy `arrays` to the host and start to write them. The result waits for all processes."""
+    import orbax.checkpoint as ocp
+
+    # A failed write is raised to the caller, so Orbax need not log its traceback as well.
+    logging.getLogger("absl").addFilter(_is_not_a_failed_write)
+    # Were the folder made in the background, a failure to make it would leave the writes waiting.
+    options = ocp.options.AsyncOptions(_TIMEOUT_SECONDS, create_directories_asynchronously=False)
+    checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
+    # Orbax takes neither empty arrays, nor ones that each process has for itself.
+    stored = {name: x if _is_global(x) else np.array(x) for name, x in arrays.items() if np.size(x)}
+    checkpointer.save(folder, args=ocp.args.PyTreeSave(stored))
+    return checkpointer.close
+
+
+def read(folder: Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    """The arrays that `shapes` names, each with its sharding, or in NumPy where it has none."""
+    import orbax.checkpoint as ocp
+
+    def request(shape: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
+        if shape.sharding is None:
+            return ocp.RestoreArgs(restore_type=np.ndarray)
+        return ocp.ArrayRestoreArgs(sharding=shape.sharding, global_shape=shape.shape)
+
+    def empty(shape: jax.ShapeDtypeStruct) -> Any:
+        array = np.zeros(shape.shape, shape.dtype)
+        return array if shape.sharding is None else jax.device_put(array, shape.sharding)
+
+    stored = {name: shape for name, shape in shapes.items() if math.prod(shape.shape)}
+    arrays = {}
+    if stored:
+        requests = {name: request(shape) for name, shape in stored.items()}
+        with ocp.Checkpointer(_handler()) as checkpointer:
+            args = ocp.args.PyTreeRestore(stored, restore_args=requests, partial_restore=True)
+            arrays = checkpointer.restore(folder, args=args)
+    return {name: arrays[name] if name in stored else empty(s) for name, s in shapes.items()}
+
+
+def barrier(name: str) -> None:
+    """Wait for all processes. It uses no device, so a background thread may call it."""
+    import orbax.checkpoint as ocp
+
+    ocp.multihost.get_barrier_sync_fn()(key=f"jaxmoe_{name}", timeout_ms=_TIMEOUT_SECONDS * 1000)
+
+
+def _handler() -> Any:
+    import orbax.checkpoint as ocp
+
+    handlers = ocp.type_handlers
+    registry = handlers.create_type_handler_registry(
+        # Splitting a replicated array's write among its replicas compiles a program for each.
+        (jax.Array, handlers.ArrayHandler(use_replica_parallel=False)),
+        (np.ndarray, handlers.NumpyHandler()),
+    )
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=True, type_handler_registry=registry)
+
+
+def _is_global(x: Any) -> bool:
+    return isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable)
+
+
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    in_background = record.thread != threading.main_thread().ident
+    return not (record.exc_info and in_background and "orbax" in record.pathname)

@@ -1,0 +1,214 @@
+"""A folder of numbered checkpoints, each of which appears whole or not at all."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxmoe.errors import UsageError, check_count, either
+from jaxmoe.training.checkpoint import arrays, background
+from jaxmoe.training.checkpoint.manifest import (
+    NAME,
+    DamagedError,
+    Manifest,
+    describe,
+    fingerprints,
+    flush,
+)
+
+# While a step is saved a second time, its first copy stands by as `.old`.
+_STEP = re.compile(r"step-([0-9]+)(\.old)?")
+_ARRAYS = "arrays"
+
+
+class Checkpoints:
+    """The checkpoints in the folder `path`, which all processes must share.
+
+    Every method first waits for this process's saves in flight. With several processes, all of
+    them call `save`, `newest`, `restore` and `read` together.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise UsageError(f"{path} is a URL. Checkpoints need a local or mounted folder.")
+        self.path = Path(path).expanduser().resolve()
+        if self.path.is_file():
+            raise UsageError(f"{self.path} is a file, not a folder of checkpoints.")
+        if _STEP.fullmatch(self.path.name) and (self.path / NAME).exists():
+            raise UsageError(f"{self.path} is one step. Give its folder, {self.path.parent}.")
+
+    def save(
+        self, tree: dict[str, Any], *, keep: int | None = 3, extra: Any = None, wait: bool = False
+    ) -> None:
+        """Save arrays as checkpoint `tree["step"]`, then delete all but the last `keep`.
+
+        It returns once the arrays are on the host, so they may be donated at once. A failure after
+        that is raised by the next call on this folder. `extra` is anything that JSON can hold.
+        """
+        if keep is not None:
+            check_count("The number of checkpoints to keep", keep)
+        try:
+            extra = json.loads(json.dumps(extra))
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"A checkpoint's extra must be plain JSON data: {error}.") from None
+        step, named = int(tree["step"]), _flatten(tree)
+        self._refuse_going_back(step)
+        partial, primary = self._folder(step, ".partial"), jax.process_index() == 0
+        contents = describe(named)
+
+        with self._undoing(step, primary):
+            if primary:
+                self._sweep()
+                partial.mkdir(parents=True)
+            arrays.barrier("folder_made")
+            written = arrays.start_writing(partial / _ARRAYS, named)
+
+        def finish() -> None:
+            with self._undoing(step, primary):
+                written()
+                try:
+                    if primary:
+                        Manifest(step, contents, fingerprints(partial), extra).write(partial)
+                        self._commit(step, keep)
+                finally:
+                    arrays.barrier("committed")
+
+        background.start(self.path, finish)
+        if wait:
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait until the last save is on the disk, or raise what stopped it."""
+        background.wait(self.path)
+
+    def steps(self) -> list[int]:
+        """The saved steps, ascending, damaged or not."""
+        self.wait()
+        return sorted(self._folders())
+
+    def newest(self, on_damage: Callable[[str], object] = warnings.warn) -> int:
+        """The last step whose files are all intact. `on_damage` hears of each later one."""
+        return self._open(None, on_damage)[1].step
+
+    def extra(self, step: int | None = None) -> Any:
+        """What was saved as `extra`, by default with the newest whole checkpoint."""
+        if step is None:
+            return self._open(None)[1].extra
+        return Manifest.read(self._find(step), step).extra
+
+    def restore(self, shapes: dict[str, Any], *, step: int | None = None) -> dict[str, Any]:
+        """The tree of `step`, by default the newest whole one, sharded as `shapes` asks."""
+        folder, manifest = self._open(step)
+        wanted = _flatten(shapes)
+        manifest.check_fit(folder, wanted)
+        restored = arrays.read(folder / _ARRAYS, wanted)
+        return jax.tree.unflatten(jax.tree.structure(shapes), restored.values())
+
+    def read(
+        self, step: int | None = None, parts: Collection[str] = ("params", "state")
+    ) -> dict[str, Any]:
+        """Some top-level parts as `{part: {name: NumPy array}}`, with no model or mesh at hand."""
+        folder, manifest = self._open(step)
+        tree: dict[str, Any] = {part: {} for part in parts}
+        for path, array in arrays.read(folder / _ARRAYS, manifest.shapes(parts)).items():
+            part, _, name = path.partition("/")
+            if name:
+                tree[part][name] = array
+            else:
+                tree[part] = array
+        return tree
+
+    def _folder(self, step: int, suffix: str = "") -> Path:
+        return self.path / f"step-{step:08d}{suffix}"
+
+    def _folders(self) -> dict[int, Path]:
+        paths = sorted(self.path.glob("step-*"), reverse=True)  # so that `.old` gives way
+        return {int(match[1]): path for path in paths if (match := _STEP.fullmatch(path.name))}
+
+    def _find(self, step: int) -> Path:
+        steps = self.steps()
+        if step not in steps:
+            fix = f" Use step {either(steps)}." if steps else ""
+            raise UsageError(f"There is no checkpoint of step {step!r} in {self.path}.{fix}")
+        return self._folders()[step]
+
+    def _open(
+        self, step: int | None, on_damage: Callable[[str], object] = warnings.warn
+    ) -> tuple[Path, Manifest]:
+        """The checkpoint of `step`, or the newest whole one, with all its files checked."""
+        if step is not None:
+            folder = self._find(step)
+            manifest = Manifest.read(folder, step)
+            manifest.check_files(folder)
+            return folder, manifest
+        damage = []
+        for candidate in reversed(self.steps()):
+            try:
+                found = self._open(candidate)
+            except DamagedError as error:
+                damage.append(str(error))
+                continue
+            for message in damage:
+                on_damage(f"{message} Using step {candidate} instead.")
+            return found
+        kind = "whole checkpoint" if damage else "checkpoint"
+        raise UsageError(" ".join([f"There is no {kind} in {self.path}.", *damage]))
+
+    def _refuse_going_back(self, step: int) -> None:
+        """A later checkpoint would be restored in place of this one, and is not ours to delete."""
+        for later in self.steps():
+            if later > step:
+                with contextlib.suppress(DamagedError):
+                    self._open(later)
+                    raise UsageError(
+                        f"Cannot save step {step} in {self.path}, which holds the later step "
+                        f"{later}. Save to another folder, or delete the later steps."
+                    )
+
+    def _commit(self, step: int, keep: int | None) -> None:
+        final = self._folder(step)
+        if final.exists():
+            final.rename(self._folder(step, ".old"))
+        self._folder(step, ".partial").rename(final)
+        flush(self.path)
+        earlier = sorted(item for item in self._folders().items() if item[0] <= step)
+        for old, folder in earlier[:-keep] if keep else ():
+            folder.rename(self._folder(old, ".partial"))  # so that it never looks damaged
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """Delete what unfinished saves and deletions left behind."""
+        live = set(self._folders().values())
+        for path in list(self.path.glob("step-*")):
+            if re.fullmatch(r"step-[0-9]+\.(partial|old)", path.name) and path not in live:
+                shutil.rmtree(path)
+
+    @contextlib.contextmanager
+    def _undoing(self, step: int, primary: bool) -> Iterator[None]:
+        """Turn a failure to write into a short message, and give its space back."""
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk
+            if primary:
+                shutil.rmtree(self._folder(step, ".partial"), ignore_errors=True)
+            code = re.search(r"os_error_code='([0-9]+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or error
+            raise UsageError(
+                f"Could not save step {step} in {self.path}: {cause}. Earlier checkpoints are "
+                "untouched. Check the disk's free space and the folder's permissions."
+            ) from error
+
+
+def _flatten(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    named = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+    if len(named) < len(leaves):
+        raise UsageError("Two arrays have the same name once their keys are joined by '/'.")
+    return named
