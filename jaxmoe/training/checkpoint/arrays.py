@@ -1,7 +1,9 @@
 """Named arrays to and from disk, through Orbax, whose slow import waits until it is needed."""
 
+import functools
 import logging
 import math
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -17,8 +19,7 @@ def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
     """Copy `arrays` to the host and start to write them. The result waits for all processes."""
     import orbax.checkpoint as ocp
 
-    # A failed write is raised to the caller, so Orbax need not log its traceback as well.
-    logging.getLogger("absl").addFilter(_is_not_a_failed_write)
+    _quieten_failed_writes()
     # Were the folder made in the background, a failure to make it would leave the writes waiting.
     options = ocp.options.AsyncOptions(_TIMEOUT_SECONDS, create_directories_asynchronously=False)
     checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
@@ -74,6 +75,19 @@ def _is_global(x: Any) -> bool:
     return isinstance(x, jax.Array) and (jax.process_count() == 1 or not x.is_fully_addressable)
 
 
-def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
-    in_background = record.thread != threading.main_thread().ident
-    return not (record.exc_info and in_background and "orbax" in record.pathname)
+@functools.cache
+def _quieten_failed_writes() -> None:
+    """A failed save raises one error. Orbax would add a traceback for each write under way."""
+    report = sys.unraisablehook
+
+    def worth_logging(record: logging.LogRecord) -> bool:
+        in_background = record.thread != threading.main_thread().ident
+        return not (record.exc_info and in_background and "orbax" in record.pathname)
+
+    def report_others(event: Any) -> None:
+        # TensorStore tells of the writes that end later, to a loop that Orbax has closed.
+        if event.object is not None or str(event.exc_value) != "Event loop is closed":
+            report(event)
+
+    logging.getLogger("absl").addFilter(worth_logging)
+    sys.unraisablehook = report_others
