@@ -1,0 +1,68 @@
+"""Mixture-of-Experts training in JAX: the mesh changes speed and memory, never the result."""
+
+from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+from jaxmoe.errors import UsageError
+from jaxmoe.kernels import grouped_matmul
+from jaxmoe.layers import MLP, Dropout, ExpertParam, FeedForward, Fp32Param, MoE, PerBlock, Stack
+from jaxmoe.mesh import Placement, make_mesh, placement, total, varying
+from jaxmoe.routing import (
+    Capacity,
+    Context,
+    Gaussian,
+    Jitter,
+    LayerStats,
+    Routing,
+    Sinkhorn,
+    Stats,
+    TopK,
+)
+from jaxmoe.training import (
+    Buckets,
+    Chunks,
+    Loss,
+    LossScale,
+    NonFiniteGradient,
+    PerTensor,
+    Trainer,
+    TrainState,
+    Zero,
+)
+
+__all__ = [
+    "MLP",
+    "AllGather",
+    "AllToAll",
+    "Buckets",
+    "Capacity",
+    "Chunks",
+    "Context",
+    "Dropout",
+    "ExpertParam",
+    "FeedForward",
+    "Fp32Param",
+    "Gaussian",
+    "Jitter",
+    "LayerStats",
+    "Loss",
+    "LossScale",
+    "MoE",
+    "NonFiniteGradient",
+    "PerBlock",
+    "PerTensor",
+    "Placement",
+    "RaggedAllToAll",
+    "Routing",
+    "Sinkhorn",
+    "Stack",
+    "Stats",
+    "TopK",
+    "TrainState",
+    "Trainer",
+    "UsageError",
+    "Zero",
+    "grouped_matmul",
+    "make_mesh",
+    "placement",
+    "total",
+    "varying",
+]

@@ -1,0 +1,19 @@
+"""The layers that users put in their models."""
+
+from jaxmoe.layers.experts import MLP, FeedForward
+from jaxmoe.layers.moe import MoE
+from jaxmoe.layers.params import ExpertParam, Fp32Param, RouterBias
+from jaxmoe.layers.randomness import Dropout
+from jaxmoe.layers.stack import PerBlock, Stack
+
+__all__ = [
+    "MLP",
+    "Dropout",
+    "ExpertParam",
+    "FeedForward",
+    "Fp32Param",
+    "MoE",
+    "PerBlock",
+    "RouterBias",
+    "Stack",
+]

@@ -22,6 +22,7 @@ class LayerStats:
         balance_loss: 1 at perfect balance.
         z_loss: The mean squared logsumexp of the logits.
         entropy: The mean entropy of the logits' softmax, in nats.
+        probs: The mean of that softmax.
         load: The rows that each expert served, after drops.
         dropped: The choices that capacity dropped.
         rounds: The rounds that the exchange took.
@@ -31,6 +32,7 @@ class LayerStats:
     balance_loss: Float[Array, "*depth"]
     z_loss: Float[Array, "*depth"]
     entropy: Float[Array, "*depth"]
+    probs: Float[Array, "*depth E"]
     load: Int[Array, "*depth E"]
     dropped: Int[Array, "*depth"]
     rounds: Int[Array, "*depth"]

@@ -1,0 +1,52 @@
+"""Copy tokens into buffer rows and mix rows back into tokens.
+
+Autodiff would turn each gather into a scatter-add. `Moves` holds both directions, so the
+gradients here are gathers too: faster, and deterministic on GPUs.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.dispatch.sorting import Moves
+
+
+def _take(x: Array, index: Int[Array, "..."]) -> Array:
+    # A select, not a product with zero: unused rows may hold NaN.
+    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+@jax.custom_vjp
+def spread(x: Float[Array, "T D"], moves: Moves) -> Float[Array, "N D"]:
+    """Copy each token to the rows of its choices. Other rows are zero."""
+    return _take(x, moves.choice_of_row // moves.row_of_choice.shape[1])
+
+
+def _spread_backward(moves: Moves, d_rows: Float[Array, "N D"]) -> tuple:
+    return _wide(_take(d_rows, moves.row_of_choice)).sum(1).astype(d_rows.dtype), None
+
+
+spread.defvjp(lambda x, moves: (spread(x, moves), moves), _spread_backward)
+
+
+@jax.custom_vjp
+def combine(
+    rows: Float[Array, "N D"], weights: Float[Array, "T K"], moves: Moves
+) -> Float[Array, "T D"]:
+    """Mix each token's rows by weight, in float32."""
+    return (_wide(_take(rows, moves.row_of_choice)) * weights[..., None]).sum(1)
+
+
+def _combine_backward(saved: tuple, d_y: Float[Array, "T D"]) -> tuple:
+    rows, weights, moves = saved
+    d_rows = spread(d_y, moves)
+    d_weights = _take((d_rows * rows).sum(1), moves.row_of_choice)
+    d_rows *= _take(weights.ravel(), moves.choice_of_row)[:, None]
+    return d_rows.astype(rows.dtype), d_weights.astype(weights.dtype), None
+
+
+combine.defvjp(lambda *args: (combine(*args), args), _combine_backward)

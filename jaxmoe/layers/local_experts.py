@@ -1,0 +1,77 @@
+"""Turn an experts module into the pure function that dispatch calls once a round."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.dispatch import LocalExperts
+from jaxmoe.errors import UsageError
+from jaxmoe.layers.params import ExpertParam
+from jaxmoe.layers.state import changes, path_name, snapshot, variables
+from jaxmoe.mesh import batch_axes, expert_axes, rank, varying
+
+# Where FeedForward's weights have their hidden axis. The output bias has none.
+HIDDEN_AXES = {"w_gate": 2, "w_up": 2, "w_down": 1, "b_gate": 1, "b_up": 1, "b_down": None}
+
+
+def check_experts(experts: nnx.Module, num_experts: int) -> None:
+    """Refuse a module whose `ExpertParam`s do not lead with the expert axis."""
+    weights = variables(experts, ExpertParam)
+    if not weights:
+        raise UsageError("The experts have no ExpertParam. Wrap each per-expert weight in one.")
+    for path, weight in weights.items():
+        if weight.shape[:1] != (num_experts,):
+            raise UsageError(
+                f"The ExpertParam {path_name(path)} has shape {weight.shape}, "
+                f"but its leading axis must be the {num_experts} experts."
+            )
+
+
+def first_weight(experts: nnx.Module) -> nnx.Variable:
+    """A weight whose leading axis and dtype stand for the module's."""
+    return max(variables(experts, ExpertParam).values(), key=lambda weight: weight.ndim)
+
+
+def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalExperts:
+    """This device's part of `experts`. `hidden` is their whole width, if they are cut along it."""
+    number = first_weight(experts).shape[0]
+    ways = num_experts // number if hidden is None else hidden // experts.w_up.shape[-1]
+    axes = expert_axes(jax.sharding.get_abstract_mesh(), ways)
+    graph, params, state = nnx.split(experts, nnx.Param, ...)
+
+    def apply(
+        params: nnx.State,
+        state: nnx.State,
+        rows: Float[Array, "N D"],
+        sizes: Int[Array, " L"],
+        index: Int[Array, ""],
+    ) -> Float[Array, "N D"]:
+        module: Any = nnx.merge(graph, params, state, copy=True)
+        if hidden is not None and module.b_down is not None:
+            # The slices' outputs are summed, so only one of them adds the bias.
+            module.b_down.set_value(jnp.where(rank(axes) == 0, module.b_down[...], 0))
+        for _, stream in nnx.iter_graph(module):
+            if isinstance(stream, nnx.RngStream):
+                key = stream.key[...]
+                for salt in (stream.count[...], rank(batch_axes()), index):
+                    key = jax.random.fold_in(key, salt)
+                stream.key.set_value(key)
+        before = snapshot(module)
+        out = module(rows, sizes)
+        _check_call(module, changes(module, before), rows, out)
+        return varying(out)
+
+    return LocalExperts(apply, varying(params), state, number, axes, hidden is not None)
+
+
+def _check_call(module: nnx.Module, changed: dict, rows: Array, out: Array) -> None:
+    if out.shape != rows.shape:
+        raise UsageError(f"The experts turned rows {rows.shape} into {out.shape}; keep the shape.")
+    for path in changed.keys() - variables(module, nnx.RngState).keys():
+        raise UsageError(
+            f"The experts assign to {path_name(path)}, but they run in rounds and cannot keep "
+            "state. Move that part outside the experts."
+        )

@@ -1,0 +1,267 @@
+"""The Mixture-of-Experts layer: route, dispatch, compute, combine."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.dispatch import AllGather, Tokens, Transport, choose_transport
+from jaxmoe.errors import UsageError, check_choice, check_count
+from jaxmoe.layers.experts import MLP, FeedForward
+from jaxmoe.layers.local_experts import HIDDEN_AXES, check_experts, first_weight, local_experts
+from jaxmoe.layers.on_mesh import call_on_mesh
+from jaxmoe.layers.params import Fp32Param, RouterBias, RouterLoad
+from jaxmoe.layers.randomness import RowRngs
+from jaxmoe.layers.state import variables
+from jaxmoe.mesh import batch_axes, group_size, mesh_sizes, total, varies_over, varying
+from jaxmoe.routing import Context, LayerStats, Router, Routing, Stats, TopK, update_bias
+
+_TOP_2 = TopK(2)
+
+
+class MoE(nnx.Module):
+    """A Mixture-of-Experts layer: `y, stats = moe(x, mask=None, routes=None)`.
+
+    It gives one result alone, under `jax.set_mesh`, and in a `Trainer`.
+
+    Args:
+        d_model: The width of the input and the output.
+        d_hidden: Each expert's hidden width.
+        num_experts: How many experts there are, over all devices.
+        router: Chooses each token's experts from its logits.
+        activation: "swiglu", "gelu", "relu" or "clamped_swiglu".
+        bias: Whether the experts' projections have biases.
+        experts: Your own network, `experts(rows, sizes)`, with `ExpertParam` weights.
+        router_bias: Adds a trained bias to the logits.
+        shared_hidden: The width of an MLP that every token also passes through.
+        shared_gate: Scales that MLP's output by a learned sigmoid.
+        residual: Mixes the output with a dense MLP's by a learned softmax (PR-MoE).
+        split: "experts" places whole experts; "hidden" gives each device a slice of all.
+        dispatch: How tokens travel. By default, the way that sends fewer bytes.
+        kernel: "auto", or "portable" to turn the GPU kernels off.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_hidden: int,
+        num_experts: int,
+        *,
+        router: Router = _TOP_2,
+        activation: str = "swiglu",
+        bias: bool = False,
+        experts: nnx.Module | None = None,
+        router_bias: bool = False,
+        shared_hidden: int | None = None,
+        shared_gate: bool = False,
+        residual: bool = False,
+        split: str = "experts",
+        dispatch: Transport | None = None,
+        kernel: str = "auto",
+        rngs: nnx.Rngs,
+    ):
+        check_count("d_model", d_model)
+        check_count("d_hidden", d_hidden)
+        check_count("num_experts", num_experts)
+        check_choice("split", split, ("experts", "hidden"))
+        if split == "hidden" and (
+            experts is not None or not isinstance(dispatch, AllGather | None)
+        ):
+            raise UsageError(
+                'split="hidden" needs the built-in experts and the all-gather transport. '
+                "Leave out `experts` and `dispatch`."
+            )
+        if shared_gate and shared_hidden is None:
+            raise UsageError("shared_gate needs a shared expert: set shared_hidden too.")
+        if hasattr(router, "check"):
+            router.check(num_experts)
+        self.d_model, self.d_hidden, self.num_experts = d_model, d_hidden, num_experts
+        self.router, self.split, self.dispatch = router, split, dispatch
+        self.deterministic = False
+        self.counts_load = False  # the trainer turns this on for its training steps
+
+        def gate(outputs: int) -> Fp32Param:
+            init = nnx.initializers.variance_scaling(0.1, "fan_in", "truncated_normal")
+            return Fp32Param(init(rngs.params(), (d_model, outputs), jnp.float32))
+
+        def mlp(width: int) -> MLP:
+            return MLP(d_model, width, activation=activation, bias=bias, rngs=rngs)
+
+        self.gate = gate(num_experts)
+        self.gate_bias = Fp32Param(jnp.zeros(num_experts)) if router_bias else None
+        if experts is None:
+            options: dict[str, Any] = {"activation": activation, "bias": bias, "kernel": kernel}
+            experts = FeedForward(d_model, d_hidden, num_experts, **options, rngs=rngs)
+        check_experts(experts, num_experts)
+        self.experts = experts
+        if split == "hidden":
+            for path, weight in variables(experts, nnx.Param).items():
+                weight.set_metadata(hidden_axis=HIDDEN_AXES[str(path[-1])])
+        self.shared = None if shared_hidden is None else mlp(shared_hidden)
+        self.shared_gate = gate(1) if shared_gate else None
+        self.residual = mlp(d_hidden) if residual else None
+        self.mixer = gate(2) if residual else None
+        self.mixer_bias = Fp32Param(jnp.zeros(2)) if residual else None
+        rate = getattr(router, "bias_rate", None)
+        self.selection_bias = None if rate is None else RouterBias(jnp.zeros(num_experts))
+        self.step_load = RouterLoad(jnp.zeros(num_experts, jnp.int32)) if rate else None
+        self.rngs = RowRngs(rngs) if getattr(router, "random", True) else None
+
+    def __call__(
+        self,
+        x: Float[Array, "*batch D"],
+        mask: Bool[Array, "*batch"] | None = None,
+        routes: Int[Array, "*batch K"] | None = None,
+    ) -> tuple[Float[Array, "*batch D"], Stats]:
+        """Tokens where `mask` is False give zero and count for nothing.
+
+        `routes` replays the choices of an earlier call, `stats.routes[0]`.
+        """
+        x = jnp.asarray(x)
+        self._check_shapes(x, mask, routes)
+        real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
+        mesh = jax.sharding.get_abstract_mesh()
+        if not mesh.manual_axes and math.prod(mesh_sizes(mesh)) > 1:
+            return call_on_mesh(self, mesh, x, real, routes)
+
+        tokens, real = varying((x.reshape(-1, self.d_model), real.ravel()))
+        if mask is not None:
+            tokens = jnp.where(real[:, None], tokens, 0)
+        context = Context(
+            key=self.rngs and self.rngs.peek(),
+            mask=real,
+            training=not self.deterministic,
+            sequence_length=x.shape[-2] if x.ndim > 2 else None,
+            offset=self.rngs.first_row(len(tokens)) if self.rngs else 0,
+            axes=batch_axes(),
+            replay=None if routes is None else jnp.reshape(routes, (len(tokens), -1)),
+        )
+        logits, routing = self._route(tokens, context)
+        kept = real[:, None] & (routing.weights != 0 if routing.kept is None else routing.kept)
+        y, rounds = self._run_experts(tokens, routing, kept)
+        y = self._add_dense(tokens, y)
+        if mask is not None:
+            y = jnp.where(real[:, None], y, 0)
+        stats = _measure(logits, routing, real, kept, rounds, x.shape[:-1])
+        if self.step_load is not None and self.counts_load and not self.deterministic:
+            self.step_load[...] += stats.load
+        return y.astype(x.dtype).reshape(x.shape), Stats((stats,))
+
+    def end_step(self) -> None:
+        """Move the selection bias against the step's load. The trainer calls this."""
+        if self.selection_bias is not None and self.step_load is not None:
+            load, rate = self.step_load[...], self.router.bias_rate  # type: ignore[attr-defined]
+            self.selection_bias[...] = update_bias(self.selection_bias[...], load, rate)
+            self.step_load[...] = jnp.zeros_like(load)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Called by `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _check_shapes(self, x: Array, mask: Array | None, routes: Array | None) -> None:
+        batch = x.shape[:-1]
+        if x.ndim < 2 or x.shape[-1] != self.d_model or 0 in batch:
+            raise UsageError(f"x must be [..., tokens, {self.d_model}] and not empty: {x.shape}.")
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise UsageError(f"x must hold floats, not {x.dtype}. Embed the tokens first.")
+        if mask is not None and jnp.shape(mask) != batch:
+            raise UsageError(f"x is {x.shape}, so mask must be {batch}, not {jnp.shape(mask)}.")
+        if routes is not None and jnp.shape(routes)[:-1] != batch:
+            raise UsageError(f"x is {x.shape}, so routes must be {batch} + (k,): {routes.shape}.")
+
+    def _route(
+        self, tokens: Float[Array, "T D"], context: Context
+    ) -> tuple[Float[Array, "T E"], Routing]:
+        tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.float32))
+        if hasattr(self.router, "perturb_input"):
+            tokens = self.router.perturb_input(tokens, context)
+        logits = _project(tokens, self.gate, self.gate_bias)
+        bias = None if self.selection_bias is None else self.selection_bias[...]
+        routing = self.router(logits, bias, context=context)
+        if context.replay is not None and "replay" not in context.used:
+            raise UsageError("This router cannot replay routes: have it call context.choose.")
+        if self.rngs and "key" in context.used:
+            self.rngs.advance()
+        return logits, routing
+
+    def _run_experts(
+        self, tokens: Float[Array, "T D"], routing: Routing, kept: Bool[Array, "T K"]
+    ) -> tuple[Float[Array, "T D"], Int[Array, ""]]:
+        hidden = self.d_hidden if self.split == "hidden" else None
+        local = local_experts(self.experts, self.num_experts, hidden)
+        default = choose_transport(kept.shape[1], 1 if local.sliced else group_size(local.axes))
+        routed = Tokens(
+            tokens.astype(first_weight(self.experts).dtype),
+            jnp.where(kept, routing.experts, -1).astype(jnp.int32),
+            jnp.where(kept, routing.weights, 0).astype(
+                jnp.promote_types(tokens.dtype, jnp.float32)
+            ),
+        )
+        result = (self.dispatch or default)(routed, local)
+        if not self.deterministic:
+            for count in variables(self.experts, nnx.RngCount).values():
+                count[...] += 1
+        return result
+
+    def _add_dense(self, x: Float[Array, "T D"], y: Float[Array, "T D"]) -> Float[Array, "T D"]:
+        if self.shared is not None:
+            gate = 1 if self.shared_gate is None else nnx.sigmoid(_project(x, self.shared_gate))
+            y += gate * self.shared(x)
+        if self.residual is not None and self.mixer is not None:
+            mix = nnx.softmax(_project(x, self.mixer, self.mixer_bias))
+            y = mix[:, :1] * y + mix[:, 1:] * self.residual(x)
+        return y
+
+
+def _project(
+    x: Float[Array, "T D"], weight: Fp32Param, bias: Fp32Param | None = None
+) -> Float[Array, "T N"]:
+    # HIGHEST keeps GPUs from rounding the router's inputs to TF32.
+    dtype = jnp.promote_types(x.dtype, jnp.float32)
+    y = jnp.dot(x.astype(dtype), weight[...].astype(dtype), precision=lax.Precision.HIGHEST)
+    return y if bias is None else y + bias[...]
+
+
+def _measure(
+    logits: Float[Array, "T E"],
+    routing: Routing,
+    real: Bool[Array, " T"],
+    kept: Bool[Array, "T K"],
+    rounds: Int[Array, ""],
+    batch: tuple[int, ...],
+) -> LayerStats:
+    count = logits.shape[1]
+    probs = nnx.softmax(logits)
+    entropy = -(probs * nnx.log_softmax(logits)).sum(-1)
+    load, dropped, tokens, devices, entropy, probs = total(
+        (
+            jnp.bincount(jnp.where(kept, routing.experts, count).ravel(), length=count + 1)[:count],
+            (real[:, None] & ~kept).sum(),
+            real.sum(),
+            real.any().astype(jnp.int32),
+            jnp.where(real, entropy, 0).sum(),
+            jnp.where(real[:, None], probs, 0).sum(0),
+        )
+    )
+
+    def shared(loss: Any) -> Float[Array, ""]:
+        loss = jnp.asarray(loss, logits.dtype)
+        if not varies_over(loss):
+            return loss
+        return total(jnp.where(real.any(), loss, 0)) / jnp.maximum(devices, 1)
+
+    return LayerStats(
+        balance_loss=shared(routing.balance_loss),
+        z_loss=shared(routing.z_loss),
+        entropy=entropy / jnp.maximum(tokens, 1),
+        probs=probs / jnp.maximum(tokens, 1),
+        load=load,
+        dropped=dropped,
+        rounds=rounds,
+        routes=routing.experts.reshape(*batch, -1),
+    )

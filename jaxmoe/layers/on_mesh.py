@@ -1,0 +1,55 @@
+"""Run a layer under `jax.set_mesh`, in a `shard_map` of its own."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.layers.params import expert_split
+from jaxmoe.layers.state import assign, changes, entries, snapshot
+from jaxmoe.mesh import expert_axes, refine, split_axes
+from jaxmoe.routing import Stats
+
+
+def call_on_mesh(
+    layer: nnx.Module,
+    mesh: AbstractMesh,
+    x: Float[Array, "B ... D"],
+    mask: Bool[Array, "B ..."],
+    routes: Int[Array, "B ... K"] | None,
+) -> tuple[Float[Array, "B ... D"], Stats]:
+    """Split the batch over all devices and the experts over theirs, and call `layer` on each."""
+    graph, state = nnx.split(layer)
+    values, structure = jax.tree.flatten(state)
+    splits = [expert_split(entry, mesh, 0) for entry in entries(state)]
+    fine = refine(mesh, [split.ways for split in splits])
+    specs = [P(*[None] * dim, expert_axes(fine, ways)) if ways > 1 else P() for dim, ways in splits]
+    rows = P(split_axes(fine))
+
+    def on_device(values: list, batch: tuple) -> tuple:
+        local: Any = nnx.merge(graph, structure.unflatten(values), copy=True)
+        before = snapshot(local)
+        y, stats = local(*batch)
+        return y, stats.routes[0], stats.with_routes(lambda _: None), changes(local, before)
+
+    def run(values: list, batch: tuple) -> tuple:
+        # Masked rows fill the batch up to a multiple of the devices.
+        spare = -len(x) % mesh.size
+        batch = jax.tree.map(lambda v: jnp.pad(v, [(0, spare)] + [(0, 0)] * (v.ndim - 1)), batch)
+        with jax.sharding.use_abstract_mesh(fine):
+            sharded = jax.shard_map(
+                on_device, in_specs=(specs, rows), out_specs=(rows, rows, P(), P())
+            )
+            y, chosen, stats, changed = sharded(values, batch)
+        return y[: len(x)], chosen[: len(x)], stats, changed
+
+    if mesh.explicit_axes:
+        spec = jax.typeof(x).sharding.spec
+        run = jax.sharding.auto_axes(run, out_sharding=(spec, P(*spec[:-1]), P(), P()))
+    y, chosen, stats, changed = jax.jit(run)(values, (x, mask, routes))
+    assign(layer, changed)
+    return y, stats.with_routes(lambda _: chosen)

@@ -1,0 +1,70 @@
+"""Randomness that follows a row's position in the global batch, not the device that holds it."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh import batch_axes, group_size, rank
+
+
+class RowKey(nnx.RngKey):
+    """A key that the trainer keeps the same on every device and in every microbatch."""
+
+
+class Microbatch(nnx.RngState):
+    """The index of the running microbatch, set by the trainer."""
+
+
+class RowRngs(nnx.Module):
+    """A stream of keys that all devices share, to be folded with row positions."""
+
+    def __init__(self, rngs: nnx.Rngs):
+        self.key = RowKey(rngs.dropout() if "dropout" in rngs else rngs.params(), tag="dropout")
+        self.count = nnx.RngCount(jnp.uint32(0), tag="dropout")
+        self.microbatch = Microbatch(jnp.int32(0), tag="dropout")
+
+    def peek(self) -> PRNGKeyArray:
+        """The current key."""
+        return jax.random.fold_in(self.key[...], self.count[...])
+
+    def advance(self) -> None:
+        """Move on to the next key."""
+        self.count[...] += 1
+
+    def first_row(self, rows: int) -> Int[Array, ""]:
+        """The global position of the first of this device's `rows` rows."""
+        axes = batch_axes()
+        return (self.microbatch[...] * group_size(axes) + rank(axes)) * rows
+
+
+class Dropout(nnx.Module):
+    """Dropout whose mask depends on neither the mesh nor the number of microbatches.
+
+    The input's leading axis must be the batch.
+    """
+
+    def __init__(self, rate: float, *, deterministic: bool = False, rngs: nnx.Rngs):
+        if not 0 <= rate < 1:
+            raise UsageError(f"The dropout rate must be at least 0 and below 1, not {rate}.")
+        self.rate = rate
+        self.deterministic = deterministic
+        self.rngs = RowRngs(rngs)
+
+    def __call__(self, x: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
+        if self.deterministic or self.rate == 0:
+            return x
+        key = self.rngs.peek()
+        self.rngs.advance()
+
+        def mask(row: Int[Array, ""]) -> Array:
+            return jax.random.bernoulli(jax.random.fold_in(key, row), 1 - self.rate, x.shape[1:])
+
+        keep = jax.vmap(mask)(self.rngs.first_row(len(x)) + jnp.arange(len(x)))
+        return jnp.where(keep, x / (1 - self.rate), 0)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Called by `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic

@@ -1,0 +1,149 @@
+"""Identical blocks, scanned: one block's code is compiled, whatever the depth."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxmoe.errors import UsageError, check_choice, check_count
+from jaxmoe.kernels import MATMUL_OUTPUT
+from jaxmoe.layers.params import stacked_axes
+from jaxmoe.layers.state import assign, changes, snapshot, variables
+from jaxmoe.mesh import varying
+from jaxmoe.routing import Stats
+
+Remat = str | Callable[..., bool]
+
+# What gathering, unpacking and casting a weight consists of.
+_WEIGHT_LOADING = frozenset(
+    [
+        "all_gather",
+        "broadcast_in_dim",
+        "convert_element_type",
+        "copy",
+        "custom_vjp_call",
+        "dynamic_slice",
+        "pvary",
+        "reshape",
+        "slice",
+        "split",
+        "squeeze",
+        "stop_gradient",
+        "transpose",
+        "concatenate",
+    ]
+)
+_POLICIES = {
+    "full": jax.checkpoint_policies.nothing_saveable,
+    "matmuls": jax.checkpoint_policies.save_from_both_policies(
+        jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+        jax.checkpoint_policies.save_only_these_names(MATMUL_OUTPUT),
+    ),
+    # Only needed when weights are gathered, as they must not be kept with the activations.
+    "none": lambda primitive, *_, **__: primitive.name not in _WEIGHT_LOADING,
+}
+
+
+class PerBlock(NamedTuple):
+    """Marks an argument of a `Stack` whose leading axis is the depth: each block gets its slice."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """Where a stack's blocks get their weights. The trainer sets one to shard or reduce them.
+
+    Attributes:
+        inputs: Arrays with a leading depth axis.
+        load: Turns one block's slice of `inputs` into its parameters, in their state's order.
+        gathers: Whether `load` gathers, so that its result must not outlive the block.
+        keep: The last `keep` blocks' weights do stay until the backward pass.
+        prefetch: How many later blocks' weights may be loaded while a block runs.
+    """
+
+    inputs: Any
+    load: Callable[[Any], list]
+    gathers: bool = False
+    keep: int = 0
+    prefetch: int = 0
+
+
+class Stack(nnx.Module):
+    """`depth` blocks from `make_block(rngs)`, each `x, stats = block(x, *args, **kwargs)`.
+
+    They are stored as one module, `block`, whose variables have a leading depth axis. `remat`
+    says what the backward pass recomputes: "full" (all of a block), "matmuls" (all but the
+    products with weights), "none", or a policy from `jax.checkpoint_policies`.
+    """
+
+    def __init__(
+        self,
+        make_block: Callable[[nnx.Rngs], nnx.Module],
+        depth: int,
+        *,
+        remat: Remat = "full",
+        rngs: nnx.Rngs,
+    ):
+        check_count("depth", depth)
+        if not callable(remat):
+            check_choice("remat", remat, _POLICIES)
+        self.depth = depth
+        self.remat = remat
+        self.feed: Feed | None = None
+        keys = {name: jax.random.split(stream(), depth) for name, stream in rngs.items()}
+        self.block = nnx.vmap(lambda keys: make_block(nnx.Rngs(**keys)))(keys)
+        for variable in variables(self.block, nnx.Param).values():
+            variable.set_metadata(stacked_axes=stacked_axes(variable) + 1)
+
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> tuple[Any, Stats]:
+        graph, params, rest = nnx.split(self.block, nnx.Param, ...)
+        weights, structure = jax.tree.flatten(params)
+        feed = self.feed or Feed(weights, list)
+        arguments = {**dict(enumerate(args)), **kwargs}
+        sliced = [name for name, value in arguments.items() if isinstance(value, PerBlock)]
+
+        def run(x: Any, weights: list, rest: nnx.State, own: list) -> tuple:
+            block: Any = nnx.merge(graph, structure.unflatten(weights), rest, copy=True)
+            before = snapshot(block)
+            given = arguments | dict(zip(sliced, own, strict=True))
+            result = block(x, *(given.pop(i) for i in range(len(args))), **given)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise UsageError("A Stack's block must return (x, stats); stats may be None.")
+            return varying(result[0]), (Stats.join(result[1]), changes(block, before))
+
+        per_block = (feed.inputs, rest, [arguments[name].value for name in sliced])
+        x, outputs = varying(x), []
+        border = self.depth - feed.keep
+        for start, stop, keep in ((0, border, False), (border, self.depth, True)):
+            if start < stop:
+                part = jax.tree.map(lambda v, span=slice(start, stop): v[span], per_block)
+                x, output = self._scan(run, feed, keep, stop - start, x, part)
+                outputs.append(output)
+        stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
+        assign(self.block, changed)
+        return x, Stats(stats.parts, self.depth)
+
+    def _scan(self, run: Callable, feed: Feed, keep: bool, length: int, x: Any, xs: Any) -> tuple:
+        # Unrolled neighbours' gathers do not depend on each other's results, so XLA may start
+        # them early: that is the prefetch.
+        unroll = min(1 + feed.prefetch, length)
+
+        def remat(f: Callable) -> Callable:
+            if self.remat == "none" and (keep or not feed.gathers):
+                return f
+            policy = self.remat if callable(self.remat) else _POLICIES[self.remat]
+            # Outside a real loop, XLA would merge the recomputation with the forward pass.
+            return jax.checkpoint(f, policy=policy, prevent_cse=length < 2 * unroll)
+
+        def block(x: Any, xs: tuple) -> tuple:
+            inputs, *others = xs
+            if keep:
+                return remat(run)(x, feed.load(inputs), *others)
+            return remat(lambda x, inputs, *o: run(x, feed.load(inputs), *o))(x, inputs, *others)
+
+        return lax.scan(block, x, xs, length, unroll=unroll)

@@ -1,0 +1,40 @@
+"""Carry a module's changes to its own state out of a JAX transformation."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array
+
+Path = tuple[str | int, ...]
+
+
+def variables(module: nnx.Module, kind: nnx.filterlib.Filter = ...) -> dict[Path, nnx.Variable]:
+    """The module's own variables by path. A tied one appears once."""
+    return dict(nnx.to_flat_state(nnx.state(module, nnx.All(nnx.Variable, kind))))
+
+
+def entries(state: nnx.State) -> list[nnx.Variable | Array]:
+    """The variables and bare arrays of `state`, in the order of its pytree leaves."""
+    return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def snapshot(module: nnx.Module) -> dict[Path, Array]:
+    """The values of everything but parameters."""
+    return {path: v.get_value() for path, v in variables(module, nnx.Not(nnx.Param)).items()}
+
+
+def changes(module: nnx.Module, before: dict[Path, Array]) -> dict[Path, Array]:
+    """The values that were assigned since the snapshot `before`."""
+    now = snapshot(module)
+    return {path: now[path] for path, value in before.items() if now[path] is not value}
+
+
+def assign(module: nnx.Module, values: dict[Path, Array]) -> None:
+    """Set the variables at these paths."""
+    targets = variables(module)
+    for path, value in values.items():
+        targets[path].set_value(value)
+
+
+def path_name(path: Path) -> str:
+    """`blocks/0/gate`."""
+    return "/".join(map(str, path))

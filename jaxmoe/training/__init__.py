@@ -1,0 +1,23 @@
+"""The trainer and its options: ZeRO, packing, precision and checkpoints."""
+
+from jaxmoe.training.layout import param_shardings
+from jaxmoe.training.loss import Loss, Metrics
+from jaxmoe.training.loss_scale import LossScale
+from jaxmoe.training.packing import Buckets, Chunks, PerTensor
+from jaxmoe.training.storage import TrainState
+from jaxmoe.training.trainer import NonFiniteGradient, Trainer
+from jaxmoe.training.zero import Zero
+
+__all__ = [
+    "Buckets",
+    "Chunks",
+    "Loss",
+    "LossScale",
+    "Metrics",
+    "NonFiniteGradient",
+    "PerTensor",
+    "TrainState",
+    "Trainer",
+    "Zero",
+    "param_shardings",
+]

@@ -1,0 +1,57 @@
+"""Adjust a copy of the user's model to run inside the trainer's `shard_map` and precision."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from jaxmoe.errors import UsageError
+from jaxmoe.layers import MoE
+from jaxmoe.layers.params import Fp32Param
+from jaxmoe.layers.state import variables
+from jaxmoe.mesh import batch_axes
+from jaxmoe.training.precision import cast_floats
+
+
+def adapt(model: nnx.Module, dtype: Any, training: bool) -> nnx.GraphDef:
+    """The structure of `model` as a step runs it. Its variables are unchanged."""
+    model = nnx.clone(model)
+    if not training:
+        model.eval()
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, MoE):
+            module.counts_load = training
+        elif isinstance(module, nnx.BatchNorm):
+            module.__class__ = _synchronised(type(module))
+        elif isinstance(module, nnx.Embed) and not variables(module, Fp32Param):
+            # Embed remembers the dtype that it was built in, and would cast back to it.
+            module.dtype = dtype if module.dtype == module.param_dtype else module.dtype
+    if dtype != jnp.float32 and callable(model):
+        model.__class__ = _with_fp32_outputs(type(model))
+    return nnx.graphdef(model)
+
+
+@functools.cache
+def _synchronised(base: type) -> type:
+    def call(self: Any, x: Array, use_running_average: Any = None, *, mask: Any = None) -> Array:
+        fixed = self.use_running_average if use_running_average is None else use_running_average
+        if mask is not None and batch_axes() and not fixed:
+            raise UsageError(
+                "BatchNorm with a mask weighs devices equally, whatever their real rows, so its "
+                "result would depend on the mesh. Drop the mask, or use LayerNorm."
+            )
+        self.axis_name = batch_axes() or None
+        y = base.__call__(self, x, use_running_average, mask=mask)
+        return y.astype(self.dtype or x.dtype)  # the float32 statistics would promote it
+
+    return type(base.__name__, (base,), {"__call__": call})
+
+
+@functools.cache
+def _with_fp32_outputs(base: type) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return cast_floats(base.__call__(self, *args, **kwargs), jnp.float32)
+
+    return type(base.__name__, (base,), {"__call__": call})

@@ -1,0 +1,75 @@
+"""Place a global batch on the mesh. Microbatch `i` is its `i`-th block of rows, on every mesh."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh import split_axes
+
+
+def batch_spec(x: Any, mesh: Mesh, microbatches: int) -> P:
+    """Rows are split over all devices, behind a microbatch axis if there are several."""
+    return P(*[None] * (microbatches > 1), split_axes(mesh)) if len(x.shape) else P()
+
+
+def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
+    """The shapes and shardings that `place_batch` gives."""
+    batch = jax.tree.map(_array_like, batch)
+    sizes = {
+        jax.tree_util.keystr(at): x.shape[0]
+        for at, x in jax.tree.leaves_with_path(batch)
+        if x.shape
+    }
+    if len(set(sizes.values())) > 1:
+        raise UsageError(f"Every array of a batch must have the same number of rows, not {sizes}.")
+    unit = mesh.size * microbatches
+    for rows in set(sizes.values()):
+        if rows == 0 or rows % unit:
+            raise UsageError(
+                f"A batch of {rows} rows cannot be split over {mesh.size} devices x {microbatches} "
+                f"microbatches. Use a multiple of {unit}, such as {rows + unit - rows % unit}."
+            )
+
+    def describe(x: Any) -> jax.ShapeDtypeStruct:
+        shape = tuple(x.shape)
+        if shape and microbatches > 1:
+            shape = (microbatches, shape[0] // microbatches, *shape[1:])
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        sharding = NamedSharding(mesh, batch_spec(x, mesh, microbatches))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    return jax.tree.map(describe, batch)
+
+
+def place_batch(batch: Any, mesh: Mesh, microbatches: int) -> Any:
+    """Put the batch on the devices. Of a host array, a process reads only its devices' rows."""
+
+    def place(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
+        if isinstance(x, jax.Array) or not x.shape:
+            return put(x.reshape(target.shape), target.sharding)
+        rows = x.shape[0] // microbatches
+
+        def read(index: Any) -> np.ndarray:
+            start, stop, _ = index[microbatches > 1].indices(rows)
+            parts = [x[i * rows + start : i * rows + stop] for i in range(microbatches)]
+            return np.asarray(parts if microbatches > 1 else parts[0], target.dtype)
+
+        return jax.make_array_from_callback(target.shape, target.sharding, read)
+
+    batch = jax.tree.map(_array_like, batch)
+    return jax.tree.map(place, batch, batch_shapes(batch, mesh, microbatches))
+
+
+def put(x: Any, sharding: Any) -> jax.Array:
+    """`device_put`, also for a value that each of several processes holds whole."""
+    if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
+        return jax.device_put(x, sharding)
+    return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+
+
+def _array_like(x: Any) -> Any:
+    return x if hasattr(x, "shape") and hasattr(x, "dtype") else np.asarray(x)

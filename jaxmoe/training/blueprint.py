@@ -1,0 +1,133 @@
+"""The user's model without its arrays: their names, shapes and roles, and how to put them back."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmoe.errors import UsageError
+from jaxmoe.layers import Fp32Param, Stack
+from jaxmoe.layers.state import Path, entries, path_name, variables
+from jaxmoe.training.adapt import adapt
+from jaxmoe.training.precision import is_float
+from jaxmoe.training.reduction import Tensors
+
+ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
+
+
+class Blueprint:
+    """A model, taken apart into `params` and the `rest` of its state, both flat and by name.
+
+    Attributes:
+        model: The model, with shapes in place of arrays.
+        params: Its parameters, in the order of their definition.
+        dtypes: Each parameter's working dtype.
+        trainable: The names of those that get gradients.
+        stacks: For each outermost `Stack`, its block's parameters in their state's order.
+    """
+
+    def __init__(self, source: ModelSource, dtype: Any, frozen: nnx.filterlib.Filter):
+        self._source = source
+        order: list[Path] = []
+
+        def build() -> nnx.Module:
+            model = self._build(jax.random.key(0))
+            paths = {id(v): path for path, v in variables(model, nnx.Param).items()}
+            order.extend(paths.pop(id(v)) for v in _as_defined(model, set()) if id(v) in paths)
+            order.extend(paths.values())
+            return nnx.clone(model)
+
+        with nnx.use_eager_sharding(False):
+            self.model = nnx.eval_shape(build)
+        self.graph, self._params, self._rest = nnx.split(self.model, nnx.Param, ...)
+        self.train_graph = adapt(self.model, dtype, training=True)
+        self.eval_graph = adapt(self.model, dtype, training=False)
+        by_path = variables(self.model, nnx.Param)
+        self.paths = {path_name(path): path for path in order}
+        self.params = {name: by_path[path] for name, path in self.paths.items()}
+        self.dtypes = {name: _working_dtype(p, dtype) for name, p in self.params.items()}
+
+        fixed = variables(self.model, nnx.All(nnx.Param, frozen))
+        if frozen is not None and not fixed:
+            raise UsageError(f"frozen matches no parameter. Some are: {list(self.params)[:5]}.")
+        self._trained = nnx.filter_state(
+            self._params, lambda at, p: at not in fixed and is_float(p)
+        )
+        self.trainable = list(flatten(self._trained))
+        if not self.trainable:
+            raise UsageError("The model has no parameter to train: none, or all frozen.")
+
+        names = {id(p): name for name, p in self.params.items()}
+        self.stacks: dict[Path, list[str]] = {}
+        for path, module in sorted(nnx.iter_modules(self.model), key=lambda item: len(item[0])):
+            if isinstance(module, Stack) and not any(path[: len(p)] == p for p in self.stacks):
+                self.stacks[path] = [names[id(p)] for p in entries(nnx.state(module, nnx.Param))]
+
+    @property
+    def built(self) -> bool:
+        """Whether the model came with its weights."""
+        return isinstance(self._source, nnx.Module)
+
+    def values(self, key: jax.Array) -> tuple[Tensors, Tensors]:
+        """The parameters and the rest of a model initialised from `key`, or of the built one."""
+        with nnx.use_eager_sharding(False):
+            params, rest = nnx.state(self._build(key), nnx.Param, ...)
+        return flatten(params), flatten(rest)
+
+    def rest_shapes(self) -> Tensors:
+        """The shapes of everything but parameters."""
+        return flatten(self._rest)
+
+    def merge(self, graph: nnx.GraphDef, params: Tensors, rest: Tensors) -> Any:
+        """The model with these arrays."""
+        return nnx.merge(graph, self.param_tree(params), _fill(self._rest, rest), copy=True)
+
+    def param_tree(self, params: Tensors) -> nnx.State:
+        """`params` in the tree of `nnx.state(model, nnx.Param)`."""
+        return _fill(self._params, params)
+
+    def trainable_tree(self, params: Tensors) -> nnx.State:
+        """The part of that tree that the optimizer sees."""
+        return _fill(self._trained, params)
+
+    def _build(self, key: jax.Array) -> nnx.Module:
+        model = self._source if self.built else self._source(nnx.Rngs(key))  # type: ignore[operator]
+        if not isinstance(model, nnx.Module):
+            raise UsageError(f"model(rngs) must return an nnx.Module, not {type(model).__name__}.")
+        return model
+
+
+def flatten(state: nnx.State) -> Tensors:
+    """The arrays of `state` by name, in the order of its pytree leaves."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+
+
+def _name(path: tuple) -> str:
+    # A variable adds an attribute key of its own, which says nothing.
+    keys = [key for key in path if not isinstance(key, jax.tree_util.GetAttrKey)]
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
+
+
+def _fill(template: nnx.State, values: Tensors) -> nnx.State:
+    return jax.tree.map_with_path(lambda path, _: values[_name(path)], template)
+
+
+def _working_dtype(param: nnx.Variable, dtype: Any) -> Any:
+    if not is_float(param):
+        return param.dtype
+    return jnp.dtype(jnp.float32 if isinstance(param, Fp32Param) else dtype)
+
+
+def _as_defined(node: Any, seen: set[int]) -> Iterator[nnx.Variable]:
+    """Variables in the order of assignment, which is near their order of use. NNX sorts them."""
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, nnx.Variable):
+        yield node
+    elif isinstance(node, nnx.Pytree | dict | list | tuple):
+        children = vars(node) if isinstance(node, nnx.Pytree) else node
+        for child in children.values() if isinstance(children, dict) else children:
+            yield from _as_defined(child, seen)

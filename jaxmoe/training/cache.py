@@ -1,0 +1,69 @@
+"""Spend ZeRO-3's memory budget on prefetching and keeping blocks, and order tensors by use."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxmoe.errors import UsageError
+from jaxmoe.layers.state import Path
+from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.layout import Layout
+from jaxmoe.training.reduction import Tensors
+from jaxmoe.training.zero import Zero
+
+
+class Allowance(NamedTuple):
+    """How many of a stack's gathered blocks stay for the backward pass, or load early."""
+
+    keep: int = 0
+    prefetch: int = 0
+
+
+def spend(zero: Zero, blueprint: Blueprint, layouts: dict[str, Layout]) -> dict[Path, Allowance]:
+    """Prefetch first, then keep the last blocks: the backward pass wants those soonest."""
+    position = {name: i for i, name in enumerate(blueprint.params)}
+    stacks = []
+    for path, names in blueprint.stacks.items():
+        sizes = (
+            math.prod(layouts[name].local_shape(False)) * blueprint.dtypes[name].itemsize
+            for name in names
+            if layouts[name].cut
+        )
+        if size := sum(sizes):
+            depth = layouts[names[0]].shape[0]
+            stacks.append((position[names[0]], path, depth, size // depth))
+    if zero.stage < 3 or not stacks:
+        return {}
+    largest = max(size for *_, size in stacks)
+    prefetch = int(zero.cache_bytes >= largest) if zero.prefetch is None else zero.prefetch
+    left = zero.cache_bytes - prefetch * largest
+    if left < 0:
+        raise UsageError(
+            f"Prefetching {prefetch} blocks of {largest} bytes needs cache_bytes of at least "
+            f"{prefetch * largest}, not {zero.cache_bytes}."
+        )
+    allowances = {}
+    for _, path, depth, size in sorted(stacks, reverse=True):
+        allowances[path] = Allowance(min(depth, left // size), prefetch)
+        left -= allowances[path].keep * size
+    return allowances
+
+
+def first_use(forward: Callable[[Tensors], Any], weights: Tensors) -> list[str]:
+    """The names of `weights` in the order that `forward` first reads them, the unused last."""
+    jaxpr = jax.make_jaxpr(forward)(weights).jaxpr
+    names = dict(zip(map(id, jaxpr.invars), sorted(weights), strict=True))
+    return list(dict.fromkeys([*_reads(jaxpr, names), *weights]))
+
+
+def _reads(jaxpr: Any, names: dict[int, str]) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        read = {i: names[id(v)] for i, v in enumerate(equation.invars) if id(v) in names}
+        inner = equation.params.get("jaxpr")
+        inner = getattr(inner, "jaxpr", inner)
+        if inner is not None and len(inner.invars) == len(equation.invars):
+            yield from _reads(inner, {id(inner.invars[i]): name for i, name in read.items()})
+        else:
+            yield from read.values()

@@ -1,0 +1,144 @@
+"""How one tensor lies on the mesh: split by expert, and sharded over its replicas."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from jaxmoe.layers.params import Split, expert_split, stacked_axes
+from jaxmoe.layers.state import Path, variables
+from jaxmoe.mesh import AnyMesh, Axes, expert_axes, refine, split_axes
+
+Shape = tuple[int, ...]
+
+# Flattening costs the optimizer a collective, so it must save this much padding.
+_FLATTEN_SHARE, _FLATTEN_ELEMENTS = 0.05, 1024
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor's place on the mesh.
+
+    Its *stored* form has one axis padded to a multiple of `copies`, to be cut into shards. Where
+    every axis is awkward, the trailing ones are first merged. `store` and `logical` count axes
+    from the end, so they also work on one device's experts and on one block of a stack.
+
+    Attributes:
+        shape: The logical shape.
+        split: Where expert parallelism cuts it.
+        owners: The mesh axes of that cut.
+        replicas: The other mesh axes. Its gradient is summed over these.
+        copies: The number of replicas.
+        cut: The axes of `shape` that shards are cut from; empty if it is never sharded.
+    """
+
+    shape: Shape
+    split: Split
+    owners: Axes
+    replicas: Axes
+    copies: int
+    cut: range
+
+    @property
+    def axis(self) -> int:
+        """The sharded axis of the stored form, counted from the end."""
+        return self.cut.stop - len(self.shape) - 1
+
+    @property
+    def length(self) -> int:
+        """That axis's length without padding."""
+        return math.prod(self.shape[dim] for dim in self.cut)
+
+    @property
+    def stored_shape(self) -> Shape:
+        """The global shape of the stored form."""
+        if not self.cut:
+            return self.shape
+        padded = self.length + -self.length % self.copies
+        return (*self.shape[: self.cut.start], padded, *self.shape[self.cut.stop :])
+
+    def local_shape(self, sharded: bool) -> Shape:
+        """What one device holds: a shard of the stored form, or a replica of the logical one."""
+        shape = list(self.stored_shape if sharded else self.shape)
+        if sharded and self.cut:
+            shape[self.axis] //= self.copies
+        if self.owners:
+            shape[self.split.dim] //= self.split.ways
+        return tuple(shape)
+
+    def spec(self, sharded: bool) -> P:
+        """The partitioning of the stored form in shards, or of the logical one in replicas."""
+        spec: list[Any] = [None] * len(self.stored_shape if sharded else self.shape)
+        if sharded and self.cut:
+            spec[self.axis] = self.replicas
+        if self.owners:
+            spec[self.split.dim] = self.owners
+        return P(*spec)
+
+    @property
+    def logical_spec(self) -> P:
+        """The widest partitioning that the logical shape allows."""
+        return self.spec(sharded=self.stored_shape == self.shape)
+
+    def store(self, x: Array) -> Array:
+        """From the logical form to the stored one."""
+        if self.stored_shape == self.shape:
+            return x
+        stop = x.ndim + self.axis + 1
+        x = x.reshape(*x.shape[: stop - len(self.cut)], self.length, *x.shape[stop:])
+        widths = [(0, 0)] * x.ndim
+        widths[self.axis] = (0, -self.length % self.copies)
+        return jnp.pad(x, widths)
+
+    def logical(self, x: Array) -> Array:
+        """From the stored form to the logical one."""
+        if self.stored_shape == self.shape:
+            return x
+        axis = x.ndim + self.axis
+        x = x[(slice(None),) * axis + (slice(self.length),)]
+        return x.reshape(*x.shape[:axis], *(self.shape[d] for d in self.cut), *x.shape[axis + 1 :])
+
+
+def lay_out(shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: bool) -> Layout:
+    """Choose a tensor's layout on a refined mesh. Depth axes are never sharded."""
+    owners = expert_axes(mesh, split.ways)
+    replicas = tuple(axis for axis in split_axes(mesh) if axis not in owners)
+    copies = mesh.size // split.ways
+
+    def cutting(cut: range) -> Layout:
+        return Layout(shape, split, owners, replicas, copies, cut)
+
+    def stored(layout: Layout) -> int:
+        return math.prod(layout.stored_shape)
+
+    free = [dim for dim in range(depth_axes, len(shape)) if not (owners and dim == split.dim)]
+    if not (shard and free and copies > 1):
+        return cutting(range(0))
+    best = min((cutting(range(dim, dim + 1)) for dim in free), key=stored)
+    if trailing := range(split.dim + 1 if owners else depth_axes, len(shape)):
+        flat = cutting(trailing)
+        if stored(best) - stored(flat) > max(_FLATTEN_SHARE * stored(flat), _FLATTEN_ELEMENTS):
+            return flat
+    return best
+
+
+def model_layouts(model: nnx.Module, mesh: Any, shard: bool) -> tuple[Any, dict[Path, Layout]]:
+    """The mesh refined for this model's expert counts, and each parameter's layout on it."""
+    params = variables(model, nnx.Param)
+    splits = {path: expert_split(p, mesh, stacked_axes(p)) for path, p in params.items()}
+    fine = refine(mesh, [split.ways for split in splits.values()])
+    return fine, {
+        path: lay_out(tuple(p.shape), splits[path], stacked_axes(p), fine, shard)
+        for path, p in params.items()
+    }
+
+
+def param_shardings(model: nnx.Module, mesh: AnyMesh) -> dict[Path, NamedSharding]:
+    """Where each parameter, in its logical shape, lives when spread over all devices."""
+    fine, layouts = model_layouts(model, mesh, shard=True)
+    return {path: NamedSharding(fine, layout.logical_spec) for path, layout in layouts.items()}

@@ -1,0 +1,104 @@
+"""What a loss function returns, and what a step reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh import total
+from jaxmoe.routing import LayerStats, Stats
+
+_STATS = ("balance_loss", "z_loss", "entropy", "dropped", "drop_rate", "rounds")
+_RESERVED = {"loss", "weight", "grad_norm", "skipped", "loss_scale", *_STATS}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Loss:
+    """One device's loss on one microbatch. The objective is the weighted mean of all of them.
+
+    Attributes:
+        value: A mean over this device's examples.
+        weight: How many examples that was.
+        stats: The MoE layers' statistics, or a list of them, for the step's metrics.
+        metrics: Further scalars to report, averaged like `value`.
+    """
+
+    value: Float[ArrayLike, ""]
+    weight: Float[ArrayLike, ""] = 1
+    stats: Any = None
+    metrics: Mapping[str, Any] | None = None
+
+
+class Metrics(dict[str, Array]):
+    """A step's scalars by name. `stats` holds the per-layer statistics behind some of them."""
+
+    def __init__(self, scalars: Mapping[str, Array], stats: Stats):
+        super().__init__(scalars)
+        self.stats = stats
+
+
+jax.tree_util.register_pytree_node(
+    Metrics, lambda m: ((dict(m), m.stats), None), lambda _, parts: Metrics(*parts)
+)
+
+
+def across_devices(result: Loss | Array) -> Loss:
+    """The weighted mean over devices of what the loss function returned."""
+    if isinstance(result, tuple | list | dict) or result is None:
+        raise UsageError(
+            f"loss_fn returned a {type(result).__name__}. "
+            "Return a scalar, or jaxmoe.Loss(value, weight, stats)."
+        )
+    loss = result if isinstance(result, Loss) else Loss(result)
+    extras = dict(loss.metrics or {})
+    if taken := sorted(_RESERVED & extras.keys()):
+        raise UsageError(f"The trainer itself reports {taken}. Rename them in Loss.metrics.")
+    for name, value in {"value": loss.value, "weight": loss.weight, **extras}.items():
+        if jnp.ndim(value):
+            raise UsageError(
+                f"The loss's {name} must be a scalar, not of shape {jnp.shape(value)}."
+            )
+    weight = lax.stop_gradient(jnp.asarray(loss.weight, jnp.float32))
+    weighted = jax.tree.map(lambda value: _weigh(value, weight), (loss.value, extras))
+    sums, weight = total((weighted, weight))
+    value, extras = jax.tree.map(lambda x: per_weight(x, weight), sums)
+    return Loss(value, weight, Stats.join(loss.stats).with_routes(lambda _: None), extras)
+
+
+def across_microbatches(losses: Loss) -> Loss:
+    """The weighted mean along the leading axis. Counts add up instead."""
+    weights = jnp.asarray(losses.weight)
+
+    def mean(values: Any) -> Array:
+        shaped = weights.reshape(-1, *[1] * (values.ndim - 1))
+        return per_weight(_weigh(values, shaped).sum(0), weights.sum())
+
+    def merge(layer: LayerStats) -> LayerStats:
+        means = map(mean, (layer.balance_loss, layer.z_loss, layer.entropy, layer.probs))
+        return LayerStats(*means, layer.load.sum(0), layer.dropped.sum(0), layer.rounds.max(0))
+
+    extras = jax.tree.map(mean, losses.metrics)
+    return Loss(mean(losses.value), weights.sum(), losses.stats.map(merge), extras)
+
+
+def report(loss: Loss, **more: Array) -> Metrics:
+    """The metrics of a step with this overall loss."""
+    stats = {name: getattr(loss.stats, name) for name in _STATS if jax.tree.leaves(loss.stats)}
+    scalars: dict[str, Any] = {"loss": loss.value, "weight": loss.weight, **(loss.metrics or {})}
+    return Metrics(scalars | stats | more, loss.stats)
+
+
+def per_weight(x: Array, weight: Any) -> Array:
+    """`x / weight`, where a weight of 0 comes only with an `x` of 0."""
+    return x / jnp.where(weight > 0, weight, 1)
+
+
+def _weigh(value: Any, weight: Array) -> Array:
+    # A mean over no examples may well be NaN.
+    return jnp.where(weight > 0, jnp.asarray(value, jnp.float32), 0) * weight

@@ -1,0 +1,201 @@
+"""One device's forward and backward passes over its microbatches, inside `shard_map`."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.errors import UsageError
+from jaxmoe.layers import MoE
+from jaxmoe.layers.randomness import Microbatch, RowKey
+from jaxmoe.layers.stack import Feed
+from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
+from jaxmoe.mesh import batch_axes, rank, varies_over, varying
+from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.cache import Allowance, first_use
+from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
+from jaxmoe.training.precision import cast_floats
+from jaxmoe.training.reduction import Reducer, Tensors
+
+LossFn = Callable[[Any, Any], Loss | Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Passes:
+    """Runs `loss_fn` on one device's part of each microbatch."""
+
+    blueprint: Blueprint
+    loss_fn: LossFn
+    reducer: Reducer
+    allowances: dict[Path, Allowance]
+    dtype: Any
+    microbatches: int
+
+    def evaluate(self, weights: Tensors, rest: Tensors, step: Int[Array, ""], batch: Any) -> Loss:
+        """The loss, with the model in evaluation mode."""
+        weights = self._at_hand(weights)
+
+        def one(_: None, index: Int[Array, ""], part: Any) -> tuple[None, Loss]:
+            model = self._model(self.blueprint.eval_graph, weights, {}, rest)
+            return None, self._run(model, step, index, part)[0]
+
+        return self._each_microbatch(one, None, batch)[1]
+
+    def gradients(
+        self,
+        weights: Tensors,
+        rest: Tensors,
+        step: Int[Array, ""],
+        batch: Any,
+        scale: Float[Array, ""],
+    ) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
+        """The loss, its reduced and unscaled gradients, their norm, and the model's new state."""
+        if self.reducer.zero.packing.by_first_use:
+            self = self._ordered_by_use(weights, rest, step, batch)
+        reducer, zero = self.reducer, self.reducer.zero
+        weights = self._at_hand(weights)
+        in_backward = zero.reduces_in_backward
+        every_microbatch = in_backward or zero.stage == 2
+
+        def one(carry: tuple, index: Int[Array, ""], part: Any) -> tuple[tuple, Loss]:
+            sums, rest = carry
+
+            def objective(inputs: Tensors) -> tuple[Array, tuple[Loss, Tensors]]:
+                used, sinks = (weights, inputs) if in_backward else (weights | inputs, {})
+                model = self._model(self.blueprint.train_graph, used, sinks, rest)
+                loss, changed = self._run(model, step, index, part)
+                return scale * loss.value, (loss, changed)
+
+            # Varying inputs give local gradients: nothing is summed unless the reducer does it.
+            local = {name: varying(weights[name]) for name in self.blueprint.trainable}
+            inputs = reducer.zeros(reduced=True) if in_backward else local
+            grads, (loss, changed) = jax.grad(objective, has_aux=True)(inputs)
+            if every_microbatch and not in_backward:
+                grads = reducer.reduce(lax.optimization_barrier(grads))
+            grads = jax.tree.map(lambda g: g.astype(jnp.float32), grads)
+            if sums is not None:
+                grads = jax.tree.map(lambda s, g: s + loss.weight * g, sums, grads)
+            return (grads, rest | changed), loss
+
+        sums = reducer.zeros(every_microbatch) if self.microbatches > 1 else None
+        (grads, rest), loss = self._each_microbatch(one, (sums, rest), batch)
+        if sums is not None:
+            grads = jax.tree.map(lambda g: per_weight(g, loss.weight), grads)
+        if not every_microbatch:
+            grads = reducer.reduce(lax.optimization_barrier(grads))
+        grads = jax.tree.map(lambda g: g / scale, grads)
+        return loss, grads, reducer.norm(grads), self._end_step(weights, rest)
+
+    def _at_hand(self, weights: Tensors) -> Tensors:
+        """The weights that serve every microbatch of this step."""
+        return self.reducer.gather(weights) if self.reducer.zero.overlap_param_gather else weights
+
+    def _each_microbatch(self, one: Callable, carry: Any, batch: Any) -> tuple[Any, Loss]:
+        if self.microbatches == 1:
+            return one(carry, jnp.int32(0), batch)
+
+        def body(carry: Any, index: Int[Array, ""]) -> tuple[Any, Loss]:
+            return one(carry, index, _microbatch(batch, index))
+
+        carry, losses = lax.scan(body, carry, jnp.arange(self.microbatches, dtype=jnp.int32))
+        return carry, across_microbatches(losses)
+
+    def _model(self, graph: nnx.GraphDef, weights: Tensors, sinks: Tensors, rest: Tensors) -> Any:
+        """The model, wired to gather at stage 3, and to reduce its gradients into `sinks`."""
+        gathers = self.reducer.zero.stage == 3
+        if not (gathers or sinks):
+            return self.blueprint.merge(graph, varying(weights), rest)
+
+        def pick(names: list[str]) -> tuple[Tensors, Tensors]:
+            return {n: weights[n] for n in names}, {n: sinks[n] for n in names if n in sinks}
+
+        def load(inputs: tuple[Tensors, Tensors]) -> Tensors:
+            whole = varying(self.reducer.gather(inputs[0]) if gathers else inputs[0])
+            return self.reducer.reduce_in_backward(whole, inputs[1]) if inputs[1] else whole
+
+        stacks = self.blueprint.stacks
+        stacked = {name for names in stacks.values() for name in names}
+        params: Tensors = {}
+        # Stacks are loaded whole too, for code that reads their weights directly. Otherwise
+        # that is dead code, and each block loads its own.
+        for names in [[name for name in weights if name not in stacked], *stacks.values()]:
+            params |= load(pick(names))
+        model = self.blueprint.merge(graph, params, rest)
+        for path, module in nnx.iter_modules(model):
+            if names := stacks.get(path, []):
+
+                def load_block(inputs: tuple, names: list[str] = names) -> list[Array]:
+                    block = load(inputs)
+                    return [block[name] for name in names]
+
+                allowance = self.allowances.get(path, Allowance())
+                module.feed = Feed(pick(names), load_block, gathers, *allowance)
+        return model
+
+    def _run(
+        self, model: Any, step: Int[Array, ""], index: Int[Array, ""], batch: Any
+    ) -> tuple[Loss, Tensors]:
+        """One microbatch's loss over all devices, and the state that it changed."""
+        _reseed(model, step, index)
+        before = snapshot(model)
+        try:
+            result = self.loss_fn(model, cast_floats(batch, self.dtype))
+        except TypeError as error:
+            if "varying manual axes" not in str(error).replace("\n", " "):
+                raise
+            raise UsageError(
+                "A scan, loop or RNN starts from a carry that is the same on all devices, and "
+                "then differs. Wrap the initial carry in jaxmoe.varying(...); for nnx.RNN, pass "
+                "initial_carry=jaxmoe.varying(carry)."
+            ) from error
+        changed = changes(model, before)
+        for path in variables(model, nnx.RngState):
+            changed.pop(path, None)  # keys follow from the step, so they need no carrying
+        for path, value in changed.items():
+            if varies_over(value):
+                raise UsageError(
+                    f"The model assigns {path_name(path)} a value that may differ between "
+                    "devices. Combine the devices' parts first, with jaxmoe.total(...)."
+                )
+        new = {path_name(path): v.astype(before[path].dtype) for path, v in changed.items()}
+        return across_devices(result), new
+
+    def _end_step(self, weights: Tensors, rest: Tensors) -> Tensors:
+        model = self.blueprint.merge(self.blueprint.train_graph, weights, rest)
+        before = snapshot(model)
+        for _, module in nnx.iter_modules(model):
+            if isinstance(module, MoE):
+                module.end_step()
+        return rest | {path_name(path): v for path, v in changes(model, before).items()}
+
+    def _ordered_by_use(self, weights: Tensors, rest: Tensors, step: Array, batch: Any) -> "Passes":
+        part = batch if self.microbatches == 1 else _microbatch(batch, 0)
+
+        def forward(whole: Tensors) -> Loss:
+            model = self.blueprint.merge(self.blueprint.train_graph, whole, rest)
+            return self._run(model, step, jnp.int32(0), part)[0]
+
+        whole = self.reducer.gather(weights) if self.reducer.zero.stores_shards else weights
+        layouts = {name: self.reducer.layouts[name] for name in first_use(forward, varying(whole))}
+        return dataclasses.replace(self, reducer=dataclasses.replace(self.reducer, layouts=layouts))
+
+
+def _microbatch(batch: Any, index: Int[Array, ""] | int) -> Any:
+    return jax.tree.map(lambda x: x[index] if x.ndim else x, batch)
+
+
+def _reseed(model: nnx.Module, step: Int[Array, ""], index: Int[Array, ""]) -> None:
+    """Give every key a new value each step, and Flax's own a new one on each device too."""
+    for variable in variables(model, nnx.RngKey).values():
+        keys = variable.get_value()
+        for salt in [step] if isinstance(variable, RowKey) else [step, index, rank(batch_axes())]:
+            keys = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), salt).reshape(keys.shape)
+        variable.set_value(keys)
+    for variable in variables(model, Microbatch).values():
+        variable.set_value(jnp.full(variable.shape, index))

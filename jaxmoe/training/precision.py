@@ -1,0 +1,34 @@
+"""Half-precision working weights beside float32 masters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, BFloat16, Float32, UInt16
+
+DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
+_HALF_STEP = 0x8000
+
+
+def is_float(x: Any) -> bool:
+    """Whether `x` is an array of floats, or stands for one."""
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    """Cast the floating arrays in `tree`, and leave the rest."""
+    return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree)
+
+
+def split_bits(master: Float32[Array, "*s"]) -> tuple[BFloat16[Array, "*s"], UInt16[Array, "*s"]]:
+    """The nearest bf16 value, ties away from zero, and the 16 bits that restore `master`."""
+    bits = lax.bitcast_convert_type(master, jnp.uint32) + _HALF_STEP
+    high = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+    return high, bits.astype(jnp.uint16)
+
+
+def join_bits(weight: BFloat16[Array, "*s"], low: UInt16[Array, "*s"]) -> Float32[Array, "*s"]:
+    """Undo `split_bits`, exactly."""
+    high = lax.bitcast_convert_type(weight, jnp.uint16).astype(jnp.uint32)
+    return lax.bitcast_convert_type((high << 16 | low) - _HALF_STEP, jnp.float32)

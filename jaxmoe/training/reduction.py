@@ -1,0 +1,142 @@
+"""Every collective on gradients and weights. All of it runs inside `shard_map`.
+
+A gradient is summed over its parameter's replicas and over nothing else: all devices for a dense
+weight, the devices that hold the same experts for an expert's. With no replicas there is no
+collective. Tensors with the same replicas and dtype share collectives, as the packing plans.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmoe.mesh import Axes, batch_axes, rank, total, varying
+from jaxmoe.training.layout import Layout, Shape
+from jaxmoe.training.zero import Zero
+
+Tensors = dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """Sums gradients and gathers weights. `layouts` lists the tensors in the order to pack."""
+
+    layouts: Mapping[str, Layout]
+    zero: Zero
+    wire_dtypes: Mapping[str, Any]  # what each trainable parameter's gradient is summed in
+
+    def reduce(self, grads: Tensors) -> Tensors:
+        """Sum local gradients over their replicas, into float32 shards where ZeRO has them."""
+        out = {name: grad.astype(self.wire_dtypes[name]) for name, grad in grads.items()}
+        for names in self._buckets(out, _whole_size):
+            layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
+            summed = (_reduce_scatter if layouts[0].cut else _all_reduce)(parts, layouts)
+            out.update(zip(names, summed, strict=True))
+        return {name: grad.astype(jnp.float32) for name, grad in out.items()}
+
+    def gather(self, shards: Tensors, to: str = "varying") -> Tensors:
+        """Join the replicas' shards into whole weights."""
+        out = dict(shards)
+        for names in self._buckets({n: x for n, x in out.items() if self.layouts[n].cut}, _joined):
+            layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
+            out.update(zip(names, _all_gather(parts, layouts, to), strict=True))
+        return out
+
+    def reduce_in_backward(self, weights: Tensors, sinks: Tensors) -> Tensors:
+        """`weights`, wired so that their reduced gradients come out as those of `sinks`."""
+        return weights | _tap(self, {name: weights[name] for name in sinks}, sinks)
+
+    def norm(self, grads: Tensors) -> Float[Array, ""]:
+        """The global norm of reduced gradients, in which each element counts once."""
+        squares: Any = 0.0
+        for name, grad in grads.items():
+            layout = self.layouts[name]
+            counts = True if layout.cut else rank(layout.replicas) == 0
+            squares += varying(jnp.where(counts, jnp.square(grad).sum(), 0))
+        return jnp.sqrt(total(jnp.asarray(squares, jnp.float32)))
+
+    def zeros(self, reduced: bool) -> Tensors:
+        """Float32 zeros with the shapes and types of local gradients, or of reduced ones."""
+
+        def one(layout: Layout) -> Array:
+            axes: Axes = layout.owners if reduced and not layout.cut else batch_axes()
+            return varying(jnp.zeros(layout.local_shape(reduced), jnp.float32), axes)
+
+        return {name: one(self.layouts[name]) for name in self.wire_dtypes}
+
+    def _buckets(self, tensors: Tensors, size: Callable[[Array, Layout], int]) -> Iterator[list]:
+        kinds = defaultdict(list)
+        for name, layout in self.layouts.items():
+            if name in tensors and layout.replicas:
+                kinds[layout.replicas, bool(layout.cut), tensors[name].dtype].append(name)
+        for (_, _, dtype), names in kinds.items():
+            plan = self.zero.packing.plan(
+                [size(tensors[name], self.layouts[name]) for name in names],
+                itemsize=dtype.itemsize,
+                group_size=self.layouts[names[0]].copies,
+                cache_bytes=self.zero.cache_bytes,
+            )
+            yield from ([names[i] for i in group] for group in plan.groups)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tap(reducer: Reducer, weights: Tensors, sinks: Tensors) -> Tensors:
+    return weights
+
+
+_tap.defvjp(
+    lambda reducer, weights, sinks: (weights, None),
+    lambda reducer, _, grads: (None, reducer.reduce(grads)),
+)
+
+
+def _all_reduce(grads: list[Array], layouts: list[Layout]) -> list[Array]:
+    summed = lax.psum(jnp.concatenate([grad.ravel() for grad in grads]), layouts[0].replicas)
+    return _unpack(summed, [grad.shape for grad in grads])
+
+
+def _reduce_scatter(grads: list[Array], layouts: list[Layout]) -> list[Array]:
+    copies = layouts[0].copies
+    shards = [_by_replica(lay.store(grad), lay) for grad, lay in zip(grads, layouts, strict=True)]
+    packed = jnp.concatenate([shard.reshape(copies, -1) for shard in shards], axis=1)
+    return _unpack(lax.psum_scatter(packed, layouts[0].replicas), [s.shape[1:] for s in shards])
+
+
+def _all_gather(shards: list[Array], layouts: list[Layout], to: str) -> list[Array]:
+    packed = jnp.concatenate([shard.ravel() for shard in shards])
+    parts = _unpack(lax.all_gather(packed, layouts[0].replicas, to=to), [s.shape for s in shards])
+    return [lay.logical(_from_replicas(x, lay)) for x, lay in zip(parts, layouts, strict=True)]
+
+
+def _by_replica(x: Array, layout: Layout) -> Array:
+    """Stack a stored tensor's shards along a new leading axis."""
+    axis = x.ndim + layout.axis
+    shape = (*x.shape[:axis], layout.copies, x.shape[axis] // layout.copies, *x.shape[axis + 1 :])
+    return jnp.moveaxis(x.reshape(shape), axis, 0)
+
+
+def _from_replicas(x: Array, layout: Layout) -> Array:
+    axis = x.ndim - 1 + layout.axis
+    return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
+
+
+def _unpack(packed: Array, shapes: list[Shape]) -> list[Array]:
+    parts = jnp.split(packed, np.cumsum([math.prod(shape) for shape in shapes])[:-1], axis=-1)
+    return [x.reshape(packed.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
+
+
+def _whole_size(x: Array, layout: Layout) -> int:
+    return x.size
+
+
+def _joined(shard: Array, layout: Layout) -> int:
+    """The size of the tensor that `shard` belongs to, without padding."""
+    return shard.size // shard.shape[layout.axis] * layout.length

@@ -1,0 +1,113 @@
+"""The programs that a trainer compiles: gradients inside `shard_map`, the optimizer outside it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
+
+from jaxmoe.training.batch import batch_spec
+from jaxmoe.training.blueprint import flatten
+from jaxmoe.training.loss import Loss, Metrics, report
+from jaxmoe.training.loss_scale import LossScale
+from jaxmoe.training.passes import Passes
+from jaxmoe.training.reduction import Tensors
+from jaxmoe.training.storage import Storage, TrainState
+
+
+@dataclass(frozen=True, eq=False)
+class Programs:
+    """Pure functions of the state and a placed batch, to be jitted."""
+
+    passes: Passes
+    storage: Storage
+    optimizer: optax.GradientTransformationExtraArgs
+    clip_norm: float | None
+    loss_scale: LossScale | None
+
+    def start(self, params: Tensors, rest: Tensors) -> TrainState:
+        """The state before the first step."""
+        storage = self.storage
+        params = {name: params[name].astype(x.dtype) for name, x in storage.master_shapes.items()}
+        moments = self.optimizer.init(storage.blueprint.trainable_tree(params))
+        return TrainState(
+            jnp.int32(0),
+            *storage.write_params(params),
+            storage.write_optimizer(storage.optimizer_arrays(moments)),
+            rest,
+            self.loss_scale.init() if self.loss_scale else {},
+        )
+
+    def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """One update, or none on any device if a gradient on any device is not finite."""
+        storage, blueprint = self.storage, self.storage.blueprint
+        loss, grads, norm, rest = self._gradients(state, batch)
+        finite = jnp.isfinite(norm)
+        if self.clip_norm is not None:
+            factor = jnp.minimum(1, self.clip_norm / (norm + 1e-6))
+            grads = {name: grad * factor for name, grad in grads.items()}
+
+        # Optax sees global arrays in logical shapes, so it means what it means on one device.
+        params = storage.read_params(state, blueprint.trainable)
+        moments = storage.read_optimizer(state)
+        tree = blueprint.trainable_tree(params)
+        updates, new_moments = self.optimizer.update(
+            blueprint.trainable_tree(grads), storage.optimizer_tree(moments), tree, value=loss.value
+        )
+        new_params = flatten(optax.apply_updates(tree, updates))
+        params, moments, rest = jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(finite, new, old),
+            (new_params, storage.optimizer_arrays(new_moments), rest),
+            (params, moments, state.rest),
+        )
+
+        working, masters = storage.write_params(params)
+        scale = self.loss_scale.update(state.loss_scale, finite) if self.loss_scale else {}
+        state = TrainState(
+            state.step + 1,
+            state.working | working,
+            state.masters | masters,
+            storage.write_optimizer(moments),
+            rest,
+            scale,
+        )
+        scaling = {"loss_scale": scale["scale"]} if scale else {}
+        return state, report(loss, grad_norm=norm, skipped=~finite, **scaling)
+
+    def gradients(self, state: TrainState, batch: Any) -> tuple[Array, Tensors]:
+        """The loss and every parameter's gradient; zeros for the frozen."""
+        loss, grads, _, _ = self._gradients(state, batch)
+        shapes = self.storage.master_shapes
+        return loss.value, {n: jnp.zeros(x.shape, x.dtype) for n, x in shapes.items()} | grads
+
+    def evaluate(self, state: TrainState, batch: Any) -> Metrics:
+        """The loss in evaluation mode."""
+        run = jax.shard_map(self.passes.evaluate, in_specs=self._specs(batch), out_specs=P())
+        return report(run(state.working, state.rest, state.step, batch))
+
+    def _gradients(
+        self, state: TrainState, batch: Any
+    ) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
+        layouts = {name: self.storage.layouts[name] for name in self.storage.blueprint.trainable}
+        run = jax.shard_map(
+            self.passes.gradients,
+            in_specs=(*self._specs(batch), P()),
+            out_specs=(
+                P(),
+                {name: layout.spec(True) for name, layout in layouts.items()},
+                P(),
+                P(),
+            ),
+        )
+        scale = state.loss_scale.get("scale", jnp.float32(1))
+        loss, grads, norm, rest = run(state.working, state.rest, state.step, batch, scale)
+        grads = {name: layouts[name].logical(grad) for name, grad in grads.items()}
+        return loss, grads, norm, rest
+
+    def _specs(self, batch: Any) -> tuple:
+        mesh, microbatches = self.storage.mesh, self.passes.microbatches
+        rows = jax.tree.map(lambda x: batch_spec(x, mesh, microbatches), batch)
+        return self.storage.working_specs(), P(), P(), rows

@@ -1,0 +1,176 @@
+"""The training state as devices hold it, and its conversion to and from logical arrays."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Int
+
+from jaxmoe.layers.params import Split
+from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.layout import Layout, lay_out
+from jaxmoe.training.precision import cast_floats, is_float, join_bits, split_bits
+from jaxmoe.training.reduction import Reducer, Tensors
+
+# Optimizer state that mirrors no parameter is sharded only from this size.
+_SMALL = 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainState:
+    """Everything that a step changes. Only `step`, which counts skipped steps too, is public."""
+
+    step: Int[Array, ""]
+    working: Tensors
+    masters: Tensors  # float32 or residual bits; none where the working weight is float32
+    optimizer: Tensors
+    rest: Tensors
+    loss_scale: Tensors
+
+
+class Slot(NamedTuple):
+    """One array of the optimizer's state."""
+
+    layout: Layout
+    dtype: Any
+
+
+class Storage:
+    """Shards, pads, casts and offloads the state. Its methods run under `jit`, on global arrays."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        optimizer: optax.GradientTransformation,
+        reducer: Reducer,
+        mesh: Mesh,
+    ):
+        self.blueprint, self.reducer, self.mesh = blueprint, reducer, mesh
+        self.layouts, self.zero = reducer.layouts, reducer.zero
+        self.master_shapes = {
+            name: jax.ShapeDtypeStruct(p.shape, jnp.float32 if is_float(p) else p.dtype)
+            for name, p in blueprint.params.items()
+        }
+        trainable = blueprint.trainable_tree(self.master_shapes)
+        paths = [path for path, _ in jax.tree.leaves_with_path(trainable)]
+        mirrored = dict(zip(paths, blueprint.trainable, strict=True))
+        leaves, self._structure = jax.tree.flatten_with_path(
+            jax.eval_shape(optimizer.init, trainable)
+        )
+        self.slots = {
+            jax.tree_util.keystr(path, simple=True, separator="/"): self._slot(path, leaf, mirrored)
+            for path, leaf in leaves
+        }
+
+    def _slot(self, path: tuple, leaf: Any, mirrored: dict[tuple, str]) -> Slot:
+        """A moment lies as its parameter does. Anything else lies as a dense tensor."""
+        for start in range(len(path)):
+            name = mirrored.get(path[start:])
+            if name is not None and self.layouts[name].shape == leaf.shape:
+                return Slot(self.layouts[name], leaf.dtype)
+        shard = self.zero.stage > 0 and leaf.size >= _SMALL and is_float(leaf)
+        return Slot(lay_out(leaf.shape, Split(0, 1), 0, self.mesh, shard), leaf.dtype)
+
+    def working_specs(self) -> dict[str, P]:
+        """The partitioning of the working weights."""
+        return {name: layout.spec(self.zero.stores_shards) for name, layout in self.layouts.items()}
+
+    def shardings(self, shapes: TrainState) -> TrainState:
+        """Where each array of a state with these shapes lives."""
+        movable = {("masters", n): (x, self.layouts[n]) for n, x in shapes.masters.items()}
+        movable |= {
+            ("optimizer", n): (x, self.slots[n].layout) for n, x in shapes.optimizer.items()
+        }
+        sizes = {
+            key: math.prod(layout.local_shape(True)) * x.dtype.itemsize
+            for key, (x, layout) in movable.items()
+            if x.ndim
+        }
+        on_host = _take_share(sizes, self.zero.offload)
+        placed: dict[str, dict] = {"masters": {}, "optimizer": {}}
+        for (field, name), (_, layout) in movable.items():
+            kind = "pinned_host" if (field, name) in on_host else None
+            placed[field][name] = NamedSharding(self.mesh, layout.spec(True), memory_kind=kind)
+        working: Any = {n: NamedSharding(self.mesh, s) for n, s in self.working_specs().items()}
+        whole = jax.tree.map(lambda _: NamedSharding(self.mesh, P()), shapes)
+        return TrainState(
+            whole.step, working, **placed, rest=whole.rest, loss_scale=whole.loss_scale
+        )
+
+    def read_params(self, state: TrainState, names: list[str]) -> Tensors:
+        """These parameters' float32 masters, in their logical shapes."""
+        masters = {}
+        for name in names:
+            layout, weight = self.layouts[name], state.working[name]
+            shard = weight if self.zero.stores_shards else self._shard(weight, layout)
+            if name in state.masters:
+                stored = self._on_device(state.masters[name])
+                shard = join_bits(shard, stored) if self.zero.reuse_fp32_param else stored
+            masters[name] = layout.logical(shard)
+        return masters
+
+    def write_params(self, params: Tensors) -> tuple[Tensors, Tensors]:
+        """The working weights and masters that stand for these logical parameters."""
+        working, masters = {}, {}
+        for name, param in cast_floats(params, jnp.float32).items():
+            shard, dtype = self._shard(param, self.layouts[name]), self.blueprint.dtypes[name]
+            if dtype == shard.dtype:
+                working[name] = shard
+            elif self.zero.reuse_fp32_param:
+                working[name], masters[name] = split_bits(shard)
+            else:
+                working[name], masters[name] = shard.astype(dtype), shard
+        if self.zero.stage > 0 and not self.zero.stores_shards:
+            # Each bucket waits only for its own update, so gathering overlaps the optimizer.
+            working = jax.shard_map(
+                lambda shards: self.reducer.gather(shards, to="invarying"),
+                in_specs=({name: self.layouts[name].spec(True) for name in working},),
+                out_specs={name: self.layouts[name].spec(False) for name in working},
+            )(working)
+        return working, masters
+
+    def read_optimizer(self, state: TrainState) -> Tensors:
+        """The optimizer's arrays, in their logical shapes."""
+        return {
+            name: slot.layout.logical(self._on_device(state.optimizer[name]))
+            for name, slot in self.slots.items()
+        }
+
+    def write_optimizer(self, arrays: Tensors) -> Tensors:
+        """The stored form of the optimizer's logical arrays."""
+        return {
+            name: self._shard(lax.convert_element_type(x, dtype) if x.dtype != dtype else x, layout)
+            for name, (layout, dtype) in self.slots.items()
+            for x in [jnp.asarray(arrays[name])]
+        }
+
+    def optimizer_tree(self, arrays: Tensors) -> optax.OptState:
+        """The optimizer's arrays as its own state."""
+        return self._structure.unflatten([arrays[name] for name in self.slots])
+
+    def optimizer_arrays(self, tree: optax.OptState) -> Tensors:
+        """The optimizer's own state as arrays by name."""
+        return dict(zip(self.slots, jax.tree.leaves(tree), strict=True))
+
+    def _shard(self, x: Array, layout: Layout) -> Array:
+        return lax.with_sharding_constraint(layout.store(x), layout.spec(True))
+
+    def _on_device(self, x: Array) -> Array:
+        return jax.device_put(x, jax.memory.Space.Device) if self.zero.offload else x
+
+
+def _take_share(sizes: dict[Any, int], share: float) -> set[Any]:
+    """Whole arrays, largest first, whose bytes come close to `share` of the total."""
+    left, taken = share * sum(sizes.values()), set()
+    for key in sorted(sizes, key=lambda key: -sizes[key]):
+        if sizes[key] <= left:
+            left -= sizes[key]
+            taken.add(key)
+    return taken

@@ -1,0 +1,217 @@
+"""The trainer: any NNX model, any Optax optimizer, any mesh, one result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float
+
+from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
+from jaxmoe.mesh import make_mesh
+from jaxmoe.training import logical
+from jaxmoe.training.batch import batch_shapes, place_batch, put
+from jaxmoe.training.blueprint import Blueprint, ModelSource
+from jaxmoe.training.cache import spend
+from jaxmoe.training.layout import model_layouts
+from jaxmoe.training.loss import Metrics
+from jaxmoe.training.loss_scale import LossScale
+from jaxmoe.training.passes import LossFn, Passes
+from jaxmoe.training.precision import DTYPES
+from jaxmoe.training.reduction import Reducer
+from jaxmoe.training.step import Programs
+from jaxmoe.training.storage import Storage, TrainState
+from jaxmoe.training.zero import Zero
+
+
+class NonFiniteGradient(FloatingPointError):
+    """A step's gradient was not finite. The step was skipped, and `state` carries on from it."""
+
+    def __init__(self, state: TrainState, metrics: Metrics):
+        super().__init__(
+            f"Step {int(state.step)} has a gradient norm of {float(metrics['grad_norm'])} at a "
+            f"loss of {float(metrics['loss'])}. No weight was changed. Check the data and the "
+            'learning rate, or set on_nonfinite to "skip".'
+        )
+        self.state, self.metrics = state, metrics
+
+
+class Trainer:
+    """Trains a model over a `data` x `expert` mesh.
+
+    Args:
+        model: A function of `nnx.Rngs`, such as a module's class, or a module already built.
+        loss_fn: `loss_fn(model, batch)` on one device's part of one microbatch. It returns a
+            `Loss`, or a scalar.
+        optimizer: Any Optax transformation.
+        mesh: By default, all devices along `data`.
+        zero: A ZeRO stage, or a `Zero`.
+        precision: "fp32", "bf16" or "fp16": the dtype of the working weights and of the batch's
+            floats. Masters, routers and the model's outputs are float32.
+        microbatches: How many parts a batch is accumulated in.
+        clip_norm: The largest global gradient norm.
+        loss_scale: A `LossScale` or a constant. fp16 has a dynamic one by default.
+        reduce_dtype: Sum gradients across devices in "fp32", or in "half", the working dtype.
+        frozen: An NNX filter for the parameters that get no gradient and no optimizer state.
+        on_nonfinite: After skipping a step, carry on ("skip") or "raise" `NonFiniteGradient`.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        loss_fn: LossFn,
+        optimizer: optax.GradientTransformation,
+        *,
+        mesh: Mesh | None = None,
+        zero: int | Zero = 0,
+        precision: str = "fp32",
+        microbatches: int = 1,
+        clip_norm: float | None = None,
+        loss_scale: LossScale | float | None = None,
+        reduce_dtype: str = "fp32",
+        frozen: nnx.filterlib.Filter = None,
+        on_nonfinite: str = "skip",
+    ):
+        check_count("microbatches", microbatches)
+        check_choice("on_nonfinite", on_nonfinite, ("skip", "raise"))
+        if clip_norm is not None:
+            check_positive("clip_norm", clip_norm)
+        self.mesh = make_mesh(data=-1) if mesh is None else mesh
+        self.zero = zero if isinstance(zero, Zero) else Zero(zero)
+        self.precision, self.microbatches = precision, microbatches
+        self._raises = on_nonfinite == "raise"
+        scale = _check_precision(precision, self.zero, reduce_dtype, loss_scale)
+
+        dtype = DTYPES[precision]
+        blueprint = self._blueprint = Blueprint(model, dtype, frozen)
+        self._mesh, by_path = model_layouts(blueprint.model, self.mesh, self.zero.stage > 0)
+        layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
+        half = reduce_dtype == "half"
+        wire = {n: blueprint.dtypes[n] if half else jnp.float32 for n in blueprint.trainable}
+        reducer = Reducer(layouts, self.zero, wire)
+        allowances = spend(self.zero, blueprint, layouts)
+        passes = Passes(blueprint, loss_fn, reducer, allowances, dtype, microbatches)
+        optimizer = optax.with_extra_args_support(optimizer)
+        storage = Storage(blueprint, optimizer, reducer, self._mesh)
+        programs = Programs(passes, storage, optimizer, clip_norm, scale)
+
+        with jax.set_mesh(self._mesh):
+            shapes = jax.eval_shape(programs.start, storage.master_shapes, blueprint.rest_shapes())
+        placed, whole = storage.shardings(shapes), NamedSharding(self._mesh, P())
+        self._shapes = _with_shardings(shapes, placed)
+        self._spread = spread = logical.logical_shardings(storage)
+        self._start = jax.jit(programs.start, out_shardings=placed)
+        self._init = jax.jit(
+            lambda key: programs.start(*blueprint.values(key)), out_shardings=placed
+        )
+        self._step = jax.jit(programs.step, out_shardings=(placed, whole), donate_argnums=0)
+        self._evaluate = jax.jit(programs.evaluate)
+        self._gradients = jax.jit(programs.gradients, out_shardings=(whole, spread["params"]))
+        self._model = jax.jit(
+            lambda state: (storage.read_params(state, list(layouts)), state.rest),
+            out_shardings=(spread["params"], whole),
+        )
+        self._export = jax.jit(functools.partial(logical.to_logical, storage), out_shardings=spread)
+        self._import = jax.jit(
+            functools.partial(logical.from_logical, storage), out_shardings=placed
+        )
+
+    def init(self, seed: int = 0) -> TrainState:
+        """The first state, built already sharded. A built model keeps its weights and keys."""
+        if not self._blueprint.built:
+            with jax.set_mesh(self._mesh):
+                return jax.block_until_ready(self._init(jax.random.key(seed)))
+        params, rest = self._blueprint.values(jax.random.key(seed))
+        params = jax.tree.map(put, params, self._spread["params"])
+        rest = {name: put(x, self._spread["state"]) for name, x in rest.items()}
+        return self._run(self._start, params, rest)
+
+    def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
+        """One update on a pytree of global arrays. It consumes `state`: use the returned one."""
+        state, metrics = self._run(self._step, self._checked(state), self._place(batch))
+        if self._raises and metrics["skipped"]:
+            raise NonFiniteGradient(state, metrics)
+        return state, metrics
+
+    def evaluate(self, state: TrainState, batch: Any) -> Metrics:
+        """The loss after `model.eval()`. Weigh batches by the `weight` that it reports."""
+        return self._run(self._evaluate, self._checked(state), self._place(batch))
+
+    def gradients(self, state: TrainState, batch: Any) -> tuple[Float[Array, ""], nnx.State]:
+        """The loss, and its reduced, unscaled, unclipped gradients as global arrays."""
+        loss, grads = self._run(self._gradients, self._checked(state), self._place(batch))
+        return loss, self._blueprint.param_tree(grads)
+
+    def model(self, state: TrainState) -> Any:
+        """The model, with a copy of its float32 masters in their logical shapes."""
+        params, rest = self._run(self._model, self._checked(state))
+        return self._blueprint.merge(self._blueprint.graph, params, rest)
+
+    def lower(self, batch: Any) -> jax.stages.Lowered:
+        """The step before compilation. `batch` may hold `jax.ShapeDtypeStruct`s."""
+        with jax.set_mesh(self._mesh):
+            return self._step.lower(
+                self._shapes, batch_shapes(batch, self._mesh, self.microbatches)
+            )
+
+    def compile(self, batch: Any) -> jax.stages.Compiled:
+        """The compiled step, without allocating any state."""
+        return self.lower(batch).compile()
+
+    def to_logical(self, state: TrainState) -> logical.Logical:
+        """A copy of `state` that knows no layout: what a checkpoint holds."""
+        return self._run(self._export, self._checked(state))
+
+    def from_logical(self, tree: logical.Logical) -> TrainState:
+        """The state for this trainer's layout, from any trainer's `to_logical`."""
+        placed = jax.tree.map(lambda x, like: put(x, like.sharding), tree, self.logical_shapes())
+        return self._run(self._import, placed)
+
+    def logical_shapes(self) -> logical.Logical:
+        """The shapes, dtypes and shardings of `to_logical`'s arrays."""
+        with jax.set_mesh(self._mesh):
+            shapes = self._export.eval_shape(self._shapes)
+        return _with_shardings(shapes, jax.tree.broadcast(self._spread, shapes))
+
+    def _place(self, batch: Any) -> Any:
+        return place_batch(batch, self._mesh, self.microbatches)
+
+    def _checked(self, state: TrainState) -> TrainState:
+        if not isinstance(state, TrainState):
+            raise UsageError(f"Expected a state from init or restore, not {type(state).__name__}.")
+        if isinstance(state.step, jax.Array) and state.step.is_deleted():
+            raise UsageError("An earlier step consumed this state. Use the state that it returned.")
+        return state
+
+    def _run(self, program: Callable, *args: Any) -> Any:
+        with jax.set_mesh(self._mesh):
+            result = program(*args)
+        # Simulated devices share a thread pool, and deadlock if many steps queue up.
+        on_cpu = self._mesh.devices.flat[0].platform == "cpu"
+        return jax.block_until_ready(result) if on_cpu else result
+
+
+def _with_shardings(shapes: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
+    )
+
+
+def _check_precision(
+    precision: str, zero: Zero, reduce_dtype: str, loss_scale: LossScale | float | None
+) -> LossScale | None:
+    """Refuse options that do not suit the precision, and settle the loss scale."""
+    check_choice("precision", precision, DTYPES)
+    check_choice("reduce_dtype", reduce_dtype, ("fp32", "half"))
+    if reduce_dtype == "half" and precision == "fp32":
+        raise UsageError('reduce_dtype="half" needs precision "bf16" or "fp16", not "fp32".')
+    if zero.reuse_fp32_param and precision != "bf16":
+        raise UsageError(f'reuse_fp32_param needs precision "bf16", not "{precision}".')
+    if loss_scale is None:
+        return LossScale() if precision == "fp16" else None
+    return loss_scale if isinstance(loss_scale, LossScale) else LossScale.constant(loss_scale)

@@ -1,0 +1,71 @@
+"""The options that trade memory for communication. None of them changes the result."""
+
+from dataclasses import KW_ONLY, dataclass, field
+
+from jaxmoe.errors import UsageError, check_choice, check_count
+from jaxmoe.training.packing import Buckets, Packing
+
+
+@dataclass(frozen=True)
+class Zero:
+    """How training state is sharded over each parameter's replicas, and how it moves.
+
+    Attributes:
+        stage: 1 shards master weights and optimizer state, 2 also gradients, 3 also the
+            working weights.
+        packing: Which tensors share a collective.
+        overlap_grad_reduce: Reduce each bucket inside the backward pass rather than after it.
+            Off by default, but always on at stage 3.
+        overlap_param_gather: At stages 1 and 2, gather updated weights in the next forward pass
+            rather than during the optimizer step.
+        reuse_fp32_param: In bf16, keep each master as the working weight plus 16 residual bits.
+        cache_bytes: At stage 3, the memory a device may spend on gathered blocks besides the
+            running one: first on prefetching, then on keeping them for the backward pass.
+        prefetch: How many blocks of that budget go to prefetching. By default one.
+        offload: The share of masters' and optimizer state's bytes that live in host memory.
+    """
+
+    stage: int = 0
+    _: KW_ONLY
+    packing: Packing = field(default_factory=Buckets)
+    overlap_grad_reduce: bool | None = None
+    overlap_param_gather: bool = False
+    reuse_fp32_param: bool = False
+    cache_bytes: int = 0
+    prefetch: int | None = None
+    offload: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_count("The ZeRO stage", self.stage, minimum=0)
+        check_choice("The ZeRO stage", self.stage, range(4))
+        check_count("cache_bytes", self.cache_bytes, minimum=0)
+        if self.prefetch is not None:
+            check_count("prefetch", self.prefetch, minimum=0)
+        if not isinstance(self.packing, Packing):
+            raise UsageError(f"packing must be PerTensor, Buckets or Chunks, not {self.packing!r}.")
+        if not 0 <= self.offload <= 1:
+            raise UsageError(f"offload is a share from 0 to 1, not {self.offload}.")
+        if self.stage == 3 and self.overlap_grad_reduce is False:
+            raise UsageError(
+                "Stage 3 always reduces gradients inside the backward pass. "
+                "Leave out overlap_grad_reduce, or use stage 2."
+            )
+        if self.overlap_param_gather and self.stage not in (1, 2):
+            raise UsageError(
+                f"overlap_param_gather applies to stages 1 and 2, not {self.stage}: stage 0 "
+                "gathers nothing, and stage 3 prefetches within cache_bytes."
+            )
+        if (self.cache_bytes or self.prefetch) and self.stage != 3:
+            raise UsageError(
+                f"cache_bytes and prefetch apply to stage 3; stage {self.stage} keeps all weights."
+            )
+
+    @property
+    def stores_shards(self) -> bool:
+        """Whether the working weights are sharded between steps."""
+        return self.stage == 3 or self.overlap_param_gather
+
+    @property
+    def reduces_in_backward(self) -> bool:
+        """Whether gradients are reduced as the backward pass produces them."""
+        return self.stage == 3 or bool(self.overlap_grad_reduce)
