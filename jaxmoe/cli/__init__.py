@@ -1,11 +1,12 @@
 """The `jaxmoe` command."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
-from jaxmoe.cli import train
+from jaxmoe.cli import export, train, upcycle
 from jaxmoe.errors import UsageError
 
 app = typer.Typer(
@@ -16,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (train,):
+for module in (train, upcycle, export):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
@@ -27,6 +28,7 @@ def _commands() -> None:
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends it with one message and a non-zero status."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(args, prog_name="jaxmoe")
     except UsageError as error:

@@ -1,0 +1,21 @@
+"""`jaxmoe export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    step: Annotated[int | None, typer.Option(help="By default the newest checkpoint.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="fp32, bf16 or fp16. By default nothing is rounded.")
+    ] = None,
+) -> None:
+    """Write a run's weights, config and tokenizer as a Hugging Face model."""
+    from jaxmoe.experiments.export import export_run
+
+    step, family = export_run(run, out, step=step, dtype=dtype and dtype.lower())
+    print(f"Wrote {out}: step {step} of {run}, as a {family} model.")

@@ -1,0 +1,64 @@
+"""`jaxmoe upcycle`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxmoe.errors import UsageError
+
+
+def command(
+    dense: Annotated[str, typer.Argument(help="A Hugging Face model: a folder or a hub name.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    experts: Annotated[int, typer.Option(help="Copies of each MLP.")] = 8,
+    top_k: Annotated[int, typer.Option(help="Experts that a token uses.")] = 2,
+    layers: Annotated[
+        str, typer.Option(help="Which to convert, from 0: all, odd, even, or as in 0,4,10-19.")
+    ] = "all",
+    noise: Annotated[
+        float, typer.Option(min=0, help="Noise on each copy, as a share of its standard deviation.")
+    ] = 0.0,
+    renormalize: Annotated[bool, typer.Option(help="Make a token's weights sum to 1.")] = True,
+    seed: Annotated[int, typer.Option(min=0, help="For the routers and the noise.")] = 0,
+) -> None:
+    """Turn a dense model into an MoE whose experts start as copies of its MLPs."""
+    from jaxmoe.models import from_hf, read_config, to_hf, upcycle
+    from jaxmoe.models.hf_export import check_destination
+    from jaxmoe.models.settings import to_settings
+    from jaxmoe.models.upcycling import logit_gap, upcycled_config
+
+    # Whatever can be refused is refused before any weight is fetched.
+    check_destination(out)
+    config = read_config(dense)
+    chosen = _parse_layers(layers, config.num_layers)
+    family = to_settings(upcycled_config(config, experts, top_k, chosen, renormalize), {})
+
+    before = from_hf(dense)
+    after = upcycle(
+        before, experts, top_k, layers=chosen, noise=noise, renormalize=renormalize, seed=seed
+    )
+    gap, largest = logit_gap(before, after)
+    to_hf(after, out)
+    print(
+        f"Wrote {out}: a {family['model_type']} model with {experts} experts, top {top_k}, "
+        f"in {len(chosen)} of {config.num_layers} layers.\n"
+        f"Gap in logits to the dense model: {gap:.1e} (its largest logit is {largest:.3g})."
+    )
+
+
+def _parse_layers(text: str, count: int) -> list[int]:
+    named = {"all": range(count), "even": range(0, count, 2), "odd": range(1, count, 2)}
+    if text.strip().lower() in named:
+        return list(named[text.strip().lower()])
+    chosen: set[int] = set()
+    for part in text.split(","):
+        span = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
+            raise UsageError(
+                f"--layers cannot have {part.strip()!r}. Give all, odd, even, or numbers and "
+                f"ranges from 0 to {count - 1}, as in 0,2-3."
+            )
+        chosen.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    return sorted(chosen)

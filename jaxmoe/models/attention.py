@@ -1,0 +1,110 @@
+"""Causal self-attention: grouped-query and latent."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.kernels import attention
+from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.rope import Angles
+
+Heads = Float[Array, "batch seq _heads _dim"]
+
+
+class Attention(nnx.Module):
+    """What both kinds share. A subclass says how queries, keys and values are made."""
+
+    def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
+        self.config, self.window = config, window
+        width = config.num_heads * (config.latent.v_dim if config.latent else config.head_size)
+        self.out = nnx.Linear(width, config.d_model, use_bias=config.out_bias, rngs=rngs)
+        self.sinks = nnx.Param(jnp.zeros(config.num_heads)) if config.sinks else None
+
+    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
+        """Rotated queries and keys, and values."""
+        raise NotImplementedError
+
+    def __call__(
+        self,
+        x: Float[Array, "batch seq d"],
+        angles: Angles,
+        segments: Int[Array, "batch seq"] | None,
+    ) -> Float[Array, "batch seq d"]:
+        heads = attention(
+            *self.project(x, angles),
+            scale=self.config.score_scale,
+            segments=segments,
+            window=self.window,
+            sinks=None if self.sinks is None else self.sinks[...],
+            kernel=self.config.kernel,
+        )
+        return self.out(heads.reshape(*x.shape[:2], -1))
+
+
+class GroupedQueryAttention(Attention):
+    """Each key and value head serves a group of query heads."""
+
+    def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, window, rngs=rngs)
+        linear = partial(nnx.Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
+        q_width, k_width = (n * config.head_size for n in (config.num_heads, config.kv_heads))
+        self.q, self.k, self.v = linear(q_width), linear(k_width), linear(k_width)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = (
+                nnx.RMSNorm(
+                    config.head_size if config.qk_norm == "head" else width,
+                    epsilon=config.norm_eps,
+                    rngs=rngs,
+                )
+                for width in (q_width, k_width)
+            )
+
+    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
+        config = self.config
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        if config.qk_norm:
+            q = self.q_norm(_heads(q, self.q_norm.num_features)).reshape(q.shape)
+            k = self.k_norm(_heads(k, self.k_norm.num_features)).reshape(k.shape)
+        if config.clip_qkv:
+            q, k, v = (jnp.clip(t, -config.clip_qkv, config.clip_qkv) for t in (q, k, v))
+        q, k, v = (_heads(t, config.head_size) for t in (q, k, v))
+        return config.rope.rotate(q, angles), config.rope.rotate(k, angles), v
+
+
+class LatentAttention(Attention):
+    """See `Latent`. Only the projections from the model's width take a bias."""
+
+    def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, window, rngs=rngs)
+        latent, heads, size = config.latent, config.num_heads, config.head_size
+        assert latent is not None
+        down = partial(nnx.Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
+        up = partial(nnx.Linear, use_bias=False, rngs=rngs)
+        norm = partial(nnx.RMSNorm, epsilon=latent.norm_eps, rngs=rngs)
+        if latent.q_rank:
+            self.q_down, self.q_down_norm = down(latent.q_rank), norm(latent.q_rank)
+            self.q_up = up(latent.q_rank, heads * size)
+        else:
+            self.q = up(config.d_model, heads * size)
+        self.kv_down = down(latent.kv_rank + latent.rope_dim)
+        self.kv_down_norm = norm(latent.kv_rank)
+        self.kv_up = up(latent.kv_rank, heads * (size - latent.rope_dim + latent.v_dim))
+
+    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
+        latent, rope, size = self.config.latent, self.config.rope, self.config.head_size
+        assert latent is not None
+        plain = size - latent.rope_dim
+        q = self.q_up(self.q_down_norm(self.q_down(x))) if latent.q_rank else self.q(x)
+        q, q_rotary = jnp.split(_heads(q, size), [plain], axis=-1)
+        kv, k_rotary = jnp.split(self.kv_down(x), [latent.kv_rank], axis=-1)
+        kv = _heads(self.kv_up(self.kv_down_norm(kv)), plain + latent.v_dim)
+        k, v = jnp.split(kv, [plain], axis=-1)
+        k_rotary = jnp.broadcast_to(rope.rotate(k_rotary[:, :, None], angles), q_rotary.shape)
+        q = jnp.concatenate([q, rope.rotate(q_rotary, angles)], axis=-1)
+        return q, jnp.concatenate([k, k_rotary], axis=-1), v
+
+
+def _heads(x: Float[Array, "batch seq width"], size: int) -> Heads:
+    return x.reshape(*x.shape[:2], -1, size)

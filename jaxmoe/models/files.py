@@ -1,0 +1,160 @@
+"""Find a checkpoint's files, in a folder or on the hub, and read and write safetensors."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from jaxmoe.errors import UsageError
+
+PathOrName = str | os.PathLike[str]
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+# What travels with the weights. None of it is code or a pickle.
+SIDE_FILES = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
+SHARD_BYTES = 2 * 10**9
+_STORED = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+_QUANTISED = ("_blocks", "_scales", "_scale_inv", "weight_scale", ".qweight", ".absmax")
+DEQUANTISE = "Use an unquantised release, or dequantise it with transformers and save it again."
+
+
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        """Its values. The file is mapped only meanwhile, so its pages do not pile up."""
+        with safe_open(self.file, "numpy") as opened:
+            return opened.get_tensor(self.name)
+
+
+def locate(path_or_name: PathOrName, files: Iterable[str]) -> Path:
+    """The local folder of a model; for a hub name, once `files` are downloaded."""
+    path = Path(path_or_name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UsageError(f"{path} is a file. Give the folder that holds {CONFIG} and the weights.")
+    name = os.fspath(path_or_name)
+    if not isinstance(path_or_name, str) or name.count("/") > 1 or name.startswith(tuple("./~")):
+        raise UsageError(f"There is no folder {name}.")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+    except Exception as error:  # The hub client raises its own errors and its HTTP library's.
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {reason}"
+        ) from error
+
+
+def parse_json(data: bytes, name: object) -> dict[str, Any]:
+    """The JSON object in a file's bytes."""
+    try:
+        value = json.loads(data)
+    except ValueError as error:
+        raise UsageError(f"{name} is not valid JSON ({error}). Fetch it again.") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{name} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def dump_json(value: object) -> bytes:
+    """A JSON file's bytes."""
+    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+
+
+def list_tensors(path_or_name: PathOrName) -> dict[str, Stored]:
+    """Every tensor of a checkpoint, from the files' headers alone."""
+    folder, names = locate(path_or_name, [WEIGHTS, INDEX]), [WEIGHTS]
+    if not (folder / WEIGHTS).is_file():
+        names = _shard_names(folder, path_or_name)
+        folder = locate(path_or_name, names)
+    tensors: dict[str, Stored] = {}
+    for file in (folder / name for name in names):
+        if not file.is_file():
+            raise UsageError(f"{file} is missing, though {INDEX} lists it. Fetch it again.")
+        for stored in _header(file):
+            if (first := tensors.setdefault(stored.name, stored)) is not stored:
+                raise UsageError(f"{stored.name} is in both {first.file} and {file}.")
+    return tensors
+
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Write one safetensors file, or shards and their index, holding one shard at a time."""
+    shard: dict[str, np.ndarray] = {}
+    places: dict[str, int] = {}
+    count = size = total = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            save_file(shard, folder / str(count), {"format": "pt"})
+            shard, size, count = {}, 0, count + 1
+        shard[name], places[name] = tensor, count
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    save_file(shard, folder / str(count), {"format": "pt"})
+    names = [f"model-{i + 1:05}-of-{count + 1:05}.safetensors" for i in range(count + 1)]
+    for i, name in enumerate(names):
+        (folder / str(i)).rename(folder / (name if count else WEIGHTS))
+    if count:
+        weight_map = {tensor: names[i] for tensor, i in places.items()}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / INDEX).write_bytes(dump_json(index))
+
+
+def _shard_names(folder: Path, source: PathOrName) -> list[str]:
+    if not (folder / INDEX).is_file():
+        pickles = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".pth"))
+        only = f", only {pickles[0]}" if pickles else ""
+        raise UsageError(
+            f"{source} has no {WEIGHTS} or {INDEX}{only}. Pickled weights such as "
+            "pytorch_model.bin are never read, because loading them can run code: "
+            "convert them to safetensors with transformers' save_pretrained."
+        )
+    places = parse_json((folder / INDEX).read_bytes(), folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise UsageError(f"{folder / INDEX} has no weight_map.")
+    for name in places.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise UsageError(f"{folder / INDEX} lists {name!r}, which is not a file beside it.")
+    return sorted(set(places.values()))
+
+
+def _header(file: Path) -> list[Stored]:
+    try:
+        with safe_open(file, "numpy") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            found = [(name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{file} is cut off or damaged ({error}). Fetch it again.") from None
+    for name, _, dtype in found:
+        if dtype not in _STORED or name.endswith(_QUANTISED):
+            raise UsageError(
+                f"{name} in {file} ({dtype}) is not a plain fp32, bf16 or fp16 weight. "
+                f"Quantised weights are not supported. {DEQUANTISE}"
+            )
+    return [Stored(file, name, shape, _STORED[dtype]) for name, shape, dtype in found]

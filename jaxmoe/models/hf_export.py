@@ -1,0 +1,160 @@
+"""Write a model as a Hugging Face checkpoint."""
+
+import shutil
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxmoe.errors import UsageError, check_choice
+from jaxmoe.models.families import FAMILIES, Settings
+from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, dump_json, write_tensors
+from jaxmoe.models.loss import BALANCE_COEF
+from jaxmoe.models.naming import EMBED, Link, fillers, links
+from jaxmoe.models.settings import to_settings, with_defaults
+from jaxmoe.models.source import Source, write_files
+from jaxmoe.models.transformer import Transformer
+from jaxmoe.models.weights import weight_reader, weight_shapes
+
+
+def to_hf(
+    model: Transformer,
+    path: PathOrName,
+    *,
+    dtype: str | None = None,
+    balance_coef: float | None = None,
+) -> None:
+    """Write safetensors, config and tokenizer files to a new or empty folder.
+
+    With several processes, all must call this, and the first writes.
+
+    Args:
+        model: From `from_hf`, `upcycle` or `Trainer.model`, or any that fits a family.
+        path: The folder.
+        dtype: "fp32", "bf16" or "fp16". By default nothing is rounded: tensors get the dtypes they
+            were imported with if those still hold them exactly, and otherwise fp32.
+        balance_coef: To record, converted, as `router_aux_loss_coef`. By default the imported one.
+    """
+    if not isinstance(model, Transformer):
+        raise UsageError(f"to_hf takes a jaxmoe.Transformer, not a {type(model).__name__}.")
+    check_choice("dtype", dtype, (None, *DTYPES))
+    folder, source = check_destination(path), model.source or Source()
+    settings = _settings(model, source, balance_coef)
+    family = settings["model_type"]
+    fused = source.fused and family == source.settings.get("model_type")
+    own = dict(source.other_dtypes)
+
+    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+        for name, tensor in hf_tensors(model, family, fused):
+            tied = name == EMBED and model.config.tie_embeddings
+            yield from ((alias, tensor) for alias in (source.tables if tied else [name]))
+
+    if dtype is None and all(_holds(own.get(name, source.dtype), t) for name, t in tensors()):
+        dtype = source.dtype
+    else:
+        dtype = dtype or "fp32"
+        # A selection bias moves in steps that half precision would erase.
+        own = {
+            link.tensor: "fp32"
+            for link in links(weight_shapes(model), family, fused)
+            if link.key.name == "moe/selection_bias"
+        }
+    if own or dtype != source.dtype or not {"dtype", "torch_dtype"} & settings.keys():
+        settings |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[dtype].name)
+    cast = ((name, _cast(name, tensor, own.get(name, dtype))) for name, tensor in tensors())
+    _wait("to_hf checked")  # or a slow process would find the folder no longer empty
+    if jax.process_index() == 0:
+        _write(folder, cast, dict(source.side_files) | {CONFIG: dump_json(settings)})
+    else:
+        deque(cast, maxlen=0)
+    _wait("to_hf written")
+
+
+def check_destination(path: PathOrName) -> Path:
+    """`path`, unless an export would overwrite or mix with something there."""
+    folder = Path(path).expanduser()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(
+            f"{folder} exists and is not an empty folder. Choose another, or empty it."
+        )
+    return folder
+
+
+def hf_tensors(model: Transformer, family: str, fused: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """The model's weights as the fp32 tensors of `family`, one at a time."""
+    grouped: dict[str, list[Link]] = {}
+    for link in links(weight_shapes(model), family, fused):
+        grouped.setdefault(link.tensor, []).append(link)
+    read, key, weight = weight_reader(model), None, np.empty(0)
+    for name, parts in grouped.items():
+        tensor = np.empty(parts[0].shape, np.float32)
+        for link in parts:
+            if link.key != key:
+                key, weight = link.key, read(link.key)
+            link.view(tensor)[...] = weight if link.expert is None else weight[link.expert]
+        yield name, tensor
+    for name, shape in fillers(model.config, family).items():
+        yield name, np.zeros(shape, np.float32)
+
+
+def _settings(model: Transformer, source: Source, balance_coef: float | None) -> Settings:
+    settings = to_settings(model.config, source.settings)
+    if with_defaults(settings).get("num_nextn_predict_layers"):
+        settings["num_nextn_predict_layers"] = 0
+    if not any(kind.num_experts for kind in model.config.layers):
+        return settings
+    if getattr(model.config.router, "capacity", None):
+        warnings.warn(
+            "transformers drops no tokens, so its logits will differ from this model's wherever "
+            "the router's capacity drops one.",
+            stacklevel=3,
+        )
+    if "router_aux_loss_coef" in FAMILIES[settings["model_type"]].defaults:
+        imported = source.balance_coef if "model_type" in source.settings else None
+        wanted = next(c for c in (balance_coef, imported, BALANCE_COEF) if c is not None)
+        full = with_defaults(settings)
+        if wanted != (full["router_aux_loss_coef"] or 0) * full["num_experts_per_tok"]:
+            settings["router_aux_loss_coef"] = wanted / full["num_experts_per_tok"]
+    return settings
+
+
+def _holds(dtype: str, tensor: np.ndarray) -> bool:
+    if dtype == "fp32":
+        return True
+    with np.errstate(over="ignore"):
+        return np.array_equal(tensor.astype(DTYPES[dtype]).astype(np.float32), tensor, True)
+
+
+def _cast(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return tensor.astype(DTYPES[dtype], copy=False)
+    except FloatingPointError:
+        raise UsageError(f"{name} has values too large for {dtype}. Use bf16 or fp32.") from None
+
+
+def _write(
+    folder: Path, tensors: Iterator[tuple[str, np.ndarray]], side_files: dict[str, bytes]
+) -> None:
+    """Write aside and move in, config.json last, so that half an export never looks like one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder))
+    try:
+        write_files(draft, side_files)
+        write_tensors(draft, tensors)
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == CONFIG):
+            if file.suffix == ".safetensors":  # which the library makes readable to its owner only
+                shutil.copymode(draft / CONFIG, file)
+            file.rename(folder / file.name)
+    finally:
+        shutil.rmtree(draft)
+
+
+def _wait(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)

@@ -1,0 +1,114 @@
+"""Load a Hugging Face checkpoint."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmoe.errors import UsageError, check_choice
+from jaxmoe.models.files import DTYPES, PathOrName, Stored
+from jaxmoe.models.naming import EMBED, HEAD, Link, fillers, links
+from jaxmoe.models.settings import with_defaults
+from jaxmoe.models.source import Source, open_checkpoint
+from jaxmoe.models.transformer import Transformer
+from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
+
+_OPTIONS = ("router", "remat", "kernel", "dispatch", "split")
+
+
+def from_hf(
+    path_or_name: PathOrName, mesh: Mesh | None = None, *, dtype: str = "fp32", **options: Any
+) -> Transformer:
+    """The language model in a folder or a hub repository.
+
+    Args:
+        path_or_name: A folder, or else a name on the Hugging Face hub.
+        mesh: Spread the weights over these devices as they are read.
+        dtype: "fp32", "bf16" or "fp16". Routers are always fp32.
+        **options: Replace `router`, `remat`, `kernel`, `dispatch` or `split` in its config.
+    """
+    check_choice("dtype", dtype, DTYPES)
+    for name in options:
+        check_choice("An option of from_hf", name, _OPTIONS)
+    source, tensors = open_checkpoint(path_or_name)
+    stored, family = abstract_model(source.config), source.settings["model_type"]
+    stored_shapes = weight_shapes(stored)
+    config = dataclasses.replace(stored.config, **options)
+    model = stored if config == stored.config else abstract_model(config)
+    shapes = weight_shapes(model)
+    if stored_shapes.keys() - shapes.keys():
+        raise UsageError(f"{path_or_name} has a selection bias, so its router needs a bias_rate.")
+
+    parts: dict[Key, list[Link]] = {}
+    expected = fillers(config, family)
+    for link in links(stored_shapes, family, source.fused):
+        parts.setdefault(link.key, []).append(link)
+        expected[link.tensor] = link.shape
+    tensors = _without_extras(tensors, source)
+    _check_tensors(tensors, expected, path_or_name)
+
+    def read(key: Key, rows: slice) -> np.ndarray:
+        if key not in parts:  # a selection bias that the new router adds
+            return np.zeros(shapes[key], np.float32)[rows]
+        if (link := parts[key][0]).expert is None:
+            return link.view(tensors[link.tensor].read())[rows]
+        return np.stack([link.view(tensors[link.tensor].read()) for link in parts[key][rows]])
+
+    model.source = source
+    return assemble(model, read, mesh, DTYPES[dtype])
+
+
+def _without_extras(tensors: Mapping[str, Stored], source: Source) -> dict[str, Stored]:
+    """Set aside, with a warning where it matters, what does not bear on the logits."""
+    settings, kept = with_defaults(source.settings), dict(tensors)
+    for key in ("attention_dropout", "router_jitter_noise"):
+        if settings.get(key):
+            message = f"{key}={settings[key]} acts only in training, and is not applied."
+            warnings.warn(message, stacklevel=3)
+    depth = settings["num_hidden_layers"]
+    extra = range(depth, depth + (settings.get("num_nextn_predict_layers") or 0))
+    prediction = [n for n in kept if n.startswith(tuple(f"model.layers.{i}." for i in extra))]
+    tables = [n for n in kept if n.endswith(".rotary_emb.inv_freq")]
+    for what, names in (("multi-token prediction", prediction), ("RoPE frequencies", tables)):
+        if names:
+            message = f"Left out, and so absent from an export: {what}, {_some(names)}."
+            warnings.warn(message, stacklevel=3)
+        for name in names:
+            del kept[name]
+    if HEAD in source.tables:
+        head = kept.pop(HEAD)
+        embed = kept.setdefault(EMBED, head)
+        if embed is not head and not np.array_equal(embed.read(), head.read()):
+            raise UsageError(
+                f"{HEAD} differs from {EMBED}, though the config ties them. "
+                "Set tie_word_embeddings to false in config.json."
+            )
+    return kept
+
+
+def _check_tensors(
+    found: Mapping[str, Stored], expected: Mapping[str, tuple[int, ...]], where: PathOrName
+) -> None:
+    problems = []
+    if missing := [name for name in expected if name not in found]:
+        problems.append(f"Missing: {_some(missing)}.")
+    if unused := [name for name in found if name not in expected]:
+        problems.append(f"Unused: {_some(unused)}.")
+    if misshapen := [
+        f"{name} is {list(found[name].shape)}, not {list(shape)}"
+        for name, shape in expected.items()
+        if name in found and found[name].shape != shape
+    ]:
+        problems.append(f"Wrong shape: {_some(misshapen)}.")
+    if problems:
+        raise UsageError(
+            f"The tensors of {where} do not match its config.json. {' '.join(problems)} "
+            "Check that both are complete and come from one model."
+        )
+
+
+def _some(items: Collection[str]) -> str:
+    return "; ".join(list(items)[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

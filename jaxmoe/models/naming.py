@@ -1,0 +1,154 @@
+"""Which tensor of a Hugging Face checkpoint holds each of the transformer's weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.weights import Key
+
+Shape = tuple[int, ...]
+View = Callable[[np.ndarray], np.ndarray]
+
+EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_MODULES = {
+    "embed": "model.embed_tokens",
+    "norm": "model.norm",
+    "head": "lm_head",
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "attention/q": "self_attn.q_proj",
+    "attention/k": "self_attn.k_proj",
+    "attention/v": "self_attn.v_proj",
+    "attention/out": "self_attn.o_proj",
+    "attention/q_norm": "self_attn.q_norm",
+    "attention/k_norm": "self_attn.k_norm",
+    "attention/q_down": "self_attn.q_a_proj",
+    "attention/q_down_norm": "self_attn.q_a_layernorm",
+    "attention/q_up": "self_attn.q_b_proj",
+    "attention/kv_down": "self_attn.kv_a_proj_with_mqa",
+    "attention/kv_down_norm": "self_attn.kv_a_layernorm",
+    "attention/kv_up": "self_attn.kv_b_proj",
+    "attention": "self_attn",
+}
+
+
+class Link(NamedTuple):
+    """`view(tensor)` is the weight `key`, or one expert of it.
+
+    Views share memory with the tensor, so import reads through them and export writes.
+    """
+
+    tensor: str
+    shape: Shape
+    key: Key
+    view: View
+    expert: int | None = None
+
+
+class _Names(NamedTuple):
+    """A family's names inside an MoE layer. `each` is None where the experts share tensors."""
+
+    block: str = "mlp"
+    router: str = "gate"
+    shared: str = "shared_expert"
+    each: Mapping[str, str] | None = None
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    interleaved: bool = False
+
+
+def is_fused(tensors: Mapping[str, object]) -> bool:
+    """Whether tensors have the names that transformers 5 uses in memory, and can also save."""
+    return any(name.endswith(".experts.gate_up_proj") for name in tensors)
+
+
+def links(shapes: Mapping[Key, Shape], family: str, fused: bool) -> Iterator[Link]:
+    """The links for weights of these shapes, in their order."""
+    names = _names(family, fused)
+    for key, shape in shapes.items():
+        prefix = "" if key.layer is None else f"model.layers.{key.layer}."
+        module, _, leaf = key.name.rpartition("/")
+        if module == "moe/experts":
+            yield from _expert_links(f"{prefix}{names.block}.", key, shape, names)
+        else:
+            name = prefix + _name(module, leaf, names)
+            matrix = len(shape) == 2 and name != EMBED  # stored as (out, in)
+            yield Link(name, shape[::-1] if matrix else shape, key, _swap if matrix else _whole)
+
+
+def fillers(config: TransformerConfig, family: str) -> dict[str, Shape]:
+    """Tensors without effect that a family needs: those of a shared expert of width 0."""
+    if config.shared_hidden or family not in ("qwen2_moe", "deepseek_v3"):
+        return {}
+    shared, d = _names(family, False).shared, config.d_model
+    shapes = {f"{shared}.gate_proj": (0, d), f"{shared}.up_proj": (0, d)}
+    shapes[f"{shared}.down_proj"] = (d, 0)
+    if family == "qwen2_moe":
+        shapes["shared_expert_gate"] = (1, d)
+    return {
+        f"model.layers.{i}.mlp.{name}.weight": shape
+        for i, kind in enumerate(config.layers)
+        for name, shape in shapes.items()
+        if kind.num_experts
+    }
+
+
+def _names(family: str, fused: bool) -> _Names:
+    if family == "gpt_oss":
+        return _Names(router="router", interleaved=True)
+    if family == "granitemoe":
+        names = _Names("block_sparse_moe", "router")
+        older = {"gate_up": "input_linear.weight", "down": "output_linear.weight"}
+        return names if fused else names._replace(router="router.layer", **older)  # type: ignore[arg-type]
+    if family == "mixtral" and not fused:
+        return _Names("block_sparse_moe", each={"gate": "w1", "up": "w3", "down": "w2"})
+    each = None if fused else {part: f"{part}_proj" for part in ("gate", "up", "down")}
+    return _Names(
+        shared="shared_experts" if family == "deepseek_v3" else "shared_expert", each=each
+    )
+
+
+def _name(module: str, leaf: str, names: _Names) -> str:
+    if module in _MODULES:
+        return f"{_MODULES[module]}.{leaf if leaf in ('bias', 'sinks') else 'weight'}"
+    if module == "moe":
+        tails = {
+            "gate": f"{names.router}.weight",
+            "gate_bias": f"{names.router}.bias",
+            "selection_bias": f"{names.router}.e_score_correction_bias",
+            "shared_gate": "shared_expert_gate.weight",
+        }
+        return f"{names.block}.{tails[leaf]}"
+    kind, part = leaf.split("_")
+    owner = {"mlp": "mlp", "moe/shared": f"{names.block}.{names.shared}"}[module]
+    return f"{owner}.{part}_proj.{'weight' if kind == 'w' else 'bias'}"
+
+
+def _expert_links(prefix: str, key: Key, shape: Shape, names: _Names) -> Iterator[Link]:
+    kind, part = key.name.rpartition("/")[2].split("_")
+    experts, *inner = shape
+    if names.each:
+        for e in range(experts):
+            name = f"{prefix}experts.{e}.{names.each[part]}.weight"
+            yield Link(name, tuple(inner[::-1]), key, _swap, e)
+        return
+    name, width, columns = names.down, inner[-1], slice(None)
+    if part != "down":
+        name, second = names.gate_up, int(part == "up")
+        half = slice(second * width, (second + 1) * width)
+        columns, width = slice(second, None, 2) if names.interleaved else half, 2 * width
+    if names.interleaved:  # stored as (in, out), unlike every other matrix
+        name += "_bias" if kind == "b" else ""
+        yield Link(prefix + name, (*shape[:-1], width), key, lambda t: t[..., columns])
+    else:
+        yield Link(prefix + name, (experts, width, inner[0]), key, lambda t: _swap(t)[..., columns])
+
+
+def _swap(tensor: np.ndarray) -> np.ndarray:
+    return tensor.swapaxes(-1, -2)
+
+
+def _whole(tensor: np.ndarray) -> np.ndarray:
+    return tensor

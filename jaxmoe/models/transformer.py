@@ -1,0 +1,242 @@
+"""A decoder-only transformer whose layers are scanned, dense and MoE alike."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+
+from jaxmoe.errors import UsageError
+from jaxmoe.layers import MLP, MoE, PerBlock, Stack
+from jaxmoe.models.attention import GroupedQueryAttention, LatentAttention
+from jaxmoe.models.config import LayerKind, TransformerConfig
+from jaxmoe.models.rope import Angles
+from jaxmoe.routing import Stats
+
+if TYPE_CHECKING:
+    from jaxmoe.models.source import Source
+
+Hidden = Float[Array, "batch seq d"]
+Routes = Sequence[Int[Array, "batch seq k"]]
+
+
+class Layout(NamedTuple):
+    """Where the tokens are: what every layer needs beside its input."""
+
+    angles: Angles
+    mask: Shaped[Array, "batch seq"] | None
+    segments: Int[Array, "batch seq"] | None
+
+
+class Layer(nnx.Module):
+    """Attention, then a dense MLP or an MoE, each normalised first and added to its input."""
+
+    def __init__(self, config: TransformerConfig, kind: LayerKind, *, rngs: nnx.Rngs) -> None:
+        self.branch_scale = config.branch_scale
+        attention = LatentAttention if config.latent else GroupedQueryAttention
+        self.attention_norm = nnx.RMSNorm(config.d_model, epsilon=config.norm_eps, rngs=rngs)
+        self.attention = attention(config, kind.window, rngs=rngs)
+        self.mlp_norm = nnx.RMSNorm(config.d_model, epsilon=config.norm_eps, rngs=rngs)
+        self.sparse = kind.num_experts > 0
+        if self.sparse:
+            self.moe = MoE(
+                config.d_model,
+                config.d_hidden,
+                kind.num_experts,
+                router=config.router,
+                activation=config.activation,
+                bias=config.mlp_bias,
+                router_bias=config.router_bias,
+                shared_hidden=config.shared_hidden,
+                shared_gate=config.shared_gate,
+                residual=config.residual,
+                split=config.split,
+                dispatch=config.dispatch,
+                kernel=config.kernel,
+                rngs=rngs,
+            )
+        else:
+            self.mlp = MLP(
+                config.d_model,
+                config.dense_size,
+                activation=config.activation,
+                bias=config.mlp_bias,
+                rngs=rngs,
+            )
+
+    def __call__(
+        self, x: Hidden, layout: Layout, routes: Int[Array, "batch seq k"] | None = None
+    ) -> tuple[Hidden, Stats]:
+        y = self.attention(self.attention_norm(x), layout.angles, layout.segments)
+        x = x + _scaled(y, self.branch_scale)
+        if self.sparse:
+            y, stats = self.moe(self.mlp_norm(x), mask=layout.mask, routes=routes)
+        else:
+            y, stats = self.mlp(self.mlp_norm(x)), Stats()
+        return x + _scaled(y, self.branch_scale), stats
+
+
+class Group(nnx.Module):
+    """The layers that one stack repeats."""
+
+    def __init__(
+        self, config: TransformerConfig, kinds: Sequence[LayerKind], rngs: nnx.Rngs
+    ) -> None:
+        self.layers = nnx.List([Layer(config, kind, rngs=rngs) for kind in kinds])
+
+    def __call__(self, x: Hidden, layout: Layout, routes: Routes = ()) -> tuple[Hidden, Stats]:
+        stats, replay = Stats(), iter(routes)
+        for layer in self.layers:
+            x, more = layer(x, layout, next(replay, None) if layer.sparse else None)
+            stats += more
+        return x, stats
+
+
+class Run(NamedTuple):
+    """`depth` repeats of the layers `kinds`, from layer `start` on."""
+
+    start: int
+    kinds: tuple[LayerKind, ...]
+    depth: int
+
+
+def runs(config: TransformerConfig) -> tuple[Run, ...]:
+    """Cut the layers into repeating groups, so that as few as possible are compiled.
+
+    The result names the weights in checkpoints, so it must never change for a given config.
+    """
+    kinds = config.layers
+    best: dict[int, tuple[int, tuple[Run, ...]]] = {len(kinds): (0, ())}
+    for start in reversed(range(len(kinds))):
+        options = []
+        for period in range(1, len(kinds) - start + 1):
+            group, depth = kinds[start : start + period], 1
+            while kinds[start + (depth - 1) * period : start + depth * period] == group:
+                cost, rest = best[start + depth * period]
+                options.append((cost + period, period, -depth, (Run(start, group, depth), *rest)))
+                depth += 1
+        # On a tie prefer short groups: ZeRO-3 gathers one group at a time.
+        cost, _, _, plan = min(options, key=lambda option: option[:3])
+        best[start] = cost, plan
+    return best[0][1]
+
+
+class Transformer(nnx.Module):
+    """A causal language model: `logits, stats = model(tokens)`.
+
+    Attributes:
+        config: Its options.
+        source: What `from_hf` remembered about the checkpoint for `to_hf`, or None.
+    """
+
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.source: Source | None = None
+        vocab, d = config.vocab_size, config.d_model
+        # A small head starts the loss near log(vocab). A table that is not also the head starts
+        # as large as the layers' outputs, or they drown out the token.
+        small = nnx.initializers.normal(0.02)
+        table = small if config.tie_embeddings else nnx.initializers.normal(1.0)
+        self.embed = nnx.Embed(vocab, d, embedding_init=table, rngs=rngs)
+        self.stacks = nnx.List(
+            Stack(partial(Group, config, run.kinds), run.depth, remat=config.remat, rngs=rngs)
+            for run in runs(config)
+        )
+        self.norm = nnx.RMSNorm(d, epsilon=config.norm_eps, rngs=rngs)
+        if not config.tie_embeddings:
+            self.head = nnx.Linear(d, vocab, use_bias=False, kernel_init=small, rngs=rngs)
+
+    def __call__(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Shaped[ArrayLike, "batch seq"] | None = None,
+        segments: Int[ArrayLike, "batch seq"] | None = None,
+        positions: Int[ArrayLike, "#batch seq"] | None = None,
+        routes: Routes | None = None,
+    ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
+        """The logits, in fp32, and the MoE layers' statistics.
+
+        Args:
+            tokens: Token ids. One outside the vocabulary gives NaN, unless it is masked.
+            mask: True for real tokens. Padding is neither attended to nor routed.
+            segments: Tokens attend only to those with the same id, as packed documents need.
+            positions: Defaults to 0, 1, 2...
+            routes: The `stats.routes` of an earlier call, to repeat its choice of experts.
+        """
+        x, stats = self.features(tokens, mask, segments, positions, routes)
+        return self.logits(x), stats
+
+    def features(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Shaped[ArrayLike, "batch seq"] | None = None,
+        segments: Int[ArrayLike, "batch seq"] | None = None,
+        positions: Int[ArrayLike, "#batch seq"] | None = None,
+        routes: Routes | None = None,
+    ) -> tuple[Hidden, Stats]:
+        """As a call, but stop before the head."""
+        x, layout = self.inputs(tokens, mask, segments, positions)
+        sparse = sum(kind.num_experts > 0 for kind in self.config.layers)
+        if routes is not None and len(routes) != sparse:
+            raise UsageError(f"Got routes for {len(routes)} layers; the model has {sparse} MoEs.")
+        stats, left = Stats(), list(routes or ())
+        for stack, run in zip(self.stacks, runs(self.config), strict=True):
+            period = sum(kind.num_experts > 0 for kind in run.kinds)
+            mine, left = left[: period * run.depth], left[period * run.depth :]
+            replay = [jnp.stack(mine[i::period]) for i in range(period)] if mine else []
+            x, more = stack(x, layout, PerBlock(replay))
+            stats += more
+        return self.norm(x), stats
+
+    def inputs(
+        self,
+        tokens: Int[ArrayLike, "batch seq"],
+        mask: Shaped[ArrayLike, "batch seq"] | None = None,
+        segments: Int[ArrayLike, "batch seq"] | None = None,
+        positions: Int[ArrayLike, "#batch seq"] | None = None,
+    ) -> tuple[Hidden, Layout]:
+        """The first layer's arguments."""
+        ids, config = jnp.asarray(tokens), self.config
+        if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise UsageError(f"tokens must be integers [batch, seq], not {ids.dtype}{ids.shape}.")
+        ids = ids.astype(jnp.int32)
+        real, parts = _like(ids, "mask", mask, bool), _like(ids, "segments", segments, jnp.int32)
+        places = _like(ids, "positions", positions, jnp.int32)
+        if real is not None:  # Padding forms a segment of its own.
+            ids = jnp.where(real, ids, 0)
+            parts = jnp.where(real, 0 if parts is None else parts, jnp.iinfo(jnp.int32).min)
+        table = self.embed.embedding[...]
+        # Looked up in fp32, so that a frequent token's gradient is not summed in half precision.
+        x = table.astype(jnp.float32).at[ids].get(mode="fill", wrap_negative_indices=False)
+        if config.pad_id is not None:
+            x = jnp.where((ids == config.pad_id)[..., None], lax.stop_gradient(x), x)
+        places = jnp.arange(ids.shape[1])[None] if places is None else places
+        layout = Layout(config.rope.angles(places, config.rope_dim), real, parts)
+        return _scaled(x, config.embed_scale).astype(table.dtype), layout
+
+    def logits(self, features: Hidden) -> Float[Array, "batch seq vocab"]:
+        """Apply the head to `features`."""
+        logits = jnp.matmul(features, self.head_matrix, preferred_element_type=jnp.float32)
+        return _scaled(logits, self.config.logit_scale)
+
+    @property
+    def head_matrix(self) -> Float[Array, "d vocab"]:
+        """The head's weights, tied or not."""
+        return self.embed.embedding[...].T if self.config.tie_embeddings else self.head.kernel[...]
+
+
+def _scaled(x: Array, scale: float) -> Array:
+    # In fp32, because half precision would round the factor and so bias every value.
+    return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)
+
+
+def _like(tokens: Array, name: str, value: ArrayLike | None, dtype: type) -> Array | None:
+    if value is None:
+        return None
+    array = jnp.asarray(value)
+    if array.shape not in (tokens.shape, (1, tokens.shape[1])):
+        raise UsageError(f"{name} has shape {array.shape}, but tokens has {tokens.shape}.")
+    return jnp.broadcast_to(array, tokens.shape).astype(dtype)

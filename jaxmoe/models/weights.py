@@ -1,0 +1,154 @@
+"""A transformer's weights layer by layer, whatever stacks hold them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxmoe.layers import Fp32Param, RouterBias
+from jaxmoe.layers.state import Path, assign, path_name, variables
+from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.transformer import Transformer, runs
+from jaxmoe.training import param_shardings
+
+WEIGHT = nnx.Any(nnx.Param, RouterBias)
+
+
+class Key(NamedTuple):
+    """A weight's layer, or None outside the layers, and its path there."""
+
+    layer: int | None
+    name: str
+
+
+# Gives these rows of a weight: its leading axis is cut, so a process reads only its own experts.
+Reader = Callable[[Key, slice], np.ndarray]
+
+
+def abstract_model(config: TransformerConfig) -> Transformer:
+    """A model with shapes in place of arrays."""
+    return nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
+
+
+def weight_shapes(model: Transformer) -> dict[Key, tuple[int, ...]]:
+    """The shape of every weight, with no depth axis."""
+    weights = variables(model, WEIGHT)
+    return {key: weights[path].shape[at is not None :] for key, path, at in _places(model)}
+
+
+def weight_reader(model: Transformer) -> Callable[[Key], np.ndarray]:
+    """Fetches one weight to the host. With several processes, all must ask in the same order."""
+    weights = variables(model, WEIGHT)
+    places = {key: (weights[path].get_value(), at) for key, path, at in _places(model)}
+
+    def read(key: Key) -> np.ndarray:
+        value, at = places[key]
+        if at is not None:
+            value = value[at] if isinstance(value, np.ndarray) else _take(value, at)
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            value = multihost_utils.process_allgather(value, tiled=True)
+        return np.asarray(value)
+
+    return read
+
+
+def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtype) -> Transformer:
+    """Fill an `abstract_model`, with one layer at a time on the host. Routers stay in fp32."""
+    weights = variables(model, WEIGHT)
+    shardings: Mapping[Path, Any] = dict.fromkeys(variables(model))
+    if mesh is not None:
+        whole = NamedSharding(mesh, PartitionSpec())
+        shardings = dict.fromkeys(shardings, whole) | param_shardings(model, mesh)
+    specs = {
+        path: jax.ShapeDtypeStruct(
+            v.shape,
+            np.float32 if isinstance(v, Fp32Param | RouterBias) else dtype,
+            sharding=shardings[path],
+        )
+        for path, v in weights.items()
+    }
+    layers: dict[tuple[int, int], dict[Path, Key]] = {}
+    for key, path, at in _places(model):
+        if key.layer is None or at is None:
+            assign(model, {path: _load(partial(read, key), specs[path], stacked=False)})
+        else:
+            layers.setdefault((key.layer, at), {})[path] = key
+    stacked: dict[tuple[Path, ...], list[jax.Array]] = {}
+    for (_, at), keys in layers.items():
+        paths = tuple(keys)
+        mine = tuple(specs[path] for path in paths)
+        layer = [_load(partial(read, keys[path]), specs[path], stacked=True) for path in paths]
+        stack = stacked.pop(paths, None) or _zeros(mine)
+        stacked[paths] = jax.block_until_ready(_put(stack, layer, at, mine))
+    for paths, stack in stacked.items():
+        assign(model, dict(zip(paths, stack, strict=True)))
+    if rest := [path for path in shardings if path not in weights]:  # random state and counters
+
+        def fresh() -> dict[Path, jax.Array]:
+            made = variables(Transformer(model.config, rngs=nnx.Rngs(0)))
+            return {path: made[path].get_value() for path in rest}
+
+        assign(model, jax.jit(fresh, out_shardings=shardings[rest[0]])())
+    return model
+
+
+def _places(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
+    """Each weight's key, the path of its array and its index in that array, layer by layer."""
+    paths: list[Any] = list(variables(model, WEIGHT))
+    yield from ((Key(None, path_name(p)), p, None) for p in paths if p[0] != "stacks")
+    for stack, run in enumerate(runs(model.config)):
+        for offset in range(run.depth * len(run.kinds)):
+            at, member = divmod(offset, len(run.kinds))
+            for path in paths:
+                if path[:5] == ("stacks", stack, "block", "layers", member):
+                    yield Key(run.start + offset, path_name(path[5:])), path, at
+
+
+def _load(
+    read: Callable[[slice], np.ndarray], spec: jax.ShapeDtypeStruct, *, stacked: bool
+) -> jax.Array:
+    if spec.sharding is None:
+        return jnp.asarray(read(slice(None)).astype(spec.dtype, copy=False))
+    shape = spec.shape[stacked:]
+    sharding = NamedSharding(spec.sharding.mesh, PartitionSpec(*spec.sharding.spec[stacked:]))
+    spans = [
+        i[0].indices(shape[0]) for i in sharding.addressable_devices_indices_map(shape).values()
+    ]
+    first, last = min(span[0] for span in spans), max(span[1] for span in spans)
+    rows = read(slice(first, last))
+
+    def shard(index: Any) -> np.ndarray:
+        start, stop, _ = index[0].indices(shape[0])
+        return rows[start - first : stop - first, *index[1:]].astype(spec.dtype)
+
+    return jax.make_array_from_callback(shape, sharding, shard)
+
+
+def _placed(array: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array, spec.sharding) if spec.sharding else array
+
+
+def _zeros(specs: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
+    shardings = [spec.sharding for spec in specs]
+    return jax.jit(lambda: [jnp.zeros(s.shape, s.dtype) for s in specs], out_shardings=shardings)()
+
+
+@partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _put(
+    stack: list[jax.Array], layer: list[jax.Array], at: int, specs: tuple[jax.ShapeDtypeStruct, ...]
+) -> list[jax.Array]:
+    return [
+        _placed(jax.lax.dynamic_update_index_in_dim(array, value, at, 0), spec)
+        for array, value, spec in zip(stack, layer, specs, strict=True)
+    ]
+
+
+@jax.jit
+def _take(array: jax.Array, at: int) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(array, at, keepdims=False)

@@ -1,0 +1,182 @@
+"""Tiny checkpoints of every family, written by transformers, with unusual settings."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+VOCAB = 53
+BASE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 24,
+    "intermediate_size": 20,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 3e-3,
+    "max_position_embeddings": 64,
+    "pad_token_id": 3,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "rope_theta": 50.0,
+}
+SLIDE = {"use_sliding_window": True, "sliding_window": 3}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 10,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "kv_lora_rank": 7,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 5,
+    "v_head_dim": 3,
+}
+# name: (model_type, settings)
+CASES = {
+    "llama": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 10, "rope_parameters": LLAMA3},
+    ),
+    "mistral": ("mistral", {"sliding_window": 4, "head_dim": 8, "tie_word_embeddings": True}),
+    "qwen2": (
+        "qwen2",
+        SLIDE | {"max_window_layers": 1, "rope_parameters": {"rope_type": "linear", "factor": 3.0}},
+    ),
+    "qwen3": (
+        "qwen3",
+        {"head_dim": 8, "attention_bias": True, "rope_parameters": YARN | {"rope_theta": 30.0}},
+    ),
+    "mixtral": (
+        "mixtral",
+        {"num_local_experts": 6, "num_experts_per_tok": 3, "sliding_window": 5, "head_dim": 4},
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        SLIDE
+        | {
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 10,
+            "shared_expert_intermediate_size": 14,
+        },
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        SLIDE
+        | {
+            "head_dim": 8,
+            "mlp_only_layers": [1],
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 10,
+            "norm_topk_prob": True,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 1, "clip_qkv": 0.9}),
+    "granitemoe": (
+        "granitemoe",
+        {
+            "num_local_experts": 4,
+            "attention_bias": True,
+            "attention_multiplier": 0.3,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 6.0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "head_dim": 8,
+            "sliding_window": 3,
+            "rope_parameters": YARN | {"truncate": False, "rope_theta": 40.0, "beta_fast": 2.0},
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {
+            "num_hidden_layers": 3,
+            "first_k_dense_replace": 1,
+            "n_shared_experts": 2,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.7,
+            "q_lora_rank": 9,
+            "attention_bias": True,
+            "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3, "rope_theta": 30.0},
+        },
+    ),
+    "deepseek_v3_plain": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {
+            "first_k_dense_replace": 0,
+            "n_group": 1,
+            "topk_group": 1,
+            "norm_topk_prob": False,
+            "q_lora_rank": None,
+            "rope_interleave": False,
+        },
+    ),
+}
+
+
+def save(folder, case, *, dtype="float32", saving=None, **changes):
+    """Write a case with every tensor random: norms and biases too, which start out trivial."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    kind, settings = CASES[case]
+    settings = json.loads(json.dumps(BASE | settings | changes))  # transformers edits its input
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        # Large enough in GPT-OSS to reach its clamps.
+        std = 1.0 if kind == "gpt_oss" and name.endswith("gate_up_proj") else 0.2
+        tensor.copy_(torch.randn(tensor.shape) * std + ("norm" in name))
+    model.save_pretrained(folder, **saving or {})
+    return folder
+
+
+def batch(rows=4, length=9, vocab=VOCAB):
+    ids = np.random.default_rng(1).integers(vocab, size=(rows, length + 1), dtype=np.int32)
+    ids[0, 1] = BASE["pad_token_id"]  # whose embedding takes no gradient from the lookup
+    return {"tokens": ids[:, :-1], "labels": ids[:, 1:]}
+
+
+def tensors(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def bits(folder):
+    return {name: (t.dtype, t.shape, t.tobytes()) for name, t in tensors(folder).items()}
+
+
+def edit_tensors(folder, changes):
+    """None removes a tensor."""
+    edited = {name: t for name, t in (tensors(folder) | changes).items() if t is not None}
+    save_file(edited, folder / "model.safetensors", {"format": "pt"})
+
+
+def settings(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def edit_settings(folder, *remove, **changes):
+    kept = {key: value for key, value in settings(folder).items() if key not in remove}
+    (folder / "config.json").write_text(json.dumps(kept | changes))
