@@ -78,11 +78,13 @@ def command(
     loaded = load_config(config, overrides)
 
     from jaxmoe.experiments import run
-    from jaxmoe.experiments.devices import join_processes
+    from jaxmoe.experiments.caches import keep_compiled_programs
+    from jaxmoe.experiments.processes import join_processes
 
     if check:
         typer.echo(run.check(loaded, cpu_devices=cpu_devices).to_toml(), nl=False)
         return
+    keep_compiled_programs()
     with join_processes(coordinator, num_processes, process_id):
         result = run.train(loaded, out, resume=resume, overwrite=overwrite, cpu_devices=cpu_devices)
     if result.signal:

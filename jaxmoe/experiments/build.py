@@ -17,10 +17,9 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.sections import Section
 from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
+from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
 from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Trainer, Zero
-
-BALANCE_COEF = 0.01
 
 
 def resolve(config: Config, imported_coef: float | None = None) -> Config:
@@ -164,10 +163,11 @@ def _router(config: Config, imported: Any) -> Any:
         noises = {"jitter": Jitter, "gaussian": Gaussian}
         parts["noise"] = _make("router.noise", section.noise, noises)
     if imported is not None:
+        given = section.model_fields_set
         if section.kind == "top_k":
-            changed = {key: getattr(section, key) for key in section.model_fields_set - {"kind"}}
-            return dataclasses.replace(imported, **changed | parts)
-        parts["k"] = section.k if "k" in section.model_fields_set else imported.k
+            parts = vars(imported) | {k: v for k, v in section if k in given} | parts
+        else:
+            parts["k"] = section.k if "k" in given else imported.k
     return _make("router", section, {"top_k": TopK, "sinkhorn": Sinkhorn}, **parts)
 
 

@@ -69,10 +69,10 @@ class Config(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, defaults included, but for those that the `init` model decides."""
-        tree = self.model_dump(mode="json", exclude_none=True)
+        tree = self.model_dump(exclude_none=True)
         if self.init:
             del tree["model"]
-            tree["router"] = self.router.model_dump(mode="json", exclude_unset=True)
+            tree["router"] = self.router.model_dump(exclude_unset=True)
         return tree
 
     def to_toml(self) -> str:
@@ -157,7 +157,8 @@ def _validate(
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        # An empty table says nothing, but its name may be a mistake.
+        if isinstance(value, Mapping) and (value or KEYS.get(f"{prefix}{key}")):
             yield from _flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -3,8 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import jax
+import psutil
 from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError
@@ -15,7 +17,7 @@ DEFAULT_CPU_DEVICES = 4
 MAX_CPU_DEVICES = 64  # each is a thread, and all must meet at every collective
 
 
-def request_devices(cpu_devices: int | None, mesh: str | None = None, processes: int = 1) -> None:
+def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:
     """Before JAX starts: ask for `cpu_devices` a process and no accelerator.
 
     With None, accelerators are used if present; otherwise there will be as many simulated devices
@@ -29,11 +31,13 @@ def request_devices(cpu_devices: int | None, mesh: str | None = None, processes:
         jax.config.update("jax_platforms", "cpu")
     elif jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", ""):
         return
+    elif jax.distributed.is_initialized():
+        cpu_devices = 2
     else:
         data, expert = parse_mesh(mesh) if mesh else (-1, 2)
         given = abs(data * expert)
         total = given if min(data, expert) > 0 else max(DEFAULT_CPU_DEVICES // given, 2) * given
-        cpu_devices = min(-(-total // processes), MAX_CPU_DEVICES)
+        cpu_devices = total if total <= MAX_CPU_DEVICES else DEFAULT_CPU_DEVICES
     # Once JAX has started the number is fixed, and `find_devices` takes from those it has.
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", cpu_devices)
@@ -62,7 +66,7 @@ def choose_mesh(
     expert_counts: Iterable[int],
     say: Callable[[str], None] = lambda _: None,
 ) -> Mesh:
-    """The mesh asked for, or else one over all devices with the most experts split within a host."""
+    """The mesh asked for, or one over all devices that splits the experts within a host."""
     if mesh:
         data, expert = parse_mesh(mesh)
     else:
@@ -88,3 +92,15 @@ def choose_mesh(
             )
         say(f"The mesh leaves {len(devices) - chosen.size} of {len(devices)} devices idle.")
     return chosen
+
+
+def device_memory(mesh: Mesh) -> int:
+    """The bytes that each device may use. Simulated ones share the host's."""
+    device = mesh.local_devices[0]
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    total = psutil.virtual_memory().total
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit, if any
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+    return total // len(mesh.local_devices)

@@ -14,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.units import format_mesh
 
 FORMAT = 1
 RUNS = Path("runs")
@@ -62,7 +63,7 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """What is here under the names that a run writes, in an order that is safe to delete in."""
         made = (self.checkpoints, self.metrics, self.tensorboard, self.source, self.tokenizer)
-        names = (*made, self.path / "report.html", self.info, self.config)
+        names = (*made, self.path / "report.html", self.config, self.info)
         return [path for path in names if os.path.lexists(path)]
 
     def read_info(self) -> dict[str, Any]:
@@ -80,6 +81,10 @@ class RunFolder:
                 "Upgrade jaxmoe."
             )
         return info
+
+    def mesh(self) -> str:
+        """The mesh that the run last had."""
+        return format_mesh(**self.read_info()["mesh"])
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         """The rows, without a last one that is still being written."""
@@ -123,8 +128,11 @@ class RunFolder:
                 path.unlink()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system frees the lock however the process ends."""
+    def claimed(self, reuse: bool) -> Iterator[None]:
+        """Be the folder's only writer. The system frees the lock however the process ends.
+
+        Only with `reuse` may it hold a run already; files of others are never touched.
+        """
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. Give --out a folder.")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -136,6 +144,16 @@ class RunFolder:
                 f"Another run is writing to {self.path}. Stop it, or choose another --out."
             ) from None
         try:
+            if (found := self.contents()) and not self.info.is_file():
+                raise UsageError(
+                    f"{self.path} is not a run's folder, and a run would replace its "
+                    f"{found[0].name}. Choose another --out."
+                )
+            if found and not reuse:
+                raise UsageError(
+                    f"{self.path} already holds a run. Continue it with --resume, replace it with "
+                    "--overwrite, or choose another --out."
+                )
             yield
         finally:
             lock.release()

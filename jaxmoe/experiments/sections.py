@@ -115,7 +115,7 @@ class ModelConfig(Section):
 class CapacityConfig(Section):
     main = "factor"
     factor: Positive
-    eval_factor: Positive | None = None
+    eval_factor: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
     minimum: Whole | None = None
     rule: Literal["megatron", "colossalai"] | None = None
     drop: Literal["position", "probs", "random"] | None = None
@@ -142,6 +142,9 @@ class RouterConfig(Section):
     group_top: Count | None = None
     balance: Literal["global", "device", "sequence"] | None = None
     bias_rate: NonNegative | None = None
+    scope: Literal["global", "device"] | None = None
+    tolerance: Positive | None = None
+    max_iterations: Count | None = None
     capacity: CapacityConfig | None = None
     noise: NoiseConfig | None = None
 
@@ -149,6 +152,7 @@ class RouterConfig(Section):
 class LossConfig(Section):
     balance_coef: NonNegative | None = None
     z_coef: NonNegative = 0.0
+    pooled: bool | None = None
 
 
 class DataConfig(Section):
@@ -206,6 +210,7 @@ class ZeroConfig(Section):
     overlap_param_gather: bool | None = None
     reuse_fp32_param: bool | None = None
     cache_bytes: Bytes | None = None
+    prefetch: Whole | None = None
     offload: Share | None = None
 
 

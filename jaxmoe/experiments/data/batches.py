@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.sections import DataConfig
 from jaxmoe.experiments.data.builtin import builtin_documents
 from jaxmoe.experiments.data.documents import find_files, is_npy, read_documents
 from jaxmoe.experiments.data.shuffle import shuffled
 from jaxmoe.experiments.data.store import BOUNDARY, Tokens, npy_tokens, text_tokens
 from jaxmoe.experiments.data.tokenizer import Tokenizer
+from jaxmoe.experiments.sections import DataConfig
 
 PADDING = -1  # the number of a row that only fills up the last evaluation batch
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.sections import DataConfig
 from jaxmoe.experiments.folder import is_run
+from jaxmoe.experiments.sections import DataConfig
 from jaxmoe.experiments.text import MAX_LINE, open_bytes, read_chunks, read_lines
 
 PIECE = 1 << 16  # characters handed to the tokenizer at once

@@ -21,6 +21,7 @@ from filelock import FileLock
 from jaxtyping import Int
 
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.caches import cache_dir
 from jaxmoe.experiments.data.documents import PIECE, Document, pieces
 from jaxmoe.experiments.data.tokenizer import Tokenizer
 from jaxmoe.experiments.text import is_gzip, open_bytes
@@ -34,7 +35,7 @@ Notes = dict[str, Any]
 
 @dataclass(frozen=True)
 class Part:
-    """`length` ids of type `dtype` from byte `offset` of `file`; the id `boundary` ends documents."""
+    """`length` ids of type `dtype` from byte `offset` of `file`; `boundary` ends documents."""
 
     file: Path | IO[bytes]
     offset: int
@@ -80,13 +81,6 @@ class Tokens:
             found.append(np.where(raw == part.boundary, BOUNDARY, raw.astype(np.int32)))
             start = end
         return np.concatenate(found)
-
-
-def cache_dir() -> Path:
-    """Where prepared corpora and compiled programs are kept. Safe to delete between runs."""
-    if chosen := os.environ.get("JAXMOE_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmoe"
 
 
 def text_tokens(
@@ -201,7 +195,7 @@ def _npy_header(file: IO[bytes], path: Path) -> tuple[np.dtype, int]:
 def _prepared(
     files: Sequence[Path], settings: Any, write: Callable[[IO[bytes]], Notes]
 ) -> tuple[IO[bytes], Notes]:
-    """The file that `write` fills and the notes that it returns, from the cache if they are in it."""
+    """The file that `write` fills and the notes that it returns, from the cache if possible."""
     stats = [(str(path.resolve()), path.stat()) for path in files]
     if sum(stat.st_size for _, stat in stats) < CACHE_FROM_BYTES:
         spill = tempfile.TemporaryFile()  # noqa: SIM115  (Tokens closes it)

@@ -1,0 +1,101 @@
+"""What a run shows: its layout, then a progress bar on a terminal and plain lines elsewhere."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from jaxmoe.experiments.data import Dataset
+from jaxmoe.experiments.logs import Callback, Row, imbalance
+from jaxmoe.mesh import Placement
+
+LINE_SECONDS = 10
+SHOWN_GROUPS = 8
+
+
+class Display:
+    """Everything goes to standard error, and users' text is never read as markup."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+
+    def say(self, message: str) -> None:
+        self.console.print(message, soft_wrap=True)
+
+    def summary(self, info: dict[str, Any], dataset: Dataset) -> None:
+        """The model, the data, the mesh, and which devices hold which experts."""
+        total, trained = info["parameters"], info["trained_parameters"]
+        self.say(f"Model: {total:,} parameters" + f", {trained:,} trained" * (trained < total))
+        self.say(
+            f"Data: {dataset.train.name}, {info['data']['tokens']:,} tokens "
+            f"(fingerprint {dataset.fingerprint[:8]}); {dataset.train_rows:,} rows to train on, "
+            f"{dataset.eval_rows:,} held out"
+        )
+        mesh, count, processes = info["mesh"], len(info["devices"]), info["processes"]
+        kind = "simulated CPU" if info["platform"] == "cpu" else info["device_kind"]
+        self.say(
+            f"Mesh: data={mesh['data']} x expert={mesh['expert']}, on {count} {kind} "
+            f"device{'s' * (count > 1)}{f' in {processes} processes' * (processes > 1)}"
+        )
+        alike: dict[tuple[int, int, int, int], list[int]] = {}
+        for layer in info["layers"]:
+            key = layer["experts"], layer["ep_size"], layer["dp_size"], layer["local_experts"]
+            alike.setdefault(key, []).append(layer["layer"])
+        for (experts, *sizes), layers in alike.items():
+            self.say(f"Layer{'s' * (len(layers) > 1)} {_numbers(layers)}: {experts} experts")
+            if info["split"] == "hidden":
+                self.say(f"  each expert's hidden width is split {mesh['expert']} ways")
+                continue
+            place = Placement(*sizes)
+            for rank in range(min(place.ep_size, SHOWN_GROUPS)):
+                held, holders = list(place.experts_of(rank)), list(place.replica_group(rank))
+                self.say(
+                    f"  expert{'s' * (len(held) > 1)} {_numbers(held)} on "
+                    f"device{'s' * (len(holders) > 1)} {_numbers(holders)}"
+                )
+            if place.ep_size > SHOWN_GROUPS:
+                self.say(f"  and {place.ep_size - SHOWN_GROUPS} more groups in the same way")
+
+    @contextmanager
+    def progress(self, start: int, steps: int) -> Iterator[Callback]:
+        """A function to call with each row."""
+        live = self.console.is_terminal and not self.console.quiet
+        columns = BarColumn(bar_width=None), MofNCompleteColumn(), TimeRemainingColumn()
+        bar = Progress(
+            *columns,
+            TextColumn("{task.description}", markup=False),
+            console=self.console,
+            disable=not live,
+            refresh_per_second=2,
+        )
+        task = bar.add_task("compiling", total=steps, completed=start)
+        last_line = -float("inf")
+
+        def show(row: Row) -> None:
+            nonlocal last_line
+            status = f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s"
+            status += f"  balance {imbalance(row):.2f}" if "load" in row else ""
+            status += "  skipped: non-finite gradient" * row["skipped"]
+            bar.update(task, completed=row["step"], description=status)
+            if "eval_loss" in row:
+                status += f"  held-out loss {row['eval_loss']:.3f}"
+            if "eval_loss" in row or (not live and time.monotonic() - last_line > LINE_SECONDS):
+                self.say(f"step {row['step']}/{steps}  {status}")
+                last_line = time.monotonic()
+
+        if not live:
+            self.say("Compiling...")
+            yield show
+            return
+        with bar:
+            yield show
+
+
+def _numbers(values: list[int]) -> str:
+    """`0-3`, `0, 2`, or `0, 8, 16, ..., 56`."""
+    if len(values) > 1 and values[-1] - values[0] == len(values) - 1:
+        return f"{values[0]}-{values[-1]}"
+    return ", ".join(map(str, values if len(values) <= 6 else [*values[:3], "...", values[-1]]))

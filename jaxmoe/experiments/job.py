@@ -1,0 +1,201 @@
+"""A config made ready to run: every check that needs no compiling, cheapest first."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmoe.errors import UsageError, either
+from jaxmoe.experiments import build
+from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.data import Dataset, load_dataset
+from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
+from jaxmoe.experiments.devices import choose_mesh, device_memory, find_devices, request_devices
+from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.rough import least_bytes
+from jaxmoe.experiments.units import format_bytes, format_mesh
+from jaxmoe.mesh import Placement, mesh_sizes, placement
+from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
+from jaxmoe.training import Trainer
+
+
+@dataclass(frozen=True)
+class Job:
+    """`config` is resolved. `source` is the `init` model's, `tokenizer` is `data.tokenizer`'s."""
+
+    config: Config
+    model: TransformerConfig
+    mesh: Mesh
+    dataset: Dataset
+    source: Source | None
+    tokenizer: Source | None
+    info: dict[str, Any]
+
+    def trainer(self, load_weights: bool = True) -> Trainer:
+        """Without `load_weights` it is for restoring, and the `init` model need not exist."""
+        model: Any = self.model
+        if self.source and self.config.init and load_weights:
+            options = build.model_options(self.config, self.source.config)
+            model = from_hf(self.config.init, self.mesh, **options)
+        return build.trainer(self.config, model, self.mesh)
+
+
+def prepare(
+    config: Config,
+    *,
+    cpu_devices: int | None = None,
+    earlier: RunFolder | None = None,
+    say: Callable[[str], None] = lambda _: None,
+) -> Job:
+    """Check `config` against the devices and the data. `earlier` is a run that it continues."""
+    saved = earlier.source if earlier and earlier.source.is_dir() else config.init
+    source = read_source(saved) if config.init and saved else None
+    config = build.resolve(config, source.balance_coef if source else None)
+    model = build.model_config(config, source.config if source else None)
+    build.optimizer(config)
+    build.trainer_options(config)
+
+    info = earlier.read_info() if earlier else None
+    last_mesh = earlier.mesh() if earlier else None
+    request_devices(cpu_devices, config.mesh or last_mesh)
+    devices = find_devices(cpu_devices)
+    if devices[0].platform == "cpu" and not cpu_devices:
+        say(f"No accelerator found: simulating {len(devices)} devices on the CPU.")
+    same = info and len(devices) in (len(info["devices"]), info["devices_found"])
+    counts = [layer.num_experts for layer in model.layers]
+    splittable = [model.d_hidden] if config.split == "hidden" else counts
+    mesh = choose_mesh(config.mesh or (last_mesh if same else None), devices, splittable, say)
+    config = config.replace({"mesh": format_mesh(*mesh_sizes(mesh))})
+    layers = [_layer(i, count, config, mesh) for i, count in enumerate(counts) if count]
+    _check_batch(config, mesh)
+    if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
+        raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
+    _check_memory(config, model, mesh)
+    parameters, trained = _count_parameters(config, model)
+
+    dataset, tokenizer, kind = _load_data(config, model, source, earlier, say)
+    corpus = dataset.train
+    described = {
+        "jaxmoe": _version(),
+        "jax": jax.__version__,
+        "mesh": dict(zip(("data", "expert"), mesh_sizes(mesh), strict=True)),
+        "platform": devices[0].platform,
+        "device_kind": devices[0].device_kind,
+        "processes": jax.process_count(),
+        "devices": [{"id": d.id, "process": d.process_index} for d in mesh.devices.flat],
+        "devices_found": len(devices),
+        "split": config.split,
+        "layers": layers,
+        "parameters": parameters,
+        "trained_parameters": trained,
+        "data": {
+            "name": corpus.name,
+            "tokens": len(corpus.tokens),
+            "fingerprint": dataset.fingerprint,
+            "tokenizer": kind,
+            "bos_id": corpus.bos_id if kind else config.data.eos_id,
+            "eos_id": corpus.eos_id if kind else config.data.eos_id,
+        },
+    }
+    return Job(config, model, mesh, dataset, source, tokenizer, described)
+
+
+def open_run(path: str | os.PathLike[str]) -> tuple[Config, TransformerConfig, Source | None]:
+    """A run's config, its model's, and the `init` model's files, from its folder alone."""
+    folder = RunFolder(Path(path))
+    folder.read_info()
+    config = load_config(folder.config)
+    source = read_source(folder.source) if config.init else None
+    return config, build.model_config(config, source.config if source else None), source
+
+
+def _layer(index: int, experts: int, config: Config, mesh: Mesh) -> dict[str, int]:
+    data, expert = mesh_sizes(mesh)
+    hidden = config.split == "hidden"
+    place = Placement(expert, data, experts) if hidden else placement(experts, mesh)
+    return {"layer": index, "experts": experts, **dataclasses.asdict(place)}
+
+
+def _check_batch(config: Config, mesh: Mesh) -> None:
+    size, unit = config.data.batch_size, mesh.size * config.microbatches
+    if size % unit:
+        near = [rows for rows in (size - size % unit, size - size % unit + unit) if rows]
+        raise UsageError(
+            f"A batch of {size} rows cannot be split over {mesh.size} devices x "
+            f"{config.microbatches} microbatch{'es' * (config.microbatches > 1)}. Use "
+            f"--set data.batch_size={either(near)}, or another multiple of {unit}."
+        )
+
+
+def _check_memory(config: Config, model: TransformerConfig, mesh: Mesh) -> None:
+    need = least_bytes(config, model, *mesh_sizes(mesh))
+    have = config.memory or device_memory(mesh)
+    if need > have:
+        raise UsageError(
+            f"This run needs at least {format_bytes(need)} of memory a device (an estimate), but "
+            f"each has {format_bytes(have)}, so it cannot fit. Use a higher --zero, more "
+            "microbatches or devices, or a smaller model or batch; `jaxmoe plan` lists what fits."
+        )
+
+
+def _count_parameters(config: Config, model: TransformerConfig) -> tuple[int, int]:
+    """All parameters and the trained ones, after checking that each frozen pattern matches."""
+    abstract = nnx.eval_shape(lambda: Transformer(model, rngs=nnx.Rngs(0)))
+    flat = nnx.to_flat_state(nnx.state(abstract, nnx.Param))
+    sizes = {path: math.prod(variable.shape) for path, variable in flat}
+    for pattern in config.frozen:
+        if not any(build.is_frozen(path, [pattern]) for path in sizes):
+            names = dict.fromkeys("/".join(map(str, path[5:] or path)) for path in sizes)
+            raise UsageError(
+                f"The frozen pattern {pattern!r} matches no parameter. Their names end in: "
+                f"{', '.join(names)}."
+            )
+    trained = sum(size for at, size in sizes.items() if not build.is_frozen(at, config.frozen))
+    if not trained:
+        raise UsageError(f"frozen = {list(config.frozen)} leaves nothing to train. Narrow it.")
+    return sum(sizes.values()), trained
+
+
+def _load_data(
+    config: Config,
+    model: TransformerConfig,
+    source: Source | None,
+    earlier: RunFolder | None,
+    say: Callable[[str], None],
+) -> tuple[Dataset, Source | None, str | None]:
+    """The dataset, the files that `data.tokenizer` names, and which tokenizer there is, if any."""
+    data, files = config.data, None
+    if data.tokenizer not in (None, "bytes"):
+        saved = earlier and earlier.tokenizer.is_dir() and earlier.tokenizer
+        files = read_tokenizer_files(saved or Path(data.tokenizer))
+    origin = files or (source if data.tokenizer is None else None)
+    if origin and data.eos_id is None:
+        data = data.model_copy(update={"eos_id": origin.eos_id})
+
+    @functools.cache
+    def tokenizer() -> Any:
+        if origin:
+            return load_tokenizer(origin, data.eos_id)
+        if data.eos_id not in (None, BYTES.eos_id):
+            raise UsageError(f"Byte-level text ends in {BYTES.eos_id}. Remove data.eos_id.")
+        return BYTES
+
+    dataset = load_dataset(data, tokenizer, vocab_size=model.vocab_size, seed=config.seed, say=say)
+    used = tokenizer.cache_info().currsize or data.tokenizer
+    return dataset, files, ("tokenizer.json" if origin else "bytes") if used else None
+
+
+def _version() -> str | None:
+    try:
+        return metadata.version("jaxmoe")
+    except metadata.PackageNotFoundError:
+        return None

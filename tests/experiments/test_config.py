@@ -1,0 +1,164 @@
+"""Config files, overrides, and the parsers of meshes and sizes."""
+
+import codecs
+import contextlib
+import gzip
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import KEYS, load_config, parse_override
+from jaxmoe.experiments.units import format_bytes, parse_bytes, parse_mesh
+
+TEXT = 'steps = 7\nfrozen = ["埋め込み"]\n[router]\nk = 1\n[zero]\nstage = 2\noffload = 0.5\n'
+
+
+def write(folder, content):
+    path = folder / "my run.TOML"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("\n", "\n\n").strip(),
+        TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-be"),
+        gzip.compress(TEXT.encode("utf-16"), mtime=0),
+    ],
+    ids=["clean", "bom", "crlf", "cr", "blank", "utf16", "utf16-no-bom", "gzip"],
+)
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path, content):
+    config = load_config(write(tmp_path, content))
+    assert (config.steps, config.frozen, config.router.k) == (7, ("埋め込み",), 1)
+    assert (config.zero.stage, config.zero.offload) == (2, 0.5)
+
+
+def test_overrides_win_and_leave_the_rest_of_a_table(tmp_path):
+    config = load_config(write(tmp_path, TEXT), {"zero": 3, "precision": "BF16", "router.k": None})
+    assert (config.zero.stage, config.zero.offload, config.precision) == (3, 0.5, "bf16")
+    assert config.router.k == 2
+    assert config.replace({"zero": None}).zero.offload is None
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"router.capacity": 1.5, "zero.cache_bytes": "2MiB", "model.num_experts": [0, 4]},
+        {"init": "some/name", "router.bias_rate": 0.01, "mesh": "2 X 4"},
+    ],
+)
+def test_a_written_config_reads_back(tmp_path, overrides):
+    config = load_config(None, overrides)
+    again = load_config(write(tmp_path, config.to_toml()))
+    assert again.flat() == config.flat()
+    assert overrides.keys() & again.flat().keys()
+
+
+def test_an_imported_router_is_not_overridden_by_defaults():
+    assert load_config(None, {"init": "some/name"}).to_dict()["router"] == {}
+
+
+def test_paths_start_from_the_config_and_flags_from_here(tmp_path, monkeypatch):
+    for folder in ("there", "here"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "a.txt").touch()
+    monkeypatch.chdir(tmp_path / "here")
+    file = write(tmp_path / "there", 'data = "a.txt"')
+    assert Path(load_config(file).data.path).parent.name == "there"
+    assert Path(load_config(file, {"data.path": "a.txt"}).data.path).parent.name == "here"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\nstpes = 3", "line 2: Unknown key 'stpes'. Did you mean steps?"),
+        ("[model]\n\nbatch_size = 3", "line 3: Unknown key 'model.batch_size'. Did you mean data."),
+        ("[optimizer]\nlr = 0.1", "Did you mean optimizer.learning_rate?"),
+        ("[nonsense]", "Unknown key 'nonsense'"),
+        ("steps = 0", "line 1: steps should be greater than or equal to 1, not 0."),
+        ("steps = true", "must be a number, not true"),
+        ("steps = 2.5", "steps should be a valid integer, not 2.5."),
+        ("[optimizer]\nlearning_rate = nan", "line 2: optimizer.learning_rate should be a finite"),
+        ("[optimizer]\nlearning_rate = -1", "should be greater than 0, not -1."),
+        ("zero = 4", "zero.stage should be less than or equal to 3"),
+        ("precision = 'fp8'", "'fp32', 'bf16' or 'fp16', not 'fp8'"),
+        ("model = 3", "model is a table"),
+        ("[router.capacity]\nminimum = 3", "router.capacity.factor is missing"),
+        ("mesh = 'data=2,tensor=2'", "no tensor or pipeline parallelism"),
+        ("init = 'a/b'\nmodel.d_model = 8", "line 2: model.d_model cannot be set with init"),
+        ("data.encoding = 'rot13'", "no text encoding"),
+        ("steps = 1\nsteps = 2", "line 2"),
+        ("steps = 1\n# caf\xe9".encode("latin-1"), "line 2: byte 0xe9 is not UTF-8"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        load_config(write(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("router.k = 1", ("router.k", 1)),
+        ("precision=bf16", ("precision", "bf16")),
+        ("model.num_experts=[0, 4]", ("model.num_experts", [0, 4])),
+        ("data.path=2024", ("data.path", "2024")),
+        ("mesh=data=2,expert=2", ("mesh", "data=2,expert=2")),
+        ("router.capacity=", ("router.capacity", None)),
+    ],
+)
+def test_overrides_as_typed(text, expected):
+    assert parse_override(text) == expected
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    names = {key.rpartition(".")[2] for key in KEYS}
+    assert not [name for name in names if not re.search(rf"[`.\[]{name}[`.\]]", manual)]
+
+
+sizes = st.integers(1, 4096)
+gaps = st.sampled_from(["", " ", "  ", "\t"])
+
+
+@given(sizes | st.just(-1), sizes, gaps, st.booleans(), st.sampled_from([str.lower, str.upper]))
+def test_a_mesh_in_any_order_case_and_spacing(data, expert, gap, swap, case):
+    parts = [f"data{gap}={gap}{data}", f"expert{gap}={gap}{expert}"]
+    for text in (f"{gap},{gap}".join(parts[::-1] if swap else parts), f"{data}{gap}x{gap}{expert}"):
+        assert parse_mesh(case(gap + text + gap)) == (data, expert)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "4", "2x2x2", "0x2", "-1x-1", "-2x2", "data=2,data=2", "data=1.5", "2,4", "data="]
+)
+def test_a_mesh_that_is_unclear_is_refused(text):
+    with pytest.raises(UsageError, match="mesh"):
+        parse_mesh(text)
+
+
+@given(st.integers(0, 10**6), gaps)
+def test_sizes(number, gap):
+    assert parse_bytes(number) == number
+    assert parse_bytes(f"{number}{gap}GB") == parse_bytes(f"{number}g") == number * 10**9
+    assert parse_bytes(f"{number}.5{gap}MiB") == number * 2**20 + 2**19
+    assert parse_bytes(format_bytes(number * 1234)) == pytest.approx(number * 1234, rel=0.006)
+
+
+@given(st.text("dataexpr=,x-10. GiB[]\"'\n"), st.sampled_from(sorted(KEYS)))
+def test_any_text_is_read_or_refused_but_never_crashes(text, key):
+    with contextlib.suppress(UsageError):
+        assert all(size == -1 or size > 0 for size in parse_mesh(text))
+    with contextlib.suppress(UsageError):
+        assert parse_bytes(text) >= 0
+    with contextlib.suppress(UsageError):
+        assert load_config(None, dict([parse_override(f"{key}={text}")])).steps > 0

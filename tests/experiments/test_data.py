@@ -1,0 +1,262 @@
+"""From files to batches."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments import text
+from jaxmoe.experiments.data import documents, load_dataset, store
+from jaxmoe.experiments.data.shuffle import shuffled
+from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
+from jaxmoe.experiments.sections import DataConfig
+
+DOCS = [
+    "First line,\n\nand a second.",
+    "Ελληνικά 日本語 \u2028 🙂",
+    "x",
+    "The last of four documents.",
+]
+PROSE = "\n".join(DOCS) + "\n"
+LINES = "".join(json.dumps({"id": 1, "text": doc}, ensure_ascii=False) + "\n" for doc in DOCS)
+
+
+def load(path, *, vocab_size=256, seed=0, tokenizer=BYTES, say=print, **options):
+    options = {"seq_len": 8, "batch_size": 2, "holdout": 0} | options
+    config = DataConfig(path=path and str(path), **options)
+    return load_dataset(config, lambda: tokenizer, vocab_size=vocab_size, seed=seed, say=say)
+
+
+def write(folder, name, content):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+def npy(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def in_order(dataset, name="labels"):
+    batch = dataset.train.batch(np.arange(dataset.train.rows))
+    return np.asarray(batch[name])[np.asarray(batch["mask"])].tolist()
+
+
+def labels_of(docs):
+    return [byte for doc in docs for byte in (*doc.encode(), 255)]
+
+
+SAVED = {
+    "clean": str.encode,
+    "bom": lambda s: codecs.BOM_UTF8 + s.encode(),
+    "crlf": lambda s: s.replace("\n", "\r\n").encode(),
+    "utf16": lambda s: s.replace("\n", "\r\n").encode("utf-16"),
+    "utf16-no-bom": lambda s: s.encode("utf-16-le"),
+    "utf32": lambda s: s.encode("utf-32"),
+    "no-final-newline": lambda s: s.rstrip().encode(),
+    "blank-lines": lambda s: f"\n \n{s}\n\n".encode(),
+    "gzip": lambda s: gzip.compress(s.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("chunk", [5, 4096])
+def test_text_and_json_lines_however_saved(tmp_path, monkeypatch, saved, chunk):
+    monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
+    ending = ".GZ" * (saved == "gzip")
+    prose = write(tmp_path, f"my text.TXT{ending}", SAVED[saved](PROSE))
+    lines = write(tmp_path, f"my rows.JSONL{ending}", SAVED[saved](LINES.replace("}\n", "}\n\n")))
+    assert in_order(load(prose)) == labels_of([PROSE.strip()])
+    assert in_order(load(lines)) == labels_of(DOCS)
+
+
+def test_another_encoding_can_be_named(tmp_path):
+    path = write(tmp_path, "a.txt", "un café très serré".encode("cp1252"))
+    assert in_order(load(path, encoding="cp1252")) == labels_of(["un café très serré"])
+
+
+def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
+    files = {"b/c.jsonl": LINES + '{"text": ""}', "A.txt": "first", "d.md": "last", "e.png": "\0"}
+    files |= {".git/x": "hidden", "run/run.json": "{}", "run/config.toml": "steps = 1"}
+    for name, content in files.items():
+        write(tmp_path, name, content)
+    said = []
+    dataset = load(tmp_path, exclude="*.png", say=said.append)
+    assert in_order(dataset) == labels_of(["first", *DOCS, "last"])
+    assert ".git, e.png, run" in said[0]
+    assert "1 empty document" in said[1]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<i2", ">u4", "<i8"])
+def test_token_files_of_any_integer_type_shape_and_number(tmp_path, dtype):
+    ids = np.arange(120).astype(dtype)
+    write(tmp_path, "shards/0.npy", npy(ids[:13]))
+    write(tmp_path, "shards/1.NPY.gz", gzip.compress(npy(ids[13:60])))
+    write(tmp_path, "shards/2.npy", npy(ids[60:].reshape(6, 10)))
+    whole, shards = load(write(tmp_path, "all.npy", npy(ids))), load(tmp_path / "shards")
+    assert in_order(whole) == in_order(shards) == list(range(1, 120))
+    assert whole.fingerprint == shards.fingerprint
+
+
+BROKEN = {
+    "a.txt": (b"", "is empty"),
+    "b.txt": (b"tiny", "too short: it has 6 tokens"),
+    "c.txt": (b"one\r\ntwo\r\ncaf\xe9 au lait", "c.txt, line 3: byte 0xe9 is not UTF-8"),
+    "d.txt": (b"plain text\n\x00", "line 2: a NUL byte"),
+    "e.txt": (LINES, "looks like JSON Lines"),
+    "f.txt.gz": (gzip.compress(PROSE.encode())[:-9], "damaged gzip"),
+    "a.jsonl": (LINES + '\n{"text": "cut', "a.jsonl, line 6: not JSON"),
+    "b.jsonl": (LINES + '{"Text": "a"}', "line 5: no key 'text' among ['Text']"),
+    "c.jsonl": ('{"text": null}', "line 1: 'text' is null, not a string"),
+    "d.jsonl": ('{"text": "a", "text": "b"}', "stands twice"),
+    "e.jsonl": ('{"text": "\\ud83d"}', "half of a character"),
+    "f.json": ('[{"text": "a"}]', "is not an object"),
+    "a.npy": (npy(np.r_[np.zeros(50, int), 256]), "token 256 at position 50 is outside"),
+    "b.npy": (npy(np.full(50, -1)), "token -1 at position 0"),
+    "c.npy": (npy(np.full(50, 2**32 + 1)), f"token {2**32 + 1}"),
+    "d.npy": (npy(np.ones(50)), "float64"),
+    "e.npy": (npy(np.array([{}] * 50)), "object"),
+    "f.npy": (npy(np.arange(50))[:-8], "cut off"),
+    "g.npy": (b"1 2 3 4 5 6 7 8", "not a .npy file"),
+    "h.npy": (npy(np.arange(50).reshape(5, 10).T), "Fortran order"),
+    "i.npy": (npy(np.zeros(0, int)), "is empty"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_broken_data_is_refused_with_file_line_and_cause(tmp_path, name):
+    content, message = BROKEN[name]
+    with pytest.raises(UsageError, match=re.escape(message)):
+        load(write(tmp_path, name, content))
+
+
+def test_missing_mixed_and_out_of_vocabulary_data(tmp_path):
+    with pytest.raises(UsageError, match="does not exist"):
+        load(tmp_path / "absent")
+    with pytest.raises(UsageError, match="holds no data"):
+        load(tmp_path)
+    with pytest.raises(UsageError, match="outside the vocabulary of 100"):
+        load(write(tmp_path, "a.txt", PROSE), vocab_size=100)
+    write(tmp_path, "b.npy", npy(np.arange(50)))
+    with pytest.raises(UsageError, match="mixes token files"):
+        load(tmp_path)
+
+
+def test_each_token_is_trained_on_once_an_epoch_or_else_held_out(tmp_path):
+    path = write(tmp_path, "a.npy", npy(np.arange(200)))
+
+    def labels(batches):
+        return [x for b in batches for x in np.asarray(b["labels"])[np.asarray(b["mask"])].tolist()]
+
+    data, other = (load(path, holdout=0.2, batch_size=4, seed=seed) for seed in (0, 1))
+    held = labels(data.eval_batches())
+    first, second = (labels(map(data.batch, range(start, start + 5))) for start in (0, 5))
+    assert sorted(first + held) == sorted(second + held) == list(range(1, 200))
+    assert first != second
+    assert first != labels(map(other.batch, range(5)))
+    assert held == labels(other.eval_batches())
+    apart = load(path, eval_path=str(write(tmp_path, "b.npy", npy(np.arange(30)))))
+    assert labels(apart.eval_batches()) == list(range(1, 30))
+    assert apart.train_rows == 25
+
+
+def test_slicing_a_batch_reads_only_those_rows_once(tmp_path, monkeypatch):
+    data = load(write(tmp_path, "a.npy", npy(np.arange(201))), batch_size=8)
+    whole = {name: np.asarray(column) for name, column in data.batch(2).items()}
+    reads, read = [], store.Tokens.read
+    monkeypatch.setattr(store.Tokens, "read", lambda *args: reads.append(args) or read(*args))
+    for name, column in data.batch(2).items():
+        np.testing.assert_array_equal(column[2:4], whole[name][2:4], strict=True)
+    assert len(reads) == 2
+
+
+def test_packed_documents_get_their_own_segments_and_the_tokenizers_marks(tmp_path):
+    vocabulary = {"<s>": 0, "</s>": 1, "a": 2, "b": 3}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "b"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    inner.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 0)]
+    )
+    inner.enable_truncation(2)
+    write(tmp_path, "tokenizer.json", inner.to_str())
+    with pytest.raises(UsageError, match=r"data\.eos_id"):
+        load_tokenizer(read_tokenizer_files(tmp_path))
+    write(tmp_path, "tokenizer_config.json", '{"eos_token": "</s>"}')
+    path = write(tmp_path, "a.jsonl", '{"text": "a b a"}\n{"text": "b b"}')
+    data = load(path, batch_size=1, tokenizer=load_tokenizer(read_tokenizer_files(tmp_path)))
+    assert in_order(data, "tokens") == [0, 2, 3, 2, 0, 3, 3]
+    assert in_order(data, "labels") == [2, 3, 2, 1, 3, 3, 1]
+    assert in_order(data, "segments") == [1, 1, 1, 1, 2, 2, 2]
+    path = write(tmp_path, "a.npy", npy(np.array([5, 6, 9, 7, 9, 8, 8])))
+    data = load(path, batch_size=1, eos_id=9)
+    assert in_order(data, "tokens") == [5, 6, 9, 7, 9, 8]
+    assert in_order(data, "segments") == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_large_corpus_is_prepared_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(store, "CACHE_FROM_BYTES", 1)
+    path = write(tmp_path, "a.jsonl", LINES)
+    load(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(documents, "read_lines", None)
+        assert in_order(load(path)) == labels_of(DOCS)
+    write(tmp_path, "a.jsonl", LINES * 2)
+    assert in_order(load(path)) == labels_of(DOCS * 2)
+    (cached,) = (tmp_path / "cache").glob("tokens/*/tokens.bin")
+    cached.write_bytes(b"cut")
+    assert in_order(load(path)) == labels_of(DOCS * 2)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.npy"])
+def test_memory_does_not_follow_the_corpus(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
+    line = json.dumps({"text": "word " * 2000}).encode() + b"\n" if "json" in name else b"a b c"
+
+    def peak(size):
+        content = line * (size // len(line))
+        path = write(
+            tmp_path, name, npy(np.frombuffer(content, "u1")) if "npy" in name else content
+        )
+        tracemalloc.start()
+        try:
+            np.asarray(load(path).batch(10**6)["tokens"])
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(40 << 20) < 1.2 * peak(4 << 20)
+
+
+def test_the_built_in_text_needs_no_file():
+    data = load(None)
+    assert len(data.train.tokens) > 10**6
+    assert data.train.tokens.notes["documents"] > 50
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**31))
+def test_the_shuffle_is_a_permutation_with_random_access(size, key):
+    order = shuffled(np.arange(size), size, key)
+    assert sorted(order) == list(range(size))
+    assert shuffled(np.array([size // 2]), size, key) == order[size // 2]
+    assert size < 500 or abs(np.corrcoef(order, np.arange(size))[0, 1]) < 0.2
+
+
+@given(st.text("ab \n", max_size=80), st.integers(1, 30))
+def test_pieces_lose_nothing_and_ignore_how_the_text_arrived(content, step):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(documents, "PIECE", 8)
+        found = list(documents.pieces(content[i : i + step] for i in range(0, len(content), step)))
+        assert found == list(documents.pieces([content]))
+    assert "".join(found) == content
+    assert all(0 < len(piece) <= 8 for piece in found)
