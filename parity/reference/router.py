@@ -133,9 +133,11 @@ def _within(
 def balance_loss(spec: RouterSpec, choice: Choice, sequences: int) -> Tensor:
     """E * sum(share of choices * mean probability). The mean over ranks is the loss."""
     logits = choice.logits
+    if spec.score == "sinkhorn":
+        return logits.new_zeros(())
     probs = logits.sigmoid() if spec.score == "sigmoid" else logits.softmax(-1)
     probs = probs / probs.sum(-1, keepdim=True)
-    steered = spec.bias_rate is not None or spec.groups or spec.score == "sinkhorn"
+    steered = spec.bias_rate is not None or spec.groups
     plain = _best(logits.detach(), spec.k)[0] if steered else choice.experts
     picks = torch.zeros_like(probs).scatter(1, plain, 1.0)
     blocks = sequences if spec.balance == "sequence" else 1

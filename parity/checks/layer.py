@@ -1,0 +1,157 @@
+"""One MoE layer under `jax.set_mesh`, in a plain `jit` and `grad`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxmoe.layers import Fp32Param
+from parity.machine import Setting, device_names
+from parity.names import Arrays, flatten, layer_paths
+from parity.reference.specs import LayerSpec
+from parity.results import Result
+from parity.twins import make_layer
+
+_DTYPES = {"fp32": jnp.float32, "fp16": jnp.float16, "bf16": jnp.bfloat16}
+_SEQUENCES, _LENGTH = 24, 11
+_SAMPLES = 1536  # tokens in a sequence, where routing is random
+
+
+def check_layer(
+    setting: Setting, spec: LayerSpec, *, masked: bool = False, training: bool = True
+) -> Result:
+    """Against the expert-parallel reference."""
+    batch = _batch(spec, masked)
+    theirs = _reference(setting, spec, masked, training)
+    truth = theirs
+    if setting.dtype != "fp32":
+        truth = _reference(replace(setting, dtype="fp64"), spec, masked, training)
+    return _compare(setting, spec, batch, theirs, truth, training)
+
+
+def check_transformers(setting: Setting, family: str, spec: LayerSpec) -> Result:
+    """Against the MoE block of a family in transformers, on one device."""
+    batch = _batch(spec, masked=False)
+    theirs = setting.machine.launch("blocks:transformers_block", 1, family, spec, batch)[0]
+    return _compare(setting, spec, batch, theirs, theirs, training=True)
+
+
+def check_random(setting: Setting, spec: LayerSpec, *, spread: float) -> Result:
+    """A random router, on copies of one token whose logits lie within `spread` of 1.
+
+    Compares how many tokens each expert serves, among each device's early and late tokens.
+    """
+    shape = (_SEQUENCES, _SAMPLES, spec.d_model)
+    batch = {"x": np.ones(shape, np.float32), "cotangent": np.ones(shape, np.float32)}
+    # One input feature for each logit, so that noise on the input is not shared by all logits.
+    gate = np.eye(spec.d_model, spec.experts) * (1 + spread * np.linspace(0, 1, spec.experts))
+    arguments = spec, setting.expert, batch, "fp32", True, gate.astype(np.float32)
+    theirs = setting.machine.launch("blocks:expert_parallel", setting.world, *arguments)[0]
+    result = Result()
+    values, _ = _program(setting, spec, theirs, True, result)(batch, None)
+
+    def served(output: np.ndarray, routes: np.ndarray) -> np.ndarray:
+        chosen = routes.reshape(*shape[:2], 1) == np.arange(spec.experts)
+        counted = chosen & output.any(-1, keepdims=True)
+        return counted.reshape(setting.world, 2, -1, spec.experts).sum(2)
+
+    ours = served(values["output"], values["routes"])
+    expected = served(theirs["values"]["output"], theirs["routes"])
+    errors = np.abs(ours - expected) / np.sqrt(np.maximum(ours + expected, 1))
+    result.add("tokens served, by device, position and expert", "sampling", errors.max())
+    result.exact("dropped", values["dropped"], theirs["values"]["dropped"])
+    return result
+
+
+def _batch(spec: LayerSpec, masked: bool) -> Arrays:
+    rng = np.random.default_rng(0)
+    x, cotangent = rng.normal(size=(2, _SEQUENCES, _LENGTH, spec.d_model))
+    # The shared offset skews the routing. Half precision holds these values exactly, so that an
+    # fp32 router sees the same input in any precision.
+    x = np.round((x + rng.normal(0, 0.5, spec.d_model)) * 32) / 32
+    batch = {"x": x.astype(np.float32), "cotangent": cotangent.astype(np.float32)}
+    if masked:
+        batch["mask"] = np.arange(_LENGTH) < rng.integers(0, _LENGTH + 1, (_SEQUENCES, 1))
+    return batch
+
+
+@cache
+def _reference(setting: Setting, spec: LayerSpec, masked: bool, training: bool) -> dict[str, Any]:
+    arguments = spec, setting.expert, _batch(spec, masked), setting.dtype, training
+    return setting.machine.launch("blocks:expert_parallel", setting.world, *arguments)[0]
+
+
+def _compare(
+    setting: Setting,
+    spec: LayerSpec,
+    batch: Arrays,
+    theirs: dict[str, Any],
+    truth: dict[str, Any],
+    training: bool,
+) -> Result:
+    result = Result()
+    run = _program(setting, spec, theirs, training, result)
+    values, gradients = run(batch, None)
+
+    routes = theirs["routes"]
+    real = batch["mask"].ravel() if "mask" in batch else True
+    near = result.note_near_ties("the layer", np.where(real, theirs["margins"], np.inf))
+    differ = real & (np.sort(values["routes"].reshape(routes.shape)) != np.sort(routes)).any(-1)
+    result.add("routes", "exact", np.sum(differ & ~near))
+    if np.any(differ & near):
+        values, gradients = run(batch, routes.reshape(values["routes"].shape))
+
+    def compare(name: str, ours: np.ndarray, expected: np.ndarray, exact: np.ndarray) -> None:
+        if np.issubdtype(expected.dtype, np.integer):
+            result.exact(name, ours, expected)
+        elif setting.dtype == "fp32" or name.endswith("loss"):  # The router is always in fp32.
+            result.close(name, ours, expected)
+        else:
+            result.half(name, [ours], [expected], [exact], setting.dtype)
+
+    for name, value in theirs["values"].items():
+        compare(name, values[name], value, truth["values"][name])
+    expected, exact = layer_paths(theirs["gradients"]), layer_paths(truth["gradients"])
+    result.same_names("gradients", gradients, expected)
+    for path in sorted(gradients.keys() & expected.keys()):
+        compare(f"gradient of {path}", gradients[path], expected[path], exact[path])
+    return result
+
+
+def _program(
+    setting: Setting, spec: LayerSpec, theirs: dict[str, Any], training: bool, result: Result
+) -> Callable[[Arrays, np.ndarray | None], tuple[Arrays, Arrays]]:
+    """Our layer with their weights and their objective, from a batch to values and gradients."""
+    dtype, weights = _DTYPES[setting.dtype], layer_paths(theirs["weights"])
+
+    def objective(trained: Arrays, x: Any, batch: Arrays, routes: Any) -> tuple[Any, dict]:
+        layer = make_layer(spec, nnx.Rngs(0))
+        (layer.train if training else layer.eval)()
+        for path, variable in flatten(nnx.state(layer)).items():
+            if path in weights:
+                working = isinstance(variable, nnx.Param) and not isinstance(variable, Fp32Param)
+                value = jnp.asarray((weights | trained)[path], dtype if working else jnp.float32)
+                variable.set_value(value)
+        y, stats = layer(x.astype(dtype), mask=batch.get("mask"), routes=routes)
+        values = {"balance loss": stats.balance_loss, "z-loss": stats.z_loss}
+        loss = (y * batch["cotangent"]).sum(-1).mean()
+        loss += sum(value for name, value in values.items() if name in theirs["values"])
+        counts = {"load": stats.load, "dropped": stats.dropped, "routes": stats.routes[0]}
+        return loss, {"output": y, **values, **counts}
+
+    shapes = nnx.eval_shape(lambda: make_layer(spec, nnx.Rngs(0)))
+    trained = {path: weights[path] for path in flatten(nnx.state(shapes, nnx.Param))}
+    differentiate = jax.jit(jax.grad(objective, argnums=(0, 1), has_aux=True))
+
+    def run(batch: Arrays, routes: np.ndarray | None) -> tuple[Arrays, Arrays]:
+        with jax.set_mesh(setting.mesh):
+            (gradients, dx), values = differentiate(trained, batch["x"], batch, routes)
+        result.devices = {"jax": device_names(gradients), "torch": {theirs["device"]}}
+        return jax.device_get(({**values, "input gradient": dx}, gradients))
+
+    return run

@@ -1,0 +1,182 @@
+"""The Trainer against PyTorch: single steps from PyTorch's state, and a free run beside them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+from jaxmoe.training import LossScale, Trainer
+from parity.checks.trajectory import Outcome, Trajectory, reference_run
+from parity.machine import Setting, device_names
+from parity.names import Arrays, model_paths
+from parity.reference.specs import Recipe
+from parity.results import Result
+from parity.twins import loss_fn, make_model
+
+_MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+
+
+def check_training(
+    setting: Setting, recipe: Recipe, variants: Mapping[str, Mapping[str, Any]] | None = None
+) -> Result:
+    """Check each variant, a set of the Trainer's options, and that they all give the same."""
+    theirs = reference_run(setting, recipe)
+    result = Result()
+    result.devices["torch"] = set(theirs.devices)
+    for t in recipe.checked:
+        for layer, margins in enumerate(theirs.margins[t]):
+            result.note_near_ties(f"step {t + 1}, layer {layer}", margins)
+    # A short fp32 run without near-ties can also show that we choose the same routes.
+    replay = setting.dtype != "fp32" or len(recipe.checked) < recipe.steps or bool(result.near_ties)
+    ends = {}
+    for name, options in (variants or {"": {}}).items():
+        label = f"{name}: " if name else ""
+        learner = Learner(setting, recipe, theirs, options)
+        _check_steps(result, label, learner, replay)
+        if recipe.steps > 1:
+            ends[name] = _check_free_run(result, label, learner)
+        result.devices["jax"] |= learner.devices
+    names = list(ends)
+    for name in names[1:]:
+        for path, weight in ends[name].items():
+            result.close(f"final {path}, {name} against {names[0]}", weight, ends[names[0]][path])
+    return result
+
+
+class Learner:
+    """A Trainer that can take over the reference's state."""
+
+    def __init__(
+        self, setting: Setting, recipe: Recipe, theirs: Trajectory, options: Mapping[str, Any]
+    ) -> None:
+        self.setting, self.recipe, self.theirs = setting, recipe, theirs
+        self.devices: set[str] = set()
+        scale = LossScale(recipe.initial_scale, recipe.growth_interval, hysteresis=1)
+        self.trainer = Trainer(
+            partial(make_model, recipe.model),
+            loss_fn,
+            # The trace changes nothing, and keeps the gradient that the step really used.
+            optax.chain(
+                optax.trace(decay=0.0),
+                optax.adamw(recipe.learning_rate, eps=recipe.eps, weight_decay=recipe.decay),
+            ),
+            mesh=setting.mesh,
+            precision=setting.dtype,
+            clip_norm=recipe.clip,
+            loss_scale=scale if setting.dtype == "fp16" else None,
+            reduce_dtype="half" if recipe.half_reduce else "fp32",
+            frozen=nnx.PathContains("frozen") if getattr(recipe.model, "idle", False) else None,
+            **options,
+        )
+
+    def state_before(self, t: int) -> Any:
+        """Our state, holding what PyTorch's held before step `t`."""
+        before, spec = self.theirs.before[t], self.recipe.model
+        shapes = self.trainer.logical_shapes()
+        tree = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        weights = model_paths(spec, before["weights"])
+        tree["params"] = {path: weights[path] for path in tree["params"]}
+        tree["state"] |= {path: weights[path] for path in weights.keys() & tree["state"].keys()}
+        moments = {ours: model_paths(spec, before[name]) for ours, name in _MOMENTS.items()}
+        for key, zeros in tree["optimizer"].items():
+            slot, path = _slot(key)
+            if slot in moments:
+                tree["optimizer"][key] = moments[slot][path]
+            elif slot == "count":
+                tree["optimizer"][key] = np.full_like(zeros, before["count"])
+        if self.setting.dtype == "fp16":
+            scale = self.theirs.scales[t - 1] if t else self.recipe.initial_scale
+            tree["loss_scale"]["scale"] = np.float32(scale)
+        return self.trainer.from_logical(tree)
+
+    def step(self, state: Any, t: int, replay: bool) -> tuple[Any, dict[str, Any]]:
+        batch: dict[str, Any] = dict(self.theirs.batches[t])
+        if replay and self.theirs.routes[t]:
+            batch["routes"] = [r.reshape(*batch["labels"].shape, -1) for r in self.theirs.routes[t]]
+        state, metrics = self.trainer.step(state, batch)
+        self.devices |= device_names(metrics["loss"])
+        return state, jax.device_get(dict(metrics))
+
+    def read(self, state: Any) -> dict[str, Any]:
+        # Copies, because the next step may reuse these buffers.
+        return jax.tree.map(np.array, self.trainer.to_logical(state))
+
+    def weights(self, tree: dict[str, Any]) -> Arrays:
+        biases = {path: v for path, v in tree["state"].items() if path.endswith("selection_bias")}
+        return tree["params"] | biases
+
+
+def _slot(key: str) -> tuple[str, str]:
+    """`1/0/mu/head/bias` is the slot `mu` of the weight `head/bias`."""
+    slot, _, path = key.lstrip("0123456789/").partition("/")
+    return slot, path.removesuffix("/value")
+
+
+def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> None:
+    theirs, dtype = learner.theirs, learner.setting.dtype
+    taken: dict[int, Outcome] = {}
+    for t in learner.recipe.checked:
+        state = learner.state_before(t)
+        before = learner.read(state) if theirs.skipped[t] else None
+        state, metrics = learner.step(state, t, replay)
+        after = learner.read(state)
+        result.exact(f"{label}skipping of step {t + 1}", metrics["skipped"], theirs.skipped[t])
+        if before:
+            for part in ("params", "optimizer", "state"):
+                for path, value in before[part].items():
+                    result.exact(f"{label}{path} in skipped step {t + 1}", after[part][path], value)
+            continue
+        slots = ((*_slot(key), value) for key, value in after["optimizer"].items())
+        gradients = {path: value for slot, path, value in slots if slot == "trace"}
+        taken[t] = Outcome(metrics["loss"], metrics["grad_norm"], gradients, learner.weights(after))
+
+    ours = {t: _tensors(outcome) for t, outcome in taken.items()}
+    expected = {t: _tensors(theirs.outcomes[t]) for t in taken}
+    first = min(taken)
+    result.same_names(f"{label}tensors", ours[first], expected[first])
+    names = [name for name in expected[first] if name in ours[first]]
+    if dtype == "fp32":
+        for t in taken:
+            for name in names:
+                result.close(f"{label}{name}, step {t + 1}", ours[t][name], expected[t][name])
+        return
+    exact = {t: _tensors(theirs.exact[t]) for t in taken}
+    for name in names:
+        a, b, truth = ([side[t][name] for t in taken] for side in (ours, expected, exact))
+        if name in ("weight unused", "weight frozen"):  # Half precision never touches these.
+            result.close(f"{label}{name}", a, b)
+        else:
+            result.half(f"{label}{name}", a, b, truth, dtype)
+
+
+def _tensors(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "loss": outcome.loss,
+        "gradient norm": outcome.norm,
+        **{f"gradient of {path}": value for path, value in outcome.gradients.items()},
+        **{f"weight {path}": value for path, value in outcome.weights.items()},
+    }
+
+
+def _check_free_run(result: Result, label: str, learner: Learner) -> Arrays:
+    theirs, half = learner.theirs, learner.setting.dtype != "fp32"
+    state, rows = learner.state_before(0), []
+    start = learner.read(state)["params"]
+    for t in range(learner.recipe.steps):
+        # Half precision flips routes from the first step on, and one flip moves a small batch.
+        state, metrics = learner.step(state, t, replay=half)
+        rows.append(metrics)
+    result.exact(f"{label}skipped steps", [row["skipped"] for row in rows], theirs.skipped)
+    if learner.setting.dtype == "fp16":
+        result.exact(f"{label}loss scales", [row["loss_scale"] for row in rows], theirs.scales)
+    taken = ~np.array(theirs.skipped)
+    losses = np.array([row["loss"] for row in rows])
+    result.close(f"{label}loss curve", losses[taken], np.array(theirs.losses)[taken], "curve")
+    end = learner.read(state)["params"]
+    idle = [path for path in start if path != "frozen" and np.array_equal(start[path], end[path])]
+    result.add(f"{label}weights that never moved", "exact", len(idle))
+    return end

@@ -1,0 +1,74 @@
+"""Which devices the two sides use."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh import make_mesh
+from parity.reference.launch import TIMEOUT, launch
+
+CPU_DEVICES = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpu: bool
+    devices: int
+    timeout: float = TIMEOUT
+
+    def launch(self, function: str, world: int, *args: Any) -> list[Any]:
+        """Run part of the reference. Its processes are gone before JAX takes its turn."""
+        name = f"parity.reference.{function}"
+        return launch(name, world, *args, gpu=self.gpu, timeout=self.timeout)
+
+
+def configure(cpu: bool) -> None:
+    """Set up JAX for the suite. Call this before its backend starts."""
+    # By default JAX would keep most of each GPU's memory while PyTorch has its turn.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
+    if cpu:
+        jax.config.update("jax_platforms", "cpu")
+
+
+def detect(cpu: bool = False, timeout: float = TIMEOUT) -> Machine:
+    """GPUs if both sides see them; the CPU if neither does, or on request. Never a mix."""
+    platform, count = jax.default_backend(), jax.device_count()
+    gpus = 0 if cpu else launch("parity.reference.groups:count_gpus", 1, timeout=timeout)[0]
+    if (platform, gpus) not in [("cpu", 0), ("gpu", count)]:
+        raise UsageError(
+            f"JAX would use {count} {platform} devices, but PyTorch sees {gpus} GPUs. Install CUDA "
+            "builds of both and show them the same GPUs, or pass --cpu to run both on the CPU."
+        )
+    return Machine(platform == "gpu", count, timeout)
+
+
+def device_names(tree: Any) -> set[str]:
+    """Where results really are."""
+    return {device_name(device) for leaf in jax.tree.leaves(tree) for device in leaf.devices()}
+
+
+def device_name(device: Any) -> str:
+    return "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and in which precision a case runs."""
+
+    machine: Machine
+    data: int
+    expert: int
+    dtype: str
+
+    @property
+    def world(self) -> int:
+        return self.data * self.expert
+
+    @property
+    def mesh(self) -> Mesh:
+        return make_mesh(self.data, self.expert)

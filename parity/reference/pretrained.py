@@ -1,0 +1,72 @@
+"""Run a checkpoint in transformers, in fp32, and record what happens inside."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+
+class Routed(NamedTuple):
+    """A router's input, [batch, seq, width], and its choice, [batch, seq, k]."""
+
+    input: np.ndarray
+    experts: np.ndarray
+
+
+class Trace(NamedTuple):
+    """`hidden` is each layer's input, then the last one's output. `routed` is by layer."""
+
+    hidden: list[np.ndarray]
+    routed: dict[int, Routed]
+    logits: np.ndarray
+    gradients: dict[str, np.ndarray]
+
+
+def load(path_or_name: Any) -> Any:
+    """The model, with its plainest attention and experts. No code or pickle of its own is run."""
+    transformers.logging.disable_progress_bar()
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        path_or_name,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if problems := {kind: keys for kind, keys in info.items() if keys}:
+        raise ValueError(f"transformers did not load {path_or_name} cleanly: {problems}")
+    return model.eval()
+
+
+def trace(
+    path_or_name: Any, tokens: np.ndarray, labels: np.ndarray, *, gradients: bool = True
+) -> Trace:
+    """One pass, and the gradients of the mean cross-entropy by parameter name."""
+    model = load(path_or_name)
+    hidden: list[np.ndarray] = []
+    routed: dict[int, Routed] = {}
+
+    def array(tensor: torch.Tensor) -> np.ndarray:
+        return tensor.detach().numpy().reshape(*tokens.shape, -1).copy()
+
+    def on_input(_: Any, inputs: tuple) -> None:
+        hidden.append(array(inputs[0]))
+
+    def on_route(_: Any, inputs: tuple, outputs: tuple) -> None:
+        (experts,) = (output for output in outputs if not output.is_floating_point())
+        routed[len(hidden) - 1] = Routed(array(inputs[0]), array(experts).astype(np.int32))
+
+    for module in (*model.model.layers, model.model.norm):
+        module.register_forward_pre_hook(on_input)
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(on_route)
+    with torch.set_grad_enabled(gradients):
+        logits = model(torch.tensor(tokens).long(), use_cache=False).logits
+    if gradients:
+        targets = torch.tensor(labels).long().flatten()
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets).backward()
+    grads = {name: p.grad.numpy() for name, p in model.named_parameters() if p.grad is not None}
+    return Trace(hidden, routed, logits.detach().numpy(), grads)

@@ -1,0 +1,107 @@
+"""Run cases, printing a table row as each one ends, and write the JSON."""
+
+import json
+import time
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxmoe.errors import UsageError
+from parity.cases import Case
+from parity.machine import Machine
+from parity.reference.launch import RankError
+from parity.results import HOPELESS, Result
+from parity.tolerances import TOLERANCES
+
+_ROW = "{:<38} {:>8} {:>8} {:>9}  {:<10} {:<6} {}"
+_VERDICTS = {True: "pass", False: "FAIL", None: "-"}
+_TIES_SHOWN = 20
+
+
+def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bool:
+    """Whether every case that fits the machine passed."""
+    fitting = [case for case in cases if case.world <= machine.devices]
+    left_out = [case.name for case in cases if case.world > machine.devices]
+    advice = f"more than these {machine.devices} devices; --cpu runs them on simulated ones"
+    if not fitting:
+        raise UsageError(f"The chosen cases need {advice}.")
+    titles = "case", "scenario", "error", "tolerance", "ColossalAI", "result", "first to diverge"
+    print(_ROW.format(*titles), flush=True)
+    rows = []
+    for case in fitting:
+        rows.append(_run(case, machine))
+        print(_format(rows[-1]), flush=True)
+
+    devices = {
+        side: sorted({name for row in rows for name in row["devices"][side]})
+        for side in ("jax", "torch")
+    }
+    versions = {name: version(name) for name in ("jaxmoe", "jax", "torch", "transformers")}
+    backend = "NCCL" if machine.gpu else "gloo"
+    passed = sum(row["passed"] for row in rows)
+    _print_details(rows)
+    if left_out:
+        print(f"\nNot run, as they need {advice}: {', '.join(left_out)}")
+    print(
+        f"\nJAX {versions['jax']} ran on {', '.join(devices['jax']) or 'nothing'}; PyTorch "
+        f"{versions['torch']} ran on {', '.join(devices['torch']) or 'nothing'}, over {backend}."
+        f"\n{passed} of {len(rows)} cases passed in {sum(row['seconds'] for row in rows):.0f} s."
+    )
+    if json_path:
+        report = {
+            "passed": passed == len(rows),
+            "devices": devices,
+            "backend": backend.lower(),
+            "versions": versions,
+            "tolerances": {name: entry._asdict() for name, entry in TOLERANCES.items()},
+            "not_run": left_out,
+            "cases": rows,
+        }
+        json_path.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
+    return passed == len(rows)
+
+
+def _run(case: Case, machine: Machine) -> dict[str, Any]:
+    start = time.monotonic()
+    try:
+        result = case.run(machine)
+    except RankError as error:
+        result = Result(crash=str(error))
+    except UsageError:
+        raise
+    except Exception:  # One broken case must not hide the others.
+        result = Result(crash=traceback.format_exc())
+    jax.clear_caches()
+    fields = {key: getattr(case, key) for key in ("name", "scenario", "mesh", "dtype")}
+    return {**fields, "seconds": round(time.monotonic() - start, 2), **result.as_json()}
+
+
+def _format(row: dict[str, Any]) -> str:
+    return _ROW.format(
+        row["name"],
+        row["scenario"] or "-",
+        _number(row["error"]),
+        _number(row["tolerance"]),
+        _VERDICTS[row["colossalai_passed"]].lower(),
+        _VERDICTS[row["passed"]],
+        "(did not finish)" if row["crash"] else row["first_divergence"] or "-",
+    )
+
+
+def _number(value: float) -> str:
+    return "inf" if value == HOPELESS else f"{value:.1e}" if value else "0"
+
+
+def _print_details(rows: list[dict[str, Any]]) -> None:
+    ties = [(row["name"], tie) for row in rows for tie in row["near_ties"]]
+    print(f"\nNear-ties in routing, which are not errors: {len(ties) or 'none'}")
+    for name, tie in ties[:_TIES_SHOWN]:
+        print(f"  {name}: {tie['where']}, token {tie['token']}, margin {tie['margin']:.1e}")
+    if len(ties) > _TIES_SHOWN:
+        print("  The rest are in the JSON report.")
+    for row in rows:
+        if row["crash"]:
+            print(f"\n{row['name']} did not finish. {row['crash']}")
