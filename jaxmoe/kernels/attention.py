@@ -1,6 +1,7 @@
 """Causal attention with grouped queries, packed segments, a sliding window and sinks."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import UsageError, check_choice, check_count
-from jaxmoe.kernels.common import ceil_div, wide
-from jaxmoe.kernels.grouped import KERNELS
+from jaxmoe.kernels.choice import KERNELS, cudnn_applies
+from jaxmoe.kernels.common import ceil_div, vary_together, wide
+from jaxmoe.kernels.unchecked import unchecked
 
 # Queries are taken in blocks, each against only the keys it can see.
 _MIN_BLOCK, _MAX_BLOCKS = 128, 8
@@ -41,7 +43,45 @@ def attention(
             f"{q.shape[2]} query heads cannot share {k.shape[2]} key heads. "
             "Use a number of key heads that divides the query heads."
         )
+    if kernel == "auto" and cudnn_applies(q, v, segments is not None, sinks is not None):
+        return _cudnn(scale, window, *vary_together((q, k, v, segments)))
     return _portable(q, k, v, segments, sinks, scale, window)
+
+
+def _fused(
+    scale: float, window: int | None, segments: Array | None, q: Array, k: Array, v: Array
+) -> Array:
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        mask=None if segments is None else (segments[:, :, None] == segments[:, None])[:, None],
+        scale=scale,
+        is_causal=True,
+        local_window_size=None if window is None or window >= q.shape[1] else (window - 1, 0),
+        implementation="cudnn",
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _cudnn(
+    scale: float, window: int | None, q: Array, k: Array, v: Array, segments: Array | None
+) -> Array:
+    return unchecked(partial(_fused, scale, window), segments, q, k, v)
+
+
+def _cudnn_fwd(scale: float, window: int | None, *inputs: Any) -> tuple[Array, Any]:
+    def forward(q: Array, k: Array, v: Array, segments: Array | None) -> Any:
+        return jax.vjp(partial(_fused, scale, window, segments), q, k, v)
+
+    return unchecked(forward, *inputs)
+
+
+def _cudnn_bwd(scale: float, window: int | None, pull: Any, dy: Array) -> tuple:
+    return (*unchecked(lambda pull, dy: pull(dy), pull, dy), None)
+
+
+_cudnn.defvjp(_cudnn_fwd, _cudnn_bwd)
 
 
 def _portable(

@@ -19,6 +19,11 @@ def contract(
     return lax.dot_general(a, b, dims, preferred_element_type=wide(a.dtype))
 
 
+def contract_rows(a: Float[Array, "N K"], b: Float[Array, "N M"]) -> Float[Array, "K M"]:
+    """`a.T @ b`. XLA:CPU's fast matmul library takes it only if the transpose is a real copy."""
+    return contract(lax.optimization_barrier(a.T), b)
+
+
 def wide(dtype: DTypeLike) -> jnp.dtype:
     """The type that sums of `dtype` accumulate in."""
     return jnp.promote_types(dtype, jnp.float32)

@@ -1,18 +1,21 @@
 """Grouped matmuls: rows sorted by group, each multiplied by its own group's weights."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from jaxmoe.errors import UsageError, check_choice
+from jaxmoe.errors import UsageError
+from jaxmoe.kernels import batched, mosaic
+from jaxmoe.kernels.choice import choose_grouped
 from jaxmoe.kernels.common import vary_together, wide
-from jaxmoe.kernels.network import Activation, Affine, Layers
+from jaxmoe.kernels.network import MATMUL_OUTPUT, Activation, Affine, Layers, Routes
 from jaxmoe.kernels.tiles import tiled_network
-
-KERNELS = ("auto", "portable", "xla")
 
 
 def grouped_matmul(
@@ -40,19 +43,27 @@ def grouped_network(
     activation: Activation,
     *,
     kernel: str = "auto",
+    routes: Routes | None = None,
 ) -> Float[Array, "N M"]:
-    """`grouped_matmul` for several layers at once, with `activation` between them."""
-    check_choice("kernel", kernel, KERNELS)
+    """`grouped_matmul` for several layers at once, with `activation` between them.
+
+    With `routes`, `rows` holds tokens: sorted row `i` is token `routes.token[i]`, and the result
+    is each token's weighted float32 sum. Only the "tiles" kernel does this.
+    """
     sizes = jnp.asarray(sizes)
     _check_shapes(rows, layers[0][0].weight, sizes)
     dtype = jnp.result_type(rows, *jax.tree.leaves(layers))
     rows, layers = jax.tree.map(lambda x: jnp.asarray(x, dtype), (rows, layers))
     sizes = sizes.astype(jnp.int32)
+    name = choose_grouped(kernel, dtype)
     if not len(rows):
         return jnp.zeros_like(rows, shape=(0, layers[-1][0].weight.shape[-1]))
-    if kernel == "xla":
-        return _layer_by_layer(_ragged_dot, activation, rows, layers, sizes)
-    return tiled_network(activation, rows, layers, sizes)
+    if name == "tiles":
+        return tiled_network(activation, rows, layers, sizes, routes)
+    if routes is not None:
+        raise UsageError(f"The {name} kernel takes sorted rows, not tokens and routes.")
+    matmul = _ragged_dot if name == "ragged_dot" else partial(_matmul, _PRODUCTS[name])
+    return _layer_by_layer(matmul, activation, rows, layers, sizes)
 
 
 def _check_shapes(rows: Array, weights: Array, sizes: Array) -> None:
@@ -62,6 +73,28 @@ def _check_shapes(rows: Array, weights: Array, sizes: Array) -> None:
             "A grouped matmul takes rows [N, K], weights [G, K, M] and integer sizes [G], not "
             f"{list(rows.shape)}, {list(weights.shape)} and {sizes.dtype} {list(sizes.shape)}."
         )
+
+
+# Each has `rows_by_weights` and `rows_by_rows`, which between them give value and gradients.
+_PRODUCTS = {"tokamax": mosaic, "batched": batched}
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(products: Any, rows: Array, weights: Array, sizes: Array) -> Array:
+    return products.rows_by_weights(rows, weights, sizes)
+
+
+def _matmul_fwd(products: Any, *inputs: Array) -> tuple[Array, Any]:
+    return checkpoint_name(products.rows_by_weights(*inputs), MATMUL_OUTPUT), inputs
+
+
+def _matmul_bwd(products: Any, inputs: Any, dy: Array) -> tuple[Array, Array, None]:
+    rows, weights, sizes = inputs
+    d_rows = products.rows_by_weights(dy, weights.mT, sizes)
+    return d_rows, products.rows_by_rows(rows, dy, sizes), None
+
+
+_matmul.defvjp(_matmul_fwd, _matmul_bwd)
 
 
 def _ragged_dot(rows: Array, weights: Array, sizes: Array) -> Array:

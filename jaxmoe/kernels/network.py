@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmoe.kernels.common import contract
 
@@ -20,6 +20,13 @@ class Affine(NamedTuple):
     def __call__(self, x: Float[Array, "N K"]) -> Float[Array, "N M"]:
         y = contract(x, self.weight)
         return (y if self.bias is None else y + self.bias).astype(x.dtype)
+
+
+class Routes(NamedTuple):
+    """For each sorted row, the token it copies and its weight in that token's result."""
+
+    token: Int[Array, " N"]
+    weight: Float[Array, " N"]
 
 
 # A layer is several maps of one input, such as gate and up. An activation joins their outputs,

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import check_choice, check_count
-from jaxmoe.kernels import KERNELS, Affine, grouped_network
+from jaxmoe.kernels import KERNELS, Affine, Routes, choose_grouped, grouped_network
 from jaxmoe.layers.params import ExpertParam
 
 # GPT-OSS's constants: where it clamps, and the slope that makes a sigmoid resemble GELU.
@@ -112,6 +112,19 @@ class FeedForward(_TwoLayers):
         """`rows` are sorted by expert, `sizes[e]` for each. Any rows after those give zero."""
         activation = ACTIVATIONS[self.activation]
         return grouped_network(rows, self._layers(), sizes, activation, kernel=self.kernel)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether `mix` is available: on this device, and as long as `__call__` is this one."""
+        overridden = type(self).__call__ is not FeedForward.__call__
+        return not overridden and choose_grouped(self.kernel, self.w_up.dtype) == "tiles"
+
+    def mix(
+        self, tokens: Float[Array, "T D"], sizes: Int[Array, " E"], routes: Routes
+    ) -> Float[Array, "T D"]:
+        """Copy tokens to rows, apply the experts and sum by weight, without storing the rows."""
+        layers, activation = self._layers(), ACTIVATIONS[self.activation]
+        return grouped_network(tokens, layers, sizes, activation, kernel=self.kernel, routes=routes)
 
 
 class MLP(_TwoLayers):

@@ -1,0 +1,38 @@
+"""Call a GPU kernel, which knows nothing of varying types, inside a checked `shard_map`.
+
+The check cannot be turned off for part of a `shard_map`. So the kernel is traced on plain shapes
+and carried by a primitive that hides it until lowering, where types no longer matter.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jaxmoe.kernels.common import vary, varying_axes
+
+_opaque = core.Primitive("unchecked")
+_opaque.multiple_results = True
+_opaque.def_abstract_eval(lambda *_, traced: traced.out_avals)
+
+
+def _lower(context: Any, *args: Any, traced: Any) -> Any:
+    plain = context.replace(avals_in=traced.in_avals)
+    return mlir.lower_fun(core.jaxpr_as_fun(traced))(plain, *args)
+
+
+mlir.register_lowering(_opaque, _lower)
+
+
+def unchecked(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`. Not differentiable: call it from both rules of a `custom_vjp`."""
+    axes = varying_axes(args)
+    if not axes:
+        return function(*args)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    leaves = jax.jit(partial(_opaque.bind, traced=traced))(*jax.tree.leaves(args))
+    return vary(jax.tree.structure(results).unflatten(leaves), axes)

@@ -1,0 +1,41 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxmoe.kernels import cross_entropy
+from tests.kernels.reference import assert_close, normal, value_and_gradients
+
+
+@pytest.mark.parametrize(("length", "vocab"), [(5, 11), (101, 9001)])
+def test_one_chunk_and_uneven_chunks_match_optax(length, vocab):
+    hidden, head, cotangent = normal(0, (5, length, 4), (4, vocab), (5, length))
+    labels = np.random.default_rng(0).integers(vocab, size=(5, length))
+
+    def plain(hidden, head):
+        return optax.softmax_cross_entropy_with_integer_labels(hidden @ head * 0.7, labels)
+
+    def ours(hidden, head):
+        return cross_entropy(hidden, head, labels, logit_scale=0.7)
+
+    assert_close(*(value_and_gradients(f, cotangent, hidden, head) for f in (ours, plain)))
+
+
+def test_a_label_outside_the_vocabulary_is_nan_until_masked():
+    hidden, head = normal(1, (3, 4), (4, 6))
+    labels = np.array([2, -100, 6])
+    cotangent = np.array([1, 0, 0], np.float32)
+    nll, *gradients = value_and_gradients(
+        lambda *x: cross_entropy(*x, labels), cotangent, hidden, head
+    )
+    assert np.isnan(nll).tolist() == [False, True, True]
+    assert all(np.isfinite(g).all() for g in gradients)
+
+
+def test_the_whole_batch_s_logits_never_exist():
+    tokens, vocab = 4096, 32000
+    shapes = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in [(tokens, 64), (64, vocab)]]
+    step = jax.value_and_grad(lambda *x: cross_entropy(*x).mean(), (0, 1))
+    compiled = jax.jit(step).lower(*shapes, jax.ShapeDtypeStruct((tokens,), "int32")).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < tokens * vocab * 4 / 4
