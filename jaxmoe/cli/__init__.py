@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import typer
 
-from jaxmoe.cli import export, report, sweep, train, upcycle
+from jaxmoe.cli import export, plan, report, sweep, train, upcycle
 from jaxmoe.errors import UsageError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (train, upcycle, export, sweep, report):
+for module in (train, upcycle, export, plan, sweep, report):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 

@@ -1,0 +1,21 @@
+"""`jaxmoe report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def command(
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Runs, a sweep, or a folder of runs.")
+    ],
+    out: Annotated[
+        Path | None, Option(metavar="FILE.html", help="By default report.html in the first DIR.")
+    ] = None,
+) -> None:
+    """Write one HTML page, which needs no network, for runs or a sweep."""
+    from jaxmoe.experiments.report import report
+
+    typer.echo(f"Wrote {report(*folders, out=out)}")

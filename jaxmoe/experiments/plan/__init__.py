@@ -1,0 +1,8 @@
+"""Which layouts fit, what they send, and how fast they may be, with no accelerator and no weights."""
+
+from jaxmoe.experiments.plan.estimate import Estimate
+from jaxmoe.experiments.plan.hardware import PROFILES, Hardware
+from jaxmoe.experiments.plan.result import Plan
+from jaxmoe.experiments.plan.search import plan
+
+__all__ = ["PROFILES", "Estimate", "Hardware", "Plan", "plan"]

@@ -1,0 +1,79 @@
+"""The speeds that step times are estimated from."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, either
+from jaxmoe.experiments.units import parse_bytes
+
+_GB, _TERA = 10**9, 1e12
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One device. Bandwidths are bytes a second in one direction.
+
+    Attributes:
+        name: What the plan calls it.
+        memory: Its bytes.
+        flops: Its peak dense matmul rate in half precision.
+        fp32_flops: The same for float32 inputs, as JAX multiplies them by default.
+        memory_bandwidth: To its own memory.
+        link: To the other devices of its host.
+        network: Its share of the way to other hosts.
+        devices_per_host: How many share the fast link.
+        offload: To the host's memory.
+        efficiency: The share of each peak rate and bandwidth that a step reaches.
+        latency: The seconds that any collective takes.
+    """
+
+    name: str
+    memory: int
+    flops: float
+    fp32_flops: float
+    memory_bandwidth: float
+    link: float
+    network: float
+    devices_per_host: int = 8
+    offload: float = 25 * _GB
+    efficiency: float = 0.6
+    latency: float = 2e-5
+
+    def __post_init__(self) -> None:
+        for name in _NUMBERS:
+            (check_count if name in _WHOLE else check_positive)(name, getattr(self, name))
+        if self.efficiency > 1:
+            raise UsageError(f"efficiency is a share of at most 1, not {self.efficiency}.")
+
+
+_NUMBERS = [field.name for field in dataclasses.fields(Hardware) if field.name != "name"]
+_WHOLE = ("memory", "devices_per_host")
+
+# Round nominal figures for SXM cards with one network adapter each. None was measured.
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        Hardware("a100", 80 * _GB, 312 * _TERA, 156 * _TERA, 2000 * _GB, 300 * _GB, 25 * _GB),
+        Hardware("h100", 80 * _GB, 990 * _TERA, 495 * _TERA, 3350 * _GB, 450 * _GB, 50 * _GB),
+        Hardware("h200", 141 * _GB, 990 * _TERA, 495 * _TERA, 4800 * _GB, 450 * _GB, 50 * _GB),
+        Hardware("b200", 180 * _GB, 2250 * _TERA, 1100 * _TERA, 7700 * _GB, 900 * _GB, 50 * _GB),
+        Hardware("cpu", _GB, 2e10, 2e10, 5 * _GB, _GB, _GB, devices_per_host=64, latency=2e-4),
+    )
+}
+
+
+def parse_hardware(text: str) -> Hardware:
+    """A profile's name, with any changes after it: `h100,network=25GB,efficiency=0.5`."""
+    name, *changes = (part.strip() for part in text.lower().split(","))
+    check_choice("The hardware", name, PROFILES)
+    values: dict = {}
+    for change in changes:
+        key, _, value = (part.strip() for part in change.partition("="))
+        if key not in _NUMBERS:
+            raise UsageError(f"The hardware has no {key!r}. Set {either(_NUMBERS)}.")
+        try:
+            number = float(value)
+        except ValueError:
+            number = float(parse_bytes(value.removesuffix("/s")))
+        values[key] = int(number) if key in _WHOLE and number.is_integer() else number
+    return dataclasses.replace(PROFILES[name], **values)

@@ -1,0 +1,151 @@
+"""List the layouts, choose one, and find what would fit if none does."""
+
+import bisect
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxmoe.errors import UsageError, check_count
+from jaxmoe.experiments.plan.estimate import Estimate, estimate
+from jaxmoe.experiments.plan.hardware import Hardware, parse_hardware
+from jaxmoe.experiments.plan.request import What, read_request
+from jaxmoe.experiments.plan.result import Plan, describe
+from jaxmoe.experiments.plan.tensors import holdings
+from jaxmoe.experiments.plan.trace import trace
+from jaxmoe.experiments.units import format_bytes, parse_bytes
+from jaxmoe.experiments.workload import Workload, valid_meshes
+from jaxmoe.mesh import divisors
+from jaxmoe.training import Zero
+
+MAX_DEVICES = 2**17
+# Peak memory is known to about this factor, so a recommendation leaves that much room if it can.
+_ROOM = 1.2
+
+
+def plan(
+    what: What | Workload = None,
+    *,
+    devices: int,
+    memory: int | str | None = None,
+    devices_per_host: int | None = None,
+    hardware: str | Hardware = "h100",
+    overrides: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Estimate every valid mesh, ZeRO stage and number of microbatches. No weight is allocated.
+
+    Args:
+        what: A config, its path, the path of a Hugging Face `config.json` or of its folder, None
+            for the default config, or your own model as a `Workload`.
+        devices: How many there are in all.
+        memory: Each one's, such as "80GB". By default the config's, or else the hardware's.
+        devices_per_host: By default the hardware's.
+        hardware: A `Hardware`, or a profile's name with any changes: "h100,network=25GB".
+        overrides: Config keys to change, such as `{"data.batch_size": 512}`.
+    """
+    check_count("devices", devices)
+    if devices > MAX_DEVICES:
+        raise UsageError(f"A plan takes at most {MAX_DEVICES:,} devices, not {devices:,}.")
+    hardware = parse_hardware(hardware) if isinstance(hardware, str) else hardware
+    if isinstance(what, Workload):
+        if overrides:
+            raise UsageError("overrides are for configs. Give the Workload its options instead.")
+        request, workload, notes = None, what, []
+    else:
+        request = read_request(what, overrides or {}, devices)
+        workload, notes = request.workload, list(request.notes)
+        memory = request.config.memory if memory is None else memory
+    if memory is not None:
+        hardware = dataclasses.replace(hardware, memory=parse_bytes(memory))
+    if devices_per_host is not None:
+        hardware = dataclasses.replace(hardware, devices_per_host=devices_per_host)
+    if workload.rows % devices:
+        raise UsageError(
+            f"A batch of {workload.rows} rows cannot be split over {devices} devices. Use a "
+            f"multiple of {devices}, such as {workload.rows + -workload.rows % devices} "
+            "(data.batch_size in a config)."
+        )
+
+    planner = Planner(workload, hardware, workload.rows // devices)
+    rows = sorted(planner.rows(devices), key=lambda row: (row.estimated_seconds, row.peak_bytes))
+    roomy = (row for row in rows if row.peak_bytes * _ROOM <= hardware.memory)
+    smallest = min(rows, key=lambda row: row.peak_bytes)
+    best = next(roomy, smallest if smallest.peak_bytes <= hardware.memory else None)
+    command = None
+    if best is None:
+        notes += _what_would_fit(planner, devices, smallest)
+    else:
+        if best.peak_bytes * _ROOM > hardware.memory:
+            notes.append("The fit is tight: peak memory is an estimate, good to about 20%.")
+        if request and devices > hardware.devices_per_host:
+            notes.append("Start the command on every host, with a launcher and one --out.")
+        cpu = hardware.name == "cpu"
+        command = request.command(best, cpu) if request else _arguments(best, workload.zero)
+    parameters = sum(math.prod(p.shape) for p in planner.blueprint.params.values())
+    return Plan(devices, hardware, parameters, rows, best, command, notes)
+
+
+class Planner:
+    """One trace of a workload at `local_rows` a device, from which all layouts are estimated."""
+
+    def __init__(self, workload: Workload, hardware: Hardware, local_rows: int):
+        self.workload, self.hardware, self.local_rows = workload, hardware, local_rows
+        self.blueprint = workload.blueprint()
+        self.trace = trace(workload, self.blueprint, local_rows)
+
+    def rows(self, devices: int) -> list[Estimate]:
+        """Every layout, but for stages that the workload's other ZeRO options rule out."""
+        rows, counts, refusal = [], divisors(self.local_rows), None
+        for mesh in valid_meshes(self.blueprint.model, devices):
+            for stage in range(4):
+                try:
+                    rows += self.at(
+                        mesh, dataclasses.replace(self.workload.zero, stage=stage), counts
+                    )
+                except UsageError as error:
+                    refusal = error
+        if refusal and not rows:
+            raise refusal
+        return rows
+
+    def at(self, mesh: tuple[int, int], zero: Zero, counts: list[int]) -> list[Estimate]:
+        """A row for each number of microbatches in `counts`."""
+        held = holdings(self.workload, self.blueprint, *mesh, zero)
+        return [
+            estimate(self.workload, self.trace, held, self.hardware, mesh, n, self.local_rows // n)
+            for n in counts
+        ]
+
+
+def _what_would_fit(planner: Planner, devices: int, smallest: Estimate) -> Iterator[str]:
+    memory, workload = planner.hardware.memory, planner.workload
+    yield f"\nNothing fits in {format_bytes(memory)}. What would:"
+    yield f"- {format_bytes(smallest.peak_bytes)} a device, for {describe(smallest)}."
+    counts, sharded = [smallest.microbatches], Zero(3, offload=workload.zero.offload)
+
+    def least(count: int, zero: Zero) -> Estimate:
+        meshes = valid_meshes(planner.blueprint.model, count)
+        rows = (row for mesh in meshes for row in planner.at(mesh, zero, counts))
+        return min(rows, key=lambda row: row.peak_bytes)
+
+    if (row := least(devices, Zero(3, offload=1.0))).peak_bytes <= memory:
+        host = format_bytes(row.host_bytes)
+        yield f"- zero.offload = 1 and {host} of host memory a device, for {describe(row)}."
+    doublings = [devices << i for i in range(1, (MAX_DEVICES // devices).bit_length())]
+    first = bisect.bisect_left(
+        doublings, True, key=lambda n: least(n, sharded).peak_bytes <= memory
+    )
+    if first < len(doublings):
+        count = doublings[first]
+        rows = count * planner.local_rows
+        yield f"- {count:,} devices and a batch of {rows:,} rows, for {describe(least(count, sharded))}."
+    else:
+        half = ", bf16" * (workload.options["precision"] == "fp32")
+        yield f"More devices would not: try shorter sequences{half}, full remat or smaller layers."
+
+
+def _arguments(row: Estimate, zero: Zero) -> str:
+    """The arguments of `Trainer` that make this layout."""
+    stage = row.zero if zero == Zero(zero.stage) else dataclasses.replace(zero, stage=row.zero)
+    mesh = f"jaxmoe.make_mesh(data={row.data}, expert={row.expert})"
+    return f"jaxmoe.Trainer(..., mesh={mesh}, zero={stage}, microbatches={row.microbatches})"

@@ -1,0 +1,101 @@
+"""What one device holds of each weight and of the optimizer, from the trainer's own layouts."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from jaxmoe.experiments.workload import Workload
+from jaxmoe.mesh import DATA, EXPERT
+from jaxmoe.training import Zero
+from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.cache import Allowance, spend
+from jaxmoe.training.layout import model_layouts
+from jaxmoe.training.reduction import Reducer
+from jaxmoe.training.storage import Storage
+
+
+class Tensor(NamedTuple):
+    """One parameter on one device, in elements."""
+
+    whole: int  # a replica: all of a dense weight, or this device's experts
+    shard: int  # what ZeRO leaves of that
+    itemsize: int
+    ways: int  # that expert parallelism cuts it
+    copies: int
+    sharded: bool
+    trained: bool
+
+
+class Block(NamedTuple):
+    """Tensors that are gathered together, `depth` times: a stack's, or those outside all stacks."""
+
+    tensors: list[Tensor]
+    depth: int = 1
+    stacked: bool = False
+    allowance: Allowance = Allowance()
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """The first of `blocks` holds the tensors outside all stacks."""
+
+    zero: Zero
+    blocks: list[Block]
+    weight_bytes: int
+    optimizer_bytes: int
+    host_bytes: int
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for block in self.blocks for tensor in block.tensors]
+
+
+def holdings(
+    workload: Workload, blueprint: Blueprint, data: int, expert: int, zero: Zero
+) -> Holdings:
+    mesh = AbstractMesh((data, expert), (DATA, EXPERT))
+    fine, by_path = model_layouts(blueprint.model, mesh, zero.stage > 0)
+    layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
+    tensors = {
+        name: Tensor(
+            whole=math.prod(layout.local_shape(False)),
+            shard=math.prod(layout.local_shape(True)),
+            itemsize=blueprint.dtypes[name].itemsize,
+            ways=layout.split.ways,
+            copies=layout.copies,
+            sharded=bool(layout.cut),
+            trained=name in blueprint.trainable,
+        )
+        for name, layout in layouts.items()
+    }
+    storage = Storage(blueprint, workload.optimizer, Reducer(layouts, zero, {}), fine)
+    movable = sum(
+        math.prod(slot.layout.local_shape(True)) * slot.dtype.itemsize
+        for slot in storage.slots.values()
+    )
+    movable += sum(
+        tensor.shard * (2 if zero.reuse_fp32_param else 4)
+        for name, tensor in tensors.items()
+        if blueprint.dtypes[name] != storage.master_shapes[name].dtype
+    )
+    host = round(movable * zero.offload)
+    weights = sum(
+        (t.shard if zero.stores_shards else t.whole) * t.itemsize for t in tensors.values()
+    )
+    weights += sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blueprint.rest_shapes()))
+
+    allowances = spend(zero, blueprint, layouts)
+    stacks = [
+        Block(
+            [tensors.pop(name) for name in names if name in tensors],
+            layouts[names[0]].shape[0],
+            stacked=True,
+            allowance=allowances.get(path, Allowance()),
+        )
+        for path, names in blueprint.stacks.items()
+        if names
+    ]
+    return Holdings(zero, [Block(list(tensors.values())), *stacks], weights, movable - host, host)

@@ -1,0 +1,161 @@
+"""Trace one device's forward and backward pass once, to learn what no layout changes.
+
+The experts and their dispatch, which do depend on the layout, are replaced by a stand-in that only
+leaves marks in the trace: how often each layer runs, and whether it is recomputed.
+"""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractMesh
+from jaxtyping import Array
+
+from jaxmoe.dispatch import LocalExperts, Tokens, Transport
+from jaxmoe.experiments.plan.program import flatten
+from jaxmoe.experiments.workload import Workload, moe_layers
+from jaxmoe.kernels import MATMUL_OUTPUT
+from jaxmoe.layers.params import stacked_axes
+from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.loss import across_devices
+from jaxmoe.training.precision import DTYPES, cast_floats
+
+_MARK = "jaxmoe.plan"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One place where the model calls an MoE layer. Counts are for one microbatch.
+
+    Attributes:
+        tokens: For each row of the batch.
+        k: The choices a token.
+        width: Of a token.
+        itemsize: Of a token's features.
+        experts: How many the layer has.
+        shapes: Of one expert's weights.
+        transport: The layer's own choice, if it has one.
+        sliced: Whether the experts are split along their hidden width.
+        layers: How often it runs in the forward pass.
+        sends: How often tokens travel to the experts, recomputation included.
+        products: How often the experts run.
+        returns: How often the results are needed.
+        scope: Calls with the same scope are recomputed together.
+    """
+
+    tokens: float
+    k: int
+    width: int
+    itemsize: int
+    experts: int
+    shapes: tuple[tuple[int, ...], ...]
+    transport: Transport | None
+    sliced: bool
+    layers: int = 0
+    sends: int = 0
+    products: int = 0
+    returns: int = 0
+    scope: int | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """For each row of a device's microbatch, without the experts."""
+
+    activation_bytes: float
+    flops: float
+    calls: list[Call]
+
+
+def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
+    """`rows` is about what a device will see."""
+    params = blueprint.params.values()
+    weight_sizes = {math.prod(p.shape[i:]) for p in params for i in range(stacked_axes(p) + 1)}
+    # With this many rows no activation has the size of a weight, or of its gradient.
+    rows = next(n for n in itertools.count(max(rows, 3)) if all(size % n for size in weight_sizes))
+    calls: list[Call] = []
+
+    def stand_in(layer: Any, transport: Any, tokens: Tokens, local: LocalExperts) -> tuple:
+        (count, width), k = tokens.x.shape, tokens.experts.shape[1]
+        shapes = tuple(w.shape[1:] for w in jax.tree.leaves(local.params))
+        sizes = count / rows, k, width, tokens.x.dtype.itemsize, layer.num_experts
+        calls.append(Call(*sizes, shapes, transport, layer.split == "hidden"))
+        weight = sum(w.sum() for w in jax.tree.leaves(local.params)) + tokens.weights.sum(1)
+        return _experts(len(calls) - 1, tokens.x, weight), jnp.int32(1)
+
+    def objective(trained: dict, others: dict, rest: dict, batch: Any) -> Array:
+        model = blueprint.merge(blueprint.train_graph, others | trained, rest)
+        for layer in moe_layers(model):
+            layer.dispatch = partial(stand_in, layer, layer.dispatch)
+        dtype = DTYPES[workload.options["precision"]]
+        return jnp.asarray(across_devices(workload.loss_fn(model, cast_floats(batch, dtype))).value)
+
+    def resized(x: Any) -> Any:
+        return jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) if getattr(x, "shape", 0) else x
+
+    weights = {
+        name: jax.ShapeDtypeStruct(p.shape, blueprint.dtypes[name])
+        for name, p in blueprint.params.items()
+    }
+    trained = {name: weights.pop(name) for name in blueprint.trainable}
+    arguments = trained, weights, blueprint.rest_shapes(), jax.tree.map(resized, workload.batch)
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), nnx.use_eager_sharding(False):
+        program = flatten(jax.make_jaxpr(jax.value_and_grad(objective))(*arguments))
+
+    marks: Counter[tuple[int, str]] = Counter()
+    scopes = {}
+    for operation, trips in program.walk():
+        if operation.name == "name" and operation.equation.params["name"].startswith(_MARK):
+            _, index, mark = operation.equation.params["name"].split()
+            marks[int(index), mark] += trips
+            scopes[int(index)] = operation.scope
+
+    def size(aval: Any) -> int:
+        return 0 if aval.size in weight_sizes else aval.size * aval.dtype.itemsize
+
+    counted = [
+        replace(
+            call,
+            layers=marks[i, "layers"],
+            sends=marks[i, "sends"],
+            products=marks[i, "products"],
+            returns=marks[i, "returns"],
+            scope=scopes[i],
+        )
+        for i, call in enumerate(calls)
+        if i in scopes
+    ]
+    return Trace(program.peak(size) / rows, program.flops() / rows, counted)
+
+
+def _mark(x: Array, index: int, mark: str) -> Array:
+    return checkpoint_name(x, f"{_MARK} {index} {mark}")
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _experts(index: int, x: Array, weight: Array) -> Array:
+    return _forward(index, x, weight)[0]
+
+
+def _forward(index: int, x: Array, weight: Array) -> tuple[Array, tuple]:
+    sent = _mark(jax.lax.optimization_barrier(x), index, "sends")
+    products = checkpoint_name(_mark(sent.sum(1, keepdims=True), index, "products"), MATMUL_OUTPUT)
+    y = jax.lax.optimization_barrier(sent * products * weight[:, None])
+    return _mark(y, index, "returns"), (sent, products, weight)
+
+
+def _backward(index: int, saved: tuple, d_y: Array) -> tuple[Array, Array]:
+    sent, products, weight = saved
+    d_y = _mark(jax.lax.optimization_barrier(d_y), index, "layers")
+    d_x = jax.lax.optimization_barrier((d_y * products * weight[:, None]).astype(sent.dtype))
+    return d_x, (d_y * sent * products).sum(1).astype(weight.dtype)
+
+
+_experts.defvjp(_forward, _backward)

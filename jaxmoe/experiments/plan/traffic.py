@@ -1,0 +1,116 @@
+"""The collectives of one step, and the links that they cross."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxmoe.dispatch import AllGather, RaggedAllToAll, choose_transport, slot_rows
+from jaxmoe.experiments.collectives import sent_bytes
+from jaxmoe.experiments.plan.tensors import Holdings
+from jaxmoe.experiments.plan.trace import Call
+
+
+class Exchange(NamedTuple):
+    """One call's dispatch on one device, with every peer's load within its slot."""
+
+    call: Call
+    peers: int
+    tokens: int
+    gathers: bool  # or else it is an all-to-all
+    rows: int  # in the buffer that the experts work on
+    padded: bool  # whether empty rows travel too
+
+    @property
+    def loops(self) -> bool:
+        """Whether the program holds a loop for further rounds."""
+        return self.rows < self.tokens * self.call.k * self.peers
+
+    @property
+    def local_experts(self) -> float:
+        return self.call.experts / self.peers
+
+
+class Transfer(NamedTuple):
+    """`count` collectives over the ranks in `group`, to which a device hands `size` bytes in all."""
+
+    kind: str
+    group: range
+    size: float
+    count: float
+
+    @property
+    def sent(self) -> float:
+        return sent_bytes(self.kind, self.size, len(self.group))
+
+    def axis(self, expert: int) -> str:
+        along_data, along_expert = self.group[-1] >= expert, self.group.step < expert
+        return ("both" if along_expert else "data") if along_data else "expert"
+
+    def share_between_hosts(self, devices_per_host: int) -> float:
+        """Sums and gathers cross the network once for each host; an all-to-all, for each peer."""
+        size = len(self.group)
+        hosts = min(size, self.group[-1] // devices_per_host + 1)
+        return (size - size / hosts if self.kind == "all-to-all" else hosts - 1) / (size - 1)
+
+
+def exchange(call: Call, rows: int, expert: int) -> Exchange:
+    """For a microbatch of `rows` rows a device, on an `expert` axis of that size."""
+    peers = expert if call.sliced else min(call.experts, expert)
+    tokens = math.ceil(call.tokens * rows)
+    transport = call.transport or choose_transport(call.k, 1 if call.sliced else peers)
+    gathers, choices = isinstance(transport, AllGather), tokens * call.k
+    if call.sliced:
+        room = choices * peers
+    elif gathers:
+        room = slot_rows(choices * peers, peers, transport.margin)
+    else:
+        room = peers * slot_rows(choices, peers, transport.margin)
+    return Exchange(call, peers, tokens, gathers, room, not isinstance(transport, RaggedAllToAll))
+
+
+def token_transfers(moves: Exchange, devices: int, microbatches: int) -> Iterator[Transfer]:
+    call, peers = moves.call, range(moves.peers)
+    row = call.width * call.itemsize
+
+    def transfer(kind: str, group: range, size: float, times: int) -> Transfer:
+        return Transfer(kind, group, size * times * microbatches, times * microbatches)
+
+    # Loads and mean probabilities, for the balance loss and the statistics.
+    yield transfer("all-reduce", range(devices), 3 * 4 * call.experts, call.sends)
+    if moves.gathers:
+        rows, weights = moves.tokens * row, moves.tokens * call.k * 4
+        yield transfer("all-gather", peers, rows + 2 * weights, call.sends)
+        yield transfer("reduce-scatter", peers, rows * moves.peers, call.returns)
+        yield transfer("all-gather", peers, rows, call.layers)
+        yield transfer("reduce-scatter", peers, (rows + weights) * moves.peers, call.layers)
+    else:
+        # The gradient of the routing weights needs the results, so they return whenever sent.
+        rows = moves.rows if moves.padded else moves.tokens * call.k
+        yield transfer("all-to-all", peers, rows * row, 2 * (call.sends + call.layers))
+
+
+def weight_transfers(
+    held: Holdings, devices: int, microbatches: int, half_wire: bool
+) -> Iterator[Transfer]:
+    zero = held.zero
+    reductions = microbatches if zero.reduces_in_backward or zero.stage == 2 else 1
+    for block in held.blocks:
+        if zero.stage < 3:
+            gathers = 1.0
+        else:  # a stack's block is gathered again for the backward pass, unless it was kept
+            gathers = microbatches * (
+                2 - block.allowance.keep / block.depth if block.stacked else 1
+            )
+        # Small tensors share buckets, so each block and group counts as one collective.
+        share = (block.depth if zero.reduces_in_backward else 1) / max(len(block.tensors), 1)
+        for tensor in block.tensors:
+            replicas = range(0, devices, tensor.ways)
+            if tensor.trained:
+                size = tensor.shard * (tensor.itemsize if half_wire else 4) * reductions
+                kind, parts = (
+                    ("reduce-scatter", tensor.copies) if tensor.sharded else ("all-reduce", 1)
+                )
+                yield Transfer(kind, replicas, size * parts, share * reductions)
+            if tensor.sharded and (tensor.trained or zero.stores_shards):
+                size = tensor.shard * tensor.itemsize
+                yield Transfer("all-gather", replicas, size * gathers, share * gathers)

@@ -1,0 +1,171 @@
+"""Charts as SVG. They take numbers and our own words; users' text is set by the page."""
+
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.colors import TwoSlopeNorm, to_hex
+from matplotlib.figure import Figure
+
+from jaxmoe.mesh import Placement
+
+_MAX_POINTS = 1000
+_MAX_DEVICES = 64
+
+
+class Curve(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+    colour: str
+    marked: bool = False
+
+
+class Point(NamedTuple):
+    number: int
+    size: float
+    seconds: float
+    colour: str
+    marker: str
+
+
+def colour(index: int) -> str:
+    """Ten strong colours, then their ten light twins."""
+    return to_hex(matplotlib.colormaps["tab20"](index % 10 * 2 + index // 10 % 2))
+
+
+def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
+    axes = _axes("step", "", grid=True)
+    for curve in curves:
+        steps, values = _envelope(curve.steps, curve.values)
+        marker = "o" if curve.marked or len(steps) == 1 else ""
+        style = "--" if curve.marked else "-"
+        axes.plot(steps, values, linestyle=style, color=curve.colour, marker=marker, ms=4, lw=1.2)
+    everything = np.concatenate([curve.values for curve in curves])
+    everything = everything[np.isfinite(everything)]
+    if log_base and everything.size and 0 < everything.min() < everything.max() / 10:
+        axes.set_yscale("log", base=log_base)
+        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+    elif not everything.any():
+        axes.set_ylim(-0.04, 1)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    return _svg(axes)
+
+
+def loads(
+    share: np.ndarray,
+    x: str,
+    y: str,
+    *,
+    rows: Sequence[int] | None = None,
+    span: tuple[int, int] | None = None,
+) -> bytes:
+    """A heatmap of loads as multiples of an even share. `rows` and `span` label its two axes."""
+    axes = _axes(x, y)
+    height, columns = share.shape
+    left, right = span or (0, columns - 1)
+    image = axes.imshow(
+        share,
+        cmap=matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.6"),
+        norm=TwoSlopeNorm(1, 0, np.nanmax(share, initial=2)),
+        aspect="auto",
+        interpolation="none",
+        extent=(left - 0.5, right + 0.5, height - 0.5, -0.5),
+    )
+    if span is None and height <= 12 and columns <= 16:
+        for (row, column), value in np.ndenumerate(share):
+            ink = "white" if abs(image.norm(value) - 0.5) > 0.3 else "black"
+            if np.isfinite(value):
+                axes.text(column, row, f"{value:.1f}", ha="center", va="center", color=ink, size=9)
+    axes.figure.colorbar(image, label="load / even share")
+    _whole_ticks(axes, x_bins=6 if span or columns > 12 else 16)
+    if rows is not None:
+        shown = range(0, height, -(-height // 10))
+        axes.set_yticks(shown, [str(rows[i]) for i in shown])
+    return _svg(axes)
+
+
+def devices(where: Placement, data: int, expert: int) -> bytes:
+    """The mesh, each device labelled with its experts. Replicas share a colour."""
+    rows = min(data, max(1, _MAX_DEVICES // expert), 12)
+    axes = _axes("expert axis", "data axis" + (f" (first {rows} of {data})" if rows < data else ""))
+    shard = np.arange(rows * expert).reshape(rows, expert) % where.ep_size
+    axes.imshow(shard % 12, cmap="Set3", vmin=0, vmax=11, aspect="auto", interpolation="none")
+    if expert <= _MAX_DEVICES:
+        axes.hlines(np.arange(rows) - 0.5, -0.5, expert - 0.5, "white", lw=2)
+        axes.vlines(np.arange(expert) - 0.5, -0.5, rows - 0.5, "white", lw=min(2, 32 / expert))
+    for row, column in np.ndindex(rows, expert):
+        if column % -(-expert // 32):
+            continue
+        held = where.experts_of(row * expert + column)
+        label = str(held[0]) if len(held) == 1 else f"{held[0]}-{held[-1]}"
+        if expert <= 4 and rows <= 4:
+            label = f"device {row * expert + column}\nexpert{'s' * (len(held) > 1)} {label}"
+        axes.text(column, row, label, ha="center", va="center", size=9, rotation=90 * (expert > 8))
+    _whole_ticks(axes)
+    return _svg(axes)
+
+
+def time_against_memory(points: Sequence[Point]) -> bytes:
+    axes = _axes("peak memory a device", "step time (ms)", grid=True, width=6)
+    for point in points:
+        place, size = (point.size, point.seconds * 1000), 15 if point.marker == "*" else 7
+        axes.plot(*place, marker=point.marker, color=point.colour, ms=size)
+        axes.annotate(str(point.number), place, xytext=(7, 4), textcoords="offset points")
+    axes.margins(0.1)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
+    return _svg(axes)
+
+
+def traffic(numbers: Sequence[int], sent: dict[str, list[int]]) -> bytes:
+    """A bar for each numbered row, stacked from the parts of `sent`."""
+    axes = _axes("bytes that a device sends in a step", "row", width=6, rows=len(numbers))
+    start = np.zeros(len(numbers))
+    for index, (name, sizes) in enumerate(sent.items()):
+        axes.barh(list(map(str, numbers)), sizes, left=start, color=colour(index), label=name)
+        start = start + sizes
+    axes.set(xlim=(0, max(start.max(), 1) * 1.03), ylim=(len(numbers) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(sent), frameon=False)
+    return _svg(axes)
+
+
+def _axes(x: str, y: str, *, grid: bool = False, width: float = 4.6, rows: int = 0) -> Axes:
+    height = max(width * 0.6, rows * 0.2 + 1)
+    axes = Figure(figsize=(width, height), layout="constrained").subplots()
+    axes.set(xlabel=x, ylabel=y, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    if grid:
+        axes.grid(color="0.92")
+    return axes
+
+
+def _whole_ticks(axes: Axes, x_bins: int = 16) -> None:
+    for axis, bins in ((axes.xaxis, x_bins), (axes.yaxis, 10)):
+        axis.set_major_locator(ticker.MaxNLocator(bins, integer=True, min_n_ticks=1))
+
+
+def _envelope(steps: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Thin a long curve to each stretch's lowest and highest point, so that spikes survive."""
+    if len(steps) <= _MAX_POINTS:
+        return steps, values
+    kept = {0, len(steps) - 1}
+    for part in np.array_split(np.arange(len(steps)), _MAX_POINTS // 2):
+        order = part[np.argsort(values[part])]  # NaN sorts last, so a gap survives too
+        kept |= {order[0], order[-1]}
+    return steps[sorted(kept)], values[sorted(kept)]
+
+
+def _svg(axes: Axes) -> bytes:
+    file = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    # A fixed salt and no date make the same numbers give the same page.
+    with matplotlib.rc_context({"svg.hashsalt": "jaxmoe", "svg.image_inline": True}):
+        axes.figure.savefig(file, format="svg", metadata={"Date": None})
+    return file.getvalue()

@@ -1,0 +1,54 @@
+"""The part of the page that shows a sweep."""
+
+from collections.abc import Iterator
+
+from jaxmoe.experiments.report import charts, page
+from jaxmoe.experiments.sweep.results import AXES, Row, Sweep, as_text
+
+
+def sweep_parts(sweep: Sweep) -> Iterator[str]:
+    yield page.note(f"Measured on {sweep.hardware}. {sweep.verdict}")
+    measured = {i: row for i, row in enumerate(sweep.rows, 1) if row.step_seconds is not None}
+    if measured:
+        yield from _charts(measured, sweep.best)
+    yield page.heading("Points")
+    yield page.table(sweep.table())
+    yield page.note(sweep.KEY)
+    if reasons := sweep.reasons():
+        yield page.heading("Reasons")
+        yield from map(page.note, reasons)
+
+
+def _charts(rows: dict[int, Row], best: list[Row]) -> Iterator[str]:
+    works = [row.work for row in rows.values()]
+    varied = [key for key in works[0] if any(work.get(key) != works[0][key] for work in works)]
+    names = {
+        number: ", ".join(f"{key} = {as_text(row.work.get(key))}" for key in varied)
+        for number, row in rows.items()
+    }
+    colours = {name: charts.colour(i) for i, name in enumerate(dict.fromkeys(names.values()))}
+    points = [
+        charts.Point(
+            number,
+            row.peak_bytes or 0,
+            row.step_seconds or 0,
+            colours[names[number]],
+            "*" if row in best else "o" if row.status == "ok" else "X",
+        )
+        for number, row in rows.items()
+    ]
+    sent = {axis: [row.axis_bytes.get(axis, 0) for row in rows.values()] for axis in AXES}
+    yield page.heading("Layouts")
+    if varied:
+        yield page.legend((colour, name) for name, colour in colours.items())
+    scatter = page.figure(
+        "Time against memory",
+        "Numbers are rows of the table. Stars are the best layouts; a cross gave another result.",
+        charts.time_against_memory(points),
+    )
+    bars = page.figure(
+        "Traffic per axis",
+        'From the compiled step. "both" is a collective over devices along both axes.',
+        charts.traffic(list(rows), sent),
+    )
+    yield page.grid([scatter, bars], wide=True)

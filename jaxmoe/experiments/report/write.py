@@ -1,0 +1,90 @@
+"""Finding what there is to show, and writing the page."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.folder import RunFolder, is_run
+from jaxmoe.experiments.report import page
+from jaxmoe.experiments.report.history import from_folder, from_metrics
+from jaxmoe.experiments.report.runs import run_parts
+from jaxmoe.experiments.report.sweeps import sweep_parts
+from jaxmoe.experiments.sweep.results import JSON_FILE, Sweep
+from jaxmoe.mesh import AnyMesh
+
+Steps = Iterable[Mapping[str, Any]]
+Source = str | os.PathLike[str] | Steps | Mapping[str, Steps]
+REPORT_FILE = "report.html"
+
+
+def report(
+    *sources: Source, out: str | os.PathLike[str] | None = None, mesh: AnyMesh | None = None
+) -> Path:
+    """Write one HTML page that needs no network, and return its path.
+
+    Args:
+        sources: Folders of runs, of a sweep, or that hold such folders. For your own loop: the
+            list of the metrics that `Trainer.step` returned, or a dict of such lists by name.
+        out: The page, or a folder for it. By default `report.html` in the first folder given,
+            or else in the current one.
+        mesh: The mesh that the lists of metrics came from, to draw where the experts live.
+    """
+    if not sources:
+        raise UsageError("Give report a run's folder, a sweep's, or a list of metrics.")
+    given = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    found = {folder.resolve(): folder for path in given for folder in _folders(path)}
+    names = [path.name for path in found]
+    distinct = len(set(names)) == len(names)
+    folders = {full.name if distinct else str(path): path for full, path in found.items()}
+    sweeps = {name: Sweep.load(path) for name, path in folders.items() if _is_sweep(path)}
+    runs = [from_folder(path, name) for name, path in folders.items() if _has_metrics(path)]
+    for source in sources:
+        if not isinstance(source, str | os.PathLike):
+            named = source if isinstance(source, Mapping) else {f"run {len(runs) + 1}": source}
+            for name, steps in named.items():
+                if not isinstance(steps, Iterable) or getattr(steps, "ndim", 1) == 0:
+                    raise UsageError("Give report a list of metrics, one for each step.")
+                runs.append(from_metrics(steps, str(name), mesh))
+
+    parts = list(run_parts(runs)) if runs else []
+    shown = [run.name for run in runs] + list(sweeps)
+    for name, sweep in sweeps.items():
+        parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1) + list(sweep_parts(sweep))
+    title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
+    target = Path(out or (given[0] if given else "."))
+    if target.is_dir():
+        target /= REPORT_FILE
+    elif target.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{target} is neither a folder nor an .html file. Name one of those.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(page.page(f"jaxmoe: {title}", parts), encoding="utf-8", errors="replace")
+    return target
+
+
+def _is_sweep(path: Path) -> bool:
+    return (path / JSON_FILE).is_file()
+
+
+def _has_metrics(path: Path) -> bool:
+    return RunFolder(path).metrics.is_file() or is_run(path)
+
+
+def _folders(path: Path) -> list[Path]:
+    """`path` if it holds a run or a sweep, or else those of its children that have results."""
+    if not path.is_dir():
+        raise UsageError(f"There is no folder {path}. Give the folder of a run or of a sweep.")
+    if _is_sweep(path) or _has_metrics(path):
+        return [path]
+
+    def has_results(child: Path) -> bool:
+        metrics = RunFolder(child).metrics
+        return _is_sweep(child) or (metrics.is_file() and metrics.stat().st_size > 0)
+
+    if children := sorted(filter(has_results, path.iterdir())):
+        return children
+    raise UsageError(
+        f"{path} holds no run (metrics.jsonl) and no sweep ({JSON_FILE}), nor do its folders. "
+        "Give the --out folder of `jaxmoe train` or `jaxmoe sweep`."
+    )

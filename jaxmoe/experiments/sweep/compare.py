@@ -1,0 +1,55 @@
+"""Compare a point's loss and raw gradients with those of one device."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+LOSS = "(loss)"
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
+# A gradient that is zero in theory, such as a key bias's, is all rounding. It is measured against
+# this share of the model's largest gradient instead of against itself.
+_FLOOR = 1e-3
+
+
+def save_reference(path: Path, result: Arrays) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        # The prefix keeps a parameter named `file` from being taken for the argument.
+        np.savez(file, **{f"_{name}": x for name, x in result.items()})  # type: ignore[arg-type]
+    partial.replace(path)
+
+
+def compare(result: Arrays, path: Path, precision: str, excuse: str) -> dict[str, Any]:
+    """The fields of a row that say how `result` stands to the reference at `path`."""
+    if not path.is_file():
+        return {"reason": "not checked, as the one-device point gave no result"}
+    with np.load(path, allow_pickle=False) as file:
+        reference = {name[1:]: x for name, x in file.items()}
+    if {n: x.shape for n, x in result.items()} != {n: x.shape for n, x in reference.items()}:
+        return {"status": "differs", "reason": "its parameters are not those of one device"}
+    largest = {name: float(np.abs(x).max(initial=0)) for name, x in reference.items()}
+    if not np.isfinite(list(largest.values())).all():
+        return {"reason": "not checked, as the one-device loss or gradients are not finite"}
+    floor = _FLOOR * max(size for name, size in largest.items() if name != LOSS)
+    errors = {
+        name: float(np.abs(result[name] - x).max(initial=0)) / (max(largest[name], floor) or 1)
+        for name, x in reference.items()
+    }
+    tolerance = TOLERANCES[precision]
+    if broken := [name for name, error in errors.items() if not np.isfinite(error)]:
+        reason = f"{broken[0]} is not finite, and is on one device"
+        return {"status": "differs", "reason": reason, "tolerance": tolerance}
+    worst = max(errors, key=errors.__getitem__)
+    fields: dict[str, Any] = {"loss_error": errors[LOSS]}
+    fields["gradient_error"] = max(error for name, error in errors.items() if name != LOSS)
+    if excuse:
+        return fields | {"reason": f"not checked, as {excuse}"}
+    if errors[worst] > tolerance:
+        what = "the loss" if worst == LOSS else f"the gradient of {worst}"
+        reason = f"{what} is off by {errors[worst]:.1e}, where {tolerance:.0e} is allowed"
+        fields |= {"status": "differs", "reason": reason}
+    return fields | {"tolerance": tolerance}

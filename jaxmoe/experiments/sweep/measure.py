@@ -1,0 +1,118 @@
+"""What runs in a point's own process."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from jaxmoe.experiments.collectives import collectives, peak_bytes
+from jaxmoe.experiments.devices import find_devices, request_devices
+from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
+from jaxmoe.experiments.sweep.process import Failure
+from jaxmoe.experiments.sweep.results import AXES, Row, imbalance
+from jaxmoe.experiments.sweep.steering import mesh_dependence
+from jaxmoe.experiments.sweep.subjects import Subject
+from jaxmoe.experiments.units import format_bytes, parse_mesh
+from jaxmoe.mesh import make_mesh
+from jaxmoe.routing import Stats
+from jaxmoe.training.blueprint import flatten
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all points of a sweep share."""
+
+    subject: Subject
+    cpu_devices: int | None
+    steps: int
+    memory: int | None
+
+    def devices(self) -> list[jax.Device]:
+        request_devices(self.cpu_devices)
+        return find_devices(self.cpu_devices)
+
+    def measure(self, settings: dict[str, Any], reference: Path, is_reference: bool) -> Row:
+        """Time one point, and compare it with the `reference`, or make it that."""
+        data, expert = parse_mesh(settings["mesh"])
+        mesh = make_mesh(data, expert, devices=self.devices())
+        workload, seed = self.subject.workload(settings, plain=is_reference)
+        trainer, batch = workload.trainer(mesh), workload.batch
+        start = time.perf_counter()
+        compiled = trainer.compile(batch)
+        compile_seconds = time.perf_counter() - start
+        self._check_memory(peak_bytes(compiled), mesh)
+
+        state = trainer.init(seed)
+        loss, grads = trainer.gradients(state, batch)
+        result = jax.device_get(flatten(grads) | {LOSS: loss})
+        del grads
+        if is_reference:
+            save_reference(reference, result)
+            verdict = {"reason": "the one-device result that others are compared with"}
+        else:
+            excuse = mesh_dependence(workload.blueprint().model)
+            verdict = compare(result, reference, workload.options["precision"], excuse)
+
+        seconds, stats = [], []
+        for _ in range(1 + self.steps):
+            start = time.perf_counter()
+            state, metrics = jax.block_until_ready(trainer.step(state, batch))
+            seconds.append(time.perf_counter() - start)
+            stats.append(jax.device_get(metrics.stats))
+        seconds, stats = seconds[1:], stats[1:]  # the first step warms up
+        return Row(
+            settings=settings,
+            step_seconds=statistics.median(seconds),
+            step_seconds_min=min(seconds),
+            step_seconds_max=max(seconds),
+            compile_seconds=compile_seconds,
+            tokens_per_second=workload.tokens / statistics.median(seconds),
+            peak_bytes=peak_bytes(compiled),
+            loss=_finite(result[LOSS]),
+            **_routing_and_traffic(stats, compiled, expert),
+            **{"status": "ok"} | verdict,
+        )
+
+    def _check_memory(self, peak: int, mesh: jax.sharding.Mesh) -> None:
+        limit = self.memory
+        if limit is None and mesh.devices.flat[0].platform == "cpu":
+            # Better a row than a machine that swaps: simulated devices share its memory.
+            limit = psutil.virtual_memory().available // mesh.size
+        if limit is not None and peak > limit:
+            reason = f"the step needs {format_bytes(peak)} a device, of {format_bytes(limit)}"
+            raise Failure("out of memory", reason)
+
+
+def _routing_and_traffic(
+    steps: Sequence[Stats], compiled: jax.stages.Compiled, expert: int
+) -> dict[str, Any]:
+    layers = [layer for stats in steps for layer in stats.layers]
+    extra_rounds = np.mean([layer.rounds - 1 for layer in layers]) if layers else 0
+    by_kind: Counter[str] = Counter()
+    by_axis = dict.fromkeys(AXES, 0)
+    for op in collectives(compiled):
+        sent = round(op.sent * (extra_rounds if op.dynamic and "all-to-all" in op.kind else 1))
+        by_kind[op.kind] += sent
+        by_axis[op.axis(expert)] += sent
+    fields: dict[str, Any] = {"collective_bytes": by_kind, "axis_bytes": by_axis}
+    if layers:
+        dropped = sum(int(layer.dropped) for layer in layers)
+        served = sum(int(layer.load.sum()) for layer in layers)
+        fields |= {
+            "rounds": max(int(layer.rounds) for layer in layers),
+            "balance_loss": _finite(np.mean([layer.balance_loss for layer in layers])),
+            "imbalance": max(imbalance(layer.load) for layer in layers),
+            "drop_rate": dropped / max(dropped + served, 1),
+        }
+    return fields
+
+
+def _finite(value: Any) -> float | None:
+    return float(value) if np.isfinite(value) else None

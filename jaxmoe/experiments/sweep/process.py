@@ -1,0 +1,100 @@
+"""Call a function in a fresh process with a time limit, and learn how it ended."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from jaxmoe.errors import UsageError
+
+# The path comes first, so that the child finds the modules that the caller found.
+_CHILD = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from jaxmoe.experiments.sweep.process import serve; serve(sys.argv[1])"
+)
+
+
+class Failure(Exception):
+    """A call gave no result. `status` is a row's."""
+
+    def __init__(self, status: str, reason: str):
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+
+def call(function: Callable[[], Any], timeout: float, log: Path) -> Any:
+    """`function()`, whose output goes to `log`. Raises `Failure`."""
+    try:
+        task = cloudpickle.dumps(function)
+    except (pickle.PicklingError, TypeError) as error:
+        raise UsageError(
+            f"The workload cannot be sent to another process: {error}. Have its functions refer "
+            "to no open file, lock, mesh or device."
+        ) from None
+    # A cached program would make the compile time a lie.
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    # Pickles pass only through this private folder, never through the sweep's own.
+    with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
+        Path(folder, "task").write_bytes(task)
+        with subprocess.Popen(
+            [sys.executable, "-c", _CHILD, folder, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,  # Ctrl-C must end the sweep, not become a failed row
+        ) as child:
+            try:
+                code = child.wait(timeout)
+            except subprocess.TimeoutExpired:
+                raise Failure("timed out", f"no result in {timeout:g} s") from None
+            finally:
+                child.kill()
+        answer = Path(folder, "answer")
+        if code or not answer.exists():
+            raise _died(code, log)
+        result = pickle.loads(answer.read_bytes())
+    if isinstance(result, Failure):
+        raise result
+    return result
+
+
+def serve(folder: str) -> None:
+    """The child's side of `call`."""
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        result = pickle.loads(Path(folder, "task").read_bytes())()
+    except Failure as failure:
+        result = failure
+    except UsageError as error:
+        result = Failure("invalid", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        result = Failure("out of memory" if full else "failed", reason)
+    Path(folder, "answer").write_bytes(pickle.dumps(result))
+    sys.stdout.flush()
+    os._exit(0)  # a device thread that is stuck must not cost the answer
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # returns when the pipe closes, however the parent ended
+    os._exit(1)
+
+
+def _died(code: int, log: Path) -> Failure:
+    if code == -signal.SIGKILL:
+        return Failure("out of memory", "killed by SIGKILL, which the system sends for memory")
+    how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
+    last = log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+    return Failure("failed", f"ended with {how}" + f": {last}" * bool(last))

@@ -1,0 +1,196 @@
+"""A sweep's rows, and the JSON and CSV files that hold them."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pydantic
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.units import format_bytes
+
+JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
+AXES = ("data", "expert", "both")
+# These move the work about and must leave the result alone; any other setting changes the work.
+LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split", "memory")
+
+
+class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
+    """One point of a sweep. Bytes are for one device and one step; what was not measured is None.
+
+    `docs/experiments.md` describes each field.
+    """
+
+    settings: dict[str, Any]
+    status: Literal["ok", "differs", "invalid", "failed", "out of memory", "timed out"]
+    reason: str = ""
+    step_seconds: float | None = None
+    step_seconds_min: float | None = None
+    step_seconds_max: float | None = None
+    compile_seconds: float | None = None
+    tokens_per_second: float | None = None
+    peak_bytes: int | None = None
+    collective_bytes: dict[str, int] = {}
+    axis_bytes: dict[str, int] = {}
+    rounds: int | None = None
+    balance_loss: float | None = None
+    imbalance: float | None = None
+    drop_rate: float | None = None
+    loss: float | None = None
+    loss_error: float | None = None
+    gradient_error: float | None = None
+    tolerance: float | None = None
+
+    @property
+    def work(self) -> dict[str, Any]:
+        """The settings that rows must share to be compared."""
+        return work_of(self.settings)
+
+
+class Sweep(pydantic.BaseModel, frozen=True):
+    """The rows of a sweep, and the hardware that measured them."""
+
+    KEY: ClassVar[str] = (
+        "* best: no other layout of the same work is both faster and smaller. Step times are the "
+        "median (min-max); memory and bytes sent are for one device; error is the largest "
+        "relative difference from the one-device loss and gradients."
+    )
+
+    format: Literal[1] = 1
+    fingerprint: str
+    hardware: str
+    rows: list[Row] = []
+
+    @property
+    def differing(self) -> list[Row]:
+        """The rows whose loss or gradients should equal the one-device result, and do not."""
+        return [row for row in self.rows if row.status == "differs"]
+
+    @property
+    def best(self) -> list[Row]:
+        """The rows that no other layout of the same work beats in both time and memory."""
+        costs = [
+            (row, row.step_seconds, row.peak_bytes)
+            for row in self.rows
+            if row.status == "ok" and row.step_seconds and row.peak_bytes
+        ]
+        return [
+            row
+            for row, seconds, size in costs
+            if not any(
+                other.work == row.work and s <= seconds and b <= size and (s, b) != (seconds, size)
+                for other, s, b in costs
+            )
+        ]
+
+    @property
+    def verdict(self) -> str:
+        """One sentence on whether the layout left the result alone."""
+        checked = sum(row.tolerance is not None for row in self.rows)
+        if self.differing:
+            return f"{len(self.differing)} of {checked} checked points DIFFER from one device."
+        return f"{checked} of {len(self.rows)} points were checked against one device" + (
+            ", and give its loss and gradients." if checked else "."
+        )
+
+    def reasons(self) -> list[str]:
+        """What the rows have to say beyond their numbers."""
+        numbered = enumerate(self.rows, 1)
+        return [f"Row {i}, {row.status}: {row.reason}" for i, row in numbered if row.reason]
+
+    def table(self) -> list[dict[str, str]]:
+        """The rows as text. Settings that all rows share are left out, except the mesh."""
+        keys = dict.fromkeys(key for row in self.rows for key in row.settings)
+        values = {key: [as_text(row.settings.get(key, "")) for row in self.rows] for key in keys}
+        shown = [key for key in keys if key == "mesh" or len(set(values[key])) > 1]
+        best = self.best
+        return [
+            {"#": f"{i + 1}{'*' if row in best else ''}"}
+            | {key: values[key][i] for key in shown}
+            | _cells(row)
+            for i, row in enumerate(self.rows)
+        ]
+
+    def save(self, folder: Path) -> None:
+        """Write both files, each whole or not at all."""
+        for name, text in ((JSON_FILE, self.model_dump_json(indent=1)), (CSV_FILE, self._csv())):
+            partial = folder / f"{name}.partial"
+            partial.write_text(text, encoding="utf-8", newline="")
+            partial.replace(folder / name)
+
+    @staticmethod
+    def load(folder: Path) -> "Sweep":
+        path = folder / JSON_FILE
+        try:
+            return Sweep.model_validate_json(path.read_bytes())
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "the file"
+            raise UsageError(
+                f"{path} is damaged or from a newer jaxmoe ({where}: {first['msg']}). "
+                "Upgrade jaxmoe, or run the sweep into another folder."
+            ) from None
+
+    def _csv(self) -> str:
+        records = [_flatten(row) for row in self.rows]
+        columns = list(dict.fromkeys(key for record in records for key in record))
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(map(_defuse, columns))
+        writer.writerows([_defuse(record.get(key)) for key in columns] for record in records)
+        return text.getvalue()
+
+
+def work_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {k: value for k, value in settings.items() if k.partition(".")[0] not in LAYOUT_KEYS}
+
+
+def imbalance(load: np.ndarray) -> float:
+    """The busiest expert's load over the mean; 1 is perfect balance."""
+    return float(load.max() / load.mean()) if load.any() else 1.0
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _flatten(row: Row) -> dict[str, Any]:
+    fields = row.model_dump()
+    record = {}
+    for key, value in fields.pop("settings").items():
+        scalar = isinstance(value, int | float)
+        record[f"settings.{key}" if key in fields else key] = value if scalar else as_text(value)
+    for key, value in fields.items():
+        nested = isinstance(value, dict)
+        record |= {f"{key}.{part}": value[part] for part in value} if nested else {key: value}
+    return record
+
+
+def _defuse(cell: Any) -> Any:
+    """Spreadsheets run text that starts like a formula, unless an apostrophe comes first."""
+    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if risky else cell
+
+
+def _cells(row: Row) -> dict[str, str]:
+    def show(value: float | None, spec: str, scale: float = 1) -> str:
+        return "" if value is None else format(value * scale, spec)
+
+    times = (row.step_seconds, row.step_seconds_min, row.step_seconds_max)
+    median, low, high = (show(seconds, ",.1f", 1000) for seconds in times)
+    errors = [error for error in (row.loss_error, row.gradient_error) if error is not None]
+    return {
+        "step ms": f"{median} ({low}-{high})" if median else "",
+        "compile s": show(row.compile_seconds, ".1f"),
+        "tokens/s": show(row.tokens_per_second, ",.0f"),
+        "memory": format_bytes(row.peak_bytes) if row.peak_bytes else "",
+        "sent": format_bytes(sum(row.axis_bytes.values())) if row.axis_bytes else "",
+        "rounds": show(row.rounds, "d"),
+        "max/mean load": show(row.imbalance, ".2f"),
+        "drops": show(row.drop_rate, ".1%"),
+        "error": show(max(errors, default=None), ".0e"),
+        "result": row.status,
+    }

@@ -1,0 +1,78 @@
+"""Set a model's transport, or force its routing, without touching its code."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.workload import moe_layers
+from jaxmoe.mesh import rank, varying
+from jaxmoe.routing import Context, Routing
+
+ROUTINGS = ("real", "balanced", "skewed")
+TRANSPORTS = {
+    "auto": None,
+    "all_to_all": AllToAll(),
+    "all_gather": AllGather(),
+    "ragged_all_to_all": RaggedAllToAll(),
+}
+
+
+@dataclass(frozen=True)
+class Forced:
+    """`router` with its choices dictated by each token's global position. It still weighs them.
+
+    Tokens take the experts in turn; if `skewed`, three in four go to the first `k` instead.
+    """
+
+    router: Any
+    skewed: bool
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "router" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.router, name)
+
+    def __call__(self, logits: Float[Array, "T E"], bias: Any, *, context: Context) -> Routing:
+        tokens, count = logits.shape
+        k = self.router(logits, bias, context=context).experts.shape[1]
+        position = varying(rank(context.axes) * tokens + jnp.arange(tokens))
+        turn = jnp.where(position % 4 == 0, position // 4, 0) if self.skewed else position
+        replay = (turn[:, None] % count * k + jnp.arange(k)) % count
+        routing = self.router(logits, bias, context=dataclasses.replace(context, replay=replay))
+        if "replay" not in context.used:
+            raise UsageError("To have its routing forced, a router must call context.choose.")
+        return routing
+
+
+def steered(source: Any, routing: str, transport: str | None) -> Any:
+    """`source`, a model or a function that makes one, with these settings in every MoE layer."""
+    if not isinstance(source, nnx.Module):
+        return lambda rngs: steered(source(rngs), routing, transport)
+    model = nnx.clone(source)
+    for layer in moe_layers(model):
+        if routing != "real":
+            layer.router = Forced(layer.router, routing == "skewed")
+        if transport is not None:
+            if layer.split == "hidden" and transport not in ("auto", "all_gather"):
+                raise UsageError(f'split="hidden" needs the all_gather transport, not {transport}.')
+            layer.dispatch = TRANSPORTS[transport]
+    return model
+
+
+def mesh_dependence(model: nnx.Module) -> str:
+    """Why this model's result depends on the mesh by design; empty if it does not."""
+    for layer in moe_layers(model):
+        if getattr(getattr(layer.router, "capacity", None), "scope", None) == "device":
+            return "capacity is counted on each device"
+        if "device" in (getattr(layer.router, name, None) for name in ("balance", "scope")):
+            return "the router balances each device's tokens"
+    for _, module in nnx.iter_modules(model):
+        if isinstance(module, nnx.Dropout) and module.rate and not module.deterministic:
+            return "nnx.Dropout draws its mask on each device; jaxmoe.Dropout does not"
+    return ""

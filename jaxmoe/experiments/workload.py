@@ -1,0 +1,104 @@
+"""Your own model, as `plan` and `sweep` take it."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax.sharding import AbstractMesh
+
+from jaxmoe.errors import UsageError, check_choice, either
+from jaxmoe.experiments import build
+from jaxmoe.experiments.config import Config
+from jaxmoe.layers import MoE
+from jaxmoe.mesh import DATA, EXPERT, divisors
+from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.training import Trainer, Zero
+from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.layout import model_layouts
+from jaxmoe.training.precision import DTYPES
+
+TRAINER_OPTIONS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(Trainer).parameters.items()
+    if parameter.kind == parameter.KEYWORD_ONLY and name != "mesh"
+}
+
+
+class Workload:
+    """What a `Trainer` takes, but for the mesh, and one global batch.
+
+    `plan` reads only the batch's shapes, so it may hold `jax.ShapeDtypeStruct`s.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module | Callable[..., nnx.Module],
+        loss_fn: Callable[[Any, Any], Any],
+        optimizer: optax.GradientTransformation,
+        batch: Any,
+        **options: Any,
+    ):
+        for name in options.keys() - TRAINER_OPTIONS.keys():
+            raise UsageError(f"A Workload takes no {name}. It takes {either(TRAINER_OPTIONS)}.")
+        self.model, self.loss_fn, self.optimizer, self.batch = model, loss_fn, optimizer, batch
+        self.options = TRAINER_OPTIONS | options
+        arrays = [x for x in jax.tree.leaves(batch) if getattr(x, "shape", ())]
+        rows = {x.shape[0] for x in arrays}
+        if len(rows) != 1 or 0 in rows:
+            raise UsageError(
+                f"A batch's arrays must share one number of rows above 0, not {sorted(rows)}."
+            )
+        self.rows: int = rows.pop()
+        self.tokens: int = max(map(_tokens, arrays))
+
+    @property
+    def zero(self) -> Zero:
+        zero = self.options["zero"]
+        return zero if isinstance(zero, Zero) else Zero(zero)
+
+    def replace(self, **changes: Any) -> "Workload":
+        """A copy with other arguments."""
+        fields = {name: getattr(self, name) for name in ("model", "loss_fn", "optimizer", "batch")}
+        return Workload(**fields | self.options | changes)
+
+    def blueprint(self) -> Blueprint:
+        """The model without its arrays."""
+        check_choice("precision", self.options["precision"], DTYPES)
+        return Blueprint(self.model, DTYPES[self.options["precision"]], self.options["frozen"])
+
+    def trainer(self, mesh: Any) -> Trainer:
+        return Trainer(self.model, self.loss_fn, self.optimizer, mesh=mesh, **self.options)
+
+
+def from_config(config: Config, model: TransformerConfig | nnx.Module, batch: Any) -> Workload:
+    """What `jaxmoe train` would train."""
+    made = model if isinstance(model, nnx.Module) else lambda rngs: Transformer(model, rngs=rngs)
+    options = build.trainer_options(config)
+    return Workload(made, build.loss_fn(config), build.optimizer(config), batch, **options)
+
+
+def moe_layers(model: nnx.Module) -> list[MoE]:
+    return [module for _, module in nnx.iter_modules(model) if isinstance(module, MoE)]
+
+
+def valid_meshes(model: nnx.Module, devices: int) -> list[tuple[int, int]]:
+    """Every `(data, expert)` over all the devices that the model's experts can be placed on."""
+    meshes = []
+    for expert in divisors(devices):
+        shape = devices // expert, expert
+        with contextlib.suppress(UsageError):
+            model_layouts(model, AbstractMesh(shape, (DATA, EXPERT)), shard=False)
+            meshes.append(shape)
+    return meshes
+
+
+def _tokens(x: Any) -> int:
+    """An integer is a token, and so is a vector of floats."""
+    features = len(x.shape) > 1 and jnp.issubdtype(x.dtype, jnp.floating)
+    return math.prod(x.shape[:-1] if features else x.shape)
