@@ -4,7 +4,8 @@ from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import grouped_matmul
 from jaxmoe.layers import MLP, Dropout, ExpertParam, FeedForward, Fp32Param, MoE, PerBlock, Stack
-from jaxmoe.mesh import Placement, make_mesh, placement, total, varying
+from jaxmoe.mesh import Placement, make_mesh, placement, start_distributed, total, varying
+from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, to_hf, upcycle
 from jaxmoe.routing import (
     Capacity,
     Context,
@@ -18,6 +19,7 @@ from jaxmoe.routing import (
 )
 from jaxmoe.training import (
     Buckets,
+    Checkpoints,
     Chunks,
     Loss,
     LossScale,
@@ -34,6 +36,7 @@ __all__ = [
     "AllToAll",
     "Buckets",
     "Capacity",
+    "Checkpoints",
     "Chunks",
     "Context",
     "Dropout",
@@ -58,11 +61,18 @@ __all__ = [
     "TopK",
     "TrainState",
     "Trainer",
+    "Transformer",
+    "TransformerConfig",
     "UsageError",
     "Zero",
+    "from_hf",
     "grouped_matmul",
+    "lm_loss",
     "make_mesh",
     "placement",
+    "start_distributed",
+    "to_hf",
     "total",
+    "upcycle",
     "varying",
 ]

@@ -11,6 +11,7 @@ from jaxmoe.mesh.axes import (
     varies_over,
     varying,
 )
+from jaxmoe.mesh.distributed import start_distributed
 from jaxmoe.mesh.grid import DATA, EXPERT, divisors, make_mesh, mesh_sizes
 from jaxmoe.mesh.placement import Placement, expert_axes, placement, refine
 
@@ -30,6 +31,7 @@ __all__ = [
     "rank",
     "refine",
     "split_axes",
+    "start_distributed",
     "total",
     "varies_over",
     "varying",

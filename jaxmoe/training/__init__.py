@@ -1,5 +1,6 @@
 """The trainer and its options: ZeRO, packing, precision and checkpoints."""
 
+from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.layout import param_shardings
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.loss_scale import LossScale
@@ -10,6 +11,7 @@ from jaxmoe.training.zero import Zero
 
 __all__ = [
     "Buckets",
+    "Checkpoints",
     "Chunks",
     "Loss",
     "LossScale",

@@ -1,6 +1,7 @@
 """The trainer: any NNX model, any Optax optimizer, any mesh, one result."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxmoe.training import logical
 from jaxmoe.training.batch import batch_shapes, place_batch, put
 from jaxmoe.training.blueprint import Blueprint, ModelSource
 from jaxmoe.training.cache import spend
+from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.layout import model_layouts
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
@@ -85,6 +87,7 @@ class Trainer:
         self.zero = zero if isinstance(zero, Zero) else Zero(zero)
         self.precision, self.microbatches = precision, microbatches
         self._raises = on_nonfinite == "raise"
+        self._saved_to: str | os.PathLike | None = None
         scale = _check_precision(precision, self.zero, reduce_dtype, loss_scale)
 
         dtype = DTYPES[precision]
@@ -162,6 +165,31 @@ class Trainer:
     def compile(self, batch: Any) -> jax.stages.Compiled:
         """The compiled step, without allocating any state."""
         return self.lower(batch).compile()
+
+    def save(
+        self,
+        path: str | os.PathLike,
+        state: TrainState,
+        *,
+        keep: int | None = 3,
+        extra: Any = None,
+        wait: bool = False,
+    ) -> None:
+        """Add a checkpoint to the folder `path`, in the background, and keep the last `keep`.
+
+        `extra` is any JSON value to store with it.
+        """
+        Checkpoints(path).save(self.to_logical(state), keep=keep, extra=extra, wait=wait)
+        self._saved_to = path
+
+    def wait(self) -> None:
+        """Block until the last `save` is on disk, and raise its error if it failed."""
+        if self._saved_to is not None:
+            Checkpoints(self._saved_to).wait()
+
+    def restore(self, path: str | os.PathLike, step: int | None = None) -> TrainState:
+        """The newest whole checkpoint in `path`, or that of `step`, in this trainer's layout."""
+        return self.from_logical(Checkpoints(path).restore(self.logical_shapes(), step=step))
 
     def to_logical(self, state: TrainState) -> logical.Logical:
         """A copy of `state` that knows no layout: what a checkpoint holds."""
