@@ -8,7 +8,7 @@ import tokenizers
 
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer
+from jaxmoe.experiments.data.tokenizer import BYTES
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import open_run
 from jaxmoe.layers.state import path_name, variables
@@ -55,22 +55,24 @@ def export_run(
 
 def _with_tokenizer(source: Source | None, folder: RunFolder, config: Config) -> Source:
     """`source`, with the tokenizer that the run's data went through."""
+    data = folder.read_info()["data"]
     if folder.tokenizer.is_dir():
-        used = load_tokenizer(folder.tokenizer, config.data.eos_id)
         files = dict(read_side_files(folder.tokenizer))
-    elif folder.read_info()["data"].get("tokenizer") == BYTES.name:
-        used, files = BYTES, {"tokenizer.json": _byte_tokenizer().to_str().encode()}
+    elif data["tokenizer"] == "bytes":
+        files = {"tokenizer.json": _byte_tokenizer().to_str().encode()}
     elif source is None:
         warnings.warn("The run was given token ids, so the export has no tokenizer.", stacklevel=3)
         return Source()
     else:
         return source
-    end = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).id_to_token(used.eos_id)
+    end = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).id_to_token(data["eos_id"])
     generic = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
     files.setdefault("tokenizer_config.json", dump_json(generic))
     files.pop("generation_config.json", None)
     settings = source.settings if source else {"max_position_embeddings": config.data.seq_len}
-    files[CONFIG] = dump_json(settings | {"bos_token_id": used.bos_id, "eos_token_id": used.eos_id})
+    files[CONFIG] = dump_json(
+        settings | {"bos_token_id": data["bos_id"], "eos_token_id": data["eos_id"]}
+    )
     return dataclasses.replace(source or Source(), side_files=tuple(files.items()))
 
 

@@ -1,0 +1,177 @@
+"""Measure how a Hugging Face checkpoint differs between jaxmoe and transformers."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmoe.layers.state import assign, variables
+from jaxmoe.models import Source, Transformer, from_hf
+from jaxmoe.models.hf_export import hf_tensors
+from jaxmoe.models.transformer import runs
+from jaxmoe.routing import Context
+from parity.reference.pretrained import Trace, trace
+
+# A different route is a near-tie if moving the logits by this share of the largest undoes it.
+TIE = 1e-5
+# A gradient this far below the model's largest is rounding error, as an upcycled router's is.
+NOISE = 1e-6
+
+
+class Routes(NamedTuple):
+    """How many tokens chose the same experts, narrowly others, or plainly others."""
+
+    same: int
+    near_ties: int
+    different: int
+
+    def __str__(self) -> str:
+        ties = f", {self.near_ties} near-ties" if self.near_ties else ""
+        wrong = f", {self.different} DIFFERENT" if self.different else ""
+        return f"{self.same} of {sum(self)} agree{ties}{wrong}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Each layer is given transformers' input to it, so an error shows where it arises."""
+
+    input: str
+    layers: list[float]
+    routes: dict[int, Routes]
+    logits: float
+    gradients: dict[str, float]
+
+    def cases(self, tolerance: float) -> list[dict[str, Any]]:
+        """The rows of a parity JSON file."""
+        rows = [(f"layer {i}", error, tolerance) for i, error in enumerate(self.layers)]
+        rows += [(f"routes {i}", r.different / sum(r), 0.0) for i, r in self.routes.items()]
+        rows += [("logits", self.logits, tolerance)]
+        rows += [(f"gradient {name}", e, tolerance) for name, e in self.gradients.items()]
+        return [
+            {
+                "name": name,
+                "scenario": None,
+                "error": error if math.isfinite(error) else None,
+                "tolerance": limit,
+                "passed": error <= limit,
+            }
+            for name, error, limit in rows
+        ]
+
+
+def compare(path_or_name: str, length: int, mesh: Mesh | None, *, gradients: bool) -> Comparison:
+    """Run both sides on one batch. jaxmoe replays transformers' routes once they are compared,
+    so that a near-tie is counted as one instead of spoiling everything after it."""
+    model = from_hf(path_or_name, mesh)
+    assert model.source is not None
+    rows, what = _sample(model.source, max(mesh.size if mesh else 1, 2), length + 1)
+    tokens, labels = rows[:, :-1], rows[:, 1:]
+    theirs = trace(path_or_name, tokens, labels, gradients=gradients)
+    scope = jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
+    with scope, jax.default_matmul_precision("highest"):
+        layers, routes = _compare_layers(model, tokens, theirs)
+        replay = [routed.experts for routed in theirs.routed.values()]
+        logits, grads = logits_and_gradients(model, tokens, labels, replay, gradients)
+    return Comparison(
+        f"{len(tokens)} x {length} {what}",
+        layers,
+        routes,
+        error(logits, theirs.logits),
+        gradient_errors(model, grads, theirs.gradients, NOISE) if gradients else {},
+    )
+
+
+def error(ours: Any, theirs: np.ndarray, scale: float | None = None) -> float:
+    """The largest difference, as a share of the reference's largest value. NaN counts as inf."""
+    gap = float(np.abs(np.asarray(ours) - theirs).max(initial=0))
+    share = gap / (scale or float(np.abs(theirs).max(initial=0)) or 1.0)
+    return math.inf if math.isnan(share) else share
+
+
+def logits_and_gradients(
+    model: Transformer, tokens: np.ndarray, labels: np.ndarray, routes: Any, gradients: bool = True
+) -> tuple[jax.Array, Any]:
+    """The logits, and the mean cross-entropy's gradient."""
+
+    def loss(model: Transformer, routes: Any) -> tuple[jax.Array, jax.Array]:
+        logits, _ = model(tokens, routes=routes)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), logits
+
+    run = nnx.grad(loss, has_aux=True) if gradients else loss
+    grads, logits = jax.block_until_ready(jax.jit(run)(model, routes))
+    return logits, grads
+
+
+def gradient_errors(
+    model: Transformer, grads: Any, theirs: dict[str, np.ndarray], noise: float = 0.0
+) -> dict[str, float]:
+    """The error of each of transformers' gradients; below `noise`, against the largest of all."""
+    assert model.source is not None
+    holder = nnx.clone(model)
+    flat = {path: np.asarray(v.get_value()) for path, v in nnx.to_flat_state(grads)}
+    assert flat.keys() == variables(model, nnx.Param).keys()
+    assign(holder, flat)  # type: ignore[arg-type]
+    sizes = {name: float(np.abs(grad).max(initial=0)) for name, grad in theirs.items()}
+    largest, errors = max(sizes.values()), dict.fromkeys(theirs, math.inf)
+    for name, grad in hf_tensors(holder, model.source.settings["model_type"], fused=True):
+        if name in theirs:
+            scale = largest if sizes[name] < noise * largest else sizes[name]
+            errors[name] = error(grad, theirs[name], scale)
+    return errors
+
+
+def _sample(source: Source, count: int, length: int) -> tuple[np.ndarray, str]:
+    vocab = source.config.vocab_size
+    if "tokenizer.json" in dict(source.side_files):
+        text = "".join(topics[name] for name in sorted(topics))[: 16 * count * length]
+        ids = np.array(source.tokenizer().encode(text).ids, np.int32)
+        if ids.size and ids.max() < vocab:
+            return np.resize(ids, (count, length)), "tokens of Python's documentation"
+    return np.random.default_rng(0).integers(vocab, size=(count, length)), "random tokens"
+
+
+def _compare_layers(
+    model: Transformer, tokens: np.ndarray, theirs: Trace
+) -> tuple[list[float], dict[int, Routes]]:
+    layout = jax.jit(lambda model: model.inputs(tokens)[1])(model)
+
+    @jax.jit
+    def run(stacked: Any, at: int, x: jax.Array, routed: Any) -> tuple[jax.Array, Any]:
+        layer = jax.tree.map(lambda weight: weight[at], stacked)
+        if routed is None:
+            return layer(x, layout)[0], None
+        return layer(x, layout, routed.experts)[0], _count_routes(layer.moe, *routed)
+
+    errors, routes = [], {}
+    for stack, plan in zip(model.stacks, runs(model.config), strict=True):
+        for offset in range(plan.depth * len(plan.kinds)):
+            (at, member), i = divmod(offset, len(plan.kinds)), plan.start + offset
+            y, counts = run(stack.block.layers[member], at, theirs.hidden[i], theirs.routed.get(i))
+            errors.append(error(y, theirs.hidden[i + 1]))
+            if counts is not None:
+                routes[i] = Routes(*map(int, counts))
+    return errors, routes
+
+
+def _count_routes(moe: Any, x: jax.Array, experts: jax.Array) -> tuple[jax.Array, ...]:
+    logits = x.reshape(-1, x.shape[-1]) @ moe.gate[...]
+    logits += 0 if moe.gate_bias is None else moe.gate_bias[...]
+    bias = None if moe.selection_bias is None else moe.selection_bias[...]
+    wanted = jnp.sort(experts.reshape(len(logits), -1))
+
+    def agrees(logits: jax.Array) -> jax.Array:
+        chosen = moe.router(logits, bias, context=Context(training=False)).experts
+        return (jnp.sort(chosen) == wanted).all(-1)
+
+    nudge = TIE * jnp.maximum(jnp.abs(logits).max(), 1)
+    same = agrees(logits)
+    near = ~same & agrees(logits + nudge * jax.nn.one_hot(wanted, logits.shape[1]).sum(1))
+    return same.sum(), near.sum(), (~same & ~near).sum()

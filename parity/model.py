@@ -1,0 +1,49 @@
+"""`python -m parity model`: a checkpoint in jaxmoe against the same one in transformers."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxmoe.errors import check_positive
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model: a folder or a hub name.")],
+    length: Annotated[int, typer.Option(min=1, help="Tokens in each sequence.")] = 64,
+    mesh: Annotated[str | None, typer.Option(help="As in data=2,expert=2.")] = None,
+    gradients: Annotated[bool, typer.Option(help="Compare gradients too.")] = True,
+    tolerance: Annotated[float, typer.Option(help="Of each tensor's largest value.")] = 1e-4,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Write every case.")] = None,
+) -> None:
+    """Compare a checkpoint's layers, routes, logits and gradients with transformers, in fp32."""
+    from jaxmoe.experiments.devices import choose_mesh, find_devices, request_devices
+    from parity.checkpoint import compare
+
+    check_positive("--tolerance", tolerance)
+    grid = None
+    if mesh:
+        request_devices(None, mesh)
+        grid = choose_mesh(mesh, find_devices(), ())
+    result = compare(model, length, grid, gradients=gradients)
+
+    print(f"{model}: {result.input}. Errors are shares of each tensor's largest value.\n")
+    print(f"{'layer':>5}  {'output':>8}  {'gradient':>8}  routes")
+    for i, error in enumerate(result.layers):
+        own = [e for name, e in result.gradients.items() if name.startswith(f"model.layers.{i}.")]
+        gradient = f"{max(own):8.1e}" if own else f"{'-':>8}"
+        print(f"{i:5}  {error:8.1e}  {gradient}  {result.routes.get(i, 'dense')}")
+    print(f"\nLogits: {result.logits:.1e}")
+    if gradients:
+        worst = max(result.gradients, key=result.gradients.__getitem__)
+        print(f"Gradients: {result.gradients[worst]:.1e} at worst, in {worst}")
+
+    cases = result.cases(tolerance)
+    if json_file:
+        json_file.parent.mkdir(parents=True, exist_ok=True)
+        json_file.write_text(json.dumps({"cases": cases}, indent=2) + "\n", encoding="utf-8")
+    if failed := [case["name"] for case in cases if not case["passed"]]:
+        print(f"FAILED: {len(failed)} of {len(cases)} checks at {tolerance:g}, first {failed[0]}.")
+        raise typer.Exit(1)
+    print(f"Passed all {len(cases)} checks at {tolerance:g}.")
