@@ -1,11 +1,14 @@
 """Named arrays to and from disk, through Orbax, whose slow import waits until it is needed."""
 
 import functools
+import glob
 import logging
 import math
 import sys
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +28,11 @@ def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
     checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
     # Orbax takes neither empty arrays, nor ones that each process has for itself.
     stored = {name: x if _is_global(x) else np.array(x) for name, x in arrays.items() if np.size(x)}
-    checkpointer.save(folder, args=ocp.args.PyTreeSave(stored))
-    return checkpointer.close
+    with ExitStack() as stack:
+        path = stack.enter_context(_without_wildcards(folder))
+        checkpointer.save(path, args=ocp.args.PyTreeSave(stored))
+        stack.callback(checkpointer.close)
+        return stack.pop_all().close
 
 
 def read(folder: Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
@@ -69,6 +75,18 @@ def _handler() -> Any:
         (np.ndarray, handlers.NumpyHandler()),
     )
     return ocp.PyTreeCheckpointHandler(use_ocdbt=True, type_handler_registry=registry)
+
+
+@contextmanager
+def _without_wildcards(folder: Path) -> Iterator[Path]:
+    """Orbax globs for what it has written, and so would lose the arrays of `run[1]/` in silence."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        link = Path(temporary, "checkpoint")
+        link.symlink_to(folder.parent)
+        yield link / folder.name
 
 
 def _is_global(x: Any) -> bool:
