@@ -1,0 +1,237 @@
+"""Checkpoints of plain arrays: what is kept, and what is refused."""
+
+import errno
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmoe import UsageError, make_mesh
+from jaxmoe.training.checkpoint import Checkpoints, manifest
+
+
+def tree(step, seed=0):
+    weight = np.random.default_rng([step, seed]).normal(size=(16, 64)).astype(np.float32)
+    spread = NamedSharding(make_mesh(2, 2), P("expert", "data"))
+    return {
+        "step": np.int32(step),
+        "params": {"moe/w": jax.device_put(weight, spread), "empty": np.zeros((0, 3), np.float32)},
+        "optimizer": {"0/mu/moe/w": weight.astype(jnp.bfloat16)},
+        "state": {"rngs/key": np.uint32([1, 2**32 - 1])},
+        "loss_scale": {},
+    }
+
+
+def shapes():
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree(0))
+
+
+def assert_identical(got, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, expected)
+
+
+def names(checkpoints):
+    return sorted(path.name for path in checkpoints.path.iterdir())
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    checkpoints = Checkpoints(tmp_path_factory.mktemp("original"))
+    for step in (9, 10):
+        checkpoints.save(tree(step), extra={"position": step, "name": "données"}, wait=True)
+    return checkpoints.path
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    """Steps 9 and 10, moved to a folder of this test's own."""
+    return Checkpoints(shutil.copytree(original, tmp_path / "my [run] é"))
+
+
+def test_restores_any_step_in_any_sharding(saved):
+    assert (saved.steps(), saved.newest()) == ([9, 10], 10)
+    assert [saved.extra(), saved.extra(9)] == [{"position": n, "name": "données"} for n in (10, 9)]
+    assert_identical(saved.restore(shapes(), step=9), tree(9))
+
+    wanted, sharding = shapes(), NamedSharding(make_mesh(1, 8), P(None, "expert"))
+    wanted["params"]["moe/w"] = jax.ShapeDtypeStruct((16, 64), np.float32, sharding=sharding)
+    restored = saved.restore(wanted)
+    assert_identical(restored, tree(10))
+    assert restored["params"]["moe/w"].sharding == sharding
+
+
+def test_reads_parts_with_no_model(saved):
+    assert_identical(saved.read(), {part: tree(10)[part] for part in ("params", "state")})
+    assert_identical(saved.read(9, ["step"]), {"step": np.int32(9)})
+
+
+def test_keeps_the_last_few_and_nothing_else_is_deleted(saved):
+    (saved.path / "step-notes.txt").write_text("mine")
+    saved.save(tree(11), keep=None)
+    assert saved.steps() == [9, 10, 11]
+    saved.save(tree(12), keep=2, wait=True)
+    assert names(saved) == ["step-00000011", "step-00000012", "step-notes.txt"]
+
+
+def test_a_step_can_be_saved_again_but_not_before_a_later_one(saved):
+    saved.save(tree(10, seed=1))
+    assert_identical(saved.restore(shapes()), tree(10, seed=1))
+    with pytest.raises(UsageError, match=r"Cannot save step 3 .* later step 9"):
+        saved.save(tree(3))
+    assert names(saved) == ["step-00000009", "step-00000010"]
+
+
+def test_a_save_runs_in_the_background_unseen_and_readers_wait_for_it(tmp_path, monkeypatch):
+    release, flush = threading.Event(), manifest.flush
+    monkeypatch.setattr(manifest, "flush", lambda path: (release.wait(60), flush(path)))
+    monkeypatch.chdir(tmp_path)
+    checkpoints, state = Checkpoints("relative/ckpt"), tree(1)
+    checkpoints.save(state)
+    assert names(checkpoints) == ["step-00000001.partial"]
+    jax.jit(lambda x: x * 0, donate_argnums=0)(state["params"]["moe/w"]).block_until_ready()
+    state["state"]["rngs/key"][:] = 0
+    monkeypatch.chdir("relative")
+    threading.Timer(0.1, release.set).start()
+    assert_identical(Checkpoints("ckpt").restore(shapes()), tree(1))
+
+
+def test_what_a_killed_save_leaves_is_ignored_and_swept(saved):
+    # The moment between the two renames that replace step 10.
+    (saved.path / "step-00000010").rename(saved.path / "step-00000010.old")
+    (saved.path / "step-00000010.partial").mkdir()
+    (saved.path / "step-00000011.partial" / "arrays").mkdir(parents=True)
+    assert_identical(saved.restore(shapes()), tree(10))
+    saved.save(tree(10, seed=1), wait=True)
+    assert names(saved) == ["step-00000009", "step-00000010"]
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage", [flip, Path.unlink, lambda path: os.truncate(path, path.stat().st_size - 2)]
+)
+def test_damage_to_any_file_is_found_and_named(saved, damage):
+    files = [path for path in (saved.path / "step-00000010").rglob("*") if path.is_file()]
+    assert len(files) > 4
+    for path in files:
+        whole = path.read_bytes()
+        damage(path)
+        with pytest.raises(UsageError, match=f"step-00000010 is damaged: .*{path.name}"):
+            saved.restore(shapes(), step=10)
+        path.write_bytes(whole)
+    assert saved.newest() == 10
+
+
+def test_passes_over_damage_aloud_and_can_save_past_it(saved):
+    flip(saved.path / "step-00000010" / "checkpoint.json")
+    with pytest.warns(UserWarning, match=r"step-00000010 is damaged.*Using step 9 instead"):
+        assert_identical(saved.restore(shapes()), tree(9))
+    saved.save(tree(9, seed=1), keep=1)
+    heard = []
+    assert saved.newest(heard.append) == 9 and len(heard) == 1
+
+    shutil.rmtree(saved.path / "step-00000009" / "arrays")
+    with pytest.raises(
+        UsageError, match=r"no whole checkpoint.*00010 is damaged.*00009 is damaged"
+    ):
+        saved.restore(shapes())
+
+
+def test_a_newer_format_is_refused_not_passed_over(saved):
+    path = saved.path / "step-00000010" / "checkpoint.json"
+    path.write_text(json.dumps({"format": 2}))
+    with pytest.raises(UsageError, match=r"format 2, newer than the format 1.*Upgrade"):
+        saved.restore(shapes())
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "array", "message"),
+    [
+        (
+            "params",
+            "moe/w",
+            ((8, 64), "float32"),
+            r"another model.*\[16, 64\] there.*\[8, 64\] here",
+        ),
+        ("params", "moe/w", ((16, 64), "bfloat16"), "another dtype.*float32.*bfloat16"),
+        ("params", "new", ((1,), "float32"), "another model: params/new is absent there"),
+        ("optimizer", "0/mu/moe/w", None, "another optimizer.*absent here"),
+        ("loss_scale", "scale", ((), "float32"), "another precision"),
+    ],
+)
+def test_refuses_what_does_not_fit(saved, part, name, array, message):
+    wanted = shapes()
+    wanted[part][name] = array and jax.ShapeDtypeStruct(*array)
+    with pytest.raises(UsageError, match=message):
+        saved.restore(wanted)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda saved: saved.restore(shapes(), step=4), "Use step 9 or 10"),
+        (lambda saved: Checkpoints(saved.path / "typo").newest(), "no checkpoint in .*typo"),
+        (lambda saved: Checkpoints(saved.path / "step-00000009"), "is one step"),
+        (lambda saved: Checkpoints(saved.path / "step-00000009/checkpoint.json"), "is a file"),
+        (lambda saved: Checkpoints("gs://bucket/run"), "local or mounted"),
+        (lambda saved: saved.save(tree(11), keep=0), "at least 1"),
+        (lambda saved: saved.save(tree(11), extra={"seen": {1}}), "JSON"),
+    ],
+)
+def test_refuses_a_mistaken_call(saved, call, message):
+    with pytest.raises(UsageError, match=message):
+        call(saved)
+    assert names(saved) == ["step-00000009", "step-00000010"]
+
+
+def test_a_failure_in_the_background_is_raised_by_the_next_save(saved, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(manifest, "flush", full)
+    saved.save(tree(11), keep=1)
+    with pytest.raises(UsageError, match=r"Could not save step 11 .* No space left"):
+        saved.save(tree(12), keep=1)
+    assert names(saved) == ["step-00000009", "step-00000010"]
+
+
+FULL_DISK_THEN_EXIT = """
+import resource, sys
+import numpy as np
+from jaxmoe import UsageError
+from jaxmoe.training.checkpoint import Checkpoints
+
+checkpoints, weight = Checkpoints(sys.argv[1]), np.random.default_rng(0).normal(size=10**5)
+limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+try:
+    checkpoints.save({"step": np.int32(11), "params": {"w": weight}}, keep=1, wait=True)
+except UsageError as error:
+    print(error, checkpoints.steps())
+resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+checkpoints.save({"step": np.int32(12), "params": {"w": weight}})
+"""
+
+
+def test_a_full_disk_harms_nothing_and_an_exit_waits_for_the_save(saved):
+    command = [sys.executable, "-c", FULL_DISK_THEN_EXIT, str(saved.path)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True)
+    assert "Could not save step 11" in done.stdout and "[9, 10]" in done.stdout
+    assert "Traceback" not in done.stderr
+    assert names(saved) == ["step-00000009", "step-00000010", "step-00000012"]
+    assert_identical(saved.restore(shapes(), step=10), tree(10))
+    assert_identical(saved.read()["params"], {"w": np.random.default_rng(0).normal(size=10**5)})
