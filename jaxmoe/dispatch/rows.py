@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.sorting import Moves
+from jaxmoe.kernels import Routes
 
 
 def _take(x: Array, index: Int[Array, "..."]) -> Array:
@@ -50,3 +51,9 @@ def _combine_backward(saved: tuple, d_y: Float[Array, "T D"]) -> tuple:
 
 
 combine.defvjp(lambda *args: (combine(*args), args), _combine_backward)
+
+
+def routes_of(weights: Float[Array, "T K"], moves: Moves) -> Routes:
+    """`moves` for a kernel that spreads and combines by itself."""
+    choice = moves.choice_of_row
+    return Routes(choice // weights.shape[1], _take(weights.ravel(), choice))

@@ -11,9 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.rounds import sum_rounds
-from jaxmoe.dispatch.rows import combine, spread
+from jaxmoe.dispatch.rows import combine, routes_of, spread
 from jaxmoe.dispatch.sorting import counts_in_round, enqueue
 from jaxmoe.errors import UsageError
+from jaxmoe.kernels import Routes
 from jaxmoe.mesh import Axes, batch_axes, group_size, rank, varying
 
 # Uniformly random routing overfills a slot this many deviations wide about once in 100,000.
@@ -29,6 +30,8 @@ class LocalExperts(NamedTuple):
     number: int
     axes: Axes  # the devices that hold the layer's other experts
     sliced: bool = False  # each device holds a slice of every expert, and outputs add up
+    # `mix(params, x, sizes, routes)` is spread, `apply` and combine in one, where a kernel has it.
+    mix: Callable[[Any, Array, Array, Routes], Array] | None = None
 
 
 class Tokens(NamedTuple):
@@ -148,12 +151,14 @@ def choose_transport(k: int, ep: int) -> Transport:
 
 def _serve(tokens: Tokens, local: LocalExperts, room: int) -> Result:
     """Run this device's experts on the choices that are theirs, `room` rows a round."""
-    queue, apply = enqueue(tokens.experts, 1, local.number), local.apply
+    queue, apply, mix = enqueue(tokens.experts, 1, local.number), local.apply, local.mix
 
     def one_round(index: Int[Array, ""], inputs: tuple, fixed: tuple) -> Array:
         (x, weights, params), (queue, state) = inputs, fixed
         moves = queue.window(index, room)
         sizes = counts_in_round(queue.counts, index, room)[0]
+        if mix is not None:
+            return mix(params, x, sizes, routes_of(weights, moves))
         return combine(apply(params, state, spread(x, moves), sizes, index), weights, moves)
 
     count = _agree(queue.rounds(room)) if room < tokens.experts.size else None

@@ -5,6 +5,7 @@ and carried by a primitive that hides it until lowering, where types no longer m
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,22 @@ from jax.interpreters import mlir
 
 from jaxmoe.kernels.common import vary, varying_axes
 
+
+@dataclass(frozen=True, eq=False)
+class _Kernel:
+    """A jaxpr in a box, where JAX's passes do not look for one."""
+
+    traced: Any
+
+
 _opaque = core.Primitive("unchecked")
 _opaque.multiple_results = True
-_opaque.def_abstract_eval(lambda *_, traced: traced.out_avals)
+_opaque.def_abstract_eval(lambda *_, kernel: kernel.traced.out_avals)
 
 
-def _lower(context: Any, *args: Any, traced: Any) -> Any:
-    plain = context.replace(avals_in=traced.in_avals)
-    return mlir.lower_fun(core.jaxpr_as_fun(traced))(plain, *args)
+def _lower(context: Any, *args: Any, kernel: _Kernel) -> Any:
+    plain = context.replace(avals_in=kernel.traced.in_avals)
+    return mlir.lower_fun(core.jaxpr_as_fun(kernel.traced))(plain, *args)
 
 
 mlir.register_lowering(_opaque, _lower)
@@ -34,5 +43,5 @@ def unchecked(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
     traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    leaves = jax.jit(partial(_opaque.bind, traced=traced))(*jax.tree.leaves(args))
+    leaves = jax.jit(partial(_opaque.bind, kernel=_Kernel(traced)))(*jax.tree.leaves(args))
     return vary(jax.tree.structure(results).unflatten(leaves), axes)

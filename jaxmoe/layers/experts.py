@@ -144,7 +144,10 @@ class MLP(_TwoLayers):
     def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
         def apply(affine: Affine, x: Array) -> Array:
             y = x @ affine.weight
-            return y if affine.bias is None else y + affine.bias
+            if affine.bias is None:
+                return y
+            # Widened, so that the bias's gradient is summed over the rows in float32.
+            return (y + affine.bias.astype(jnp.promote_types(y.dtype, jnp.float32))).astype(y.dtype)
 
         first, (down,) = self._layers()
         rows = x.reshape(-1, x.shape[-1])

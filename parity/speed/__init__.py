@@ -1,0 +1,46 @@
+"""`python -m parity speed`: jaxmoe beside its rivals, as ratios of speed."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxmoe.errors import UsageError, check_choice, check_count
+
+
+def command(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="wide, many, few, step, parallel or depth. Repeat it for several."),
+    ] = None,
+    repeats: Annotated[int, typer.Option(help="Timed turns for each contender.")] = 7,
+    precision: Annotated[str, typer.Option(help="fp32, or bf16 for the GPU kernels.")] = "fp32",
+    torch_compile: Annotated[
+        bool, typer.Option(help="Also race torch.compile, which takes minutes to start.")
+    ] = True,
+    tiny: Annotated[bool, typer.Option("--tiny", help="Toy sizes, to check the set-up.")] = False,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Run both sides on the CPU.")] = False,
+    report: Annotated[Path | None, typer.Option("--json", help="Write every time here.")] = None,
+) -> None:
+    """Time jaxmoe and its rivals in turn. Fails if results disagree, not if a target is missed."""
+    from parity.speed.races import RACES, Options, prepare
+    from parity.speed.table import show
+
+    check_count("--repeats", repeats)
+    check_choice("--precision", precision, ("fp32", "bf16"))
+    for name in only or ():
+        check_choice("--only", name, RACES)
+    if report and (report.is_dir() or not os.access(report.parent, os.W_OK)):
+        raise UsageError(f"--json needs a file in a folder that can be written, not {report}.")
+    options = Options(prepare(cpu), repeats, precision, torch_compile, tiny)
+    rows = []
+    for name in dict.fromkeys(only or RACES):
+        typer.echo(f"Timing {name}...", err=True)
+        rows += RACES[name](options)
+    show(rows, options)
+    if report:
+        report.write_text(json.dumps({"rows": [row.as_json() for row in rows]}, indent=1))
+    if not all(row.agrees for row in rows):
+        raise typer.Exit(1)

@@ -1,0 +1,84 @@
+"""Contenders take turns, so that a slow moment of the machine falls on all of them alike."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+Results = Mapping[str, np.ndarray]
+Turn = Callable[[], float]  # does the work once, and returns its seconds
+Times = dict[str, list[float]]
+
+# Of a tensor's largest value. In bf16 the two sides round at different places.
+TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}
+
+
+def timed(work: Callable[[], object]) -> Turn:
+    """`work` must not return before the device has finished."""
+
+    def turn() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return turn
+
+
+def take_turns(contenders: Mapping[str, Turn], repeats: int) -> Times:
+    """Each contender's seconds. The order reverses every round."""
+    times: Times = {name: [] for name in contenders}
+    order = list(contenders)
+    for _ in range(repeats):
+        for name in order:
+            times[name].append(contenders[name]())
+        order.reverse()
+    return times
+
+
+def shortlist(contenders: Mapping[str, Turn]) -> dict[str, Turn]:
+    """Leave out those that are too slow to be the fastest, by the better of two turns each."""
+    best = {name: min(seconds) for name, seconds in take_turns(contenders, 2).items()}
+    return {name: turn for name, turn in contenders.items() if best[name] < 2 * min(best.values())}
+
+
+def disagreement(ours: Results, theirs: Results) -> float:
+    """The largest error, as a share of its tensor's largest value; NaN if anything is NaN."""
+    errors = [np.abs(ours[name] - x).max() / np.abs(x).max() for name, x in theirs.items()]
+    return float(np.max(errors))
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One comparison. `error` is None where the two do not compute the same function."""
+
+    work: str
+    against: str
+    target: float
+    ours: list[float]
+    theirs: list[float]
+    error: float | None = None
+    tolerance: float = 0.0
+
+    @property
+    def ratios(self) -> list[float]:
+        """Our speed over theirs, round by round."""
+        return [theirs / ours for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def agrees(self) -> bool:
+        return self.error is None or self.error <= self.tolerance
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"ratio": self.ratio, "agrees": self.agrees}
+
+
+def fastest(times: Times, among: Mapping[str, Turn]) -> str:
+    """The contender with the lowest median."""
+    return min(among, key=lambda name: statistics.median(times[name]))
