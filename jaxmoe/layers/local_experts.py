@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch import LocalExperts
 from jaxmoe.errors import UsageError
+from jaxmoe.layers.experts import FeedForward
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.state import changes, path_name, snapshot, variables
 from jaxmoe.mesh import batch_axes, expert_axes, rank, varying
@@ -42,6 +43,16 @@ def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalEx
     axes = expert_axes(jax.sharding.get_abstract_mesh(), ways)
     graph, params, state = nnx.split(experts, nnx.Param, ...)
 
+    def build(params: nnx.State, state: nnx.State) -> Any:
+        module: Any = nnx.merge(graph, params, state, copy=True)
+        if hidden is not None and module.b_down is not None:
+            # The slices' outputs are summed, so only one of them adds the bias.
+            module.b_down.set_value(jnp.where(rank(axes) == 0, module.b_down[...], 0))
+        return module
+
+    def mix(params: nnx.State, *inputs: Any) -> Float[Array, "T D"]:
+        return build(params, state).mix(*inputs)
+
     def apply(
         params: nnx.State,
         state: nnx.State,
@@ -49,10 +60,7 @@ def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalEx
         sizes: Int[Array, " L"],
         index: Int[Array, ""],
     ) -> Float[Array, "N D"]:
-        module: Any = nnx.merge(graph, params, state, copy=True)
-        if hidden is not None and module.b_down is not None:
-            # The slices' outputs are summed, so only one of them adds the bias.
-            module.b_down.set_value(jnp.where(rank(axes) == 0, module.b_down[...], 0))
+        module = build(params, state)
         for _, stream in nnx.iter_graph(module):
             if isinstance(stream, nnx.RngStream):
                 key = stream.key[...]
@@ -64,7 +72,8 @@ def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalEx
         _check_call(module, changes(module, before), rows, out)
         return varying(out)
 
-    return LocalExperts(apply, varying(params), state, number, axes, hidden is not None)
+    fused = mix if isinstance(experts, FeedForward) and experts.mixes else None
+    return LocalExperts(apply, varying(params), state, number, axes, hidden is not None, fused)
 
 
 def _check_call(module: nnx.Module, changed: dict, rows: Array, out: Array) -> None:

@@ -1,11 +1,13 @@
 """The user's model without its arrays: their names, shapes and roles, and how to put them back."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.tree_util import DictKey, GetAttrKey
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param, Stack
@@ -101,17 +103,21 @@ class Blueprint:
 
 def flatten(state: nnx.State) -> Tensors:
     """The arrays of `state` by name, in the order of its pytree leaves."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
 
 
-def _name(path: tuple) -> str:
-    # A variable adds an attribute key of its own, which says nothing.
-    keys = [key for key in path if not isinstance(key, jax.tree_util.GetAttrKey)]
+def leaf_name(path: tuple) -> str:
+    """A pytree path as text, without the key that Flax adds for a variable's value."""
+    keys = [
+        key
+        for before, key in itertools.pairwise([None, *path])
+        if not (isinstance(before, DictKey) and key == GetAttrKey("value"))
+    ]
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
 def _fill(template: nnx.State, values: Tensors) -> nnx.State:
-    return jax.tree.map_with_path(lambda path, _: values[_name(path)], template)
+    return jax.tree.map_with_path(lambda path, _: values[leaf_name(path)], template)
 
 
 def _working_dtype(param: nnx.Variable, dtype: Any) -> Any:

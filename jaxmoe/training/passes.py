@@ -1,6 +1,7 @@
 """One device's forward and backward passes over its microbatches, inside `shard_map`."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -147,7 +148,7 @@ class Passes:
         try:
             result = self.loss_fn(model, cast_floats(batch, self.dtype))
         except TypeError as error:
-            if "varying manual axes" not in str(error).replace("\n", " "):
+            if not re.search(r"manual ax[ie]s", str(error)):
                 raise
             raise UsageError(
                 "A scan, loop or RNN starts from a carry that is the same on all devices, and "

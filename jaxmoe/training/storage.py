@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from jaxmoe.layers.params import Split
-from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.blueprint import Blueprint, leaf_name
 from jaxmoe.training.layout import Layout, lay_out
 from jaxmoe.training.precision import cast_floats, is_float, join_bits, split_bits
 from jaxmoe.training.reduction import Reducer, Tensors
@@ -65,7 +65,7 @@ class Storage:
             jax.eval_shape(optimizer.init, trainable)
         )
         self.slots = {
-            jax.tree_util.keystr(path, simple=True, separator="/"): self._slot(path, leaf, mirrored)
+            leaf_name(path): self._slot(path, leaf, mirrored)
             for path, leaf in leaves
         }
 
