@@ -100,11 +100,13 @@ def load_config(
         raise UsageError(f"{file} is too large for a config. If it is data, pass it with --data.")
     if not file.is_file():
         raise UsageError(f"{file} is a pipe or a device. Save the config to a file.")
-    text = "".join(read_chunks(file))
+    text = "".join(read_chunks(file)) + "\n"
     try:
         values = dict(_flatten(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is not valid TOML: {error}.") from None
+        at, lines = re.search(r"at line (\d+)", str(error)), text.split("\n")
+        line = f": {lines[int(at[1]) - 1]!r:.80}" if at else "."
+        raise UsageError(f"{file} is not valid TOML: {error}{line}") from None
     return _validate(values, overrides or {}, file, text)
 
 

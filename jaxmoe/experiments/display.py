@@ -45,7 +45,8 @@ class Display:
             key = layer["experts"], layer["ep_size"], layer["dp_size"], layer["local_experts"]
             alike.setdefault(key, []).append(layer["layer"])
         for (experts, *sizes), layers in alike.items():
-            self.say(f"Layer{'s' * (len(layers) > 1)} {_numbers(layers)}: {experts} experts")
+            names = f"Layer{'s' * (len(layers) > 1)} {_numbers(layers)}"
+            self.say(f"{names}: {experts} experts, run by the {info['kernel']} kernel")
             if info["split"] == "hidden":
                 self.say(f"  each expert's hidden width is split {mesh['expert']} ways")
                 continue

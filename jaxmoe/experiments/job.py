@@ -23,9 +23,11 @@ from jaxmoe.experiments.devices import choose_mesh, device_memory, find_devices,
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.rough import least_bytes
 from jaxmoe.experiments.units import format_bytes, format_mesh
+from jaxmoe.kernels import choose_grouped
 from jaxmoe.mesh import Placement, mesh_sizes, placement
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
 from jaxmoe.training import Trainer
+from jaxmoe.training.precision import DTYPES
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ def prepare(
         "processes": jax.process_count(),
         "devices": [{"id": d.id, "process": d.process_index} for d in mesh.devices.flat],
         "devices_found": len(devices),
+        "kernel": _kernel(config, mesh),
         "split": config.split,
         "layers": layers,
         "parameters": parameters,
@@ -123,6 +126,11 @@ def _layer(index: int, experts: int, config: Config, mesh: Mesh) -> dict[str, in
     hidden = config.split == "hidden"
     place = Placement(expert, data, experts) if hidden else placement(experts, mesh)
     return {"layer": index, "experts": experts, **dataclasses.asdict(place)}
+
+
+def _kernel(config: Config, mesh: Mesh) -> str:
+    with jax.set_mesh(mesh):
+        return choose_grouped(config.kernel, DTYPES[config.precision])
 
 
 def _check_batch(config: Config, mesh: Mesh) -> None:

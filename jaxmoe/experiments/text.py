@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
         name = json.detect_encoding(raw)
         if encoding and name not in ("utf-8-sig", "utf-16", "utf-32"):
             name = encoding
+        # Without a mark, zero bytes are the only sign of UTF-16, and binary files have those too.
+        binary = "[\0-\x08\x0e-\x1a]" if name.endswith(("-le", "-be")) and not encoding else "\0"
         decoder = codecs.getincrementaldecoder(name)()
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         line = 1
@@ -55,8 +58,8 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
                     f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not "
                     f"{name.upper().removesuffix('-SIG')} text. Save the file as UTF-8."
                 ) from None
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
+            if found := re.search(binary, text):
+                line += text.count("\n", 0, found.start())
                 raise UsageError(f"{path}, line {line}: a NUL byte, so this is not a text file.")
             line += text.count("\n")
             yield text

@@ -115,6 +115,8 @@ BROKEN = {
     "d.txt": (b"plain text\n\x00", "line 2: a NUL byte"),
     "e.txt": (LINES, "looks like JSON Lines"),
     "f.txt.gz": (gzip.compress(PROSE.encode())[:-9], "damaged gzip"),
+    "g.bin": (PROSE, "not text, JSON Lines or .npy"),
+    "tokens": (np.arange(1, 99, dtype="<u2").tobytes(), "not a text file"),
     "a.jsonl": (LINES + '\n{"text": "cut', "a.jsonl, line 6: not JSON"),
     "b.jsonl": (LINES + '{"Text": "a"}', "line 5: no key 'text' among ['Text']"),
     "c.jsonl": ('{"text": null}', "line 1: 'text' is null, not a string"),

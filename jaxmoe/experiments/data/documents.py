@@ -17,6 +17,10 @@ from jaxmoe.experiments.text import MAX_LINE, open_bytes, read_chunks, read_line
 
 PIECE = 1 << 16  # characters handed to the tokenizer at once
 
+_NOT_TEXT = re.compile(
+    r"\.(arrow|bin|bz2|docx|jpe?g|npz|parquet|pdf|pkl|png|pt|pyc|safetensors|tar|xz|zip|zst)"
+)
+
 Document = Iterable[str]
 
 
@@ -65,6 +69,11 @@ def read_documents(path: Path, config: DataConfig) -> Iterator[Document]:
     """A text file is one document, and JSON Lines has one on each line."""
     known = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".py": "text"}
     format = known.get(_suffix(path)) if config.format == "auto" else config.format
+    if not format and _NOT_TEXT.fullmatch(_suffix(path)):
+        raise UsageError(
+            f"{path} is not text, JSON Lines or .npy, plain or gzipped. Convert it to one of "
+            f'those, or leave it out of a folder with data.exclude = "*{path.suffix}".'
+        )
     if format == "jsonl":
         for number, line in read_lines(path, config.encoding):
             # Files joined by `cat` keep each one's byte-order mark.
@@ -130,7 +139,8 @@ def _record_text(line: str, key: str, where: str) -> str:
         record = json.loads(line, object_pairs_hook=unique, parse_int=float, strict=False)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
-        raise UsageError(f"{where}: not JSON ({cause} at column {error.colno}). {shape}") from None
+        near = line[max(error.pos - 20, 0) : error.pos + 20]
+        raise UsageError(f"{where}: not JSON ({cause}, in {near!r}). {shape}") from None
     except RecursionError:
         raise UsageError(f"{where}: nested too deeply. {shape}") from None
     if not isinstance(record, dict):
