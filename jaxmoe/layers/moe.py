@@ -195,9 +195,13 @@ class MoE(nnx.Module):
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
         default = choose_transport(kept.shape[1], 1 if local.sliced else group_size(local.axes))
+        experts = routing.experts
+        if (copies := group_size(local.axes) * local.number // self.num_experts) > 1 and not hidden:
+            # Each expert stands on several peers, which share its tokens.
+            experts += self.num_experts * (jnp.arange(len(tokens)) % copies)[:, None]
         routed = Tokens(
             tokens.astype(first_weight(self.experts).dtype),
-            jnp.where(kept, routing.experts, -1).astype(jnp.int32),
+            jnp.where(kept, experts, -1).astype(jnp.int32),
             jnp.where(kept, routing.weights, 0).astype(
                 jnp.promote_types(tokens.dtype, jnp.float32)
             ),

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.layers.params import expert_split
 from jaxmoe.layers.state import assign, changes, entries, snapshot
-from jaxmoe.mesh import expert_axes, refine, split_axes
+from jaxmoe.mesh import expert_axes, mesh_sizes, split_axes
 from jaxmoe.routing import Stats
 
 
@@ -26,9 +26,9 @@ def call_on_mesh(
     graph, state = nnx.split(layer)
     values, structure = jax.tree.flatten(state)
     splits = [expert_split(entry, mesh, 0) for entry in entries(state)]
-    fine = refine(mesh, [split.ways for split in splits])
-    specs = [P(*[None] * dim, expert_axes(fine, ways)) if ways > 1 else P() for dim, ways in splits]
-    rows = P(split_axes(fine))
+    _, width = mesh_sizes(mesh)
+    owners, rows = expert_axes(mesh, width), P(split_axes(mesh))
+    specs = [P(*[None] * dim, owners) if ways > 1 else P() for dim, ways in splits]
 
     def on_device(values: list, batch: tuple) -> tuple:
         local: Any = nnx.merge(graph, structure.unflatten(values), copy=True)
@@ -37,14 +37,17 @@ def call_on_mesh(
         return y, stats.routes[0], stats.with_routes(lambda _: None), changes(local, before)
 
     def run(values: list, batch: tuple) -> tuple:
+        # The user's mesh cannot be refined from inside their `jit`, so too few experts are
+        # repeated to fill its axis. Autodiff sums the copies' gradients.
+        values = [
+            jnp.concatenate([value] * (width // ways), dim) if 1 < ways < width else value
+            for value, (dim, ways) in zip(values, splits, strict=True)
+        ]
         # Masked rows fill the batch up to a multiple of the devices.
         spare = -len(x) % mesh.size
         batch = jax.tree.map(lambda v: jnp.pad(v, [(0, spare)] + [(0, 0)] * (v.ndim - 1)), batch)
-        with jax.sharding.use_abstract_mesh(fine):
-            sharded = jax.shard_map(
-                on_device, in_specs=(specs, rows), out_specs=(rows, rows, P(), P())
-            )
-            y, chosen, stats, changed = sharded(values, batch)
+        sharded = jax.shard_map(on_device, in_specs=(specs, rows), out_specs=(rows, rows, P(), P()))
+        y, chosen, stats, changed = sharded(values, batch)
         return y[: len(x)], chosen[: len(x)], stats, changed
 
     if mesh.explicit_axes:

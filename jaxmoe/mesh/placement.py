@@ -86,13 +86,13 @@ def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
 
 
 def expert_axes(mesh: AnyMesh, ep_size: int) -> Axes:
-    """The innermost axes of a refined mesh that together span `ep_size` devices."""
+    """The fewest innermost axes that span `ep_size` devices: exactly so, on a refined mesh."""
     axes: Axes = ()
     span = 1
     for name in reversed(split_axes(mesh)):
         if span < ep_size and is_expert_axis(name):
             axes, span = (name, *axes), span * mesh.shape[name]
-    if span != ep_size:
+    if span % ep_size:
         raise UsageError(
             f"No axes of the mesh {dict(mesh.shape)} span {ep_size} devices. Call the layer "
             "under jax.set_mesh or in a Trainer rather than in your own shard_map."

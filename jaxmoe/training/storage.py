@@ -64,10 +64,7 @@ class Storage:
         leaves, self._structure = jax.tree.flatten_with_path(
             jax.eval_shape(optimizer.init, trainable)
         )
-        self.slots = {
-            leaf_name(path): self._slot(path, leaf, mirrored)
-            for path, leaf in leaves
-        }
+        self.slots = {leaf_name(path): self._slot(path, leaf, mirrored) for path, leaf in leaves}
 
     def _slot(self, path: tuple, leaf: Any, mirrored: dict[tuple, str]) -> Slot:
         """A moment lies as its parameter does. Anything else lies as a dense tensor."""
@@ -123,7 +120,10 @@ class Storage:
             shard, dtype = self._shard(param, self.layouts[name]), self.blueprint.dtypes[name]
             if dtype == shard.dtype:
                 working[name] = shard
-            elif self.zero.reuse_fp32_param:
+                continue
+            # XLA would compute the master once for each output, and might round them apart.
+            shard = lax.optimization_barrier(shard)
+            if self.zero.reuse_fp32_param:
                 working[name], masters[name] = split_bits(shard)
             else:
                 working[name], masters[name] = shard.astype(dtype), shard

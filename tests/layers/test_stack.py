@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxmoe import MoE, PerBlock, Stack, Stats, TopK, UsageError
+from tests.reference import assert_close, pure
+
+X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
+
+
+class Dense(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.Linear(4, 4, rngs=rngs)
+        self.calls = nnx.Variable(jnp.int32(0))
+
+    def __call__(self, x, shift=0.0, *, gain=1.0):
+        self.calls[...] += 1
+        return jnp.tanh(self.linear(x) + shift) * gain, None
+
+
+class Pair(nnx.Module):
+    """Two layers that send every token to expert 0, of 2 and of 4."""
+
+    def __init__(self, rngs):
+        self.layers = nnx.List(MoE(4, 3, n, router=TopK(1), rngs=rngs) for n in (2, 4))
+        for moe in self.layers:
+            moe.gate[...] *= 0
+
+    def __call__(self, x):
+        return x, [moe(x)[1] for moe in self.layers]
+
+
+@pytest.mark.parametrize("remat", ["full", "matmuls", "none"])
+def test_a_stack_is_a_loop_over_distinct_blocks(remat):
+    stack, shifts = Stack(Dense, 3, remat=remat, rngs=nnx.Rngs(0)), np.arange(3.0) / 3
+
+    def loop(p, x=X):
+        for kernel, bias, shift in zip(p["kernel"], p["bias"], shifts, strict=True):
+            x = jnp.tanh(x @ kernel + bias + shift) * 2
+        return x.sum()
+
+    grads = nnx.jit(nnx.grad(lambda s: s(X, PerBlock(shifts), gain=2)[0].sum()))(stack)
+    weights = pure(stack)["block"]["linear"]
+    assert_close(nnx.to_pure_dict(grads), jax.jit(jax.grad(loop))(weights))
+    assert not np.allclose(weights["kernel"][0], weights["kernel"][1])
+    assert stack.block.calls[...].tolist() == [1, 1, 1]  # recomputing does not count
+
+
+def test_each_policy_keeps_more_than_the_last():
+    def kept(remat):
+        graph, params, rest = nnx.split(
+            Stack(Dense, 3, remat=remat, rngs=nnx.Rngs(0)), nnx.Param, ...
+        )
+        pull = jax.eval_shape(
+            lambda p: jax.vjp(lambda p: nnx.merge(graph, p, rest, copy=True)(X)[0], p)[1], params
+        )
+        return sum(leaf.size for leaf in jax.tree.leaves(pull))
+
+    assert kept("full") < kept("matmuls") < kept("none")
+
+
+def test_stats_stay_in_call_order_with_different_expert_counts():
+    _, stats = nnx.jit(lambda s: s(X))(Stack(Pair, 2, rngs=nnx.Rngs(0)))
+    assert [layer.load.tolist() for layer in stats.layers] == [[5, 0], [5, 0, 0, 0]] * 2
+    assert [routes.shape for routes in stats.routes] == [(5, 1)] * 4
+    assert len(sum([stats, stats]).layers) == 8
+    with pytest.raises(UsageError, match=r"\[2, 4\] experts"):
+        _ = stats.load
+
+
+def test_no_moe_layers_means_no_loss():
+    assert Stack(Dense, 2, rngs=nnx.Rngs(0))(X)[1].balance_loss == Stats().z_loss == 0
+
+
+def test_a_block_must_return_a_pair():
+    with pytest.raises(UsageError, match=r"must return \(x, stats\)"):
+        Stack(lambda rngs: nnx.Linear(4, 4, rngs=rngs), 2, rngs=nnx.Rngs(0))(X)
