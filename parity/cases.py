@@ -83,7 +83,9 @@ def _layers() -> Iterator[Case]:
         check = partial(check_transformers, family=family, spec=spec)
         yield Case(f"{family}-block", "2x2", check, default=family != "gpt-oss")
     yield Case("layer", "2x2", partial(check_layer, spec=LayerSpec()), "bf16")
-    yield Case("layer", "2x2", partial(check_layer, spec=LayerSpec()), "fp16", default=False)
+    residual = partial(check_layer, spec=replace(_GELU, residual=True))
+    yield Case("layer-residual", "2x2", residual)
+    yield Case("layer-residual", "2x2", residual, "fp16", default=False)
     yield Case(
         "layer-masked", "2x3", partial(check_layer, spec=replace(_GELU, experts=6), masked=True)
     )
@@ -223,7 +225,7 @@ def _chunks() -> Iterator[Case]:
 
 def _curve() -> Iterator[Case]:
     model = LanguageSpec(vocab=256, length=32, width=32, heads=4, experts=4)
-    recipe = Recipe(model, "ddp", steps=200, rows=4, clip=1.0, learning_rate=3e-3)
+    recipe = Recipe(model, "ddp", steps=200, rows=4, clip=1.0, learning_rate=3e-3, eps=1e-3)
     yield Case("curve", "2x2", partial(check_training, recipe=recipe, variants={"": {"zero": 1}}))
 
 

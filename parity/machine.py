@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 import jax
@@ -33,6 +35,12 @@ def configure(cpu: bool) -> None:
     jax.config.update("jax_num_cpu_devices", CPU_DEVICES)
     if cpu:
         jax.config.update("jax_platforms", "cpu")
+    if cpu or not find_spec("jax_plugins"):
+        # The programs are tiny, so compiling them is most of the cost.
+        flags = "--xla_backend_optimization_level=0"
+        if version("jaxlib").startswith("0.10."):
+            flags += " --xla_cpu_use_fusion_emitters=false"
+        os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def detect(cpu: bool = False, timeout: float = TIMEOUT) -> Machine:

@@ -74,6 +74,20 @@ def loss_fn(model: Any, batch: dict[str, Any]) -> Loss:
     return Loss(value, stats=stats)
 
 
+def _add(x: Array, bias: Array) -> Array:
+    # torch sums a broadcast's gradient in fp32. A plain `+`, as in nnx.Linear, would sum in half.
+    return (x.astype(jnp.float32) + bias.astype(jnp.float32)).astype(x.dtype)
+
+
+class Linear(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(rngs.params.normal((inputs, outputs)) / inputs**0.5)
+        self.bias = nnx.Param(jnp.zeros(outputs))
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        return _add(x @ self.kernel[...], self.bias[...])
+
+
 class Block(nnx.Module):
     def __init__(self, spec: LayerSpec, rngs: nnx.Rngs) -> None:
         self.moe = make_layer(spec, rngs)
@@ -87,12 +101,12 @@ class Block(nnx.Module):
 
 class Classifier(nnx.Module):
     def __init__(self, spec: ClassifierSpec, rngs: nnx.Rngs) -> None:
-        self.embed = nnx.Linear(spec.features, spec.width, rngs=rngs)
+        self.embed = Linear(spec.features, spec.width, rngs=rngs)
         self.offset = nnx.Param(jnp.zeros(spec.width))
         self.stacks = nnx.List(
             Stack(partial(Block, layer), spec.depth, rngs=rngs) for layer in spec.layers
         )
-        self.head = nnx.Linear(spec.width, spec.classes, rngs=rngs)
+        self.head = Linear(spec.width, spec.classes, rngs=rngs)
         if spec.idle:
             self.unused = nnx.Param(jnp.zeros((3, 5)))
             self.frozen = nnx.Param(jnp.zeros(5))
@@ -100,7 +114,7 @@ class Classifier(nnx.Module):
     def __call__(
         self, x: Float[Array, "rows features"], routes: Routes | None = None
     ) -> tuple[Float[Array, "rows classes"], Stats]:
-        x, stats = jnp.tanh(self.embed(x) + self.offset[...]), Stats()
+        x, stats = jnp.tanh(_add(self.embed(x), self.offset[...])), Stats()
         for index, stack in enumerate(self.stacks):
             own = (routes or [])[index * stack.depth : (index + 1) * stack.depth]
             x, more = stack(x, PerBlock(jnp.stack(own))) if own else stack(x)
@@ -117,11 +131,11 @@ class GPT2Block(nnx.Module):
         width = spec.width
         self.heads = spec.heads
         self.ln_1 = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
-        self.qkv = nnx.Linear(width, 3 * width, rngs=rngs)
-        self.out = nnx.Linear(width, width, rngs=rngs)
+        self.qkv = Linear(width, 3 * width, rngs=rngs)
+        self.out = Linear(width, width, rngs=rngs)
         self.ln_2 = nnx.LayerNorm(width, epsilon=1e-5, rngs=rngs)
-        self.up = nnx.Linear(width, 4 * width, rngs=rngs)
-        self.down = nnx.Linear(4 * width, width, rngs=rngs)
+        self.up = Linear(width, 4 * width, rngs=rngs)
+        self.down = Linear(4 * width, width, rngs=rngs)
 
     def __call__(self, x: Float[Array, "batch seq d"]) -> tuple[Float[Array, "batch seq d"], None]:
         heads = self.qkv(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
@@ -140,7 +154,7 @@ class GPT2(nnx.Module):
     def __call__(
         self, tokens: Int[Array, "batch seq"], routes: Routes | None = None
     ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
-        x, stats = self.h(self.wte(tokens) + self.wpe.embedding[...])
+        x, stats = self.h(_add(self.wte(tokens), self.wpe.embedding[...]))
         return self.wte.attend(self.ln_f(x)), stats
 
     @property

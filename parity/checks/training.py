@@ -30,6 +30,9 @@ def check_training(
     for t in recipe.checked:
         for layer, margins in enumerate(theirs.margins[t]):
             result.note_near_ties(f"step {t + 1}, layer {layer}", margins)
+    if recipe.clip:
+        acted = any(recipe.clip < step.norm < np.inf for step in theirs.outcomes.values())
+        result.add("clipping, which must act in some step", "exact", not acted)
     # A short fp32 run without near-ties can also show that we choose the same routes.
     replay = setting.dtype != "fp32" or len(recipe.checked) < recipe.steps or bool(result.near_ties)
     ends = {}

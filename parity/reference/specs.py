@@ -88,15 +88,19 @@ class Recipe:
     clip: float | None = None
     learning_rate: float = 1e-2
     decay: float = 0.1
-    # At the usual 1e-8, Adam cancels any constant factor in a gradient and turns the rounding
-    # noise of a zero one into a full step.
-    eps: float = 1e-3
+    # About the size of the gradients. Far below that, Adam cancels any constant factor in them,
+    # and a tensor's error is that of the one or two elements whose gradient is nearly zero.
+    eps: float = 3e-2
     initial_scale: float = 256.0
     growth_interval: int = 2
     overflow_step: int | None = None
 
     @property
     def checked(self) -> list[int]:
-        """The steps that are compared tightly: all of a short run, eight or so of a long one."""
-        steps = {*range(0, self.steps, max(self.steps // 6, 1)), self.steps - 1, self.overflow_step}
+        """The steps that are compared tightly: all of a short run, about 25 of a long one."""
+        steps = {
+            *range(0, self.steps, max(self.steps // 25, 1)),
+            self.steps - 1,
+            self.overflow_step,
+        }
         return sorted(step for step in steps if step is not None)

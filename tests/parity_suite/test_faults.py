@@ -1,0 +1,115 @@
+"""Plant real faults in jaxmoe. The suite must catch each, and point at the right tensor."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jaxmoe.layers import moe
+from jaxmoe.mesh import Placement, batch_axes, rank
+from jaxmoe.routing import Capacity, Gaussian, topk
+from jaxmoe.training import reduction
+from parity.cases import select
+
+TRAINING = "router-bias-update-2x2-fp32"
+
+
+def wrap(monkeypatch, owner, name, faulty):
+    """Replace a function by `faulty(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: faulty(original, *args, **kwargs))
+
+
+def expert_gradients_times_ep(reduce, self, grads):
+    return {
+        name: grad * lax.axis_size(self.layouts[name].owners)
+        for name, grad in reduce(self, grads).items()
+    }
+
+
+def missing_psum(all_reduce, grads, layouts):
+    # Only the first replica's own gradient survives; `check_vma` forbids simply leaving it out.
+    first = rank(layouts[0].replicas) == 0
+    return all_reduce([jnp.where(first, grad, 0) for grad in grads], layouts)
+
+
+def doubled_psum(all_reduce, grads, layouts):
+    return [lax.psum(grad, layouts[0].replicas) for grad in all_reduce(grads, layouts)]
+
+
+def local_clipping_norm(norm, self, grads):
+    return norm(self, {n: jnp.where(rank(batch_axes()) == 0, g, 0) for n, g in grads.items()})
+
+
+def local_overflow_decision(norm, self, grads):
+    last = rank(batch_axes()) == lax.axis_size(batch_axes()) - 1
+    return norm(self, {n: jnp.where(last | jnp.isfinite(g), g, 0) for n, g in grads.items()})
+
+
+def bf16_router(project, x, weight, bias=None):
+    return lax.reduce_precision(project(x, weight, bias), exponent_bits=8, mantissa_bits=7)
+
+
+def local_balance_loss(balance_loss, probs, experts, context, scope):
+    return balance_loss(probs, experts, context, scope="device")
+
+
+def balance_loss_trains_nothing(balance_loss, *args, **kwargs):
+    return lax.stop_gradient(balance_loss(*args, **kwargs))
+
+
+def capacity_off_by_one(size, *args, **kwargs):
+    return size(*args, **kwargs) + 1
+
+
+def bias_moves_the_wrong_way(update_bias, bias, load, rate):
+    return update_bias(bias, load, -rate)
+
+
+def variance_taken_for_deviation(add_noise, self, x, context):
+    return add_noise(replace(self, std=1 / x.shape[1]), x, context)
+
+
+def contiguous_replica_groups(replica_group, self, rank):
+    return range(rank - rank % self.dp_size, rank - rank % self.dp_size + self.dp_size)
+
+
+FAULTS = [
+    (expert_gradients_times_ep, reduction.Reducer, "reduce", TRAINING, "gradient norm"),
+    (missing_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
+    (doubled_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
+    (local_clipping_norm, reduction.Reducer, "norm", TRAINING, "gradient norm"),
+    (local_overflow_decision, reduction.Reducer, "norm", "reduce-fp16-4x1", "skipping of step 4"),
+    (bf16_router, moe, "_project", "layer-2x2-bf16", ("routes", "balance loss")),
+    (local_balance_loss, topk, "balance_loss", "layer-2x2-fp32", "balance loss"),
+    (balance_loss_trains_nothing, topk, "balance_loss", "layer-1x1", "input gradient"),
+    (capacity_off_by_one, Capacity, "size", "colossalai-top2", "output"),
+    (bias_moves_the_wrong_way, moe, "update_bias", TRAINING, "weight stacks/0/block/moe/selection"),
+    (variance_taken_for_deviation, Gaussian, "__call__", "router-gaussian", "tokens served"),
+    (contiguous_replica_groups, Placement, "replica_group", "groups-1x4", "groups of 2 experts"),
+]
+FAST = (expert_gradients_times_ep, contiguous_replica_groups)
+
+
+@pytest.fixture(autouse=True)
+def fresh_traces():
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("fault", "owner", "name", "case", "first"),
+    [
+        pytest.param(*row, id=row[0].__name__, marks=() if row[0] in FAST else pytest.mark.slow)
+        for row in FAULTS
+    ],
+)
+def test_the_default_set_catches(fault, owner, name, case, first, machine, monkeypatch):
+    (case,) = select([case])
+    wrap(monkeypatch, owner, name, fault)
+    result = case.run(machine)
+    assert case.default and not result.passed
+    assert result.failures[0].tensor.startswith(first), str(result)

@@ -1,0 +1,81 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxmoe
+from parity import compare_modules
+
+torch = pytest.importorskip("torch")
+X = np.random.default_rng(0).normal(size=(4, 6))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def pair(activation=nnx.relu):
+    rngs, nn = nnx.Rngs(0), torch.nn
+    ours = nnx.Sequential(
+        nnx.Linear(6, 6, rngs=rngs), activation, nnx.LayerNorm(6, epsilon=1e-5, rngs=rngs)
+    )
+    return ours, nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.LayerNorm(6))
+
+
+def test_standard_layers_need_no_mapping_and_neither_module_changes():
+    ours, theirs = pair()
+    before = np.array(ours.layers[0].kernel[...])
+    result = compare_modules(ours, theirs, X)
+    assert result.passed, str(result)
+    assert len(result.checks) == 6  # the output, the input and four weights
+    assert np.array_equal(ours.layers[0].kernel[...], before)
+    assert theirs.training and theirs[0].weight.grad is None
+
+
+def test_a_wrong_backward_pass_fails_although_the_output_agrees():
+    def straight_through(x):
+        return x + jax.lax.stop_gradient(nnx.relu(x) - x)
+
+    result = compare_modules(*pair(straight_through), X)
+    assert result.checks[0].passed and result.failures[0].tensor == "gradient of input 0"
+    assert "layers/0/kernel" in str(result)
+
+
+def test_integer_inputs():
+    ours, theirs = nnx.Embed(5, 3, rngs=nnx.Rngs(0)), torch.nn.Embedding(5, 3)
+    assert compare_modules(ours, theirs, [[1, 1, 4]]).passed
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ({"layer/0/bias": "0.bias"}, "the NNX module has"),
+        ({"layers/0/bias": "zero.bias"}, "no torch tensor for layers/0/bias"),
+        ({"layers/0/bias": "0.weight"}, r"shape \(6,\)"),
+    ],
+)
+def test_a_wrong_mapping_is_explained(weights, message):
+    with pytest.raises(jaxmoe.UsageError, match=message):
+        compare_modules(*pair(), X, weights=weights)
+
+
+@pytest.mark.slow
+def test_an_moe_on_a_mesh_against_transformers():
+    mixtral = pytest.importorskip("transformers.models.mixtral.modeling_mixtral")
+    theirs = mixtral.MixtralSparseMoeBlock(
+        mixtral.MixtralConfig(hidden_size=16, intermediate_size=32, num_local_experts=4)
+    )
+    for weight in theirs.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    weights = {
+        "gate": lambda t: t["gate.weight"].T,
+        "experts/w_gate": lambda t: t["experts.gate_up_proj"][:, :32].mT,
+        "experts/w_up": lambda t: t["experts.gate_up_proj"][:, 32:].mT,
+        "experts/w_down": lambda t: t["experts.down_proj"].mT,
+    }
+    x = np.random.default_rng(0).normal(size=(4, 5, 16))
+    ours = jaxmoe.MoE(16, 32, 4, rngs=nnx.Rngs(0))
+    with jax.set_mesh(jaxmoe.make_mesh(2, 2)):
+        result = compare_modules(ours, theirs, x, weights=weights)
+    assert result.passed, str(result)
