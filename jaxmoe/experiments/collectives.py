@@ -10,6 +10,8 @@ import numpy as np
 
 Groups = tuple[tuple[int, ...], ...]
 
+AXES = ("data", "expert", "both")
+
 _KIND = re.compile(
     r"(all-reduce|all-gather|reduce-scatter|all-to-all|ragged-all-to-all"
     r"|collective-permute|collective-broadcast)(?:-start)?"

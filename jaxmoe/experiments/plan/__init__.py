@@ -1,4 +1,4 @@
-"""Which layouts fit, what they send, and how fast they may be, with no accelerator and no weights."""
+"""Which layouts fit, what they send and how fast they may be, found without running them."""
 
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.hardware import PROFILES, Hardware

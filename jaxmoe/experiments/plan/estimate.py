@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from jaxmoe.experiments.collectives import AXES
 from jaxmoe.experiments.plan.hardware import Hardware
 from jaxmoe.experiments.plan.memory import passing
 from jaxmoe.experiments.plan.tensors import Holdings
 from jaxmoe.experiments.plan.trace import Trace
 from jaxmoe.experiments.plan.traffic import exchange, token_transfers, weight_transfers
-from jaxmoe.experiments.sweep.results import AXES
 from jaxmoe.experiments.workload import Workload
 
 
@@ -60,12 +60,11 @@ def estimate(
     (data, expert), devices = mesh, math.prod(mesh)
     half_wire = workload.options["reduce_dtype"] == "half"
     exchanges = [exchange(call, rows, expert) for call in traced.calls]
-    activations = traced.activation_bytes * rows
-    extra = passing(held, exchanges, activations, microbatches, half_wire)
+    extra = passing(held, traced, exchanges, rows, microbatches, hardware.name == "cpu")
     memory = {
-        "weights": held.weight_bytes + extra.gathered,
+        "weights": held.weight_bytes + extra.weights,
         "gradients": extra.gradients,
-        "optimizer": held.optimizer_bytes,
+        "optimizer": held.optimizer_bytes + extra.optimizer,
         "activations": extra.activations,
         "dispatch": extra.dispatch,
     }

@@ -1,26 +1,127 @@
-"""A step's passing memory. The multiples here follow XLA's buffers; `scripts/check_plan.py` tests them."""
+"""The memory that a step needs besides its state, at the fullest of three moments.
 
+The counts of buffers follow what XLA assigns to the built-in kernels, on CPUs and on Hopper GPUs.
+`scripts/check_plan.py` holds them against the compiler.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxmoe.experiments.plan.tensors import Holdings
+from jaxmoe.experiments.plan.tensors import Block, Holdings
+from jaxmoe.experiments.plan.trace import Trace
 from jaxmoe.experiments.plan.traffic import Exchange
 
 
 class Passing(NamedTuple):
-    """Bytes at the fullest moment of a step."""
+    """Bytes on one device. `weights` and `optimizer` are copies, gathered or rearranged."""
 
-    gathered: float
+    weights: float
     gradients: float
-    activations: float
-    dispatch: float
+    optimizer: float
+    activations: float = 0
+    dispatch: float = 0
 
 
 def passing(
     held: Holdings,
+    traced: Trace,
     exchanges: Sequence[Exchange],
-    activations: float,
+    rows: int,
     microbatches: int,
-    half_wire: bool,
+    cpu: bool,
 ) -> Passing:
-    return Passing(0, 0, activations, 0)
+    # XLA:CPU copies the optimizer's state before the step, to update it in place.
+    moments = held.optimizer_bytes * cpu
+    backward = Passing(_weights(held, cpu), _gradients(held, microbatches), moments)
+    kept, working = _dispatch(exchanges, cpu)
+    moments_of_step = [
+        backward._replace(activations=traced.activation_bytes * rows, dispatch=kept),
+        backward._replace(
+            activations=traced.activation_bytes_at_experts * rows, dispatch=kept + working
+        ),
+        Passing(0, _reduction(held, microbatches, cpu), moments),
+    ]
+    return max(moments_of_step, key=sum)
+
+
+def _one(block: Block, trained: bool = False) -> float:
+    """The bytes of one of a stack's blocks, whole."""
+    tensors = (t for t in block.tensors if t.trained or not trained)
+    return sum(t.whole * t.itemsize for t in tensors) / block.depth
+
+
+def _weights(held: Holdings, cpu: bool) -> float:
+    outside, *stacks = held.blocks
+    zero = held.zero
+    # The running block is sliced or gathered, and then laid out again for the backward pass.
+    size = max((_one(block) * (2 + block.allowance.prefetch) for block in stacks), default=0)
+    if zero.stage == 3:
+        return size + _one(outside) + sum(_one(block) * block.allowance.keep for block in stacks)
+    if zero.overlap_param_gather:
+        size += sum(t.whole * t.itemsize for t in held.tensors)
+    if not cpu:  # one of the experts' matrices is transposed for all blocks at once
+        size += sum(max(t.whole * t.itemsize for t in block.tensors) for block in stacks)
+    return size
+
+
+def _gradients(held: Holdings, microbatches: int) -> float:
+    """During the backward pass."""
+    outside, *stacks = held.blocks
+    zero, trained = held.zero, [t for t in held.tensors if t.trained]
+    shards = 4 * sum(t.shard for t in trained)
+    size = 4 * sum(t.whole for t in outside.tensors if t.trained)
+    size += max((_one(block, trained=True) for block in stacks), default=0)
+    if zero.reduces_in_backward:
+        return size + shards * min(microbatches, 2)
+    size += sum(_one(block, trained=True) * block.depth for block in stacks)
+    if microbatches > 1:
+        size += shards if zero.stage == 2 else 4 * sum(t.whole for t in trained)
+    return size
+
+
+def _reduction(held: Holdings, microbatches: int, cpu: bool) -> float:
+    """While the gradients are summed over their replicas, and applied."""
+    zero, trained = held.zero, [t for t in held.tensors if t.trained]
+    shards = 4 * sum(t.shard for t in trained)
+    if zero.reduces_in_backward:
+        return shards
+    shared = [t for t in trained if t.copies > 1]
+    alone = sum(t.whole * t.itemsize for t in trained if t.copies == 1)
+    packed = 4 * sum(t.whole for t in shared)
+    return (
+        alone
+        + packed
+        + 4 * sum(t.shard for t in shared)
+        + shards * (microbatches > 1 and zero.stage == 2)
+    )
+
+
+def _dispatch(exchanges: Sequence[Exchange], cpu: bool) -> tuple[float, float]:
+    """What the forward pass keeps of all layers, and what one's backward pass adds at most."""
+    kept = working = 0.0
+    recomputed: Counter[int | None] = Counter()
+    for moves in exchanges:
+        call = moves.call
+        row = moves.rows * call.itemsize
+        tokens = row * call.width
+        hidden = row * (sum(shape[-1] for shape in call.shapes if len(shape) > 1) - call.width)
+        hidden = max(hidden, 0) / (moves.peers if call.sliced else 1)
+        gathered = moves.tokens * moves.peers * call.width * moves.gathers
+        if not cpu:
+            residuals = 2 * tokens + 1.5 * hidden
+            most = max(2 * tokens + 3 * hidden, 6 * tokens + hidden)
+        elif moves.gathers or moves.peers == 1:  # the tiles read and write the tokens themselves
+            residuals = most = hidden + tokens
+        else:
+            residuals, most = 2 * tokens + hidden, 5 * tokens + hidden
+        residuals += gathered * call.itemsize
+        most += gathered * (4 + call.itemsize)
+        if call.sends == call.layers:
+            kept += residuals * call.layers
+            working = max(working, most)
+        else:
+            kept += (hidden + tokens) * call.layers * (call.products == call.layers)
+            working = max(working, recomputed[call.scope] + most)
+            recomputed[call.scope] += round(residuals)
+    return kept, working

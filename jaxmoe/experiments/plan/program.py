@@ -54,8 +54,8 @@ class Program:
         """Of matmuls and convolutions."""
         return sum(trips * _flops(operation) for operation, trips in self.walk())
 
-    def peak(self, size: Callable[[Any], int]) -> int:
-        """The most bytes alive at once, arguments aside, if operations run in their order."""
+    def alive(self, size: Callable[[Any], int]) -> Iterator[tuple[Operation, int]]:
+        """Every operation, with the bytes alive while it runs, the arguments aside."""
         buffers: dict[Value, set[Value]] = defaultdict(set)  # what must stay to make a value
         stored = set(self.results)
         for operation in reversed(self.operations):
@@ -76,12 +76,13 @@ class Program:
         freed: dict[int, int] = defaultdict(int)
         for value, time in last_use.items():
             freed[time] += size(value.aval)
-        alive = most = 0
+        alive = 0
         for time, operation in enumerate(self.operations):
             alive += sum(size(value.aval) for value in operation.outputs if value in last_use)
-            most = max(most, alive + max((body.peak(size) for body in operation.bodies), default=0))
+            yield operation, alive
+            for body in operation.bodies:
+                yield from ((inner, alive + more) for inner, more in body.alive(size))
             alive -= freed[time]
-        return most
 
 
 def flatten(jaxpr: Any) -> Program:

@@ -138,7 +138,8 @@ def _what_would_fit(planner: Planner, devices: int, smallest: Estimate) -> Itera
     if first < len(doublings):
         count = doublings[first]
         rows = count * planner.local_rows
-        yield f"- {count:,} devices and a batch of {rows:,} rows, for {describe(least(count, sharded))}."
+        layout = describe(least(count, sharded))
+        yield f"- {count:,} devices and a batch of {rows:,} rows, for {layout}."
     else:
         half = ", bf16" * (workload.options["precision"] == "fp32")
         yield f"More devices would not: try shorter sequences{half}, full remat or smaller layers."

@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh
 from jaxtyping import Array
 
 from jaxmoe.dispatch import LocalExperts, Tokens, Transport
-from jaxmoe.experiments.plan.program import flatten
+from jaxmoe.experiments.plan.program import Operation, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
@@ -69,7 +69,8 @@ class Call:
 class Trace:
     """For each row of a device's microbatch, without the experts."""
 
-    activation_bytes: float
+    activation_bytes: float  # at their most
+    activation_bytes_at_experts: float  # in the experts' backward pass
     flops: float
     calls: list[Call]
 
@@ -112,8 +113,8 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
     marks: Counter[tuple[int, str]] = Counter()
     scopes = {}
     for operation, trips in program.walk():
-        if operation.name == "name" and operation.equation.params["name"].startswith(_MARK):
-            _, index, mark = operation.equation.params["name"].split()
+        if found := _mark_of(operation):
+            index, mark = found
             marks[int(index), mark] += trips
             scopes[int(index)] = operation.scope
 
@@ -132,7 +133,16 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
         for i, call in enumerate(calls)
         if i in scopes
     ]
-    return Trace(program.peak(size) / rows, program.flops() / rows, counted)
+    alive = list(program.alive(size))
+    most = max((held for _, held in alive), default=0)
+    at_experts = max((held for op, held in alive if _mark_of(op)[1:] == ["layers"]), default=0)
+    return Trace(most / rows, at_experts / rows, program.flops() / rows, counted)
+
+
+def _mark_of(operation: Operation) -> list[str]:
+    """The call's index and the kind of mark; empty for any other operation."""
+    name = operation.equation.params["name"] if operation.name == "name" else ""
+    return name.split()[1:] if name.startswith(_MARK) else []
 
 
 def _mark(x: Array, index: int, mark: str) -> Array:

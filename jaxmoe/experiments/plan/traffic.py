@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`count` collectives over the ranks in `group`, to which a device hands `size` bytes in all."""
+    """`count` collectives over the ranks in `group`, given `size` bytes a device in all."""
 
     kind: str
     group: range

@@ -41,18 +41,21 @@ def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
     axes = _axes("step", "", grid=True)
     for curve in curves:
         steps, values = _envelope(curve.steps, curve.values)
-        marker = "o" if curve.marked or len(steps) == 1 else ""
-        style = "--" if curve.marked else "-"
-        axes.plot(steps, values, linestyle=style, color=curve.colour, marker=marker, ms=4, lw=1.2)
+        if curve.marked:
+            axes.plot(steps, values, "o--", color=curve.colour, lw=1, mec="black", ms=6, zorder=3)
+        else:
+            axes.plot(steps, values, "-" if len(steps) > 1 else ".", color=curve.colour, lw=1.2)
     everything = np.concatenate([curve.values for curve in curves])
     everything = everything[np.isfinite(everything)]
-    if log_base and everything.size and 0 < everything.min() < everything.max() / 10:
+    if log_base and everything.size and 0 < everything.min() < everything.max() / log_base**2:
         axes.set_yscale("log", base=log_base)
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     elif not everything.any():
         axes.set_ylim(-0.04, 1)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    elif np.all(everything % 1 == 0):
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     return _svg(axes)
 
 

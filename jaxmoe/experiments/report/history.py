@@ -71,11 +71,11 @@ def from_folder(path: Path, name: str) -> History:
         try:
             history.mesh = int(info["mesh"]["data"]), int(info["mesh"]["expert"])
             history.layers = [int(layer["layer"]) for layer in info["layers"]]
+            history.sliced = info.get("split") == "hidden"
         except (KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{folder.info} is damaged ({error!r}). Restore it.") from None
     if folder.config.is_file():
         history.config = folder.config.read_text(encoding="utf-8-sig", errors="replace")
-        history.sliced = 'split = "hidden"' in history.config.splitlines()
     return history
 
 

@@ -15,13 +15,13 @@ _RECENT = 0.1
 _MAX_LAYERS = 4
 _MAX_LISTED = 64
 _CURVES = {
-    "loss": ("Loss", "Solid: training, auxiliary losses included. Dashed: held out."),
+    "loss": ("Loss", "With auxiliary losses. Dots are held-out data."),
     "grad_norm": ("Gradient norm", "Before clipping. A gap is a step that was not finite."),
     "loss_scale": ("Loss scale", "Halves when fp16 gradients overflow."),
     "entropy": ("Router entropy", "In nats. It falls as the routers grow sure."),
     "balance_loss": ("Balance loss", "1 at perfect balance."),
     "imbalance": ("Busiest expert", "Its load over an even share, in the worst layer."),
-    "dead": ("Dead experts", f"Those with under {DEAD_SHARE:.0%} of an even share, in all layers."),
+    "dead": ("Dead experts", f"How many get under {DEAD_SHARE:.0%} of an even share."),
     "drop_rate": ("Drops", "The share of choices that capacity dropped."),
     "rounds": ("Exchange rounds", "Above 1 when skew overfills the slots."),
     "tokens_per_second": ("Tokens a second", "Over all devices."),

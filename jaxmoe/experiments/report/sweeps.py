@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from jaxmoe.experiments.collectives import AXES
 from jaxmoe.experiments.report import charts, page
-from jaxmoe.experiments.sweep.results import AXES, Row, Sweep, as_text
+from jaxmoe.experiments.sweep.results import Row, Sweep, as_text
 
 
 def sweep_parts(sweep: Sweep) -> Iterator[str]:

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 import psutil
 
-from jaxmoe.experiments.collectives import collectives, peak_bytes
+from jaxmoe.experiments.collectives import AXES, collectives, peak_bytes
 from jaxmoe.experiments.devices import find_devices, request_devices
 from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
 from jaxmoe.experiments.sweep.process import Failure
-from jaxmoe.experiments.sweep.results import AXES, Row, imbalance
+from jaxmoe.experiments.sweep.results import Row, imbalance
 from jaxmoe.experiments.sweep.steering import mesh_dependence
 from jaxmoe.experiments.sweep.subjects import Subject
 from jaxmoe.experiments.units import format_bytes, parse_mesh

@@ -13,7 +13,6 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
-AXES = ("data", "expert", "both")
 # These move the work about and must leave the result alone; any other setting changes the work.
 LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split", "memory")
 

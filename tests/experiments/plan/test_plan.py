@@ -1,0 +1,207 @@
+import dataclasses
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import jaxmoe
+from jaxmoe import UsageError
+from jaxmoe.cli import main
+from jaxmoe.experiments import build
+from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.experiments.plan import PROFILES, plan
+from jaxmoe.experiments.plan.hardware import parse_hardware
+from jaxmoe.experiments.plan.program import flatten
+from jaxmoe.experiments.plan.search import Planner
+from jaxmoe.experiments.plan.traffic import Transfer
+from jaxmoe.experiments.rough import least_bytes
+from jaxmoe.experiments.workload import Workload
+from jaxmoe.models import read_config
+
+DEEPSEEK = Path(__file__).with_name("deepseek_v3.json")
+WIDTH, HIDDEN, EXPERTS, ROWS, LENGTH = 64, 128, 4, 16, 512
+EXPERT_WEIGHTS, DENSE_WEIGHTS = EXPERTS * 3 * WIDTH * HIDDEN, WIDTH * EXPERTS
+
+
+def own(experts=EXPERTS, **options):
+    def model(rngs):
+        return jaxmoe.MoE(WIDTH, HIDDEN, experts, router=jaxmoe.TopK(1), rngs=rngs)
+
+    batch = jax.ShapeDtypeStruct((ROWS, LENGTH, WIDTH), jnp.float32)
+    return Workload(model, lambda m, x: m(x)[0].mean(), optax.adam(1e-3), batch, **options)
+
+
+def by_layout(result):
+    return {(r.data, r.expert, r.zero, r.microbatches): r for r in result.rows}
+
+
+@pytest.fixture(scope="module")
+def small():
+    return plan(own(), devices=4, devices_per_host=2)
+
+
+def test_every_valid_layout_is_listed(small):
+    meshes, stages, counts = [(4, 1), (2, 2), (1, 4)], range(4), [1, 2, 4]
+    assert by_layout(small).keys() == {(*m, z, n) for m in meshes for z in stages for n in counts}
+    assert {row.expert for row in plan(own(experts=6), devices=4).rows} == {1, 2}
+    cached = own(zero=jaxmoe.Zero(3, cache_bytes=1))
+    assert {row.zero for row in plan(cached, devices=4).rows} == {3}
+
+
+def test_state_follows_the_zero_paper(small):
+    rows, replica = by_layout(small), DENSE_WEIGHTS + EXPERT_WEIGHTS / 2
+    shard = (DENSE_WEIGHTS + EXPERT_WEIGHTS) / 4
+    for stage, size in enumerate([12 * replica, *[4 * replica + 8 * shard] * 2, 12 * shard]):
+        assert rows[2, 2, stage, 1].state_bytes == pytest.approx(size, abs=64)
+
+
+def test_traffic_is_split_by_axis_and_host(small):
+    rows = by_layout(small)
+    paired = rows[2, 2, 0, 1].traffic  # each host holds one expert group
+    assert paired["data"] == {"within": 0, "between": 4 * EXPERT_WEIGHTS / 2}
+    assert paired["expert"]["between"] == 0 < paired["expert"]["within"]
+    spread = rows[1, 4, 0, 1].traffic  # of a device's three peers, two are on the other host
+    assert spread["data"] == {"within": 0, "between": 0}
+    assert spread["expert"]["between"] == pytest.approx(2 * spread["expert"]["within"], rel=0.01)
+    assert Transfer("all-reduce", range(16), 1, 1).share_between_hosts(8) == 1 / 15
+
+
+def test_hardware_changes_times_but_not_bytes(small):
+    slow = plan(own(), devices=4, devices_per_host=2, hardware="H100, network=1 MB/s")
+    for layout, row in by_layout(slow).items():
+        fast = by_layout(small)[layout]
+        assert row.estimated_seconds > fast.estimated_seconds
+        assert dataclasses.replace(row, estimated_seconds=fast.estimated_seconds) == fast
+    assert parse_hardware("a100,memory=40GB,flops=1e14") == dataclasses.replace(
+        PROFILES["a100"], memory=40 * 10**9, flops=1e14
+    )
+
+
+def test_the_recommendation_is_the_fastest_that_fits(small):
+    assert small.recommended.estimated_seconds == min(r.estimated_seconds for r in small.rows)
+    tight = plan(own(), devices=4, devices_per_host=2, memory=small.recommended.peak_bytes - 1)
+    best = tight.recommended
+    assert tight.fits(best) and best != small.recommended
+    assert f"data={best.data}, expert={best.expert}), zero={best.zero}," in tight.command
+    assert "estimate" in str(tight)
+
+
+def test_what_would_fit_does_fit():
+    def model(rngs):
+        return jaxmoe.Stack(lambda r: jaxmoe.MoE(256, 1024, 8, rngs=r), 64, rngs=rngs)
+
+    def heavy(rows, **options):
+        batch = jax.ShapeDtypeStruct((rows, 16, 256), jnp.float32)
+        return own().replace(model=model, batch=batch, **options)
+
+    result = plan(heavy(2), devices=2, memory="2GB")
+    assert result.recommended is None and result.command is None
+    assert "- 4 devices and a batch of 4 rows" in str(result) and "offload" in str(result)
+    assert plan(heavy(4), devices=4, memory="2GB").recommended
+    assert plan(heavy(2, zero=jaxmoe.Zero(3, offload=1.0)), devices=2, memory="2GB").recommended
+    assert "More devices would not" in str(plan(heavy(2), devices=2, memory="1MB"))
+
+
+@pytest.mark.parametrize(
+    ("remat", "sends", "products"), [("full", 6, 6), ("matmuls", 6, 3), ("none", 3, 3)]
+)
+def test_recomputation_is_read_from_the_trace(remat, sends, products):
+    def model(rngs):
+        return jaxmoe.Stack(lambda r: jaxmoe.MoE(WIDTH, 8, 4, rngs=r), 3, remat=remat, rngs=rngs)
+
+    (call,) = Planner(own().replace(model=model), PROFILES["h100"], 1).trace.calls
+    assert (call.layers, call.sends, call.products, call.tokens) == (3, sends, products, LENGTH)
+
+
+def test_fused_and_dead_values_take_no_memory():
+    def f(x, w):
+        jnp.sort(x)
+        return jax.lax.scan(lambda h, _: (jnp.tanh(h @ w) * 2 + 1, None), x, length=5)[0].sum()
+
+    program = flatten(jax.make_jaxpr(f)(jnp.ones((10, 4)), jnp.ones((4, 4))))
+    assert program.flops() == 5 * 2 * 10 * 4 * 4
+    # The loop's result, and inside it the product and the next carry.
+    assert max(size for _, size in program.alive(lambda aval: aval.size)) == 3 * 40
+
+
+def test_deepseek_v3_on_2048_devices(tmp_path, capsys):
+    folder = tmp_path / "my model"
+    folder.mkdir()
+    before = len(jax.live_arrays())
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            [
+                "plan",
+                shutil.copy(DEEPSEEK, f"{folder}/config.json"),
+                "--devices",
+                "2048",
+                "--memory",
+                "80GB",
+                "--json",
+            ]
+        )
+    assert all(array.size < 10**6 for array in jax.live_arrays()[before:])
+    result = json.loads(capsys.readouterr().out)
+    assert round(result["parameters"] / 1e9) == 671 and len(result["rows"]) == 12 * 4 * 3
+    assert result["recommended"]["peak_bytes"] < 80e9
+    assert str(folder) in shlex.split(result["command"])
+
+    # Training's quick check must never refuse a layout that fits.
+    settings = {
+        "init": str(folder),
+        "precision": "bf16",
+        "data.batch_size": 8192,
+        "data.seq_len": 4096,
+    }
+    model = read_config(folder)
+    for row in result["rows"]:
+        config = load_config(None, settings | {key: row[key] for key in ("zero", "microbatches")})
+        floor = least_bytes(config, model, row["data"], row["expert"])
+        assert row["state_bytes"] < floor < row["peak_bytes"]
+
+
+def test_the_command_gives_the_planned_config(tmp_path):
+    path = tmp_path / "my config.toml"
+    path.write_text('microbatches = 3\nmesh = "2x2"\n[model]\nnum_layers = 1\n')
+    result = plan(path, devices=5, overrides={"model.num_experts": [5], "precision": "bf16"})
+    best, (_, _, file, *words) = result.recommended, shlex.split(result.command)
+    pairs = zip(words[::2], words[1::2], strict=True)
+    overrides = dict(parse_override(v if k == "--set" else f"{k[2:]}={v}") for k, v in pairs)
+    config = build.resolve(load_config(file, overrides))
+    assert config.mesh == f"data={best.data},expert={best.expert}"
+    assert (config.zero.stage, config.microbatches) == (best.zero, best.microbatches)
+    assert (config.data.batch_size, config.model.num_experts) == (50, (5,))
+    assert (config.precision, config.remat) == ("bf16", "none")
+
+
+def test_a_model_without_experts():
+    dense = own().replace(
+        model=lambda rngs: nnx.Linear(WIDTH, 8, rngs=rngs), loss_fn=lambda m, x: m(x).mean()
+    )
+    assert all(row.memory["dispatch"] == 0 for row in plan(dense, devices=2).rows)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"devices": 0}, "devices must be"),
+        ({"devices": 10**9}, "at most"),
+        ({"devices": 3}, "such as 18"),
+        ({"memory": "lots"}, "Cannot read the size"),
+        ({"memory": 0}, "memory must be"),
+        ({"devices_per_host": -1}, "devices_per_host must be"),
+        ({"hardware": "tpu"}, "'h100'"),
+        ({"hardware": "h100,speed=1"}, "has no 'speed'"),
+        ({"hardware": "h100,flops=nan"}, "flops must be"),
+        ({"overrides": {"zero": 1}}, "for configs"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        plan(own(), **{"devices": 4} | options)

@@ -1,0 +1,247 @@
+import csv
+import functools
+import json
+import os
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxmoe
+from jaxmoe import UsageError
+from jaxmoe.cli import main
+from jaxmoe.cli.sweep import parse_values
+from jaxmoe.experiments.sweep import Row, Sweep, search, sweep
+from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
+from jaxmoe.experiments.sweep.measure import Bench
+from jaxmoe.experiments.sweep.process import Failure, call
+from jaxmoe.experiments.sweep.steering import mesh_dependence, steered
+from jaxmoe.experiments.workload import Workload
+
+
+def layer(rngs, experts=4, router=jaxmoe.TopK(1)):  # noqa: B008
+    return jaxmoe.MoE(4, 4, experts, router=router, rngs=rngs)
+
+
+def workload(model=layer, **options):
+    def loss_fn(model, x):
+        y, stats = model(x)
+        return jaxmoe.Loss(jnp.square(y).mean(), stats=stats)
+
+    batch = np.random.default_rng(0).normal(size=(8, 256, 4)).astype(np.float32)
+    return Workload(model, loss_fn, optax.sgd(0.1), batch, **options)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Walks the grid in this process, without compiling. Gives the points as they are run."""
+    points = []
+
+    def measure(self, settings, reference, is_reference):
+        points.append(settings)
+        if settings["zero"] == 2:
+            raise Failure("out of memory", "too large")
+        if is_reference:
+            save_reference(reference, {})
+        status = "differs" if settings["zero"] == 3 else "ok"
+        return Row(settings=settings, status=status, step_seconds=1, gradient_error=0)
+
+    monkeypatch.setattr(search, "call", lambda function, timeout, log: function())
+    monkeypatch.setattr(Bench, "measure", measure)
+    monkeypatch.setattr(Bench, "devices", lambda self: jax.devices()[: self.cpu_devices])
+    return points
+
+
+def test_the_default_grid_is_every_valid_mesh_after_one_device(pretend, tmp_path):
+    result = sweep(workload(functools.partial(layer, experts=3)), tmp_path, cpu_devices=6)
+    assert [row.settings["mesh"] for row in result.rows] == ["1x1", "6x1", "2x3", "1x6"]
+
+
+def test_each_kind_of_work_has_its_own_reference(pretend, tmp_path):
+    grid = {"mesh": "data=-1,expert=2", "zero": [0, 1], "experts": [2, 4]}
+    sweep(workload(), tmp_path, grid)
+    assert sorted((point["mesh"], point["zero"], point["experts"]) for point in pretend) == [
+        *[("1x1", 0, 2), ("1x1", 0, 4)],
+        *[("4x2", zero, experts) for zero in (0, 1) for experts in (2, 4)],
+    ]
+    assert len(list((tmp_path / "references").iterdir())) == 2
+
+
+def test_an_interrupted_sweep_resumes(pretend, tmp_path):
+    def interrupt(row, number, count):
+        if number == 2:
+            raise KeyboardInterrupt
+
+    grid = {"mesh": "2x2", "zero": [2, 0, 1]}
+    with pytest.raises(KeyboardInterrupt):
+        sweep(workload(), tmp_path, grid, on_row=interrupt)
+    result = sweep(workload(), tmp_path, grid)
+    assert [row.settings for row in result.rows] == pretend  # each ran once
+    assert [row.status for row in result.rows] == ["ok", "out of memory", "ok", "ok"]
+    assert Sweep.load(tmp_path) == result
+
+    assert sweep(workload(), tmp_path, grid, retry=True) == result
+    assert [point["zero"] for point in pretend[4:]] == [2]
+    with pytest.raises(UsageError, match="another config"):
+        sweep(workload(clip_norm=1.0), tmp_path, grid)
+    assert Sweep.load(tmp_path) == result
+
+
+@pytest.mark.parametrize(("zero", "status"), [("0,2", 0), ("0,3", 1)])
+def test_the_command_fails_only_if_results_differ(pretend, monkeypatch, tmp_path, zero, status):
+    monkeypatch.setattr(search, "_survey", lambda *_: search.Survey("none", ["2x2"], ""))
+    with pytest.raises(SystemExit) as stop:
+        main(["sweep", "--out", str(tmp_path), "--zero", zero, "--precision", "BF16"])
+    assert stop.value.code == status
+    assert [point["precision"] for point in pretend] == ["bf16"] * 3
+
+
+@pytest.mark.parametrize(
+    ("what", "grid", "message"),
+    [
+        (None, {"router.kk": [1]}, "Unknown key"),
+        (None, {"zero": [0, 4]}, "zero"),
+        (None, {"routing": "even"}, "routing must be"),
+        (None, {"mesh": ["2x"]}, "Cannot read the mesh"),
+        (None, {"zero": []}, "no values"),
+        (workload(), {"depth": [1]}, "Neither Trainer nor"),
+        (workload(), {"clip_norm": [object()]}, "numbers or text"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_anything_is_written(tmp_path, what, grid, message):
+    with pytest.raises(UsageError, match=message):
+        sweep(what, tmp_path / "out", grid)
+    assert not (tmp_path / "out").exists()
+
+
+def test_values_on_the_command_line():
+    assert parse_values("router.k = 1, 2") == ("router.k", [1, 2])
+    assert parse_values("remat=full,none") == ("remat", ["full", "none"])
+    assert parse_values("model.num_experts=[0,8],4") == ("model.num_experts", [[0, 8], 4])
+    assert parse_values("mesh=8x1,2x4") == ("mesh", ["8x1", "2x4"])
+    assert parse_values("mesh=data=2,expert=4") == ("mesh", ["data=2,expert=4"])
+
+
+def test_the_csv_holds_no_formula(tmp_path):
+    texts = ["=1+1", "+1", "-1+1", "@SUM(A1)", "\t=1", " =1"]
+    rows = [Row(settings={"=key": t, "loss": -1}, status="failed", reason=t) for t in texts]
+    rows.append(Row(settings={}, status="ok", reason='a,"b"\n日本', axis_bytes={"data": 3}))
+    Sweep(fingerprint="", hardware="", rows=rows).save(tmp_path)
+    with (tmp_path / "sweep.csv").open(encoding="utf-8", newline="") as file:
+        *risky, plain = csv.DictReader(file)
+    assert [(r["'=key"], r["reason"]) for r in risky] == [(f"'{t}", f"'{t}") for t in texts]
+    assert risky[0]["settings.loss"] == "-1"
+    assert (plain["reason"], plain["axis_bytes.data"]) == ('a,"b"\n日本', "3")
+
+
+def test_comparison_with_one_device(tmp_path):
+    path = tmp_path / "reference.npz"
+    reference = {LOSS: np.array(2.0), "file": np.array([1.0, -4.0]), "zero": np.array([1e-9])}
+
+    def check(excuse="", **changes):
+        return compare(reference | changes, path, "fp32", excuse)
+
+    assert "not checked" in check()["reason"]
+    save_reference(path, reference)
+    assert "status" not in check(zero=np.array([-1e-9]))
+    doubled = check(file=reference["file"] * 2)
+    assert (doubled["status"], doubled["gradient_error"]) == ("differs", 1)
+    assert "gradient of file" in doubled["reason"]
+    assert "the loss" in check(**{LOSS: np.array(2.001)})["reason"]
+    assert check(zero=np.array([np.nan]))["status"] == "differs"
+    assert "status" not in check("by design", file=reference["file"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("router", "depends"),
+    [
+        (jaxmoe.TopK(1), False),
+        (jaxmoe.TopK(1, balance="device"), True),
+        (jaxmoe.TopK(1, capacity=jaxmoe.Capacity(1.0)), True),
+        (jaxmoe.TopK(1, capacity=jaxmoe.Capacity(1.0, scope="sequence")), False),
+        (jaxmoe.Sinkhorn(1, scope="device"), True),
+    ],
+)
+def test_settings_that_depend_on_the_mesh_are_known(router, depends):
+    model = nnx.eval_shape(lambda: steered(layer(nnx.Rngs(0), router=router), "skewed", None))
+    assert bool(mesh_dependence(model)) == depends
+
+
+@pytest.mark.parametrize(("routing", "load"), [("balanced", [8] * 4), ("skewed", [14, 14, 2, 2])])
+def test_forced_routing(routing, load):
+    @jax.jit
+    def run(x):
+        return steered(layer(nnx.Rngs(0), router=jaxmoe.TopK(2)), routing, None)(x)[1].load
+
+    assert run(jnp.ones((16, 4))).tolist() == load
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "timeout", "status", "reason"),
+    [
+        (lambda: time.sleep(600), 1, "timed out", "1 s"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), 600, "out of memory", "SIGKILL"),
+        (lambda: np.empty(2**60, np.uint8), 600, "out of memory", "MemoryError"),
+        (lambda: 1 / 0, 600, "failed", "ZeroDivisionError"),
+    ],
+)
+def test_how_a_process_ended_is_told(tmp_path, function, timeout, status, reason):
+    with pytest.raises(Failure) as failure:
+        call(function, timeout, tmp_path / "log")
+    assert failure.value.status == status and reason in failure.value.reason
+
+
+@pytest.mark.slow
+def test_ones_own_model_in_real_processes(tmp_path):
+    def model(rngs):  # local, so that it travels by value as a notebook's would
+        return jaxmoe.MoE(4, 4, 4, router=jaxmoe.TopK(1), rngs=rngs)
+
+    grid = {"mesh": "2x2", "zero": 2, "routing": "skewed", "transport": "all_to_all"}
+    one, four = sweep(workload(model), tmp_path, grid, cpu_devices=4, steps=2).rows
+    assert (one.status, four.status) == ("ok", "ok")
+    assert four.gradient_error < 1e-5 and four.loss == pytest.approx(one.loss, rel=1e-5)
+    assert (one.rounds, four.rounds, four.imbalance, four.drop_rate) == (1, 2, 3.25, 0)
+    assert four.step_seconds_min <= four.step_seconds <= four.step_seconds_max
+    assert four.tokens_per_second == pytest.approx(8 * 256 / four.step_seconds)
+    assert not any(one.axis_bytes.values()) and all(four.axis_bytes.values())
+    assert sum(four.collective_bytes.values()) == sum(four.axis_bytes.values())
+    # At the least, the 416 rows that a device has for its peer go there, and their results return.
+    assert four.collective_bytes["all-to-all"] > 2 * 416 * 4 * 4
+
+
+@pytest.mark.slow
+def test_a_loss_that_depends_on_the_mesh_is_caught(monkeypatch, tmp_path):
+    def loss_fn(model, x):
+        return jnp.square(model(x)).sum()  # a sum over one device's rows, not a mean
+
+    monkeypatch.setattr(search, "call", lambda function, timeout, log: function())
+    monkeypatch.setattr(Bench, "devices", lambda self: jax.devices())
+    model = functools.partial(nnx.Linear, 4, 4)
+    own = workload(lambda rngs: model(rngs=rngs)).replace(loss_fn=loss_fn)
+    result = sweep(own, tmp_path / "all", {"mesh": "2x1"}, steps=1)
+    assert [row.gradient_error for row in result.differing] == [pytest.approx(0.5)]
+    small = sweep(own, tmp_path / "small", {"mesh": "8x1"}, steps=1, memory=own.batch.nbytes)
+    assert [row.status for row in small.rows] == ["out of memory", "ok"]
+    assert "not checked" in small.rows[1].reason
+
+
+@pytest.mark.slow
+def test_a_config_from_the_command_line(tmp_path, capsys):
+    (tmp_path / "text.txt").write_text("".join(f"{n} times {n} is {n * n}\n" for n in range(999)))
+    (tmp_path / "tiny.toml").write_text(
+        "model = {d_model = 8, d_hidden = 8, num_layers = 1, num_heads = 1, num_experts = 2}\n"
+        'data = {path = "text.txt", seq_len = 8, batch_size = 4, holdout_rows = 4}\n'
+    )
+    flags = ["--cpu-devices", "3", "--mesh", "1x2,3x1", "--zero", "3", "--steps", "1"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["sweep", str(tmp_path / "tiny.toml"), "--out", str(tmp_path / "out"), *flags])
+    rows = json.loads((tmp_path / "out" / "sweep.json").read_text())["rows"]
+    assert [row["status"] for row in rows] == ["ok", "ok", "invalid"]
+    assert rows[1]["gradient_error"] < 1e-5
+    assert "4 rows cannot be split over 3 devices" in capsys.readouterr().out
