@@ -72,7 +72,7 @@ class Display:
             disable=not live,
             refresh_per_second=2,
         )
-        task = bar.add_task("compiling", total=steps, completed=start)
+        task = bar.add_task("", total=steps, completed=start)
         last_line = -float("inf")
 
         def show(row: Row) -> None:
@@ -88,7 +88,6 @@ class Display:
                 last_line = time.monotonic()
 
         if not live:
-            self.say("Compiling...")
             yield show
             return
         with bar:

@@ -26,7 +26,7 @@ from jaxmoe.experiments.units import format_bytes, format_mesh
 from jaxmoe.kernels import choose_grouped
 from jaxmoe.mesh import Placement, mesh_sizes, placement
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
-from jaxmoe.training import Trainer
+from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.precision import DTYPES
 
 
@@ -42,13 +42,17 @@ class Job:
     tokenizer: Source | None
     info: dict[str, Any]
 
-    def trainer(self, load_weights: bool = True) -> Trainer:
-        """Without `load_weights` it is for restoring, and the `init` model need not exist."""
-        model: Any = self.model
-        if self.source and self.config.init and load_weights:
-            options = build.model_options(self.config, self.source.config)
-            model = from_hf(self.config.init, self.mesh, **options)
-        return build.trainer(self.config, model, self.mesh)
+    def trainer(self) -> Trainer:
+        return build.trainer(self.config, self.model, self.mesh)
+
+    def imported_state(self) -> TrainState | None:
+        """The first state, if the weights come from an `init` model."""
+        if not (self.config.init and self.source):
+            return None
+        options = build.model_options(self.config, self.source.config)
+        model = from_hf(self.config.init, self.mesh, **options)
+        # By a trainer of its own, which would keep a second copy of the weights alive.
+        return build.trainer(self.config, model, self.mesh).init()
 
 
 def prepare(
@@ -81,7 +85,7 @@ def prepare(
     _check_batch(config, mesh)
     if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
         raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
-    _check_memory(config, model, mesh)
+    check_memory(least_bytes(config, model, *mesh_sizes(mesh)), config, mesh)
     parameters, trained = _count_parameters(config, model)
 
     dataset, tokenizer, kind = _load_data(config, model, source, earlier, say)
@@ -121,6 +125,17 @@ def open_run(path: str | os.PathLike[str]) -> tuple[Config, TransformerConfig, S
     return config, build.model_config(config, source.config if source else None), source
 
 
+def check_memory(need: int, config: Config, mesh: Mesh) -> None:
+    """Refuse a run whose devices have less than `need` bytes each."""
+    have = config.memory or device_memory(mesh)
+    if need > have:
+        raise UsageError(
+            f"This run needs at least {format_bytes(need)} of memory a device (an estimate), but "
+            f"each has {format_bytes(have)}, so it cannot fit. Use a higher --zero, more "
+            "microbatches or devices, or a smaller model or batch; `jaxmoe plan` lists what fits."
+        )
+
+
 def _layer(index: int, experts: int, config: Config, mesh: Mesh) -> dict[str, int]:
     data, expert = mesh_sizes(mesh)
     hidden = config.split == "hidden"
@@ -141,17 +156,6 @@ def _check_batch(config: Config, mesh: Mesh) -> None:
             f"A batch of {size} rows cannot be split over {mesh.size} devices x "
             f"{config.microbatches} microbatch{'es' * (config.microbatches > 1)}. Use "
             f"--set data.batch_size={either(near)}, or another multiple of {unit}."
-        )
-
-
-def _check_memory(config: Config, model: TransformerConfig, mesh: Mesh) -> None:
-    need = least_bytes(config, model, *mesh_sizes(mesh))
-    have = config.memory or device_memory(mesh)
-    if need > have:
-        raise UsageError(
-            f"This run needs at least {format_bytes(need)} of memory a device (an estimate), but "
-            f"each has {format_bytes(have)}, so it cannot fit. Use a higher --zero, more "
-            "microbatches or devices, or a smaller model or batch; `jaxmoe plan` lists what fits."
         )
 
 

@@ -11,7 +11,7 @@ from jaxmoe.experiments.job import Job
 from jaxmoe.training.checkpoint import Checkpoints
 
 # These give a checkpoint's arrays and its position in the data their meaning.
-_FIXED = ("seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind")
+_FIXED = ("seed", "init", "frozen", "model.", "router.kind", "router.k", "optimizer.kind")
 _FIXED += ("data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows")
 
 
@@ -43,7 +43,7 @@ def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Po
         if old.get(key) != new.get(key)
     }
     for key, change in changes.items():
-        toggled = key in ("init", "data.eval_path") and not (key in old and key in new)
+        toggled = key == "data.eval_path" and not (key in old and key in new)
         if toggled or key in _FIXED or f"{key.partition('.')[0]}." in _FIXED:
             raise UsageError(
                 f"Cannot resume {folder.path}: the config changes {change}. Undo that, or start "

@@ -13,12 +13,13 @@ import jax
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments import build
+from jaxmoe.experiments.collectives import peak_bytes
 from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.data import Dataset
 from jaxmoe.experiments.devices import find_devices, request_devices
 from jaxmoe.experiments.display import Display
-from jaxmoe.experiments.folder import RunFolder, new_folder
-from jaxmoe.experiments.job import Job, prepare
+from jaxmoe.experiments.folder import RunFolder, is_run, new_folder
+from jaxmoe.experiments.job import Job, check_memory, prepare
 from jaxmoe.experiments.logs import Callback, Row, open_log, step_row
 from jaxmoe.experiments.processes import gather, stop_requests, together
 from jaxmoe.experiments.resuming import Position, find_position
@@ -53,9 +54,8 @@ def train(
     if out is None and (resume or overwrite or jax.distributed.is_initialized()):
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
     folder = RunFolder(Path(out).expanduser()) if out is not None else None
-    saved = resume and folder is not None and bool(Checkpoints(folder.checkpoints).steps())
-    earlier = folder if saved else None
-    request_devices(cpu_devices, config.mesh or (earlier.mesh() if earlier else None))
+    resumable = folder if resume and folder and is_run(folder.path) else None
+    request_devices(cpu_devices, config.mesh or (resumable.mesh() if resumable else None))
     find_devices(cpu_devices)
     leader = jax.process_index() == 0
     display = Display(quiet=not leader)
@@ -66,19 +66,17 @@ def train(
             claimed = leader and folder is not None and folder.path.exists()
             if folder and claimed:
                 stack.enter_context(folder.claimed(reuse=resume or overwrite))
+        earlier = folder if resume and folder and Checkpoints(folder.checkpoints).steps() else None
         with together():
             job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
         _check_agreement(job)
         display.summary(job.info, job.dataset)
         position = find_position(job, earlier, display.say) if earlier else Position()
-        with together():
-            trainer = job.trainer(load_weights=not earlier)
-        if earlier:
-            state = trainer.restore(earlier.checkpoints, step=position.step)
-        else:
-            trainer.lower(build.batch_shapes(job.config))  # refuses what only tracing can show
-            state = trainer.init(job.config.seed)
+        if resume and not earlier:
+            display.say(f"{out} has no checkpoint to resume: starting from step 0.")
+        trainer, state = _start(job, earlier, position.step, display.say)
 
+        stopping = stack.enter_context(stop_requests())
         folder = folder or new_folder()
         write: Callable[[Row, bool], None] | None = None
         with together():
@@ -87,14 +85,11 @@ def train(
             if leader:
                 _set_up(folder, job, fresh=not earlier)
                 write = stack.enter_context(open_log(folder, position.step))
-        if resume and not earlier:
-            display.say(f"{folder.path} has no checkpoint to resume: starting from step 0.")
         display.say(f"Run folder: {folder.path}")
         if position.step == job.config.steps:
             display.say("The run is finished. To go on, raise --steps.")
             return Result(folder.path, trainer, state)
 
-        stopping = stack.enter_context(stop_requests())
         with display.progress(position.step, job.config.steps) as show:
 
             def record(row: Row, sync: bool) -> None:
@@ -118,7 +113,7 @@ def check(config: Config, *, cpu_devices: int | None = None) -> Config:
     """Make the checks that a run starts with, show its layout, and give the resolved config."""
     display = Display()
     job = prepare(config, cpu_devices=cpu_devices, say=display.say)
-    job.trainer(load_weights=False)
+    job.trainer()
     display.summary(job.info, job.dataset)
     return job.config
 
@@ -131,6 +126,20 @@ def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset) -> float:
         total += float(metrics["nll"]) * float(metrics["weight"])
         tokens += float(metrics["weight"])
     return total / tokens if tokens else math.nan
+
+
+def _start(
+    job: Job, earlier: RunFolder | None, step: int, say: Callable[[str], None]
+) -> tuple[Trainer, TrainState]:
+    """Files are read before compiling, to show their faults early; new weights are made after."""
+    trainer = job.trainer()
+    state = trainer.restore(earlier.checkpoints, step=step) if earlier else job.imported_state()
+    if step < job.config.steps:
+        say("Compiling...")
+        with together():
+            compiled = trainer.compile(build.batch_shapes(job.config))
+            check_memory(peak_bytes(compiled), job.config, job.mesh)
+    return trainer, trainer.init(job.config.seed) if state is None else state
 
 
 def _loop(

@@ -220,6 +220,24 @@ def test_a_folder_that_cannot_be_made(tiny, command):
     assert (status, said) == (2, f"Error: {tiny} is a file. Give --out a folder.\n")
 
 
+def test_a_run_of_format_1_goes_on_as_it_did(command, tmp_path):
+    """Never regenerate these files: they stand for the runs that users keep."""
+    shutil.copytree(ROOT / "tests" / "cli" / "format1", tmp_path, dirs_exist_ok=True)
+    assert command("--resume", "--out", "run", "--steps", 4)[0] == 0
+    expected = [json.loads(line) for line in Path("unbroken.jsonl").read_text().splitlines()]
+    for name in ("step", "loss", "learning_rate"):
+        np.testing.assert_allclose(column("run", name), [row[name] for row in expected], rtol=1e-5)
+    assert rows("run")[-1]["eval_loss"] == pytest.approx(expected[-1]["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_run_that_only_the_compiler_finds_too_large_is_refused(tiny, command, tmp_path):
+    status, said = command(tiny, "--set", "memory=200kB")
+    assert status == 2
+    assert said.index("Compiling") < said.index("each has 200 kB")
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.slow
 def test_resuming_past_damage_on_another_layout(unbroken, copy, command):
     data = (path for path in (copy / "checkpoints").glob("step-*6/**/*") if path.is_file())
