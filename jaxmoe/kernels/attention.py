@@ -1,5 +1,6 @@
 """Causal attention with grouped queries, packed segments, a sliding window and sinks."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ from jaxmoe.kernels.common import ceil_div, vary_together, wide
 from jaxmoe.kernels.unchecked import unchecked
 
 # Queries are taken in blocks, each against only the keys it can see.
-_MIN_BLOCK, _MAX_BLOCKS = 128, 8
-# Above this many keys, scores are recomputed in the backward pass rather than kept.
-_KEEP_SCORES = 1024
+# Each block has its own shape to compile, so there are few.
+_MIN_BLOCK, _MAX_BLOCKS = 128, 4
+# A longer block is a loop over slices, whose scores the backward pass recomputes.
+_SLICE = 256
 
 
 def attention(
@@ -45,6 +47,7 @@ def attention(
         )
     if kernel == "auto" and cudnn_applies(q, v, segments is not None, sinks is not None):
         return _cudnn(scale, window, *vary_together((q, k, v, segments)))
+    segments = None if segments is None else jnp.asarray(segments)
     return _portable(q, k, v, segments, sinks, scale, window)
 
 
@@ -101,32 +104,40 @@ def _portable(
     for start in range(0, length, block):
         stop = min(start + block, length)
         first = 0 if window is None else max(0, start - window + 1)
-        attend = partial(_block, scale=scale, window=window)
-        if length > _KEEP_SCORES:
-            attend = jax.checkpoint(attend)  # type: ignore[assignment]
         ids = None if segments is None else segments[:, first:stop]
-        outputs.append(
-            attend(q[:, :, :, start:stop], k[:, :, first:stop], v[:, :, first:stop], ids, sinks)
-        )
+        seen = k[:, :, first:stop], v[:, :, first:stop], ids
+        attend = partial(_attend, scale, window, sinks, *seen)
+        outputs.append(_in_slices(attend, q[:, :, :, start:stop], jnp.arange(start, stop) - first))
     return jnp.concatenate(outputs, 3).transpose(0, 3, 1, 2, 4).reshape(batch, length, heads, -1)
 
 
-def _block(
-    q: Float[Array, "B Hkv R Q D"],
+def _in_slices(attend: Callable[[Array, Array], Array], q: Array, positions: Array) -> Array:
+    count = len(positions)
+    if count <= _SLICE:
+        return attend(q, positions)
+    # The last slice is filled up with repeats of the last query.
+    index = jnp.arange(ceil_div(count, _SLICE) * _SLICE).clip(max=count - 1).reshape(-1, _SLICE)
+    slices = jnp.moveaxis(q[:, :, :, index], 3, 0), positions[index]
+    mixed = jnp.moveaxis(lax.map(jax.checkpoint(lambda x: attend(*x)), slices), 0, 3)
+    return mixed.reshape(*q.shape[:3], index.size, -1)[:, :, :, :count]
+
+
+def _attend(
+    scale: float,
+    window: int | None,
+    sinks: Float[Array, " H"] | None,
     k: Float[Array, "B Hkv K D"],
     v: Float[Array, "B Hkv K Dv"],
     segments: Int[Array, "B K"] | None,
-    sinks: Float[Array, " H"] | None,
-    *,
-    scale: float,
-    window: int | None,
+    q: Float[Array, "B Hkv R Q D"],
+    positions: Int[Array, " Q"],
 ) -> Float[Array, "B Hkv R Q Dv"]:
-    """Attention for queries that stand at the last Q of the K positions."""
-    queries, keys = q.shape[3], k.shape[2]
-    distance = jnp.arange(keys - queries, keys)[:, None] - jnp.arange(keys)
+    """Attention for queries that stand at `positions` among the keys."""
+    keys = k.shape[2]
+    distance = positions[:, None] - jnp.arange(keys)
     visible = (distance >= 0) & (distance < (window or keys))
     if segments is not None:
-        visible &= (segments[:, -queries:, None] == segments[:, None, :])[:, None, None]
+        visible &= (segments[:, positions, None] == segments[:, None, :])[:, None, None]
     scores = jnp.einsum("bhrqd,bhkd->bhrqk", q, k, preferred_element_type=wide(q.dtype))
     scores = jnp.where(visible, scores * scale, -jnp.inf)
     sink = -jnp.inf if sinks is None else sinks.astype(scores.dtype).reshape(*q.shape[1:3], 1, 1)
