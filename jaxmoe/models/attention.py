@@ -13,13 +13,21 @@ from jaxmoe.models.rope import Angles
 Heads = Float[Array, "batch seq _heads _dim"]
 
 
+class Linear(nnx.Linear):
+    """Adds its bias in fp32, or the bias's gradient would be summed in half precision."""
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
+        y = x @ self.kernel[...]
+        return y if self.bias is None else (y + self.bias[...].astype(jnp.float32)).astype(y.dtype)
+
+
 class Attention(nnx.Module):
     """What both kinds share. A subclass says how queries, keys and values are made."""
 
     def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
         self.config, self.window = config, window
         width = config.num_heads * (config.latent.v_dim if config.latent else config.head_size)
-        self.out = nnx.Linear(width, config.d_model, use_bias=config.out_bias, rngs=rngs)
+        self.out = Linear(width, config.d_model, use_bias=config.out_bias, rngs=rngs)
         self.sinks = nnx.Param(jnp.zeros(config.num_heads)) if config.sinks else None
 
     def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
@@ -48,7 +56,7 @@ class GroupedQueryAttention(Attention):
 
     def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
         super().__init__(config, window, rngs=rngs)
-        linear = partial(nnx.Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
+        linear = partial(Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
         q_width, k_width = (n * config.head_size for n in (config.num_heads, config.kv_heads))
         self.q, self.k, self.v = linear(q_width), linear(k_width), linear(k_width)
         if config.qk_norm:
@@ -80,8 +88,8 @@ class LatentAttention(Attention):
         super().__init__(config, window, rngs=rngs)
         latent, heads, size = config.latent, config.num_heads, config.head_size
         assert latent is not None
-        down = partial(nnx.Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
-        up = partial(nnx.Linear, use_bias=False, rngs=rngs)
+        down = partial(Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
+        up = partial(Linear, use_bias=False, rngs=rngs)
         norm = partial(nnx.RMSNorm, epsilon=latent.norm_eps, rngs=rngs)
         if latent.q_rank:
             self.q_down, self.q_down_norm = down(latent.q_rank), norm(latent.q_rank)

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from jaxmoe.errors import UsageError
 
@@ -48,6 +46,8 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         """Its values. The file is mapped only meanwhile, so its pages do not pile up."""
+        from safetensors import safe_open
+
         with safe_open(self.file, "numpy") as opened:
             return opened.get_tensor(self.name)
 
@@ -107,6 +107,8 @@ def list_tensors(path_or_name: PathOrName) -> dict[str, Stored]:
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
     """Write one safetensors file, or shards and their index, holding one shard at a time."""
+    from safetensors.numpy import save_file
+
     shard: dict[str, np.ndarray] = {}
     places: dict[str, int] = {}
     count = size = total = 0
@@ -145,6 +147,8 @@ def _shard_names(folder: Path, source: PathOrName) -> list[str]:
 
 
 def _header(file: Path) -> list[Stored]:
+    from safetensors import SafetensorError, safe_open
+
     try:
         with safe_open(file, "numpy") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
