@@ -155,7 +155,9 @@ def _compare_layers(
         for offset in range(plan.depth * len(plan.kinds)):
             (at, member), i = divmod(offset, len(plan.kinds)), plan.start + offset
             y, counts = run(stack.block.layers[member], at, theirs.hidden[i], theirs.routed.get(i))
-            errors.append(error(y, theirs.hidden[i + 1]))
+            # Token by token, as a trained model has a few huge values that would hide the rest.
+            sizes = np.abs(theirs.hidden[i + 1]).max(-1, keepdims=True).clip(1e-30)
+            errors.append(error(np.asarray(y) / sizes, theirs.hidden[i + 1] / sizes))
             if counts is not None:
                 routes[i] = Routes(*map(int, counts))
     return errors, routes

@@ -67,6 +67,7 @@ def trace(
         logits = model(torch.tensor(tokens).long(), use_cache=False).logits
     if gradients:
         targets = torch.tensor(labels).long().flatten()
-        torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets).backward()
+        # Over a real vocabulary, PyTorch's fp32 softmax alone is off by more than the tolerance.
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), targets).backward()
     grads = {name: p.grad.numpy() for name, p in model.named_parameters() if p.grad is not None}
     return Trace(hidden, routed, logits.detach().numpy(), grads)
