@@ -21,6 +21,20 @@ def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree)
 
 
+def computed_once(x: Float32[Array, "*s"]) -> Float32[Array, "*s"]:
+    """`x`, held in memory before anything reads it.
+
+    XLA would otherwise compute a master afresh for each reader, and round the copies apart, so
+    that a working weight and its master, or its residual bits, no longer belong together.
+    """
+
+    def through_an_empty_loop(x: Array) -> Array:
+        # On CPUs, barriers are dropped before fusion; loops are not.
+        return lax.fori_loop(0, lax.optimization_barrier(0), lambda _, v: -v, x)
+
+    return lax.platform_dependent(x, cpu=through_an_empty_loop, default=lax.optimization_barrier)
+
+
 def split_bits(master: Float32[Array, "*s"]) -> tuple[BFloat16[Array, "*s"], UInt16[Array, "*s"]]:
     """The nearest bf16 value, ties away from zero, and the 16 bits that restore `master`."""
     bits = lax.bitcast_convert_type(master, jnp.uint32) + _HALF_STEP

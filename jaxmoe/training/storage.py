@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from jaxmoe.layers.params import Split
 from jaxmoe.training.blueprint import Blueprint, leaf_name
 from jaxmoe.training.layout import Layout, lay_out
-from jaxmoe.training.precision import cast_floats, is_float, join_bits, split_bits
+from jaxmoe.training.precision import cast_floats, computed_once, is_float, join_bits, split_bits
 from jaxmoe.training.reduction import Reducer, Tensors
 
 # Optimizer state that mirrors no parameter is sharded only from this size.
@@ -121,8 +121,7 @@ class Storage:
             if dtype == shard.dtype:
                 working[name] = shard
                 continue
-            # XLA would compute the master once for each output, and might round them apart.
-            shard = lax.optimization_barrier(shard)
+            shard = computed_once(shard)
             if self.zero.reuse_fp32_param:
                 working[name], masters[name] = split_bits(shard)
             else:

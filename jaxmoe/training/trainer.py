@@ -164,7 +164,8 @@ class Trainer:
 
     def compile(self, batch: Any) -> jax.stages.Compiled:
         """The compiled step, without allocating any state."""
-        return self.lower(batch).compile()
+        with jax.set_mesh(self._mesh):  # so that `step` finds it in the cache
+            return self.lower(batch).compile()
 
     def save(
         self,
