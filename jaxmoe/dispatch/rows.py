@@ -27,11 +27,23 @@ def spread(x: Float[Array, "T D"], moves: Moves) -> Float[Array, "N D"]:
     return _take(x, moves.choice_of_row // moves.row_of_choice.shape[1])
 
 
+@jax.custom_vjp
+def collect(rows: Float[Array, "N D"], moves: Moves) -> Float[Array, "T D"]:
+    """Sum each token's rows, in float32. It is the transpose of `spread`."""
+    return _wide(_take(rows, moves.row_of_choice)).sum(1)
+
+
 def _spread_backward(moves: Moves, d_rows: Float[Array, "N D"]) -> tuple:
-    return _wide(_take(d_rows, moves.row_of_choice)).sum(1).astype(d_rows.dtype), None
+    return collect(d_rows, moves).astype(d_rows.dtype), None
+
+
+def _collect_backward(saved: tuple, d_y: Float[Array, "T D"]) -> tuple:
+    no_rows, moves = saved
+    return spread(d_y.astype(no_rows.dtype), moves), None
 
 
 spread.defvjp(lambda x, moves: (spread(x, moves), moves), _spread_backward)
+collect.defvjp(lambda rows, moves: (collect(rows, moves), (rows[:0], moves)), _collect_backward)
 
 
 @jax.custom_vjp

@@ -12,10 +12,6 @@ class Moves(NamedTuple):
     choice_of_row: Int[Array, " N"]  # token * K + k
     row_of_choice: Int[Array, "T K"]
 
-    def reversed(self) -> "Moves":
-        """The moves that undo these, where each token has one choice."""
-        return Moves(self.row_of_choice.ravel(), self.choice_of_row[:, None])
-
 
 class Queue(NamedTuple):
     """A device's choices sorted by expert, and so by the peer that holds the expert."""

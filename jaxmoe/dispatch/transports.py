@@ -11,14 +11,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.rounds import sum_rounds
-from jaxmoe.dispatch.rows import combine, routes_of, spread
-from jaxmoe.dispatch.sorting import counts_in_round, enqueue
+from jaxmoe.dispatch.rows import collect, combine, routes_of, spread
+from jaxmoe.dispatch.sorting import Moves, counts_in_round, enqueue
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import Routes
 from jaxmoe.mesh import Axes, batch_axes, group_size, rank, varying
 
-# Uniformly random routing overfills a slot this many deviations wide about once in 100,000.
-_DEVIATIONS = 4.5
+# Uniformly random routing overfills a slot this many deviations wide about once in 50,000.
+_DEVIATIONS = 4.25
 
 
 class LocalExperts(NamedTuple):
@@ -74,20 +74,22 @@ class AllToAll(_Transport):
         slot = slot_rows(tokens.experts.size, peers, self.margin)
         queue = enqueue(tokens.experts, peers, local.number)
         incoming = lax.all_to_all(queue.counts, axes, 0, 0, tiled=True)
-        apply, number = local.apply, local.number
+        run = _weighted(local)
 
         def one_round(index: Int[Array, ""], inputs: tuple, fixed: tuple) -> Array:
             (x, weights, params), (queue, incoming, state) = inputs, fixed
             moves = queue.window(index, slot)
             sent = counts_in_round(queue.counts, index, slot).sum(1)
             arrived = counts_in_round(incoming, index, slot)
-            rows = self.exchange(spread(x, moves), sent, arrived.sum(1), axes)
+            # Weights travel with their rows, so that the backward pass needs nothing that came
+            # back: it is neither kept nor, under rematerialisation, sent again.
+            outgoing = spread(x, moves), routes_of(weights, moves).weight[:, None]
+            rows, weights = (self.exchange(v, sent, arrived.sum(1), axes) for v in outgoing)
             # Rows arrive grouped by sender; the experts want them grouped by expert.
             ids = (jnp.arange(slot)[:, None] >= arrived.cumsum(1)[:, None]).sum(-1)
-            by_expert = enqueue(ids.reshape(-1, 1), 1, number).window(0, peers * slot)
-            rows = apply(params, state, spread(rows, by_expert), arrived.sum(0), index)
-            rows = self.exchange(spread(rows, by_expert.reversed()), arrived.sum(1), sent, axes)
-            return combine(rows, weights, moves)
+            by_expert = enqueue(ids.reshape(-1, 1), 1, local.number).window(0, peers * slot)
+            rows = run(params, state, rows, weights, by_expert, arrived.sum(0), index)
+            return collect(self.exchange(rows.astype(x.dtype), arrived.sum(1), sent, axes), moves)
 
         rounds = _agree(queue.rounds(slot))
         inputs, fixed = (tokens.x, tokens.weights, local.params), (queue, incoming, local.state)
@@ -149,17 +151,29 @@ def choose_transport(k: int, ep: int) -> Transport:
     return AllGather() if k >= ep else AllToAll()
 
 
+def _weighted(local: LocalExperts) -> Callable[..., Float[Array, "T D"]]:
+    """Copy tokens to rows by `moves`, run the experts, and sum each token's rows by weight."""
+    apply, mix = local.apply, local.mix
+
+    def run(
+        params: Any, state: Any, x: Array, weights: Array, moves: Moves, sizes: Array, index: Array
+    ) -> Array:
+        if mix is not None:
+            return mix(params, x, sizes, routes_of(weights, moves))
+        return combine(apply(params, state, spread(x, moves), sizes, index), weights, moves)
+
+    return run
+
+
 def _serve(tokens: Tokens, local: LocalExperts, room: int) -> Result:
     """Run this device's experts on the choices that are theirs, `room` rows a round."""
-    queue, apply, mix = enqueue(tokens.experts, 1, local.number), local.apply, local.mix
+    queue, run = enqueue(tokens.experts, 1, local.number), _weighted(local)
 
     def one_round(index: Int[Array, ""], inputs: tuple, fixed: tuple) -> Array:
         (x, weights, params), (queue, state) = inputs, fixed
         moves = queue.window(index, room)
         sizes = counts_in_round(queue.counts, index, room)[0]
-        if mix is not None:
-            return mix(params, x, sizes, routes_of(weights, moves))
-        return combine(apply(params, state, spread(x, moves), sizes, index), weights, moves)
+        return run(params, state, x, weights, moves, sizes, index)
 
     count = _agree(queue.rounds(room)) if room < tokens.experts.size else None
     y = sum_rounds(one_round, count, (tokens.x, tokens.weights, local.params), (queue, local.state))

@@ -132,11 +132,17 @@ def _forward(
         return _each_tile(tile, carry, span, count, len(sizes)), None
 
     hidden = [
-        [zeros((count, affine.weight.shape[-1]), x.dtype, like=x) for affine in layer]
+        [_blank((count, affine.weight.shape[-1]), x.dtype, x) for affine in layer]
         for layer in (layers[:-1] if keep else ())
     ]
-    out = zeros((len(x), layers[-1][0].weight.shape[-1]), _sum_type(x, routes), like=x)
+    out = _blank((len(x), layers[-1][0].weight.shape[-1]), _sum_type(x, routes), x)
     return lax.scan(group, (out, hidden), (layers, _spans(sizes, count)))[0]
+
+
+def _blank(shape: tuple[int, ...], dtype: Any, after: Array) -> Array:
+    """Zeros that seem to need `after`. XLA:CPU makes plain ones at the start, and holds them."""
+    first = after.ravel()[0]
+    return jnp.broadcast_to((first > first + 1).astype(dtype), shape)
 
 
 def _sum_type(x: Array, routes: Routes | None) -> jnp.dtype:
@@ -203,7 +209,7 @@ def _network_bwd(activation: Activation, saved: Any, d_out: Array) -> tuple:
         carry, totals = _each_tile(tile, (carry, totals), span, count, len(sizes))
         return carry, jax.tree.map(lambda total, w: total.astype(w.dtype), totals, weights)
 
-    start = zeros(x.shape, _sum_type(x, routes), like=x), routes and jnp.zeros_like(routes.weight)
+    start = _blank(x.shape, _sum_type(x, routes), d_out), routes and jnp.zeros_like(routes.weight)
     (d_x, d_scales), d_layers = lax.scan(group, start, (layers, _spans(sizes, count)))
     return d_x.astype(x.dtype), d_layers, None, routes and Routes(None, d_scales)  # type: ignore[arg-type]
 

@@ -16,6 +16,8 @@ from tests.h100.topology import MEMORY, h100_mesh
 pytestmark = pytest.mark.h100
 
 LENGTH = 4096
+# Most of the time would go on optimising machine code that never runs.
+QUICK = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
 MIXTRAL = TransformerConfig(
     vocab_size=32000, d_model=4096, num_layers=32, num_heads=32, num_kv_heads=8, d_hidden=14336
 )
@@ -50,7 +52,7 @@ def step(request):
     )
     tokens = jax.ShapeDtypeStruct((data * expert, LENGTH), "int32")
     lowered = trainer.lower({"tokens": tokens, "labels": tokens})
-    return config, data, expert, lowered.as_text(), lowered.compile()
+    return config, data, expert, lowered.as_text(), lowered.compile(QUICK)
 
 
 def kernel_results(compiled):
@@ -91,6 +93,9 @@ def test_collectives_use_the_right_groups(step):
 
     exchanges = [c for c in found if c.kind == "all-to-all"]
     assert exchanges and all(set(c.groups) == peers for c in exchanges)
+    # Out and back, out again to recompute, and the gradients' two ways.
+    rows = LENGTH * config.router.k * config.d_model * 2 * config.num_layers
+    assert 5 * rows <= moved("all-to-all", peers) <= 5 * 1.3 * rows
     # Expert weights move only among replicas: in bf16 for each pass, their gradients in fp32.
     shape = config.num_layers, 3, config.num_experts // expert, config.d_model, config.d_hidden
     assert moved("all-gather", replicas) == 2 * 2 * math.prod(shape) // data

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.h100.topology import h100_mesh
+from tests.speed.layers import temporary_bytes
+
+pytestmark = pytest.mark.h100
+
+
+def test_a_layer_s_memory_does_not_grow_with_expert_parallelism():
+    few, many = (
+        temporary_bytes(h100_mesh(1, ways), 4096, 1024, 256, 256, 8, dtype="bfloat16")
+        for ways in (4, 64)
+    )
+    print(f"{few / 2**20:.0f} MiB, then {many / 2**20:.0f} MiB")
+    assert many <= 1.25 * few

@@ -1,0 +1,37 @@
+"""One MoE layer of any size as a program, with nothing allocated."""
+
+import jax
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmoe.layers import MoE
+from jaxmoe.routing import TopK
+
+
+def lower_layer(
+    mesh, tokens, width, hidden, experts, k, *, dtype="float32", gradients=True, **more
+):
+    """For `tokens` tokens a device."""
+
+    def placed(shape, dtype, spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+    def weight(x):
+        return placed(x.shape, *((dtype, P("expert")) if x.ndim == 3 else (x.dtype, P())))
+
+    def loss(moe, x):
+        return (moe(x)[0] * jax.lax.stop_gradient(x)).sum()
+
+    moe = nnx.eval_shape(
+        lambda: MoE(width, hidden, experts, router=TopK(k), **more, rngs=nnx.Rngs(0))
+    )
+    x = placed((mesh.size * tokens, width), dtype, P(mesh.axis_names))
+    function = jax.value_and_grad(loss, (0, 1)) if gradients else loss
+    with jax.set_mesh(mesh):
+        return jax.jit(function).lower(jax.tree.map(weight, moe), x)
+
+
+def temporary_bytes(*args, **options):
+    """Of the forward and backward pass, on one device."""
+    return lower_layer(*args, **options).compile().memory_analysis().temp_size_in_bytes

@@ -1,0 +1,81 @@
+"""The targets that can be read from compiled programs, with no clock."""
+
+import math
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmoe.dispatch import AllGather, AllToAll, choose_transport
+from jaxmoe.experiments.collectives import collectives
+from jaxmoe.layers import MoE
+from jaxmoe.mesh import make_mesh
+from jaxmoe.models import Transformer, TransformerConfig, lm_loss
+from jaxmoe.routing import TopK
+from jaxmoe.training import Trainer
+from tests.speed.layers import lower_layer, temporary_bytes
+
+
+def test_uniform_routing_sends_at_most_1_3_times_the_routed_rows():
+    peers, k, width, rows_a_peer = 4, 2, 32, 256
+    tokens, mesh = rows_a_peer * peers // k, make_mesh(1, peers)
+    moe = MoE(width, 8, 8, router=TopK(k), rngs=nnx.Rngs(0))
+    moe.gate[...] = np.eye(width, 8)
+    rng, split = np.random.default_rng(0), NamedSharding(mesh, P("expert"))
+    shape = peers * tokens, width
+    batches = [jax.device_put(rng.standard_normal(shape, np.float32), split) for _ in range(20)]
+    with jax.set_mesh(mesh):
+        moe = jax.device_put(moe, NamedSharding(mesh, P()))
+        compiled = jax.jit(MoE.__call__).lower(moe, batches[0]).compile()
+        rounds = max(int(compiled(moe, x)[1].rounds) for x in batches)
+    exchanges = [c for c in collectives(compiled) if c.kind == "all-to-all"]
+    sent = sum(c.bytes * (rounds - 1 if c.dynamic else 1) for c in exchanges)
+    routed = 2 * tokens * k * width * 4  # there and back
+    assert routed <= sent <= 1.3 * routed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("k", [2, 4])
+def test_the_default_transport_sends_fewer_bytes(k):
+    def sent(transport):
+        mesh = make_mesh(1, 4)
+        lowered = lower_layer(mesh, 512, 64, 8, 8, k, gradients=False, dispatch=transport)
+        return sum(c.sent for c in collectives(lowered.compile()) if not c.dynamic)
+
+    assert min([AllToAll(), AllGather()], key=sent) == choose_transport(k, 4)
+
+
+@pytest.mark.slow
+def test_memory_is_linear_in_tokens():
+    usual, tenfold = (temporary_bytes(make_mesh(1, 4), n, 128, 256, 64, 2) for n in (4096, 40960))
+    assert 5 * usual < tenfold <= 10.5 * usual
+
+
+def test_no_tensor_has_a_tokens_by_experts_by_capacity_shape():
+    tokens, width, experts, k = 4096, 16, 64, 2
+    text = lower_layer(make_mesh(1, 4), tokens, width, width, experts, k).as_text()
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", text))
+    largest = max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
+    capacity = tokens * k // experts
+    assert largest < tokens * experts * capacity / 16
+
+
+@pytest.mark.slow
+def test_depth_does_not_lengthen_the_program():
+    def lines(layers):
+        config = TransformerConfig(d_model=16, d_hidden=8, num_layers=layers)
+        trainer = Trainer(
+            lambda rngs: Transformer(config, rngs=rngs),
+            lm_loss,
+            optax.adamw(1e-3),
+            mesh=make_mesh(2, 2),
+        )
+        tokens = jax.ShapeDtypeStruct((4, 8), "int32")
+        return trainer.lower({"tokens": tokens, "labels": tokens}).as_text().count("\n")
+
+    assert lines(32) <= 1.05 * lines(4)
