@@ -17,7 +17,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe import UsageError, make_mesh
-from jaxmoe.training.checkpoint import Checkpoints, manifest
+from jaxmoe.training.checkpoint import Checkpoints, background, manifest
+
+asynchronous = pytest.mark.skipif(not background.SURVIVES_EXIT, reason="saves block on this Python")
 
 
 def tree(step, seed=0):
@@ -91,6 +93,7 @@ def test_a_step_can_be_saved_again_but_not_before_a_later_one(saved):
     assert names(saved) == ["step-00000009", "step-00000010"]
 
 
+@asynchronous
 def test_a_save_runs_in_the_background_unseen_and_readers_wait_for_it(tmp_path, monkeypatch):
     release, flush = threading.Event(), manifest.flush
     monkeypatch.setattr(manifest, "flush", lambda path: (release.wait(60), flush(path)))
@@ -198,6 +201,7 @@ def test_refuses_a_mistaken_call(saved, call, message):
     assert names(saved) == ["step-00000009", "step-00000010"]
 
 
+@asynchronous
 def test_a_failure_in_the_background_is_raised_by_the_next_save(saved, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -1,6 +1,7 @@
 """This process's saves in flight. They are global so that no reader, and no exit, can miss one."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from concurrent import futures
@@ -8,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jaxmoe.errors import UsageError
+
+# These Pythons start no thread once the main one has ended, so an exit would lose a save in flight.
+SURVIVES_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
 
 _worker = ThreadPoolExecutor(1, "jaxmoe_save")
 _saves: dict[Path, futures.Future[None]] = {}

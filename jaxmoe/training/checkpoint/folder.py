@@ -81,7 +81,7 @@ class Checkpoints:
                     arrays.barrier("committed")
 
         background.start(self.path, finish)
-        if wait:
+        if wait or not background.SURVIVES_EXIT:
             self.wait()
 
     def wait(self) -> None:
