@@ -6,7 +6,7 @@ plan. A plan governs communication only: it changes neither storage nor results.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -30,10 +30,7 @@ class Plan(NamedTuple):
 class PerTensor:
     """One collective for each tensor."""
 
-    @property
-    def by_first_use(self) -> bool:
-        """Whether `plan` wants its sizes in order of first use, rather than of definition."""
-        return False
+    by_first_use: ClassVar[bool] = False
 
     def plan(
         self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
@@ -50,14 +47,10 @@ class Buckets:
     """
 
     max_bytes: int = 25 * _MIB
+    by_first_use: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         check_count("The buckets' max_bytes", self.max_bytes)
-
-    @property
-    def by_first_use(self) -> bool:
-        """Whether `plan` wants its sizes in order of first use, rather than of definition."""
-        return False
 
     def plan(
         self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
