@@ -20,6 +20,7 @@ from jaxmoe.routing import Capacity, Context, Jitter, Sinkhorn, TopK
 from jaxmoe.training import param_shardings
 from tests.models.checkpoints import batch, bits, edit_settings, edit_tensors, settings, tensors
 from tests.models.tiny import random_model, run, weights
+from tests.multihost.job import two_processes
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.w1.weight"
 EMBED = "model.embed_tokens.weight"
@@ -164,6 +165,24 @@ def test_only_the_files_that_are_needed_come_from_the_hub(sharded, tmp_path, mon
     assert not (cache / "consolidated.safetensors").exists()
     with pytest.raises(UsageError, match=r"owner/typo is not a folder.*404"):
         from_hf("owner/typo")
+
+
+TWO_PROCESSES = """
+import sys, jax, jaxmoe
+jax.config.update("jax_num_cpu_devices", 2)
+source, out, _, coordinator, _, count, _, rank = sys.argv[1:]
+jaxmoe.start_distributed(coordinator, int(count), int(rank))
+model = jaxmoe.from_hf(source, jaxmoe.make_mesh(1, 4))
+assert not model.embed.embedding.get_value().is_fully_addressable
+jaxmoe.to_hf(model, out)
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_import_and_export_together(original, tmp_path):
+    with two_processes(tmp_path, "flags", "-c", TWO_PROCESSES, original, tmp_path / "out") as job:
+        assert job.statuses() == [0, 0], job.output(0) + job.output(1)
+    assert bits(tmp_path / "out") == bits(original)
 
 
 @pytest.mark.slow

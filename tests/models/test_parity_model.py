@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 
 import typer
 
-from jaxmoe.models import from_hf
+from jaxmoe.models import from_hf, to_hf, upcycle
 from parity import checkpoint
 from parity.model import command
 from tests.models.checkpoints import edit_tensors, save
@@ -57,6 +57,13 @@ def test_a_wrong_gradient_is_found_though_the_logits_agree(tmp_path, monkeypatch
     monkeypatch.setattr(checkpoint, "from_hf", faulty)
     found = failures(save(tmp_path, "qwen3", vocab_size=5))
     assert found == ["gradient model.embed_tokens.weight"]
+
+
+def test_a_gradient_that_is_only_rounding_is_not_an_error(tmp_path):
+    to_hf(upcycle(from_hf(save(tmp_path / "dense", "qwen2")), 4, layers=[1]), tmp_path / "moe")
+    result = checkpoint.compare(str(tmp_path / "moe"), 8, None, gradients=True)
+    assert result.gradients["model.layers.1.mlp.gate.weight"] < 1e-6
+    assert all(case["passed"] for case in result.cases(1e-4))
 
 
 def test_ties_are_counted_apart_from_errors(tmp_path):

@@ -19,13 +19,12 @@ from parity.reference.pretrained import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONFIG = """
-steps = 4
+steps = 2
 eval_every = 1
 [data]
 eval_path = "held_out.txt"
-seq_len = 64
+seq_len = 32
 batch_size = 4
-holdout_rows = 4
 [optimizer]
 learning_rate = 5e-5
 [schedule]
@@ -35,21 +34,21 @@ warmup_steps = 1
 
 @pytest.mark.slow
 def test_a_released_model_is_upcycled_fine_tuned_and_handed_back(tmp_path, request):
-    request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # 7 GB
+    request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # 3 GB
 
     def run(command):
         # Each in a process that gives its memory back, and with the compiler's optimisations on.
-        env = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
-        env["PYTHONPATH"] = str(request.config.rootpath)
+        patience = "--xla_cpu_collective_call_terminate_timeout_seconds=900"
+        env = os.environ | {"XLA_FLAGS": patience, "PYTHONPATH": str(request.config.rootpath)}
         subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, env=env, check=True)
 
-    held_out = topics["while"] + topics["with"]
+    held_out = topics["while"][:500]
     (tmp_path / "held_out.txt").write_text(held_out, "utf-8")
     (tmp_path / "text.txt").write_text(topics["specialnames"] + topics["execmodel"], "utf-8")
     (tmp_path / "tune.toml").write_text(CONFIG)
 
     run(f"parity model {MODEL} --length 16")
-    run(f"jaxmoe upcycle {MODEL} moe --experts 4 --top-k 2")
+    run(f"jaxmoe upcycle {MODEL} moe --experts 4 --top-k 2 --layers 27-29")  # all 30 need 14 GB
     run(
         "jaxmoe train tune.toml --init moe --data text.txt --mesh data=2,expert=2 --zero 3 "
         "--cpu-devices 4 --out run"
@@ -63,9 +62,9 @@ def test_a_released_model_is_upcycled_fine_tuned_and_handed_back(tmp_path, reque
     assert losses[-1] < losses[0]
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")
-    ids = tokenizer(held_out, return_tensors="pt").input_ids[:, :128]
+    ids = tokenizer(held_out, return_tensors="pt").input_ids
     original = transformers.AutoTokenizer.from_pretrained(MODEL)
-    np.testing.assert_array_equal(ids[0], original(held_out).input_ids[:128])
+    np.testing.assert_array_equal(ids[0], original(held_out).input_ids)
     with torch.no_grad():
         before = load(MODEL)(ids, labels=ids).loss
         tuned = load(tmp_path / "tuned")
@@ -77,5 +76,4 @@ def test_a_released_model_is_upcycled_fine_tuned_and_handed_back(tmp_path, reque
         question, add_generation_prompt=True, return_tensors="pt"
     )
     answer = tokenizer.decode(tuned.generate(**prompt, max_new_tokens=10, do_sample=False)[0])
-    print(f"Held out: {losses}; in transformers {before:.3f} -> {after:.3f}.\n{answer}")
     assert "Paris" in answer
