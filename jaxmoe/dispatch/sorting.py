@@ -58,3 +58,16 @@ def counts_in_round(
     """How many rows of each expert fall into round `index` of each peer's slot."""
     ends = counts.cumsum(1) - index * slot
     return ends.clip(0, slot) - (ends - counts).clip(0, slot)
+
+
+def by_expert(counts: Int[Array, "P L"], slot: int) -> Moves:
+    """Regroup the peers' slots, each in expert order, by expert. With the counts, no sort."""
+    peers, local_experts = counts.shape
+    rows, ends = peers * slot, counts.cumsum(1)
+    # How far each peer's run of each expert moves.
+    shift = counts.T.cumsum().reshape(local_experts, peers).T - ends
+    expert = (jnp.arange(slot)[:, None] >= ends[:, None]).sum(-1)
+    place = jnp.arange(slot) + jnp.take_along_axis(shift, expert, 1, mode="clip")
+    place = jnp.where(expert < local_experts, place, rows).ravel()
+    source = jnp.full_like(place, rows).at[place].set(jnp.arange(rows), mode="drop")
+    return Moves(source, place[:, None])

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.rounds import sum_rounds
 from jaxmoe.dispatch.rows import collect, combine, routes_of, spread
-from jaxmoe.dispatch.sorting import Moves, counts_in_round, enqueue
+from jaxmoe.dispatch.sorting import Moves, by_expert, counts_in_round, enqueue
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import Routes
 from jaxmoe.mesh import Axes, batch_axes, group_size, rank, varying
@@ -85,10 +85,9 @@ class AllToAll(_Transport):
             # back: it is neither kept nor, under rematerialisation, sent again.
             outgoing = spread(x, moves), routes_of(weights, moves).weight[:, None]
             rows, weights = (self.exchange(v, sent, arrived.sum(1), axes) for v in outgoing)
-            # Rows arrive grouped by sender; the experts want them grouped by expert.
-            ids = (jnp.arange(slot)[:, None] >= arrived.cumsum(1)[:, None]).sum(-1)
-            by_expert = enqueue(ids.reshape(-1, 1), 1, local.number).window(0, peers * slot)
-            rows = run(params, state, rows, weights, by_expert, arrived.sum(0), index)
+            rows = run(
+                params, state, rows, weights, by_expert(arrived, slot), arrived.sum(0), index
+            )
             return collect(self.exchange(rows.astype(x.dtype), arrived.sum(1), sent, axes), moves)
 
         rounds = _agree(queue.rounds(slot))

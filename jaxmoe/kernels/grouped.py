@@ -123,6 +123,8 @@ def _layer_by_layer(
             y = y + affine.bias.astype(wide(y.dtype)).at[group].get(mode="clip")
         return jnp.where(used, y, 0).astype(x.dtype)
 
+    # Cheaper to recompute than to keep, above all as it works in float32.
+    activation = jax.checkpoint(activation)
     outputs: list[Array] = []
     for layer in layers:
         x = jnp.where(used, activation(*outputs) if outputs else rows, 0)

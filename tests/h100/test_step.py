@@ -16,8 +16,6 @@ from tests.h100.topology import MEMORY, h100_mesh
 pytestmark = pytest.mark.h100
 
 LENGTH = 4096
-# Most of the time would go on optimising machine code that never runs.
-QUICK = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
 MIXTRAL = TransformerConfig(
     vocab_size=32000, d_model=4096, num_layers=32, num_heads=32, num_kv_heads=8, d_hidden=14336
 )
@@ -52,7 +50,7 @@ def step(request):
     )
     tokens = jax.ShapeDtypeStruct((data * expert, LENGTH), "int32")
     lowered = trainer.lower({"tokens": tokens, "labels": tokens})
-    return config, data, expert, lowered.as_text(), lowered.compile(QUICK)
+    return config, data, expert, lowered.as_text(), lowered.compile()
 
 
 def kernel_results(compiled):
