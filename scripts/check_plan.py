@@ -5,6 +5,7 @@ python -m scripts.check_plan h100    # compiled only; needs the CUDA plugin and 
 """
 
 import math
+import os
 import sys
 from typing import Any, NamedTuple
 
@@ -130,6 +131,9 @@ def compare(workload: Workload, mesh: tuple[int, int], hardware: str) -> dict[st
 
 
 def main(hardware: str) -> int:
+    # Machine code is made after buffers are assigned, and is never run here.
+    quick = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
+    os.environ.setdefault("XLA_FLAGS", quick)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     print("| Model | Mesh | ZeRO | Microbatches x rows | State | Collectives | Peak |")

@@ -51,7 +51,7 @@ def pretend(monkeypatch):
         status = "differs" if settings["zero"] == 3 else "ok"
         return Row(settings=settings, status=status, step_seconds=1, gradient_error=0)
 
-    monkeypatch.setattr(search, "call", lambda function, timeout, log: function())
+    monkeypatch.setattr(search, "call", lambda function, *_: function())
     monkeypatch.setattr(Bench, "measure", measure)
     monkeypatch.setattr(Bench, "devices", lambda self: jax.devices()[: self.cpu_devices])
     return points
@@ -60,6 +60,8 @@ def pretend(monkeypatch):
 def test_the_default_grid_is_every_valid_mesh_after_one_device(pretend, tmp_path):
     result = sweep(workload(functools.partial(layer, experts=3)), tmp_path, cpu_devices=6)
     assert [row.settings["mesh"] for row in result.rows] == ["1x1", "6x1", "2x3", "1x6"]
+    result = sweep(workload(), tmp_path / "other", {"experts": 3}, cpu_devices=3)
+    assert [row.settings["mesh"] for row in result.rows] == ["1x1", "3x1", "1x3"]
 
 
 def test_each_kind_of_work_has_its_own_reference(pretend, tmp_path):
@@ -199,9 +201,7 @@ def test_how_a_process_ended_is_told(tmp_path, function, timeout, status, reason
 
 @pytest.mark.slow
 def test_ones_own_model_in_real_processes(tmp_path):
-    def model(rngs):  # local, so that it travels by value as a notebook's would
-        return jaxmoe.MoE(4, 4, 4, router=jaxmoe.TopK(1), rngs=rngs)
-
+    model = layer(nnx.Rngs(0))  # its arrays travel too, as does a local loss function
     grid = {"mesh": "2x2", "zero": 2, "routing": "skewed", "transport": "all_to_all"}
     one, four = sweep(workload(model), tmp_path, grid, cpu_devices=4, steps=2).rows
     assert (one.status, four.status) == ("ok", "ok")
@@ -220,7 +220,7 @@ def test_a_loss_that_depends_on_the_mesh_is_caught(monkeypatch, tmp_path):
     def loss_fn(model, x):
         return jnp.square(model(x)).sum()  # a sum over one device's rows, not a mean
 
-    monkeypatch.setattr(search, "call", lambda function, timeout, log: function())
+    monkeypatch.setattr(search, "call", lambda function, *_: function())
     monkeypatch.setattr(Bench, "devices", lambda self: jax.devices())
     model = functools.partial(nnx.Linear, 4, 4)
     own = workload(lambda rngs: model(rngs=rngs)).replace(loss_fn=loss_fn)

@@ -58,7 +58,6 @@ def estimate(
 ) -> Estimate:
     """`rows` is the size of one device's microbatch."""
     (data, expert), devices = mesh, math.prod(mesh)
-    half_wire = workload.options["reduce_dtype"] == "half"
     exchanges = [exchange(call, rows, expert) for call in traced.calls]
     extra = passing(held, traced, exchanges, rows, microbatches, hardware.name == "cpu")
     memory = {
@@ -69,7 +68,7 @@ def estimate(
         "dispatch": extra.dispatch,
     }
 
-    transfers = list(weight_transfers(held, devices, microbatches, half_wire))
+    transfers = list(weight_transfers(held, devices, microbatches))
     transfers += [t for moves in exchanges for t in token_transfers(moves, devices, microbatches)]
     transfers = [transfer for transfer in transfers if len(transfer.group) > 1]
     traffic = {axis: {"within": 0, "between": 0} for axis in AXES}

@@ -32,17 +32,21 @@ def passing(
     cpu: bool,
 ) -> Passing:
     # XLA:CPU copies the optimizer's state before the step, to update it in place.
-    moments = held.optimizer_bytes * cpu
-    backward = Passing(_weights(held, cpu), _gradients(held, microbatches), moments)
+    copied = held.optimizer_bytes * cpu
+    # Gradients shaped like that state can then live in its buffers.
+    zero, several = held.zero, microbatches > 1
+    alike = (zero.stage in (0, 3)) + (several and zero.stage != 1)
+    spare = min(copied, alike * 4 * sum(t.shard for t in held.tensors if t.trained))
+    backward = Passing(_weights(held, cpu), _gradients(held, microbatches), copied - spare)
     kept, working = _dispatch(exchanges, cpu)
-    moments_of_step = [
+    moments = [
         backward._replace(activations=traced.activation_bytes * rows, dispatch=kept),
         backward._replace(
             activations=traced.activation_bytes_at_experts * rows, dispatch=kept + working
         ),
-        Passing(0, _reduction(held, microbatches, cpu), moments),
+        Passing(0, _reduction(held, microbatches), copied),
     ]
-    return max(moments_of_step, key=sum)
+    return max(moments, key=sum)
 
 
 def _one(block: Block, trained: bool = False) -> float:
@@ -55,9 +59,11 @@ def _weights(held: Holdings, cpu: bool) -> float:
     outside, *stacks = held.blocks
     zero = held.zero
     # The running block is sliced or gathered, and then laid out again for the backward pass.
-    size = max((_one(block) * (2 + block.allowance.prefetch) for block in stacks), default=0)
+    copies = 1 if cpu and zero.stage < 3 else 2
+    size = max((_one(block) * (copies + block.allowance.prefetch) for block in stacks), default=0)
     if zero.stage == 3:
-        return size + _one(outside) + sum(_one(block) * block.allowance.keep for block in stacks)
+        size += _one(outside) / (2 if stacks else 1)
+        return size + sum(_one(block) * block.allowance.keep for block in stacks)
     if zero.overlap_param_gather:
         size += sum(t.whole * t.itemsize for t in held.tensors)
     if not cpu:  # one of the experts' matrices is transposed for all blocks at once
@@ -70,7 +76,8 @@ def _gradients(held: Holdings, microbatches: int) -> float:
     outside, *stacks = held.blocks
     zero, trained = held.zero, [t for t in held.tensors if t.trained]
     shards = 4 * sum(t.shard for t in trained)
-    size = 4 * sum(t.whole for t in outside.tensors if t.trained)
+    # Of the weights around the stacks, about half come after them and have their gradients by now.
+    size = 4 * sum(t.whole for t in outside.tensors if t.trained) / (2 if stacks else 1)
     size += max((_one(block, trained=True) for block in stacks), default=0)
     if zero.reduces_in_backward:
         return size + shards * min(microbatches, 2)
@@ -80,21 +87,16 @@ def _gradients(held: Holdings, microbatches: int) -> float:
     return size
 
 
-def _reduction(held: Holdings, microbatches: int, cpu: bool) -> float:
+def _reduction(held: Holdings, microbatches: int) -> float:
     """While the gradients are summed over their replicas, and applied."""
     zero, trained = held.zero, [t for t in held.tensors if t.trained]
     shards = 4 * sum(t.shard for t in trained)
     if zero.reduces_in_backward:
         return shards
-    shared = [t for t in trained if t.copies > 1]
-    alone = sum(t.whole * t.itemsize for t in trained if t.copies == 1)
-    packed = 4 * sum(t.whole for t in shared)
-    return (
-        alone
-        + packed
-        + 4 * sum(t.shard for t in shared)
-        + shards * (microbatches > 1 and zero.stage == 2)
+    size = sum(
+        (t.whole + t.shard) * t.wire if t.copies > 1 else t.whole * t.itemsize for t in trained
     )
+    return size + shards * (microbatches > 1 and zero.stage == 2)
 
 
 def _dispatch(exchanges: Sequence[Exchange], cpu: bool) -> tuple[float, float]:
@@ -102,26 +104,27 @@ def _dispatch(exchanges: Sequence[Exchange], cpu: bool) -> tuple[float, float]:
     kept = working = 0.0
     recomputed: Counter[int | None] = Counter()
     for moves in exchanges:
-        call = moves.call
+        call, recomputes = moves.call, moves.call.sends > moves.call.layers
         row = moves.rows * call.itemsize
         tokens = row * call.width
         hidden = row * (sum(shape[-1] for shape in call.shapes if len(shape) > 1) - call.width)
         hidden = max(hidden, 0) / (moves.peers if call.sliced else 1)
         gathered = moves.tokens * moves.peers * call.width * moves.gathers
         if not cpu:
-            residuals = 2 * tokens + 1.5 * hidden
+            # Kept across a loop, the activation function's float32 intermediates cannot fuse.
+            residuals = 2.5 * tokens + hidden * (1.5 if recomputes else 1 + 10 / call.itemsize)
             most = max(2 * tokens + 3 * hidden, 6 * tokens + hidden)
         elif moves.gathers or moves.peers == 1:  # the tiles read and write the tokens themselves
-            residuals = most = hidden + tokens
+            residuals = most = hidden
         else:
-            residuals, most = 2 * tokens + hidden, 5 * tokens + hidden
+            residuals, most = tokens + hidden, 4 * tokens + hidden
         residuals += gathered * call.itemsize
         most += gathered * (4 + call.itemsize)
-        if call.sends == call.layers:
+        if not recomputes:
             kept += residuals * call.layers
             working = max(working, most)
         else:
-            kept += (hidden + tokens) * call.layers * (call.products == call.layers)
+            kept += (hidden + tokens * (not cpu)) * call.layers * (call.products == call.layers)
             working = max(working, recomputed[call.scope] + most)
             recomputed[call.scope] += round(residuals)
     return kept, working

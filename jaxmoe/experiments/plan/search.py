@@ -19,6 +19,7 @@ from jaxmoe.mesh import divisors
 from jaxmoe.training import Zero
 
 MAX_DEVICES = 2**17
+MAX_TOKENS = 2**24  # a device, in a step
 # Peak memory is known to about this factor, so a recommendation leaves that much room if it can.
 _ROOM = 1.2
 
@@ -64,6 +65,12 @@ def plan(
             f"A batch of {workload.rows} rows cannot be split over {devices} devices. Use a "
             f"multiple of {devices}, such as {workload.rows + -workload.rows % devices} "
             "(data.batch_size in a config)."
+        )
+
+    if workload.tokens > MAX_TOKENS * devices:
+        raise UsageError(
+            f"A plan takes at most {MAX_TOKENS:,} tokens a device in a step, not "
+            f"{workload.tokens // devices:,}. Use a smaller batch."
         )
 
     planner = Planner(workload, hardware, workload.rows // devices)

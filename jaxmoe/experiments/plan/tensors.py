@@ -27,6 +27,7 @@ class Tensor(NamedTuple):
     copies: int
     sharded: bool
     trained: bool
+    wire: int  # the bytes of an element of its gradient, while that is summed
 
 
 class Block(NamedTuple):
@@ -59,6 +60,7 @@ def holdings(
     mesh = AbstractMesh((data, expert), (DATA, EXPERT))
     fine, by_path = model_layouts(blueprint.model, mesh, zero.stage > 0)
     layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
+    half_wire = workload.options["reduce_dtype"] == "half"
     tensors = {
         name: Tensor(
             whole=math.prod(layout.local_shape(False)),
@@ -68,6 +70,7 @@ def holdings(
             copies=layout.copies,
             sharded=bool(layout.cut),
             trained=name in blueprint.trainable,
+            wire=blueprint.dtypes[name].itemsize if half_wire else 4,
         )
         for name, layout in layouts.items()
     }

@@ -21,11 +21,6 @@ class Exchange(NamedTuple):
     padded: bool  # whether empty rows travel too
 
     @property
-    def loops(self) -> bool:
-        """Whether the program holds a loop for further rounds."""
-        return self.rows < self.tokens * self.call.k * self.peers
-
-    @property
     def local_experts(self) -> float:
         return self.call.experts / self.peers
 
@@ -84,14 +79,12 @@ def token_transfers(moves: Exchange, devices: int, microbatches: int) -> Iterato
         yield transfer("all-gather", peers, rows, call.layers)
         yield transfer("reduce-scatter", peers, (rows + weights) * moves.peers, call.layers)
     else:
-        # The gradient of the routing weights needs the results, so they return whenever sent.
         rows = moves.rows if moves.padded else moves.tokens * call.k
-        yield transfer("all-to-all", peers, rows * row, 2 * (call.sends + call.layers))
+        yield transfer("all-to-all", peers, rows * (row + 4), call.sends + call.layers)
+        yield transfer("all-to-all", peers, rows * row, call.returns + call.layers)
 
 
-def weight_transfers(
-    held: Holdings, devices: int, microbatches: int, half_wire: bool
-) -> Iterator[Transfer]:
+def weight_transfers(held: Holdings, devices: int, microbatches: int) -> Iterator[Transfer]:
     zero = held.zero
     reductions = microbatches if zero.reduces_in_backward or zero.stage == 2 else 1
     for block in held.blocks:
@@ -106,7 +99,7 @@ def weight_transfers(
         for tensor in block.tensors:
             replicas = range(0, devices, tensor.ways)
             if tensor.trained:
-                size = tensor.shard * (tensor.itemsize if half_wire else 4) * reductions
+                size = tensor.shard * tensor.wire * reductions
                 kind, parts = (
                     ("reduce-scatter", tensor.copies) if tensor.sharded else ("all-reduce", 1)
                 )

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from jaxmoe.experiments.collectives import AXES, collectives, peak_bytes
-from jaxmoe.experiments.devices import find_devices, request_devices
+from jaxmoe.experiments.devices import find_devices
 from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
 from jaxmoe.experiments.sweep.process import Failure
 from jaxmoe.experiments.sweep.results import Row, imbalance
@@ -35,7 +35,6 @@ class Bench:
     memory: int | None
 
     def devices(self) -> list[jax.Device]:
-        request_devices(self.cpu_devices)
         return find_devices(self.cpu_devices)
 
     def measure(self, settings: dict[str, Any], reference: Path, is_reference: bool) -> Row:

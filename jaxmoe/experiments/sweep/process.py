@@ -15,11 +15,12 @@ from typing import Any
 import cloudpickle
 
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.devices import request_devices
 
 # The path comes first, so that the child finds the modules that the caller found.
 _CHILD = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from jaxmoe.experiments.sweep.process import serve; serve(sys.argv[1])"
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from jaxmoe.experiments.sweep.process import serve; serve(*sys.argv[1:3])"
 )
 
 
@@ -31,7 +32,9 @@ class Failure(Exception):
         self.status, self.reason = status, reason
 
 
-def call(function: Callable[[], Any], timeout: float, log: Path) -> Any:
+def call(
+    function: Callable[[], Any], timeout: float, log: Path, cpu_devices: int | None = None
+) -> Any:
     """`function()`, whose output goes to `log`. Raises `Failure`."""
     try:
         task = cloudpickle.dumps(function)
@@ -46,7 +49,7 @@ def call(function: Callable[[], Any], timeout: float, log: Path) -> Any:
     with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
         Path(folder, "task").write_bytes(task)
         with subprocess.Popen(
-            [sys.executable, "-c", _CHILD, folder, *sys.path],
+            [sys.executable, "-c", _CHILD, folder, str(cpu_devices or ""), *sys.path],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -68,10 +71,12 @@ def call(function: Callable[[], Any], timeout: float, log: Path) -> Any:
     return result
 
 
-def serve(folder: str) -> None:
+def serve(folder: str, cpu_devices: str) -> None:
     """The child's side of `call`."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
+        # First, because unpickling an array starts JAX.
+        request_devices(int(cpu_devices) if cpu_devices else None)
         result = pickle.loads(Path(folder, "task").read_bytes())()
     except Failure as failure:
         result = failure

@@ -14,7 +14,7 @@ from jaxmoe.experiments.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
 # These move the work about and must leave the result alone; any other setting changes the work.
-LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split", "memory")
+LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split")
 
 
 class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):

@@ -1,9 +1,11 @@
 """Walk the grid: one process a point, each row saved as it comes."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -65,16 +67,20 @@ def sweep(
     """
     check_count("steps", steps)
     check_positive("timeout", timeout)
+    if cpu_devices is not None:
+        check_count("cpu_devices", cpu_devices)
     if not isinstance(what, Config | Workload):
         what = load_config(what)
+    if memory is None and isinstance(what, Config):
+        memory = what.memory
     subject = OwnSubject(what) if isinstance(what, Workload) else ConfigSubject(what)
     bench = Bench(subject, cpu_devices, steps, None if memory is None else parse_bytes(memory))
     axes = _axes(grid or {}, subject)
     folder = Path(out)
     with _claim(folder):
         try:
-            task = functools.partial(_survey, bench, axes.get("mesh"))
-            survey = call(task, max(timeout, 600), folder / "logs" / "start.log")
+            task = functools.partial(_survey, bench, axes)
+            survey = call(task, max(timeout, 600), folder / "logs" / "start.log", cpu_devices)
         except Failure as failure:
             log = f" See {folder / 'logs' / 'start.log'}." * (failure.status != "invalid")
             raise UsageError(failure.reason + log) from None
@@ -89,7 +95,7 @@ def sweep(
             log_file = folder / "logs" / f"{settings['mesh']}-{_digest(settings)}.log"
             try:
                 task = functools.partial(bench.measure, settings, reference, is_reference)
-                row = call(task, timeout, log_file)
+                row = call(task, timeout, log_file, cpu_devices)
             except Failure as failure:
                 reason = failure.reason + f" (logs/{log_file.name})" * (failure.status == "failed")
                 row = Row(settings=settings, status=failure.status, reason=reason)
@@ -135,17 +141,26 @@ def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[
         axes[key] = (
             values if key in ("mesh", "routing") else [subject.check(key, v) for v in values]
         )
+    if math.prod(map(len, axes.values())) > MAX_POINTS:
+        raise UsageError(f"The grid has more than {MAX_POINTS:,} points. Try fewer values.")
     return axes
 
 
-def _survey(bench: Bench, wanted: list[str] | None) -> Survey:
+def _survey(bench: Bench, axes: dict[str, list[Any]]) -> Survey:
     devices = bench.devices()
     workload, _ = bench.subject.workload({}, plain=True)
     model = workload.blueprint().model
-    if wanted:
+    if wanted := axes.get("mesh"):
         meshes = [mesh_sizes(make_mesh(*parse_mesh(str(m)), devices=devices)) for m in wanted]
     else:
         meshes = valid_meshes(model, len(devices))
+        # Other settings may change the experts, and with them what is valid.
+        keys = axes.keys() - bench.subject.defaults().keys() - {"routing"}
+        for key, value in ((key, value) for key in keys for value in axes[key]):
+            with contextlib.suppress(UsageError):  # the point's row will give the reason
+                other, _ = bench.subject.workload({key: value}, plain=False)
+                meshes += valid_meshes(other.blueprint().model, len(devices))
+        meshes = sorted(set(meshes), reverse=True)
     hardware = f"{len(devices)} x {devices[0].device_kind}"
     if devices[0].platform == "cpu":
         hardware = f"{len(devices)} simulated CPU devices, whose times are no guide to accelerators"
@@ -158,9 +173,7 @@ def _survey(bench: Bench, wanted: list[str] | None) -> Survey:
 
 def _points(axes: dict[str, list[Any]]) -> Iterator[Settings]:
     """Every combination, each after the one-device point that it is compared with."""
-    for count, values in enumerate(itertools.product(*axes.values())):
-        if count == MAX_POINTS:
-            raise UsageError(f"The grid has more than {MAX_POINTS:,} points. Try fewer values.")
+    for values in itertools.product(*axes.values()):
         settings = dict(zip(axes, values, strict=True))
         yield _reference_for(settings)
         yield settings

@@ -34,6 +34,8 @@ class ConfigSubject:
 
     def check(self, key: str, value: Any) -> Any:
         """Refuse a value that the key cannot take, and spell it as the config does."""
+        if key == "memory":
+            raise UsageError("memory is a limit, not a setting to sweep. Give it with --memory.")
         changed = ConfigSubject(self.config.replace({key: value}))
         return (changed.config.flat() | changed.defaults()).get(key, value)
 
@@ -50,7 +52,7 @@ class ConfigSubject:
         model: Any = job.model
         if job.source and job.config.init:
             options = build.model_options(job.config, job.source.config)
-            model = from_hf(job.config.init, job.mesh, **options) if settings else model
+            model = from_hf(job.config.init, job.mesh, **options) if "mesh" in settings else model
         workload = from_config(job.config, model, jax.tree.map(np.asarray, job.dataset.batch(0)))
         model = steered(workload.model, settings.get("routing", "real"), None)
         return workload.replace(model=model), job.config.seed
@@ -59,6 +61,10 @@ class ConfigSubject:
 @dataclass(frozen=True)
 class OwnSubject:
     own: Workload
+
+    def __post_init__(self) -> None:
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.own.batch)):
+            raise UsageError("A sweep runs the model, so its batch must hold arrays, not shapes.")
 
     def defaults(self) -> Settings:
         options = self.own.options
