@@ -12,7 +12,7 @@ from jax import lax
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
-from jaxmoe.layers.state import assign, changes, snapshot, variables
+from jaxmoe.layers.state import adopt_arrays, assign, changes, snapshot, variables
 from jaxmoe.mesh import varying
 from jaxmoe.routing import Stats
 
@@ -96,7 +96,9 @@ class Stack(nnx.Module):
         self.remat = remat
         self.feed: Feed | None = None
         keys = {name: jax.random.split(stream(), depth) for name, stream in rngs.items()}
-        self.block = nnx.vmap(lambda keys: make_block(nnx.Rngs(**keys)))(keys)
+        build = jax.vmap(lambda keys: nnx.split(adopt_arrays(make_block(nnx.Rngs(**keys)))))
+        graph, state = build(keys)
+        self.block: Any = nnx.merge(graph, state, copy=True)
         for variable in variables(self.block, nnx.Param).values():
             variable.set_metadata(stacked_axes=stacked_axes(variable) + 1)
 

@@ -1,4 +1,4 @@
-"""Carry a module's changes to its own state out of a JAX transformation."""
+"""Read a module's state, and carry it into and out of JAX transformations."""
 
 import jax
 from flax import nnx
@@ -15,6 +15,16 @@ def variables(module: nnx.Module, kind: nnx.filterlib.Filter = ...) -> dict[Path
 def entries(state: nnx.State) -> list[nnx.Variable | Array]:
     """The variables and bare arrays of `state`, in the order of its pytree leaves."""
     return jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+def adopt_arrays(module: nnx.Module) -> nnx.Module:
+    """Mark bare arrays as data. Flax takes them for static when a constructor is traced."""
+    for _, node in list(nnx.iter_graph(module)):
+        if isinstance(node, nnx.Pytree):
+            for name, value in list(vars(node).items()):
+                if isinstance(value, jax.core.Tracer):
+                    setattr(node, name, nnx.data(value))
+    return module
 
 
 def snapshot(module: nnx.Module) -> dict[Path, Array]:

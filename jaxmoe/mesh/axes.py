@@ -1,7 +1,4 @@
-"""Named axes as seen from inside `shard_map`, and sums over them.
-
-Axes of size 1 are left out everywhere, so they cost no collective.
-"""
+"""Named axes as seen from inside `shard_map`, and sums over them."""
 
 from typing import Any, TypeVar
 
@@ -16,8 +13,8 @@ Tree = TypeVar("Tree")
 
 
 def split_axes(mesh: AnyMesh) -> Axes:
-    """The axes of `mesh` above size 1, major first. A batch is split over all of them."""
-    return tuple(name for name, size in mesh.shape.items() if size > 1)
+    """The axes that a batch is split over, major first: all of them, or none on one device."""
+    return tuple(mesh.axis_names) if mesh.size > 1 else ()
 
 
 def batch_axes() -> Axes:

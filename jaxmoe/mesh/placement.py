@@ -64,7 +64,7 @@ def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
     For sizes 2 and 8, `expert=8` becomes `expert.0=4, expert.1=2`.
     """
     data, expert = mesh_sizes(mesh)
-    if [name for name in split_axes(mesh) if name in (DATA, EXPERT)] == [EXPERT, DATA]:
+    if [name for name, size in mesh.shape.items() if size > 1] == [EXPERT, DATA]:
         raise UsageError(
             "The mesh's axes are ('expert', 'data'), but 'data' must come first. "
             f"Use jaxmoe.make_mesh(data={data}, expert={expert})."

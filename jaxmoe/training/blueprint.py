@@ -11,7 +11,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param, Stack
-from jaxmoe.layers.state import Path, entries, path_name, variables
+from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, variables
 from jaxmoe.training.adapt import adapt
 from jaxmoe.training.precision import is_float
 from jaxmoe.training.reduction import Tensors
@@ -34,15 +34,15 @@ class Blueprint:
         self._source = source
         order: list[Path] = []
 
-        def build() -> nnx.Module:
+        def build() -> tuple:
             model = self._build(jax.random.key(0))
             paths = {id(v): path for path, v in variables(model, nnx.Param).items()}
             order.extend(paths.pop(id(v)) for v in _as_defined(model, set()) if id(v) in paths)
             order.extend(paths.values())
-            return nnx.clone(model)
+            return nnx.split(model)
 
         with nnx.use_eager_sharding(False):
-            self.model = nnx.eval_shape(build)
+            self.model: Any = nnx.merge(*jax.eval_shape(build))
         self.graph, self._params, self._rest = nnx.split(self.model, nnx.Param, ...)
         self.train_graph = adapt(self.model, dtype, training=True)
         self.eval_graph = adapt(self.model, dtype, training=False)
@@ -98,7 +98,7 @@ class Blueprint:
         model = self._source if self.built else self._source(nnx.Rngs(key))  # type: ignore[operator]
         if not isinstance(model, nnx.Module):
             raise UsageError(f"model(rngs) must return an nnx.Module, not {type(model).__name__}.")
-        return model
+        return adopt_arrays(model)
 
 
 def flatten(state: nnx.State) -> Tensors:

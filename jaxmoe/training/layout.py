@@ -106,9 +106,10 @@ class Layout:
 
 def lay_out(shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: bool) -> Layout:
     """Choose a tensor's layout on a refined mesh. Depth axes are never sharded."""
-    owners = expert_axes(mesh, split.ways)
-    replicas = tuple(axis for axis in split_axes(mesh) if axis not in owners)
     copies = mesh.size // split.ways
+    # With one copy, the other axes have size 1. Counting them as owners leaves nothing to sum.
+    owners = expert_axes(mesh, split.ways) if copies > 1 else split_axes(mesh)
+    replicas = tuple(axis for axis in split_axes(mesh) if axis not in owners)
 
     def cutting(cut: range) -> Layout:
         return Layout(shape, split, owners, replicas, copies, cut)

@@ -48,15 +48,15 @@ def test_a_stack_is_a_loop_over_distinct_blocks(remat):
     assert stack.block.calls[...].tolist() == [1, 1, 1]  # recomputing does not count
 
 
-def test_each_policy_keeps_more_than_the_last():
+def test_each_policy_keeps_more_activations_than_the_last():
+    class Wavy(Dense):
+        def __call__(self, x):
+            return jnp.sin(jnp.sin(jnp.sin(self.linear(x)))), None
+
     def kept(remat):
-        graph, params, rest = nnx.split(
-            Stack(Dense, 3, remat=remat, rngs=nnx.Rngs(0)), nnx.Param, ...
-        )
-        pull = jax.eval_shape(
-            lambda p: jax.vjp(lambda p: nnx.merge(graph, p, rest, copy=True)(X)[0], p)[1], params
-        )
-        return sum(leaf.size for leaf in jax.tree.leaves(pull))
+        stack = Stack(Wavy, 3, remat=remat, rngs=nnx.Rngs(0))
+        pull = jax.eval_shape(lambda s: jax.vjp(lambda x: s(x)[0], X)[1], stack)
+        return sum(leaf.shape == (3, *X.shape) for leaf in jax.tree.leaves(pull))
 
     assert kept("full") < kept("matmuls") < kept("none")
 

@@ -19,6 +19,15 @@ def matrices(params):
     return jax.tree.map(lambda x: x.ndim > 1, params)
 
 
+def last_two_axes(params):
+    axes = optax.contrib.MuonDimensionNumbers(-2, -1)
+    return jax.tree.map_with_path(lambda at, _: axes if "kernel" in str(at) else None, params)
+
+
+# Each Newton-Schulz step triples the rounding error of a small singular value, so take two.
+MUON = optax.contrib.muon(0.1, ns_steps=2, muon_weight_dimension_numbers=last_two_axes)
+
+
 def one():
     return Weights(w=nnx.Param(jnp.float32(1)))
 
@@ -117,6 +126,40 @@ def test_batch_statistics_are_synchronised():
     assert type(model.layers[1]) is nnx.BatchNorm
 
 
+@pytest.mark.parametrize("mesh", [(4, 1), (1, 4), (2, 2)])
+def test_a_loss_may_name_both_axes_whatever_their_sizes(mesh):
+    def loss_fn(m, x):
+        return jnp.square(jax.lax.psum(m.w * x.sum(), ("data", "expert")))
+
+    trainer = Trainer(one(), loss_fn, SGD, mesh=make_mesh(*mesh))
+    loss, grads = trainer.gradients(trainer.init(), np.arange(4.0))
+    assert (loss, grads["w"][...]) == (36, 72)
+
+
+def test_nested_stacks_with_bare_arrays_keys_and_statistics():
+    class Inner(nnx.Module):
+        def __init__(self, rngs):
+            self.shift = jnp.arange(3.0)
+            self.layers = nnx.Sequential(
+                nnx.Dropout(0.5, rngs=rngs),
+                jaxmoe.Dropout(0.1, rngs=rngs),
+                nnx.BatchNorm(3, momentum=0, rngs=rngs),
+            )
+
+        def __call__(self, x):
+            return self.layers(x) + self.shift.astype(x.dtype), None
+
+    def build(rngs):
+        return jaxmoe.Stack(lambda r: jaxmoe.Stack(Inner, 2, rngs=r), 2, rngs=rngs)
+
+    options = {"mesh": make_mesh(2, 2), "zero": 3, "precision": "bf16", "microbatches": 2}
+    trainer = Trainer(build, lambda m, b: m(b["x"])[0].mean() * b["gain"], SGD, **options)
+    state, metrics = trainer.step(trainer.init(0), points() | {"gain": 2.0})
+    assert metrics["loss"] == pytest.approx(2, abs=0.05)  # twice the mean shift
+    means = trainer.model(state).block.block.layers.layers[2].mean[...]
+    assert len(np.unique(np.reshape(means, (4, 3)), axis=0)) == 4
+
+
 def test_state_that_differs_between_devices_is_refused():
     def loss_fn(m, x):
         m.seen[...] = x.sum()
@@ -146,7 +189,7 @@ def test_an_rnn_works_with_the_fix_that_the_error_names():
     [
         optax.adafactor(0.1, min_dim_size_to_factor=4),
         optax.lars(1.0, trust_coefficient=0.1, trust_ratio_mask=matrices),
-        pytest.param(optax.contrib.muon(0.1), marks=pytest.mark.slow),
+        pytest.param(MUON, marks=pytest.mark.slow),
         pytest.param(optax.MultiSteps(optax.noisy_sgd(0.1, key=0), 2), marks=pytest.mark.slow),
     ],
     ids=["adafactor", "masked lars", "muon", "noisy multi-step"],
