@@ -21,11 +21,6 @@ for module in (train, upcycle, export, plan, sweep, report):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
 
-@app.callback()
-def _commands() -> None:
-    pass
-
-
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends it with one message and a non-zero status."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"

@@ -15,7 +15,7 @@ def _text(metavar: str, help: str, *names: str) -> Any:
 
 def command(
     config: Annotated[
-        Path | None, Argument(metavar="[CONFIG.toml]", help="Settings, which flags override.")
+        Path | None, Argument(metavar="CONFIG.toml", help="Settings, which flags override.")
     ] = None,
     data: Annotated[
         str | None, _text("PATH", "A text, JSON Lines or .npy file, or a folder of them.")

@@ -44,7 +44,7 @@ def model_config(config: Config, imported: TransformerConfig | None = None) -> T
     if imported:
         return dataclasses.replace(imported, **model_options(config, imported))
     model = config.model
-    options = model.given() | {"rope": Rope(**model.rope.given())}
+    options: dict[str, Any] = model.given() | {"rope": Rope(**model.rope.given())}
     if model.latent:
         options["latent"] = Latent(**model.latent.given())
     for name, values in (("num_experts", model.num_experts), ("window", model.window)):
@@ -74,7 +74,7 @@ def model_options(config: Config, imported: TransformerConfig | None = None) -> 
 def schedule(config: Config) -> optax.Schedule:
     """The learning rate, as a function of the number of updates made so far."""
     config = resolve(config)
-    peak, warmup = config.optimizer.learning_rate, config.schedule.warmup_steps
+    peak, warmup = config.optimizer.given()["learning_rate"], config.schedule.warmup_steps
 
     def decaying(shape: Callable[[Any], Any]) -> Callable[..., Any]:
         def make(decay_steps: int, final_share: float) -> Callable[[Any], Any]:
@@ -188,8 +188,8 @@ def _make(
 def _matrices(params: Any) -> Any:
     # By name, as a stack's depth axis makes vectors look like matrices.
     def is_matrix(path: Any, _: Any) -> bool:
-        parts = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        name = parts[-2] if parts[-1] == "value" else parts[-1]
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = name.removesuffix("/value").rpartition("/")[2]
         return not (name in ("scale", "sinks") or name.endswith("bias") or name.startswith("b_"))
 
     return jax.tree.map_with_path(is_matrix, params)

@@ -17,7 +17,8 @@ def cache_dir() -> Path:
 
 def keep_compiled_programs() -> None:
     """Turn on JAX's persistent compilation cache, unless the user has set it up already."""
-    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
         return
     folder = cache_dir() / "programs"
     try:

@@ -170,7 +170,7 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[
     """Every dotted key, with its class if it is a table."""
     for name, field in section.model_fields.items():
         kinds = (field.annotation, *get_args(field.annotation))
-        tables = [k for k in kinds if type(k) is type(Section) and issubclass(k, Section)]
+        tables: list[Any] = [kind for kind in kinds if type(kind) is type(Section)]
         yield prefix + name, tables[0] if tables else None
         if tables:
             yield from _keys(tables[0], f"{prefix}{name}.")

@@ -23,13 +23,14 @@ def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:
     With None, accelerators are used if present; otherwise there will be as many simulated devices
     as the environment asks for, or else as `mesh` needs.
     """
+    preset = jax.config.values["jax_num_cpu_devices"] > 0
     if cpu_devices is not None:
         if not 1 <= cpu_devices <= MAX_CPU_DEVICES:
             raise UsageError(
                 f"--cpu-devices must be from 1 to {MAX_CPU_DEVICES}, not {cpu_devices}."
             )
         jax.config.update("jax_platforms", "cpu")
-    elif jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", ""):
+    elif preset or "device_count" in os.environ.get("XLA_FLAGS", ""):
         return
     elif jax.distributed.is_initialized():
         cpu_devices = 2

@@ -1,13 +1,14 @@
 """Each step's numbers, and where they go: `metrics.jsonl` and TensorBoard."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments import events
 from jaxmoe.experiments.folder import RunFolder, json_line
 
@@ -37,24 +38,33 @@ def imbalance(row: Row) -> float:
     return max(max(load) * len(load) / max(sum(load), 1) for load in row["load"])
 
 
-@contextmanager
-def open_log(folder: RunFolder, step: int) -> Iterator[Callable[[Row, bool], None]]:
+def open_log(folder: RunFolder, step: int) -> Callable[[Row, bool], None]:
     """A function `write(row, sync)` for the rows after `step`. Any already there are dropped."""
     folder.rewind(step)
     folder.tensorboard.mkdir(exist_ok=True)
     number = len(os.listdir(folder.tensorboard))  # TensorBoard reads files in order of name
-    events_path = folder.tensorboard / f"events.out.tfevents.{number:010}.jaxmoe"
-    with folder.metrics.open("ab") as rows, events_path.open("wb") as board:
-        board.write(events.opening(step + 1))
+    board = folder.tensorboard / f"events.out.tfevents.{number:010}.jaxmoe"
+    _append(board, events.opening(step + 1))
 
-        def write(row: Row, sync: bool) -> None:
-            scalars = {key: value for key, value in row.items() if key not in ("step", "load")}
-            scalars |= {"imbalance": imbalance(row)} if "load" in row else {}
-            rows.write(json_line(row).encode())
-            rows.flush()
-            board.write(events.scalars(row["step"], scalars))
-            board.flush()
+    def write(row: Row, sync: bool) -> None:
+        scalars = {key: value for key, value in row.items() if key not in ("step", "load")}
+        scalars |= {"imbalance": imbalance(row)} if "load" in row else {}
+        _append(folder.metrics, json_line(row).encode(), sync)
+        _append(board, events.scalars(row["step"], scalars))
+
+    return write
+
+
+def _append(path: Path, data: bytes, sync: bool = False) -> None:
+    # Closing each time also shows the rows to readers on a network file system.
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+            file.flush()
             if sync:
-                os.fsync(rows.fileno())
-
-        yield write
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise UsageError(
+            f"Could not write {path}: {error.strerror}. The checkpoints are untouched. Check the "
+            "disk's free space, then go on with --resume."
+        ) from None

@@ -11,8 +11,8 @@ from jaxmoe.experiments.job import Job
 from jaxmoe.training.checkpoint import Checkpoints
 
 # These give a checkpoint's arrays and its position in the data their meaning.
-_FIXED = ("seed", "init", "frozen", "model.", "router.kind", "router.k", "optimizer.kind")
-_FIXED += ("data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows")
+_FIXED = {"seed", "init", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
+_FIXED |= {"data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows"}
 
 
 @dataclass(frozen=True)

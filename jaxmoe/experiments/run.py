@@ -84,7 +84,7 @@ def train(
                 stack.enter_context(folder.claimed(reuse=False))
             if leader:
                 _set_up(folder, job, fresh=not earlier)
-                write = stack.enter_context(open_log(folder, position.step))
+                write = open_log(folder, position.step)
         display.say(f"Run folder: {folder.path}")
         if position.step == job.config.steps:
             display.say("The run is finished. To go on, raise --steps.")

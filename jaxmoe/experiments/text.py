@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from jaxmoe.errors import UsageError
 
-CHUNK_BYTES = 1 << 18
+CHUNK_BYTES = 1 << 14  # larger strings of mixed widths fragment the heap, and memory creeps up
 MAX_LINE = 1 << 26  # characters; bounds the memory that one record can take
 
 
@@ -41,7 +41,7 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """
     with open_bytes(path) as file:
         raw = file.read(CHUNK_BYTES)
-        name = json.detect_encoding(raw)
+        name: str = json.detect_encoding(raw)
         if encoding and name not in ("utf-8-sig", "utf-16", "utf-32"):
             name = encoding
         # Without a mark, zero bytes are the only sign of UTF-16, and binary files have those too.
@@ -70,14 +70,16 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Numbered lines. Only line ends split them, not the Unicode separators that JSON may hold."""
-    number, rest = 0, ""
+    number, line = 1, io.StringIO()
     for chunk in read_chunks(path, encoding):
-        *lines, rest = (rest + chunk).split("\n")
-        yield from enumerate(lines, number + 1)
-        number += len(lines)
-        if len(rest) > MAX_LINE:
+        *ends, rest = chunk.split("\n")
+        for end in ends:
+            yield number, line.getvalue() + end
+            number, line = number + 1, io.StringIO()
+        line.write(rest)
+        if line.tell() > MAX_LINE:
             raise UsageError(
-                f"{path}, line {number + 1}: longer than {MAX_LINE:,} characters. Split the record."
+                f"{path}, line {number}: longer than {MAX_LINE:,} characters. Split the record."
             )
-    if rest:
-        yield number + 1, rest
+    if line.tell():
+        yield number, line.getvalue()

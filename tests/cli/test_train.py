@@ -1,5 +1,6 @@
 """`jaxmoe train`, as a user runs it."""
 
+import errno
 import json
 import os
 import shutil
@@ -16,11 +17,13 @@ import tokenizers
 from flax import nnx
 
 from jaxmoe.cli import main
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments import run
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.data.builtin import builtin_documents
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import prepare
+from jaxmoe.experiments.logs import open_log
 from jaxmoe.models import Transformer, TransformerConfig, from_hf, to_hf
 from jaxmoe.training.checkpoint import Checkpoints
 
@@ -213,6 +216,17 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(tiny, command, tmp_path, 
     assert status == 2
     assert message in said.splitlines()[-1]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_full_disk_is_named_and_keeps_the_rows(copy, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write = open_log(RunFolder(copy), 4)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(UsageError, match=r"metrics\.jsonl: No space left"):
+        write({"step": 5, "loss": 1.0}, True)
+    assert column(copy, "step")[:4] == [1, 2, 3, 4]
 
 
 def test_a_folder_that_cannot_be_made(tiny, command):

@@ -80,6 +80,12 @@ def test_text_and_json_lines_however_saved(tmp_path, monkeypatch, saved, chunk):
     assert in_order(load(lines)) == labels_of(DOCS)
 
 
+def test_an_endless_line_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LINE", 50_000)
+    with pytest.raises(UsageError, match="line 5: longer than 50,000"):
+        load(write(tmp_path, "a.jsonl", LINES + "x" * 99_999))
+
+
 def test_another_encoding_can_be_named(tmp_path):
     path = write(tmp_path, "a.txt", "un café très serré".encode("cp1252"))
     assert in_order(load(path, encoding="cp1252")) == labels_of(["un café très serré"])

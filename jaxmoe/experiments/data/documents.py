@@ -13,7 +13,7 @@ from typing import Any
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.folder import is_run
 from jaxmoe.experiments.sections import DataConfig
-from jaxmoe.experiments.text import MAX_LINE, open_bytes, read_chunks, read_lines
+from jaxmoe.experiments.text import open_bytes, read_chunks, read_lines
 
 PIECE = 1 << 16  # characters handed to the tokenizer at once
 
@@ -120,7 +120,7 @@ def _trimmed(chunks: Iterable[str]) -> Iterator[str]:
     held, started = "", False
     for chunk in chunks:
         text = held + chunk
-        body = text.rstrip() if len(text) < MAX_LINE else text
+        body = text.rstrip() if len(text) < 16 * PIECE else text  # hold back only so much
         held = text[len(body) :]
         if body:
             yield body if started else re.sub(r"\A\s*\n", "", body)

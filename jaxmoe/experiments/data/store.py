@@ -110,7 +110,7 @@ def text_tokens(
             encoded = zip(group, tokenizer.encode(group), strict=True)
             ids = np.concatenate([np.asarray(x, dtype) if text else mark for text, x in encoded])
             notes["largest"] = int(ids.max(where=ids != boundary, initial=notes["largest"]))
-            digest.update(ids)
+            digest.update(ids.data)
             out.write(ids.tobytes())
         return notes | {"fingerprint": digest.hexdigest()}
 
@@ -134,8 +134,7 @@ def npy_tokens(files: Sequence[Path], vocab_size: int, eos_id: int | None) -> To
                     f"{path} should hold {length:,} tokens but has room for {held:,}: it is cut "
                     "off or holds several arrays. Write it again, with one call of numpy.save."
                 )
-            where = (spill, start + offset) if zipped else (path, offset)
-            yield Part(*where, dtype, length, eos_id)
+            yield Part(spill if zipped else path, start * zipped + offset, dtype, length, eos_id)
 
     def write(out: IO[bytes]) -> Notes:
         starts, digest = [0], hashlib.sha256()
@@ -154,7 +153,7 @@ def npy_tokens(files: Sequence[Path], vocab_size: int, eos_id: int | None) -> To
                         f"vocabulary of {vocab_size:,}. Ids go from 0 to model.vocab_size - 1; "
                         "raise it, or tokenize with the model's tokenizer."
                     )
-                digest.update(ids.astype("<i4"))
+                digest.update(ids.astype("<i4").data)
         return {"starts": starts, "fingerprint": digest.hexdigest()}
 
     spill, notes = _prepared(files, ["npy", vocab_size], write)
