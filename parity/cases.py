@@ -27,6 +27,10 @@ from parity.reference.specs import (
 from parity.results import Result
 
 
+class MixedDevices(UsageError):
+    """One side ran on a GPU and the other did not."""
+
+
 @dataclass(frozen=True)
 class Case:
     subject: str
@@ -51,7 +55,7 @@ class Case:
             result = self.check(Setting(machine, *parse_mesh(self.mesh), self.dtype))
         ours, theirs = (sorted(result.devices[side]) for side in ("jax", "torch"))
         if len({name.split()[0] for name in ours + theirs}) > 1:
-            raise UsageError(
+            raise MixedDevices(
                 f"In {self.name}, JAX ran on {either(ours)} but PyTorch on {either(theirs)}. "
                 "Install CUDA builds of both, or pass --cpu."
             )
@@ -185,8 +189,8 @@ def _placement() -> Iterator[Case]:
 
 def _distributed_optimizer() -> Iterator[Case]:
     # The head is upstream's Linear(8, 2), and 64 bytes make several buckets.
-    model = ClassifierSpec(features=61, width=8, classes=2)
-    recipe = Recipe(model, "ddp", 500, 4, clip=1.0, learning_rate=1e-3, growth_interval=150)
+    model = ClassifierSpec(features=251, width=8, classes=2)
+    recipe = Recipe(model, "ddp", 500, 2, clip=1.0, learning_rate=1e-3, growth_interval=150)
     zero = partial(Zero, 2, packing=Buckets(64))
     overlaps = {
         "overlap off": {"zero": zero(overlap_grad_reduce=False)},

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Source = str | Callable[[Arrays], np.ndarray]
 
+# Below this share of the largest gradient, a tensor's is zero but for rounding, as a key bias's is.
+_NOISE = 1e-6
 # Flax's names for what torch's standard layers hold.
 _STANDARD = {
     "kernel": "weight",
@@ -57,8 +59,8 @@ def compare_modules(
     check_positive("tolerance", tolerance)
     arrays = [np.asarray(value) for value in inputs]
     floats = {i: x.astype(np.float32) for i, x in enumerate(arrays) if x.dtype.kind == "f"}
-    reference = _run_torch(theirs, [floats.get(i, x) for i, x in enumerate(arrays)])
-    output, cotangent, tensors, gradients, input_gradients, device = reference
+    arrays = [floats.get(i, x) for i, x in enumerate(arrays)]
+    output, cotangent, tensors, gradients, input_gradients, device = _run_torch(theirs, arrays)
 
     ours = nnx.clone(ours)
     ours.eval()
@@ -79,8 +81,13 @@ def compare_modules(
     for path, grad in flatten(grads).items():
         pairs[f"gradient of {path}"] = grad.get_value(), sources[path](gradients)
     result = Result(devices={"jax": device_names(y), "torch": {device}})
-    for name, pair in pairs.items():
-        result.add(name, "fp32", relative_error(*pair), tolerance)
+    largest = max(np.abs(g).max(initial=0) for g in [*gradients.values(), *input_gradients])
+    for name, (found, expected) in pairs.items():
+        if name != "output" and 0 < np.abs(expected).max(initial=0) < _NOISE * largest:
+            error = np.abs(found - expected).max() / largest
+            result.add(f"{name}, which is only rounding noise", "fp32", error, tolerance)
+        else:
+            result.add(name, "fp32", relative_error(found, expected), tolerance)
     return result
 
 
@@ -88,13 +95,13 @@ def _first(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) else output
 
 
-def _run_torch(module: "torch.nn.Module", arrays: list[np.ndarray]) -> tuple[Any, ...]:
+def _run_torch(module: "torch.nn.Module", arrays: list[np.ndarray]) -> tuple:
     import torch
 
     from parity.reference.groups import device_name
 
     if not isinstance(module, torch.nn.Module):
-        raise UsageError(f"The second module must be torch's, not a {type(module).__name__}.")
+        raise UsageError(f"Pass the NNX module, then the torch one, not a {type(module).__name__}.")
     module = copy.deepcopy(module).float().eval().requires_grad_()
     module.zero_grad()
     state = module.state_dict(keep_vars=True)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxmoe.errors import UsageError
-from parity.cases import Case
+from parity.cases import Case, MixedDevices
 from parity.machine import Machine
 from parity.reference.launch import RankError
 from parity.results import HOPELESS, Result
@@ -70,7 +70,7 @@ def _run(case: Case, machine: Machine) -> dict[str, Any]:
         result = case.run(machine)
     except RankError as error:
         result = Result(crash=str(error))
-    except UsageError:
+    except MixedDevices:
         raise
     except Exception:  # One broken case must not hide the others.
         result = Result(crash=traceback.format_exc())

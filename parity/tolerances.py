@@ -27,7 +27,7 @@ TOLERANCES = {
     ),
     "curve": Tolerance(
         1e-2,
-        "largest error / the largest loss",
+        "largest error / the largest value",
         "In a free run rounding compounds and flips routes; single steps are checked tightly.",
     ),
     "sampling": Tolerance(

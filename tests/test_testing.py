@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmoe import UsageError, make_mesh
 from jaxmoe.testing import assert_differs_across, assert_equal_across
+from tests.multihost.job import two_processes
 
 
 def placed(values, spec):
@@ -82,3 +83,21 @@ def test_a_check_that_could_not_fail_is_refused():
     ]:
         with pytest.raises(UsageError, match=message):
             assert_differs_across(value, axis)
+
+
+TWO_PROCESSES = """
+import sys, jax, numpy as np, jaxmoe
+from jaxmoe.testing import assert_differs_across, assert_equal_across
+jax.config.update("jax_num_cpu_devices", 2)
+jaxmoe.start_distributed(sys.argv[2], 2, int(sys.argv[6]))
+whole = jax.NamedSharding(jaxmoe.make_mesh(2, 2), jax.P())
+drifted = jax.make_array_from_callback((1,), whole, lambda _: np.float32([jax.process_index()]))
+assert_equal_across(drifted, "expert")
+assert_differs_across(drifted, "data")
+"""
+
+
+@pytest.mark.slow
+def test_devices_of_other_processes_are_compared_too(tmp_path):
+    with two_processes(tmp_path, "flags", "-c", TWO_PROCESSES) as job:
+        assert job.statuses() == [0, 0], job.output(0) + job.output(1)

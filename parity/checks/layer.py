@@ -129,7 +129,7 @@ def _program(
     """Our layer with their weights and their objective, from a batch to values and gradients."""
     dtype, weights = _DTYPES[setting.dtype], layer_paths(theirs["weights"])
 
-    def objective(trained: Arrays, x: Any, batch: Arrays, routes: Any) -> tuple[Any, dict]:
+    def objective(trained: Arrays, x: Any, batch: Any, routes: Any) -> tuple[Any, dict]:
         layer = make_layer(spec, nnx.Rngs(0))
         (layer.train if training else layer.eval)()
         for path, variable in flatten(nnx.state(layer)).items():

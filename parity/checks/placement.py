@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -38,7 +39,7 @@ def check_groups(setting: Setting) -> Result:
 
 def _placements(count: int, ep: int, world: int) -> list[Any]:
     try:
-        found = placement(count, make_mesh(-1, ep, devices=make_mesh(world).devices.ravel()))
+        found = placement(count, make_mesh(-1, ep, devices=jax.devices()[:world]))
     except ValueError:
         return [None] * world
     groups = found.experts_of, found.expert_group, found.replica_group

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -35,18 +36,21 @@ def check_training(
         result.add("clipping, which must act in some step", "exact", not acted)
     # A short fp32 run without near-ties can also show that we choose the same routes.
     replay = setting.dtype != "fp32" or len(recipe.checked) < recipe.steps or bool(result.near_ties)
-    ends = {}
+    steps, ends = {}, {}
     for name, options in (variants or {"": {}}).items():
         label = f"{name}: " if name else ""
         learner = Learner(setting, recipe, theirs, options)
-        _check_steps(result, label, learner, replay)
-        if recipe.steps > 1:
-            ends[name] = _check_free_run(result, label, learner)
+        steps[name] = _check_steps(result, label, learner, replay)
+        ends[name] = _check_free_run(result, label, learner) if recipe.steps > 1 else {}
         result.devices["jax"] |= learner.devices
-    names = list(ends)
-    for name in names[1:]:
-        for path, weight in ends[name].items():
-            result.close(f"final {path}, {name} against {names[0]}", weight, ends[names[0]][path])
+    first, *others = steps
+    # A GPU's half-precision sums have no fixed order, so even one program does not repeat itself.
+    kind = "curve" if setting.machine.gpu and setting.dtype != "fp32" else "fp32"
+    for name in others:
+        for tensor, values in steps[name].items():
+            result.close(f"{tensor}, {name} against {first}", values, steps[first][tensor], kind)
+        for path, end in ends[name].items():
+            result.close(f"final {path}, {name} against {first}", end, ends[first][path], "curve")
     return result
 
 
@@ -116,10 +120,11 @@ class Learner:
 def _slot(key: str) -> tuple[str, str]:
     """`1/0/mu/head/bias` is the slot `mu` of the weight `head/bias`."""
     slot, _, path = key.lstrip("0123456789/").partition("/")
-    return slot, path.removesuffix("/value")
+    return slot, path
 
 
-def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> None:
+def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> dict[str, list]:
+    """Returns each of our tensors, over the checked steps."""
     theirs, dtype = learner.theirs, learner.setting.dtype
     taken: dict[int, Outcome] = {}
     for t in learner.recipe.checked:
@@ -142,18 +147,19 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
     first = min(taken)
     result.same_names(f"{label}tensors", ours[first], expected[first])
     names = [name for name in expected[first] if name in ours[first]]
+    series = {name: [ours[t][name] for t in taken] for name in names}
     if dtype == "fp32":
-        for t in taken:
-            for name in names:
-                result.close(f"{label}{name}, step {t + 1}", ours[t][name], expected[t][name])
-        return
+        for t, name in product(taken, names):
+            result.close(f"{label}{name}, step {t + 1}", ours[t][name], expected[t][name])
+        return series
     exact = {t: _tensors(theirs.exact[t]) for t in taken}
-    for name in names:
-        a, b, truth = ([side[t][name] for t in taken] for side in (ours, expected, exact))
+    for name, values in series.items():
+        torch, truth = ([side[t][name] for t in taken] for side in (expected, exact))
         if name in ("weight unused", "weight frozen"):  # Half precision never touches these.
-            result.close(f"{label}{name}", a, b)
+            result.close(f"{label}{name}", values, torch)
         else:
-            result.half(f"{label}{name}", a, b, truth, dtype)
+            result.half(f"{label}{name}", values, torch, truth, dtype)
+    return series
 
 
 def _tensors(outcome: Outcome) -> dict[str, Any]:

@@ -136,7 +136,7 @@ _FAMILIES: dict[str, Callable[[LayerSpec], nn.Module]] = {
             **_sizes(spec),
             num_experts=spec.experts,
             moe_intermediate_size=spec.d_hidden,
-            shared_expert_intermediate_size=spec.shared_hidden,
+            shared_expert_intermediate_size=spec.shared_hidden or 0,
         )
     ),
     "deepseek-v3": lambda spec: deepseek.DeepseekV3MoE(

@@ -83,10 +83,9 @@ class Classifier(nn.Module):
         """Loss-free balancing."""
         gates = [module for module in self.modules() if isinstance(module, router.Router)]
         for gate, layer in zip(gates, routed, strict=True):
-            if layer.load is not None:
-                gate.selection_bias += (
-                    gate.spec.bias_rate * (layer.load.double().mean() - layer.load).sign()
-                )
+            if layer.load is not None and gate.selection_bias is not None and gate.spec.bias_rate:
+                shortfall = layer.load.double().mean() - layer.load
+                gate.selection_bias.add_(gate.spec.bias_rate * shortfall.sign())
 
 
 class GPT2(nn.Module):
@@ -99,8 +98,11 @@ class GPT2(nn.Module):
             n_head=spec.heads,
             n_layer=spec.depth,
             initializer_range=0.2,
-            **dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0),
-            **dict.fromkeys(["bos_token_id", "eos_token_id"]),
+            resid_pdrop=0.0,
+            embd_pdrop=0.0,
+            attn_pdrop=0.0,
+            bos_token_id=None,
+            eos_token_id=None,
             use_cache=False,
         )
         self.net = GPT2LMHeadModel(config)

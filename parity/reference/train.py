@@ -161,7 +161,7 @@ def _shard(model: Any, kind: str, dtype: torch.dtype, half_reduce: bool) -> None
     """ZeRO-3: experts over their replicas, the rest over all ranks. Routers stay whole, in fp32."""
     policy = MixedPrecisionPolicy(dtype, dtype if half_reduce else torch.float32)
     options: dict[str, Any] = {"mp_policy": policy, "ignored_params": router_weights(model)}
-    world = DeviceMesh.from_group(dist.group.WORLD, kind)
+    world = DeviceMesh(kind, torch.arange(dist.get_world_size()))
     for block in model.blocks:
         replicas = DeviceMesh.from_group(block.moe.placed.replicas, kind)
         fully_shard(block.moe.experts, mesh=replicas, **options)

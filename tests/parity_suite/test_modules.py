@@ -42,6 +42,14 @@ def test_a_wrong_backward_pass_fails_although_the_output_agrees():
     assert "layers/0/kernel" in str(result)
 
 
+def test_a_gradient_that_is_zero_but_for_rounding_is_not_an_error():
+    # A softmax over the rows ignores the bias, which all rows share.
+    ours = nnx.Sequential(nnx.Linear(6, 6, rngs=nnx.Rngs(0)), lambda x: nnx.softmax(x, axis=0))
+    theirs = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Softmax(dim=0))
+    result = compare_modules(ours, theirs, X)
+    assert result.passed and any("noise" in check.tensor for check in result.checks)
+
+
 def test_integer_inputs():
     ours, theirs = nnx.Embed(5, 3, rngs=nnx.Rngs(0)), torch.nn.Embedding(5, 3)
     assert compare_modules(ours, theirs, [[1, 1, 4]]).passed
