@@ -39,7 +39,8 @@ def lm_loss(
     tokens, labels, mask = batch["tokens"], batch["labels"], batch.get("mask")
     if labels.shape != tokens.shape:
         raise UsageError(f"labels has shape {labels.shape}, but tokens has {tokens.shape}.")
-    x, stats = model.features(tokens, mask, batch.get("segments"), batch.get("positions"))
+    inputs = model.inputs(tokens, mask, batch.get("segments"), batch.get("positions"))
+    x, stats = model.features(*inputs)
     labels = labels.astype(jnp.int32)
     scored = (labels >= 0) & (True if mask is None else mask.astype(bool))
     nll = cross_entropy(

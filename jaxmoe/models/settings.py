@@ -111,7 +111,7 @@ def _read_rope(s: Settings, options: Settings) -> Settings:
         if isinstance(value, dict) or (key == "partial_rotary_factor" and value != 1):
             raise UsageError(f"The RoPE setting {key}={value!r} is not supported.")
     latent = "latent" in options
-    rope = {
+    rope: Settings = {
         "theta": p.get("rope_theta", s["rope_theta"]),
         "interleaved": latent and bool(s["rope_interleave"]),
     }
@@ -144,7 +144,8 @@ def _read_rope(s: Settings, options: Settings) -> Settings:
 
 
 def _write_common(c: TransformerConfig) -> Settings:
-    rope, scaling = c.rope, None
+    rope = c.rope
+    scaling: Settings = {}
     if rope.scaling:
         scaling = {"rope_type": rope.scaling, "factor": float(rope.factor)}
         slow, fast = float(rope.slow_turns), float(rope.fast_turns)
@@ -170,20 +171,18 @@ def _write_common(c: TransformerConfig) -> Settings:
         "pad_token_id": c.pad_id,
         # Both spellings, for readers of every age.
         "rope_parameters": (scaling or {"rope_type": "default"}) | theta,
-        "rope_scaling": scaling,
+        "rope_scaling": scaling or None,
         **theta,
     }
 
 
 def _essence(c: TransformerConfig) -> Settings:
     """The options that decide the weights' shapes and the logits, with defaults filled in."""
-    plain = ("vocab_size", "d_model", "num_heads", "qkv_bias", "out_bias", "qk_norm", "clip_qkv")
-    plain += ("sinks", "latent", "activation", "mlp_bias", "norm_eps", "tie_embeddings")  # type: ignore[assignment]
+    plain = ["vocab_size", "d_model", "num_heads", "qkv_bias", "out_bias", "qk_norm", "clip_qkv"]
+    plain += ["sinks", "latent", "activation", "mlp_bias", "norm_eps", "tie_embeddings"]
+    plain += ["embed_scale", "branch_scale", "logit_scale"]
     counts, windows = zip(*c.layers, strict=True)
     essence = {name: getattr(c, name) for name in plain} | {
-        "embed_scale": c.embed_scale,
-        "branch_scale": c.branch_scale,
-        "logit_scale": c.logit_scale,
         "num_kv_heads": c.kv_heads,
         "head_dim": c.head_size,
         "attention_scale": c.score_scale,

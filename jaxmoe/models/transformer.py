@@ -166,19 +166,13 @@ class Transformer(nnx.Module):
             positions: Defaults to 0, 1, 2...
             routes: The `stats.routes` of an earlier call, to repeat its choice of experts.
         """
-        x, stats = self.features(tokens, mask, segments, positions, routes)
+        x, stats = self.features(*self.inputs(tokens, mask, segments, positions), routes)
         return self.logits(x), stats
 
     def features(
-        self,
-        tokens: Int[ArrayLike, "batch seq"],
-        mask: Shaped[ArrayLike, "batch seq"] | None = None,
-        segments: Int[ArrayLike, "batch seq"] | None = None,
-        positions: Int[ArrayLike, "#batch seq"] | None = None,
-        routes: Routes | None = None,
+        self, x: Hidden, layout: Layout, routes: Routes | None = None
     ) -> tuple[Hidden, Stats]:
-        """As a call, but stop before the head."""
-        x, layout = self.inputs(tokens, mask, segments, positions)
+        """Run every layer and the last norm on what `inputs` gives."""
         sparse = sum(kind.num_experts > 0 for kind in self.config.layers)
         if routes is not None and len(routes) != sparse:
             raise UsageError(f"Got routes for {len(routes)} layers; the model has {sparse} MoEs.")

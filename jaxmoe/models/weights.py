@@ -117,9 +117,8 @@ def _load(
         return jnp.asarray(read(slice(None)).astype(spec.dtype, copy=False))
     shape = spec.shape[stacked:]
     sharding = NamedSharding(spec.sharding.mesh, PartitionSpec(*spec.sharding.spec[stacked:]))
-    spans = [
-        i[0].indices(shape[0]) for i in sharding.addressable_devices_indices_map(shape).values()
-    ]
+    local: Any = sharding.addressable_devices_indices_map(shape)
+    spans = [index[0].indices(shape[0]) for index in local.values()]
     first, last = min(span[0] for span in spans), max(span[1] for span in spans)
     rows = read(slice(first, last))
 
