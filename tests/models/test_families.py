@@ -24,7 +24,7 @@ from tests.models.checkpoints import CASES, batch, bits, edit_settings, save, se
 TOLERANCE = 1e-4
 BATCH = batch()
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-QUICK = ("gpt_oss", "deepseek_v3")  # the two that are least like the rest
+QUICK = ("qwen2_moe", "olmoe", "granitemoe", "gpt_oss", "deepseek_v3")  # the least alike
 
 
 def assert_gradients_match(model, grads, theirs):
