@@ -4,13 +4,16 @@ NEW_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 "$$(pyenv root 2
 	do "$$p" -c "" 2>/dev/null && echo "$$p" && break; done)
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
-.PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity lint
+.PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity soak lint
 
 train: .venv/.core
 	.venv/bin/jaxmoe train $(ARGS)
 
 parity: .venv/.dev
 	.venv/bin/python -m parity $(ARGS)
+
+soak: .venv/.core
+	.venv/bin/python scripts/soak.py $(ARGS)
 
 test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "not slow and not h100 and not gpu"

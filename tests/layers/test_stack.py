@@ -55,7 +55,8 @@ def test_each_policy_keeps_more_activations_than_the_last():
 
     def kept(remat):
         stack = Stack(Wavy, 3, remat=remat, rngs=nnx.Rngs(0))
-        pull = jax.eval_shape(lambda s: jax.vjp(lambda x: s(x)[0], X)[1], stack)
+        graph, params, rest = nnx.split(stack, nnx.Param, ...)
+        _, pull = jax.vjp(lambda p: nnx.merge(graph, p, rest, copy=True)(X)[0], params)
         return sum(leaf.shape == (3, *X.shape) for leaf in jax.tree.leaves(pull))
 
     assert kept("full") < kept("matmuls") < kept("none")
