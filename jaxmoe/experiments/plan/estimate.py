@@ -93,7 +93,7 @@ def estimate(
     busy += 2 * state / hardware.memory_bandwidth + 2 * held.host_bytes / hardware.offload
     for links in traffic.values():
         busy += links["within"] / hardware.link + links["between"] / hardware.network
-    waiting = hardware.latency * sum(transfer.count for transfer in transfers)
+    waiting = hardware.latency * sum(transfer.times for transfer in transfers)
     return Estimate(
         data,
         expert,

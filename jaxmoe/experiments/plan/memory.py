@@ -105,14 +105,13 @@ def _dispatch(exchanges: Sequence[Exchange], cpu: bool) -> tuple[float, float]:
     recomputed: Counter[int | None] = Counter()
     for moves in exchanges:
         call, recomputes = moves.call, moves.call.sends > moves.call.layers
-        row = moves.rows * call.itemsize
+        row = float(moves.rows * call.itemsize)
         tokens = row * call.width
         hidden = row * (sum(shape[-1] for shape in call.shapes if len(shape) > 1) - call.width)
         hidden = max(hidden, 0) / (moves.peers if call.sliced else 1)
         gathered = moves.tokens * moves.peers * call.width * moves.gathers
         if not cpu:
-            # Kept across a loop, the activation function's float32 intermediates cannot fuse.
-            residuals = 2.5 * tokens + hidden * (1.5 if recomputes else 1 + 10 / call.itemsize)
+            residuals = 2.5 * tokens + 1.75 * hidden
             most = max(2 * tokens + 3 * hidden, 6 * tokens + hidden)
         elif moves.gathers or moves.peers == 1:  # the tiles read and write the tokens themselves
             residuals = most = hidden

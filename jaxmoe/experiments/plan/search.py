@@ -128,7 +128,7 @@ def _what_would_fit(planner: Planner, devices: int, smallest: Estimate) -> Itera
     memory, workload = planner.hardware.memory, planner.workload
     yield f"\nNothing fits in {format_bytes(memory)}. What would:"
     yield f"- {format_bytes(smallest.peak_bytes)} a device, for {describe(smallest)}."
-    counts, sharded = [smallest.microbatches], Zero(3, offload=workload.zero.offload)
+    counts, sharded = [1, planner.local_rows], Zero(3, offload=workload.zero.offload)
 
     def least(count: int, zero: Zero) -> Estimate:
         meshes = valid_meshes(planner.blueprint.model, count)

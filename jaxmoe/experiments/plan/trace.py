@@ -94,7 +94,7 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
     def objective(trained: dict, others: dict, rest: dict, batch: Any) -> Array:
         model = blueprint.merge(blueprint.train_graph, others | trained, rest)
         for layer in moe_layers(model):
-            layer.dispatch = partial(stand_in, layer, layer.dispatch)
+            layer.dispatch = partial(stand_in, layer, layer.dispatch)  # type: ignore[assignment]
         dtype = DTYPES[workload.options["precision"]]
         return jnp.asarray(across_devices(workload.loss_fn(model, cast_floats(batch, dtype))).value)
 

@@ -26,12 +26,12 @@ class Exchange(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`count` collectives over the ranks in `group`, given `size` bytes a device in all."""
+    """`times` collectives over the ranks in `group`, of `size` bytes a device in all."""
 
     kind: str
     group: range
     size: float
-    count: float
+    times: float
 
     @property
     def sent(self) -> float:

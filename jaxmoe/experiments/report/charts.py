@@ -70,18 +70,19 @@ def loads(
     """A heatmap of loads as multiples of an even share. `rows` and `span` label its two axes."""
     axes = _axes(x, y)
     height, columns = share.shape
+    most = np.nanmax(share, initial=2)
     left, right = span or (0, columns - 1)
     image = axes.imshow(
         share,
         cmap=matplotlib.colormaps["RdBu_r"].with_extremes(bad="0.6"),
-        norm=TwoSlopeNorm(1, 0, np.nanmax(share, initial=2)),
+        norm=TwoSlopeNorm(1, 0, most),
         aspect="auto",
         interpolation="none",
         extent=(left - 0.5, right + 0.5, height - 0.5, -0.5),
     )
     if span is None and height <= 12 and columns <= 16:
         for (row, column), value in np.ndenumerate(share):
-            ink = "white" if abs(image.norm(value) - 0.5) > 0.3 else "black"
+            ink = "white" if not 0.4 < value < 0.4 + 0.6 * most else "black"
             if np.isfinite(value):
                 axes.text(column, row, f"{value:.1f}", ha="center", va="center", color=ink, size=9)
     axes.figure.colorbar(image, label="load / even share")

@@ -54,7 +54,9 @@ class Bench:
         del grads
         if is_reference:
             save_reference(reference, result)
-            verdict = {"reason": "the one-device result that others are compared with"}
+            verdict: dict[str, Any] = {
+                "reason": "the one-device result that others are compared with"
+            }
         else:
             excuse = mesh_dependence(workload.blueprint().model)
             verdict = compare(result, reference, workload.options["precision"], excuse)
@@ -107,7 +109,7 @@ def _routing_and_traffic(
         fields |= {
             "rounds": max(int(layer.rounds) for layer in layers),
             "balance_loss": _finite(np.mean([layer.balance_loss for layer in layers])),
-            "imbalance": max(imbalance(layer.load) for layer in layers),
+            "imbalance": max(imbalance(np.asarray(layer.load)) for layer in layers),
             "drop_rate": dropped / max(dropped + served, 1),
         }
     return fields

@@ -16,6 +16,7 @@ import cloudpickle
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.devices import request_devices
+from jaxmoe.experiments.sweep.results import Status
 
 # The path comes first, so that the child finds the modules that the caller found.
 _CHILD = (
@@ -25,9 +26,9 @@ _CHILD = (
 
 
 class Failure(Exception):
-    """A call gave no result. `status` is a row's."""
+    """A call gave no result."""
 
-    def __init__(self, status: str, reason: str):
+    def __init__(self, status: Status, reason: str):
         super().__init__(status, reason)
         self.status, self.reason = status, reason
 

@@ -16,6 +16,8 @@ JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
 # These move the work about and must leave the result alone; any other setting changes the work.
 LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split")
 
+Status = Literal["ok", "differs", "invalid", "failed", "out of memory", "timed out"]
+
 
 class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     """One point of a sweep. Bytes are for one device and one step; what was not measured is None.
@@ -24,7 +26,7 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     """
 
     settings: dict[str, Any]
-    status: Literal["ok", "differs", "invalid", "failed", "out of memory", "timed out"]
+    status: Status
     reason: str = ""
     step_seconds: float | None = None
     step_seconds_min: float | None = None

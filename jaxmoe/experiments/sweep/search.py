@@ -79,8 +79,8 @@ def sweep(
     folder = Path(out)
     with _claim(folder):
         try:
-            task = functools.partial(_survey, bench, axes)
-            survey = call(task, max(timeout, 600), folder / "logs" / "start.log", cpu_devices)
+            look = functools.partial(_survey, bench, axes)
+            survey = call(look, max(timeout, 600), folder / "logs" / "start.log", cpu_devices)
         except Failure as failure:
             log = f" See {folder / 'logs' / 'start.log'}." * (failure.status != "invalid")
             raise UsageError(failure.reason + log) from None
@@ -156,9 +156,9 @@ def _survey(bench: Bench, axes: dict[str, list[Any]]) -> Survey:
         meshes = valid_meshes(model, len(devices))
         # Other settings may change the experts, and with them what is valid.
         keys = axes.keys() - bench.subject.defaults().keys() - {"routing"}
-        for key, value in ((key, value) for key in keys for value in axes[key]):
+        for setting in [{key: value} for key in keys for value in axes[key]]:
             with contextlib.suppress(UsageError):  # the point's row will give the reason
-                other, _ = bench.subject.workload({key: value}, plain=False)
+                other, _ = bench.subject.workload(setting, plain=False)
                 meshes += valid_meshes(other.blueprint().model, len(devices))
         meshes = sorted(set(meshes), reverse=True)
     hardware = f"{len(devices)} x {devices[0].device_kind}"

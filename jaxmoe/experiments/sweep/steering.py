@@ -38,7 +38,10 @@ class Forced:
             raise AttributeError(name)
         return getattr(self.router, name)
 
-    def __call__(self, logits: Float[Array, "T E"], bias: Any, *, context: Context) -> Routing:
+    def __call__(
+        self, logits: Float[Array, "T E"], bias: Any = None, *, context: Context | None = None
+    ) -> Routing:
+        context = context or Context()
         tokens, count = logits.shape
         k = self.router(logits, bias, context=context).experts.shape[1]
         position = varying(rank(context.axes) * tokens + jnp.arange(tokens))
