@@ -65,7 +65,7 @@ def compare_modules(
     ours = nnx.clone(ours)
     ours.eval()
     sources = _load(ours, tensors, weights or {})
-    graph, params, rest = nnx.split(ours, nnx.Param, ...)
+    graph, params, rest = nnx.split(ours, nnx.Param, ...)  # type: ignore[misc]
 
     def objective(params: nnx.State, floats: dict[int, Any]) -> tuple[Any, Any]:
         module: Any = nnx.merge(graph, params, rest, copy=True)
