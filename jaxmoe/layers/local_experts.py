@@ -11,6 +11,7 @@ from jaxmoe.dispatch import LocalExperts
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.experts import FeedForward
 from jaxmoe.layers.params import ExpertParam
+from jaxmoe.layers.randomness import RowKey
 from jaxmoe.layers.state import changes, path_name, snapshot, variables
 from jaxmoe.mesh import batch_axes, expert_axes, rank, varying
 
@@ -23,6 +24,8 @@ def check_experts(experts: nnx.Module, num_experts: int) -> None:
     weights = variables(experts, ExpertParam)
     if not weights:
         raise UsageError("The experts have no ExpertParam. Wrap each per-expert weight in one.")
+    if variables(experts, RowKey):
+        raise UsageError("Experts do not see rows in batch order: use nnx.Dropout inside them.")
     for path, weight in weights.items():
         if weight.shape[:1] != (num_experts,):
             raise UsageError(
@@ -31,14 +34,15 @@ def check_experts(experts: nnx.Module, num_experts: int) -> None:
             )
 
 
-def first_weight(experts: nnx.Module) -> nnx.Variable:
-    """A weight whose leading axis and dtype stand for the module's."""
-    return max(variables(experts, ExpertParam).values(), key=lambda weight: weight.ndim)
+def row_dtype(experts: nnx.Module, tokens: Array) -> Any:
+    """The dtype of the experts' matrices; that of the tokens if those are quantised."""
+    dtype = max(variables(experts, ExpertParam).values(), key=lambda weight: weight.ndim).dtype
+    return dtype if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 else tokens.dtype
 
 
 def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalExperts:
     """This device's part of `experts`. `hidden` is their whole width, if they are cut along it."""
-    number = first_weight(experts).shape[0]
+    number = next(iter(variables(experts, ExpertParam).values())).shape[0]
     ways = num_experts // number if hidden is None else hidden // experts.w_up.shape[-1]
     axes = expert_axes(jax.sharding.get_abstract_mesh(), ways)
     graph, params, state = nnx.split(experts, nnx.Param, ...)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxmoe.dispatch import AllGather, Tokens, Transport, choose_transport
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.layers.experts import MLP, FeedForward
-from jaxmoe.layers.local_experts import HIDDEN_AXES, check_experts, first_weight, local_experts
+from jaxmoe.layers.local_experts import HIDDEN_AXES, check_experts, local_experts, row_dtype
 from jaxmoe.layers.on_mesh import call_on_mesh
 from jaxmoe.layers.params import Fp32Param, RouterBias, RouterLoad
 from jaxmoe.layers.randomness import RowRngs
@@ -200,7 +200,7 @@ class MoE(nnx.Module):
             # Each expert stands on several peers, which share its tokens.
             experts += self.num_experts * (jnp.arange(len(tokens)) % copies)[:, None]
         routed = Tokens(
-            tokens.astype(first_weight(self.experts).dtype),
+            tokens.astype(row_dtype(self.experts, tokens)),
             jnp.where(kept, experts, -1).astype(jnp.int32),
             jnp.where(kept, routing.weights, 0).astype(
                 jnp.promote_types(tokens.dtype, jnp.float32)

@@ -1,18 +1,20 @@
 """Identical blocks, scanned: one block's code is compiled, whatever the depth."""
 
-from collections.abc import Callable
+import operator
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import errors, nnx
 from jax import lax
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
-from jaxmoe.layers.state import adopt_arrays, assign, changes, snapshot, variables
+from jaxmoe.layers.state import adopt_arrays, assign, changes, path_name, snapshot, variables
 from jaxmoe.mesh import varying
 from jaxmoe.routing import Stats
 
@@ -61,6 +63,8 @@ class Feed:
     Attributes:
         inputs: Arrays with a leading depth axis.
         load: Turns one block's slice of `inputs` into its parameters, in their state's order.
+        whole: The stacked parameters that this stands for. If the stack's own are others by the
+            time it is called, it uses those.
         gathers: Whether `load` gathers, so that its result must not outlive the block.
         keep: The last `keep` blocks' weights do stay until the backward pass.
         prefetch: How many later blocks' weights may be loaded while a block runs.
@@ -68,6 +72,7 @@ class Feed:
 
     inputs: Any
     load: Callable[[Any], list]
+    whole: Sequence[Any] = ()
     gathers: bool = False
     keep: int = 0
     prefetch: int = 0
@@ -96,8 +101,7 @@ class Stack(nnx.Module):
         self.remat = remat
         self.feed: Feed | None = None
         keys = {name: jax.random.split(stream(), depth) for name, stream in rngs.items()}
-        build = jax.vmap(lambda keys: nnx.split(adopt_arrays(make_block(nnx.Rngs(**keys)))))
-        graph, state = build(keys)
+        graph, state = jax.vmap(lambda keys: _new_block(make_block, nnx.Rngs(**keys)))(keys)
         self.block: Any = nnx.merge(graph, state, copy=True)
         for variable in variables(self.block, nnx.Param).values():
             variable.set_metadata(stacked_axes=stacked_axes(variable) + 1)
@@ -105,7 +109,7 @@ class Stack(nnx.Module):
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> tuple[Any, Stats]:
         graph, params, rest = nnx.split(self.block, nnx.Param, ...)
         weights, structure = jax.tree.flatten(params)
-        feed = self.feed or Feed(weights, list)
+        feed = self._feed_for(weights)
         arguments = {**dict(enumerate(args)), **kwargs}
         sliced = [name for name, value in arguments.items() if isinstance(value, PerBlock)]
 
@@ -116,7 +120,9 @@ class Stack(nnx.Module):
             result = block(x, *(given.pop(i) for i in range(len(args))), **given)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise UsageError("A Stack's block must return (x, stats); stats may be None.")
-            return varying(result[0]), (Stats.join(result[1]), changes(block, before))
+            # A float32 parameter promotes a half-precision stream, and a carry keeps its dtype.
+            y = jax.tree.map(_keep_float_dtype, result[0], x)
+            return varying(y), (Stats.join(result[1]), changes(block, before))
 
         per_block = (feed.inputs, rest, [arguments[name].value for name in sliced])
         x, outputs = varying(x), []
@@ -129,6 +135,17 @@ class Stack(nnx.Module):
         stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
         assign(self.block, changed)
         return x, Stats(stats.parts, self.depth)
+
+    def _feed_for(self, weights: list) -> Feed:
+        if self.feed and all(map(operator.is_, weights, self.feed.whole)):
+            return self.feed
+        if self.feed and self.feed.gathers:
+            warnings.warn(
+                "A Stack's weights were replaced, or passed through a transformation such as "
+                "nnx.remat, so ZeRO-3 gathers all its blocks at once. Do that inside the block.",
+                stacklevel=3,
+            )
+        return Feed(weights, list)
 
     def _scan(self, run: Callable, feed: Feed, keep: bool, length: int, x: Any, xs: Any) -> tuple:
         # Unrolled neighbours' gathers do not depend on each other's results, so XLA may start
@@ -149,3 +166,20 @@ class Stack(nnx.Module):
             return remat(lambda x, inputs, *o: run(x, feed.load(inputs), *o))(x, inputs, *others)
 
         return lax.scan(block, x, xs, length, unroll=unroll)
+
+
+def _new_block(make_block: Callable[[nnx.Rngs], nnx.Module], rngs: nnx.Rngs) -> tuple:
+    block = adopt_arrays(make_block(rngs))
+    for path, param in variables(block, nnx.Param).items():
+        try:
+            param.set_value(param.get_value())  # Flax forbids this for one made outside `vmap`
+        except errors.TraceContextError:
+            raise UsageError(
+                f"The block's {path_name(path)} was made outside make_block, and stacking would "
+                "untie it. Pass a shared module as an argument of the stack's call instead."
+            ) from None
+    return nnx.split(block)
+
+
+def _keep_float_dtype(new: Any, old: Any) -> Any:
+    return new.astype(old.dtype) if jnp.issubdtype(old.dtype, jnp.floating) else new

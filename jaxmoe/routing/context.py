@@ -53,6 +53,11 @@ class Context:
     # Lets the layer advance its random state only on use, and refuse a replay that was ignored.
     used: set[str] = field(default_factory=set, repr=False, compare=False)
 
+    def __getattribute__(self, name: str) -> Any:
+        if name == "key":
+            self.used.add("key")
+        return super().__getattribute__(name)
+
     def sum(self, tree: Any) -> Any:
         """Sum each device's part over all devices."""
         return total(tree, self.axes)
@@ -74,7 +79,6 @@ class Context:
         """One key a token, which follows its global position and so not the mesh."""
         if self.key is None:
             raise UsageError("This router draws random numbers: pass context=Context(key=...).")
-        self.used.add("key")
         key = jax.random.fold_in(self.key, stream)
         return jax.vmap(lambda i: jax.random.fold_in(key, i))(self.offset + jnp.arange(tokens))
 

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from jaxmoe.layers import MoE
 from jaxmoe.layers.params import Split, expert_split, stacked_axes
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.mesh import AnyMesh, Axes, expert_axes, refine, split_axes
@@ -131,10 +132,14 @@ def lay_out(shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: b
 def model_layouts(model: nnx.Module, mesh: Any, shard: bool) -> tuple[Any, dict[Path, Layout]]:
     """The mesh refined for this model's expert counts, and each parameter's layout on it."""
     params = variables(model, nnx.Param)
-    splits = {path: expert_split(p, mesh, stacked_axes(p)) for path, p in params.items()}
+    depth = {id(p): stacked_axes(p) for p in params.values()}
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, MoE):  # its gate also shows the axes that a user's own `vmap` added
+            depth |= {id(p): layer.gate.ndim - 2 for p in variables(layer, nnx.Param).values()}
+    splits = {path: expert_split(p, mesh, depth[id(p)]) for path, p in params.items()}
     fine = refine(mesh, [split.ways for split in splits.values()])
     return fine, {
-        path: lay_out(tuple(p.shape), splits[path], stacked_axes(p), fine, shard)
+        path: lay_out(tuple(p.shape), splits[path], depth[id(p)], fine, shard)
         for path, p in params.items()
     }
 

@@ -1,5 +1,6 @@
 """What a loss function returns, and what a step reports."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,8 @@ class Loss:
     """One device's loss on one microbatch. The objective is the weighted mean of all of them.
 
     Attributes:
-        value: A mean over this device's examples.
+        value: A mean over this device's examples. There may be none, and the gradient of 0 / 0
+            is NaN, so divide by `jnp.maximum(count, 1)`.
         weight: How many examples that was.
         stats: The MoE layers' statistics, or a list of them, for the step's metrics.
         metrics: Further scalars to report, averaged like `value`.
@@ -64,6 +66,12 @@ def across_devices(result: Loss | Array) -> Loss:
             raise UsageError(
                 f"The loss's {name} must be a scalar, not of shape {jnp.shape(value)}."
             )
+    if jnp.result_type(loss.weight) in (jnp.float16, jnp.bfloat16):
+        warnings.warn(
+            "The loss's weight is in half precision, which rounds counts and overflows: the "
+            "batch's floats are cast. Give masks as booleans or integers.",
+            stacklevel=2,
+        )
     weight = lax.stop_gradient(jnp.asarray(loss.weight, jnp.float32))
     weighted = jax.tree.map(lambda value: _weigh(value, weight), (loss.value, extras))
     sums, weight = total((weighted, weight))

@@ -136,7 +136,8 @@ class Passes:
                     return [block[name] for name in names]
 
                 allowance = self.allowances.get(path, Allowance())
-                module.feed = Feed(pick(names), load_block, gathers, *allowance)
+                whole = [params[name] for name in names]
+                module.feed = Feed(pick(names), load_block, whole, gathers, *allowance)
         return model
 
     def _run(

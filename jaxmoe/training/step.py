@@ -1,5 +1,6 @@
 """The programs that a trainer compiles: gradients inside `shard_map`, the optimizer outside it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from jaxmoe.kernels.choice import device_kind
 from jaxmoe.training.batch import batch_spec
 from jaxmoe.training.blueprint import flatten
 from jaxmoe.training.loss import Loss, Metrics, report
@@ -50,19 +52,19 @@ class Programs:
             factor = jnp.minimum(1, self.clip_norm / (norm + 1e-6))
             grads = {name: grad * factor for name, grad in grads.items()}
 
-        # Optax sees global arrays in logical shapes, so it means what it means on one device.
-        params = storage.read_params(state, blueprint.trainable)
-        moments = storage.read_optimizer(state)
-        tree = blueprint.trainable_tree(params)
-        updates, new_moments = self.optimizer.update(
-            blueprint.trainable_tree(grads), storage.optimizer_tree(moments), tree, value=loss.value
-        )
-        new_params = flatten(optax.apply_updates(tree, updates))
-        params, moments, rest = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(finite, new, old),
-            (new_params, storage.optimizer_arrays(new_moments), rest),
-            (params, moments, state.rest),
-        )
+        def update(params: Tensors, moments: Tensors) -> tuple[Tensors, Tensors]:
+            # Optax sees global arrays in logical shapes, so it means what it means on one device.
+            tree, gradient = blueprint.trainable_tree(params), blueprint.trainable_tree(grads)
+            updates, new_moments = self.optimizer.update(
+                gradient, storage.optimizer_tree(moments), tree, value=loss.value
+            )
+            return flatten(optax.apply_updates(tree, updates)), storage.optimizer_arrays(
+                new_moments
+            )
+
+        old = storage.read_params(state, blueprint.trainable), storage.read_optimizer(state)
+        params, moments = _update_if(finite, update, old)
+        rest = _select(finite, rest, state.rest)
 
         working, masters = storage.write_params(params)
         scale = self.loss_scale.update(state.loss_scale, finite) if self.loss_scale else {}
@@ -85,14 +87,14 @@ class Programs:
 
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """The loss in evaluation mode."""
-        run = jax.shard_map(self.passes.evaluate, in_specs=self._specs(batch), out_specs=P())
+        run = self._per_device(self.passes.evaluate, in_specs=self._specs(batch), out_specs=P())
         return report(run(state.working, state.rest, state.step, batch))
 
     def _gradients(
         self, state: TrainState, batch: Any
     ) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
         layouts = {name: self.storage.layouts[name] for name in self.storage.blueprint.trainable}
-        run = jax.shard_map(
+        run = self._per_device(
             self.passes.gradients,
             in_specs=(*self._specs(batch), P()),
             out_specs=(
@@ -107,7 +109,26 @@ class Programs:
         grads = {name: layouts[name].logical(grad) for name, grad in grads.items()}
         return loss, grads, norm, rest
 
+    def _per_device(self, f: Callable, **specs: Any) -> Callable:
+        # One device has nothing to check, and a user's collective must not change its types.
+        return jax.shard_map(f, **specs, check_vma=self.storage.mesh.size > 1)
+
     def _specs(self, batch: Any) -> tuple:
         mesh, microbatches = self.storage.mesh, self.passes.microbatches
         rows = jax.tree.map(lambda x: batch_spec(x, mesh, microbatches), batch)
         return self.storage.working_specs(), P(), P(), rows
+
+
+def _select(condition: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: b if a is b else jnp.where(condition, a, b), new, old)
+
+
+def _update_if(condition: Array, update: Callable[..., tuple], old: tuple) -> tuple:
+    if device_kind() != "cpu":
+        return _select(condition, update(*old), old)
+
+    # XLA:CPU copies every moment for a select, but runs a loop of one turn in place.
+    def turn(carry: tuple) -> tuple:
+        return False, jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), update(*carry[1]), old)
+
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (condition, old))[1]

@@ -37,8 +37,8 @@ class NonFiniteGradient(FloatingPointError):
     def __init__(self, state: TrainState, metrics: Metrics):
         super().__init__(
             f"Step {int(state.step)} has a gradient norm of {float(metrics['grad_norm'])} at a "
-            f"loss of {float(metrics['loss'])}. No weight was changed. Check the data and the "
-            'learning rate, or set on_nonfinite to "skip".'
+            f"loss of {float(metrics['loss'])}. No weight was changed. Check the data, the "
+            'learning rate and divisions by a count of 0, or set on_nonfinite to "skip".'
         )
         self.state, self.metrics = state, metrics
 

@@ -175,3 +175,21 @@ def test_impossible_meshes():
             layer(hidden=6, split="hidden")(X)
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "tensor"))), pytest.raises(UsageError):
         layer()(X)
+
+
+def test_integer_expert_weights_do_not_round_the_tokens():
+    class Quantised(Scaled):
+        def __call__(self, rows, sizes):
+            return jaxmoe.grouped_matmul(rows, self.w[...].astype(rows.dtype), sizes)
+
+    experts = Quantised()
+    experts.w.set_value(jnp.tile(jnp.eye(6, dtype=jnp.int8), (4, 1, 1)))
+    assert_close(nnx.jit(lambda m: m(X)[0])(MoE(6, 1, 4, experts=experts, rngs=nnx.Rngs(0))), X)
+
+
+def test_a_router_that_reads_the_key_gets_a_new_one_each_call():
+    def router(logits, bias=None, *, context=None):
+        return TopK(2)(jax.random.normal(context.key, logits.shape))
+
+    moe, call = layer(router=router), nnx.jit(lambda m: m(X)[1].routes[0])
+    assert not np.array_equal(call(moe), call(moe))

@@ -78,3 +78,13 @@ def test_no_moe_layers_means_no_loss():
 def test_a_block_must_return_a_pair():
     with pytest.raises(UsageError, match=r"must return \(x, stats\)"):
         Stack(lambda rngs: nnx.Linear(4, 4, rngs=rngs), 2, rngs=nnx.Rngs(0))(X)
+
+
+def test_a_shared_module_is_not_untied_in_silence():
+    shared = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    with pytest.raises(UsageError, match="made outside make_block"):
+        Stack(lambda rngs: nnx.Sequential(shared), 2, rngs=nnx.Rngs(0))
+
+
+def test_a_float32_weight_leaves_a_half_stream_half():
+    assert Stack(Dense, 2, rngs=nnx.Rngs(0))(X.astype(jnp.bfloat16))[0].dtype == jnp.bfloat16

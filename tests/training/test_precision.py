@@ -75,7 +75,10 @@ def poison(w, bad):
 poison.defvjp(lambda w, bad: (w, bad), lambda bad, g: (g.at[-1, 0, 0].add(bad), None))
 
 
-def test_an_overflow_in_one_shard_skips_the_step_everywhere():
+@pytest.mark.parametrize("kind", ["cpu", "NVIDIA H100"])  # each skips in its own way
+def test_an_overflow_in_one_shard_skips_the_step_everywhere(kind, monkeypatch):
+    monkeypatch.setattr("jaxmoe.training.step.device_kind", lambda: kind)
+
     def build(rngs):
         return jaxmoe.MoE(3, 4, 4, router=jaxmoe.TopK(2, "sigmoid", bias_rate=0.1), rngs=rngs)
 

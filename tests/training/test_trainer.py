@@ -126,10 +126,10 @@ def test_batch_statistics_are_synchronised():
     assert type(model.layers[1]) is nnx.BatchNorm
 
 
-@pytest.mark.parametrize("mesh", [(4, 1), (1, 4), (2, 2)])
+@pytest.mark.parametrize("mesh", [(4, 1), (1, 4), (2, 2), (1, 1)])
 def test_a_loss_may_name_both_axes_whatever_their_sizes(mesh):
     def loss_fn(m, x):
-        return jnp.square(jax.lax.psum(m.w * x.sum(), ("data", "expert")))
+        return jnp.square(jax.lax.all_gather(m.w * x, ("data", "expert")).sum())
 
     trainer = Trainer(one(), loss_fn, SGD, mesh=make_mesh(*mesh))
     loss, grads = trainer.gradients(trainer.init(), np.arange(4.0))
@@ -234,6 +234,31 @@ def test_a_stack_called_twice_and_read_directly_at_stage_3():
 
     trainer = Trainer(Net, loss_fn, SGD, mesh=make_mesh(4), zero=3)
     expected = nnx.jit(nnx.value_and_grad(loss_fn))(Net(nnx.Rngs(0)), points())
+    assert_close(trainer.gradients(trainer.init(0), points()), expected)
+
+
+def test_a_stack_uses_the_weights_that_the_loss_gave_it():
+    def loss_fn(m, batch):
+        graph, state = nnx.split(m)
+        return squared_error(nnx.merge(graph, jax.tree.map(lambda w: w / 2, state)), batch)
+
+    trainer = Trainer(Net, loss_fn, SGD, mesh=make_mesh(4), zero=3)
+    with pytest.warns(UserWarning, match="gathers all its blocks at once"):
+        found = trainer.gradients(trainer.init(0), points())
+    assert_close(found, nnx.jit(nnx.value_and_grad(loss_fn))(Net(nnx.Rngs(0)), points()))
+
+
+def test_layers_stacked_by_the_users_own_vmap_and_scan():
+    def build(rngs):
+        keys = jax.random.split(rngs.params(), 3)
+        return nnx.vmap(lambda key: jaxmoe.MoE(3, 4, 4, rngs=nnx.Rngs(key)))(keys)
+
+    def loss_fn(layers, batch):
+        run = nnx.scan(lambda x, moe: x + moe(x)[0], in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return jnp.square(run(batch["x"], layers)).mean()
+
+    trainer = Trainer(build, loss_fn, SGD, mesh=make_mesh(2, 2), zero=1)
+    expected = nnx.jit(nnx.value_and_grad(loss_fn))(build(nnx.Rngs(0)), points())
     assert_close(trainer.gradients(trainer.init(0), points()), expected)
 
 
