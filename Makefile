@@ -63,5 +63,5 @@ lint: .venv/.dev
 
 .venv-gpu/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install -q -e ".[dev,cuda12]"
+	.venv-gpu/bin/pip install -q -e ".[dev,cuda12,parity]"
 	touch $@
