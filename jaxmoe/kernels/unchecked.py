@@ -44,4 +44,4 @@ def unchecked(function: Callable[..., Any], *args: Any) -> Any:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
     traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
     leaves = jax.jit(partial(_opaque.bind, kernel=_Kernel(traced)))(*jax.tree.leaves(args))
-    return vary(jax.tree.structure(results).unflatten(leaves), axes)
+    return vary(jax.tree.unflatten(jax.tree.structure(results), leaves), axes)

@@ -15,7 +15,7 @@ from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss
 from jaxmoe.routing import TopK
 from jaxmoe.training import Trainer
-from parity.speed.timing import Results, Turn, timed
+from parity.speed.timing import Results, Turn, steady, timed
 from parity.speed.workloads import LayerWork, StepWork
 
 _WEIGHTS = ("w_gate", "w_up", "w_down")
@@ -53,7 +53,7 @@ def _forward_and_backward(
 
     x, cotangent = (jnp.asarray(arrays[name], dtype) for name in ("x", "cotangent"))
     once = partial(run, module, x, cotangent)
-    return timed(lambda: jax.block_until_ready(once())), once()
+    return steady(lambda: jax.block_until_ready(once())), once()
 
 
 def _trainer(work: StepWork, model: Any, precision: str, devices: int) -> Trainer:
@@ -72,7 +72,7 @@ def step(work: StepWork, folder: str, precision: str, devices: int) -> tuple[Tur
         state, metrics = jax.block_until_ready(trainer.step(state, batch))
         return float(metrics["loss"])
 
-    return timed(once), {"loss": np.array([once() for _ in range(work.checked_steps)])}
+    return steady(once), {"loss": np.array([once() for _ in range(work.checked_steps)])}
 
 
 def compilation(work: StepWork, layers: int, precision: str, devices: int) -> Turn:

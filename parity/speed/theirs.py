@@ -17,7 +17,7 @@ from parity.reference.groups import reduce_gradients
 from parity.reference.launch import Rank, launch
 from parity.reference.moe import MoE
 from parity.reference.specs import LayerSpec, RouterSpec
-from parity.speed.timing import Results, Turn, timed
+from parity.speed.timing import Results, Turn, steady, timed
 from parity.speed.workloads import LayerWork, StepWork
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -28,7 +28,7 @@ def block(
     work: LayerWork, arrays: Results, implementation: str, precision: str, device: str
 ) -> tuple[Turn, Results]:
     """transformers' Mixtral block, and its output and gradients in jaxmoe's layout."""
-    config = MixtralConfig(
+    config = MixtralConfig(  # type: ignore[call-arg]
         hidden_size=work.d_model,
         intermediate_size=work.d_hidden,
         num_attention_heads=1,
@@ -56,7 +56,7 @@ def block(
     y, d_x, d_gate, d_inward, d_down = once()
     results = {"y": y[0], "x": d_x[0], "gate": d_gate.T, "w_down": d_down.mT}
     results["w_gate"], results["w_up"] = d_inward.mT.chunk(2, 2)
-    return timed(once), {name: x.float().numpy(force=True) for name, x in results.items()}
+    return steady(once), {name: x.float().numpy(force=True) for name, x in results.items()}
 
 
 def save_mixtral(work: StepWork, folder: str) -> None:
@@ -86,7 +86,7 @@ def step(
     if variant == "compiled":
         model.compile()
     once = _stepper(work, model, precision, Rank(0, 1, device))
-    return timed(once), {"loss": np.array([once() for _ in range(work.checked_steps)])}
+    return steady(once), {"loss": np.array([once() for _ in range(work.checked_steps)])}
 
 
 def ranks(

@@ -14,6 +14,7 @@ Times = dict[str, list[float]]
 
 # Of a tensor's largest value. In bf16 the two sides round at different places.
 TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}
+_LONG = 2.0  # seconds, beside which cold caches do not count
 
 
 def timed(work: Callable[[], object]) -> Turn:
@@ -25,6 +26,12 @@ def timed(work: Callable[[], object]) -> Turn:
         return time.perf_counter() - start
 
     return turn
+
+
+def steady(work: Callable[[], object]) -> Turn:
+    """Time a second run in a row, as in training: the first pays for what a rival left behind."""
+    turn = timed(work)
+    return lambda: first if (first := turn()) > _LONG else turn()
 
 
 def take_turns(contenders: Mapping[str, Turn], repeats: int) -> Times:
@@ -39,8 +46,8 @@ def take_turns(contenders: Mapping[str, Turn], repeats: int) -> Times:
 
 
 def shortlist(contenders: Mapping[str, Turn]) -> dict[str, Turn]:
-    """Leave out those that are too slow to be the fastest, by the better of two turns each."""
-    best = {name: min(seconds) for name, seconds in take_turns(contenders, 2).items()}
+    """Leave out those that are too slow to be the fastest, by one turn each."""
+    best = {name: turn() for name, turn in contenders.items()}
     return {name: turn for name, turn in contenders.items() if best[name] < 2 * min(best.values())}
 
 

@@ -5,7 +5,9 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmoe.dispatch import AllToAll
 from jaxmoe.layers import MoE
+from jaxmoe.mesh import make_mesh
 from jaxmoe.routing import TopK
 
 
@@ -35,3 +37,11 @@ def lower_layer(
 def temporary_bytes(*args, **options):
     """Of the forward and backward pass, on one device."""
     return lower_layer(*args, **options).compile().memory_analysis().temp_size_in_bytes
+
+
+if __name__ == "__main__":  # the figures in docs/performance.md
+    jax.config.update("jax_num_cpu_devices", 64)
+    for k, transport in (2, None), (8, None), (8, AllToAll()):
+        sizes = 4096, 1024, 256, 256, k
+        found = [temporary_bytes(make_mesh(1, n), *sizes, dispatch=transport) for n in (4, 64)]
+        print(f"k={k}, dispatch={transport}: {found[0] >> 20} MiB, then {found[1] >> 20} MiB")
