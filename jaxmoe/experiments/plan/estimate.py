@@ -63,7 +63,7 @@ def estimate(
     memory = {
         "weights": held.weight_bytes + extra.weights,
         "gradients": extra.gradients,
-        "optimizer": held.optimizer_bytes + extra.optimizer,
+        "optimizer": held.optimizer_bytes,
         "activations": extra.activations,
         "dispatch": extra.dispatch,
     }

@@ -14,11 +14,10 @@ from jaxmoe.experiments.plan.traffic import Exchange
 
 
 class Passing(NamedTuple):
-    """Bytes on one device. `weights` and `optimizer` are copies, gathered or rearranged."""
+    """Bytes on one device. `weights` are copies, gathered or rearranged."""
 
     weights: float
     gradients: float
-    optimizer: float
     activations: float = 0
     dispatch: float = 0
 
@@ -31,20 +30,14 @@ def passing(
     microbatches: int,
     cpu: bool,
 ) -> Passing:
-    # XLA:CPU copies the optimizer's state before the step, to update it in place.
-    copied = held.optimizer_bytes * cpu
-    # Gradients shaped like that state can then live in its buffers.
-    zero, several = held.zero, microbatches > 1
-    alike = (zero.stage in (0, 3)) + (several and zero.stage != 1)
-    spare = min(copied, alike * 4 * sum(t.shard for t in held.tensors if t.trained))
-    backward = Passing(_weights(held, cpu), _gradients(held, microbatches), copied - spare)
+    backward = Passing(_weights(held, cpu), _gradients(held, microbatches))
     kept, working = _dispatch(exchanges, cpu)
     moments = [
         backward._replace(activations=traced.activation_bytes * rows, dispatch=kept),
         backward._replace(
             activations=traced.activation_bytes_at_experts * rows, dispatch=kept + working
         ),
-        Passing(0, _reduction(held, microbatches), copied),
+        Passing(0, _reduction(held, microbatches)),
     ]
     return max(moments, key=sum)
 

@@ -78,7 +78,8 @@ class Bench:
             peak_bytes=peak_bytes(compiled),
             loss=_finite(result[LOSS]),
             **_routing_and_traffic(stats, compiled, expert),
-            **{"status": "ok"} | verdict,
+            status=verdict.pop("status", "ok"),
+            **verdict,
         )
 
     def _check_memory(self, peak: int, mesh: jax.sharding.Mesh) -> None:

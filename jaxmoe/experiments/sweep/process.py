@@ -63,6 +63,7 @@ def call(
                 raise Failure("timed out", f"no result in {timeout:g} s") from None
             finally:
                 child.kill()
+                child.wait()
         answer = Path(folder, "answer")
         if code or not answer.exists():
             raise _died(code, log)
