@@ -83,6 +83,7 @@ LAYOUTS = {
     "h100": [
         Layout("Mixtral", "8x8", 3, 1, 2),
         Layout("Mixtral", "8x8", 1, 4, 4),
+        Layout("Mixtral", "32x2", 3, 2, 2),
         Layout("OLMoE", "1x8", 0, 1, 4),
         Layout("OLMoE", "2x16", 2, 2, 8),
         Layout("OLMoE", "1x64", 1, 1, 16, (("remat", "none"), ("data.seq_len", 256))),

@@ -21,7 +21,7 @@ def assert_within_limits(workload, mesh, hardware):
     ("hardware", "index"),
     [
         pytest.param("cpu", 6, marks=pytest.mark.slow),
-        pytest.param("h100", 5, marks=pytest.mark.h100),
+        pytest.param("h100", 6, marks=pytest.mark.h100),
     ],
 )
 def test_a_transformer(hardware, index):
