@@ -128,6 +128,9 @@ class _Parallel(nn.Module):
         self.moe.router.load_state_dict({"gate": block.gate.weight.T})
 
     def forward(self, x: Tensor) -> Tensor:
+        kind = x.device.type
+        if torch.is_autocast_enabled(kind):  # the reference returns its input's dtype
+            x = x.to(torch.get_autocast_dtype(kind))
         return self.moe(x)[0]
 
 
