@@ -15,5 +15,6 @@ import jax
 from hypothesis import settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.devices()  # starts the backend, so that no test can change that number
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
