@@ -12,7 +12,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.layers.experts import FeedForward
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.randomness import RowKey
-from jaxmoe.layers.state import changes, path_name, snapshot, variables
+from jaxmoe.layers.state import changes, path_name, snapshot, split_params, variables
 from jaxmoe.mesh import batch_axes, expert_axes, rank, varying
 
 # Where FeedForward's weights have their hidden axis. The output bias has none.
@@ -45,7 +45,7 @@ def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalEx
     number = next(iter(variables(experts, ExpertParam).values())).shape[0]
     ways = num_experts // number if hidden is None else hidden // experts.w_up.shape[-1]
     axes = expert_axes(jax.sharding.get_abstract_mesh(), ways)
-    graph, params, state = nnx.split(experts, nnx.Param, ...)
+    graph, params, state = split_params(experts)
 
     def build(params: nnx.State, state: nnx.State) -> Any:
         module: Any = nnx.merge(graph, params, state, copy=True)

@@ -132,7 +132,7 @@ class MoE(nnx.Module):
         if mask is not None:
             tokens = jnp.where(real[:, None], tokens, 0)
         context = Context(
-            key=self.rngs and self.rngs.peek(),
+            key=self.rngs.peek() if self.rngs else None,
             mask=real,
             training=not self.deterministic,
             sequence_length=x.shape[-2] if x.ndim > 2 else None,

@@ -31,7 +31,7 @@ def call_on_mesh(
     specs = [P(*[None] * dim, owners) if ways > 1 else P() for dim, ways in splits]
 
     def on_device(values: list, batch: tuple) -> tuple:
-        local: Any = nnx.merge(graph, structure.unflatten(values), copy=True)
+        local: Any = nnx.merge(graph, jax.tree.unflatten(structure, values), copy=True)
         before = snapshot(local)
         y, stats = local(*batch)
         return y, stats.routes[0], stats.with_routes(lambda _: None), changes(local, before)

@@ -14,7 +14,15 @@ from jax import lax
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
-from jaxmoe.layers.state import adopt_arrays, assign, changes, path_name, snapshot, variables
+from jaxmoe.layers.state import (
+    adopt_arrays,
+    assign,
+    changes,
+    path_name,
+    snapshot,
+    split_params,
+    variables,
+)
 from jaxmoe.mesh import varying
 from jaxmoe.routing import Stats
 
@@ -107,14 +115,14 @@ class Stack(nnx.Module):
             variable.set_metadata(stacked_axes=stacked_axes(variable) + 1)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> tuple[Any, Stats]:
-        graph, params, rest = nnx.split(self.block, nnx.Param, ...)
+        graph, params, rest = split_params(self.block)
         weights, structure = jax.tree.flatten(params)
         feed = self._feed_for(weights)
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         sliced = [name for name, value in arguments.items() if isinstance(value, PerBlock)]
 
         def run(x: Any, weights: list, rest: nnx.State, own: list) -> tuple:
-            block: Any = nnx.merge(graph, structure.unflatten(weights), rest, copy=True)
+            block: Any = nnx.merge(graph, jax.tree.unflatten(structure, weights), rest, copy=True)
             before = snapshot(block)
             given = arguments | dict(zip(sliced, own, strict=True))
             result = block(x, *(given.pop(i) for i in range(len(args))), **given)

@@ -1,15 +1,22 @@
 """Read a module's state, and carry it into and out of JAX transformations."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 from jaxtyping import Array
 
-Path = tuple[str | int, ...]
+Path = tuple[Any, ...]
 
 
 def variables(module: nnx.Module, kind: nnx.filterlib.Filter = ...) -> dict[Path, nnx.Variable]:
     """The module's own variables by path. A tied one appears once."""
     return dict(nnx.to_flat_state(nnx.state(module, nnx.All(nnx.Variable, kind))))
+
+
+def split_params(module: nnx.Module) -> tuple[nnx.GraphDef, nnx.State, nnx.State]:
+    """The module's structure, its parameters and the rest of its state."""
+    return nnx.split(module, nnx.Param, ...)  # type: ignore[return-value]
 
 
 def entries(state: nnx.State) -> list[nnx.Variable | Array]:

@@ -69,7 +69,7 @@ def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
             "The mesh's axes are ('expert', 'data'), but 'data' must come first. "
             f"Use jaxmoe.make_mesh(data={data}, expert={expert})."
         )
-    factors = []
+    factors: list[int] = []
     for larger, smaller in itertools.pairwise(sorted({1, expert, *ep_sizes}, reverse=True)):
         if larger % smaller:
             raise UsageError(
@@ -78,7 +78,8 @@ def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
             )
         factors.append(larger // smaller)
     names = [f"{EXPERT}.{i}" for i in range(len(factors))] if len(factors) > 1 else [EXPERT]
-    shape, axes = (data, *(factors or [1])), (DATA, *names)
+    shape: tuple[int, ...] = (data, *(factors or [1]))
+    axes: Axes = (DATA, *names)
     types = (AxisType.Auto,) * len(axes)
     if isinstance(mesh, Mesh):
         return Mesh(mesh.devices.reshape(shape), axes, axis_types=types)

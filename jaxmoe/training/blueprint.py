@@ -11,7 +11,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param, Stack
-from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, variables
+from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, split_params, variables
 from jaxmoe.training.adapt import adapt
 from jaxmoe.training.precision import is_float
 from jaxmoe.training.reduction import Tensors
@@ -43,7 +43,7 @@ class Blueprint:
 
         with nnx.use_eager_sharding(False):
             self.model: Any = nnx.merge(*jax.eval_shape(build))
-        self.graph, self._params, self._rest = nnx.split(self.model, nnx.Param, ...)
+        self.graph, self._params, self._rest = split_params(self.model)
         self.train_graph = adapt(self.model, dtype, training=True)
         self.eval_graph = adapt(self.model, dtype, training=False)
         by_path = variables(self.model, nnx.Param)

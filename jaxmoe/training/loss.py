@@ -88,8 +88,15 @@ def across_microbatches(losses: Loss) -> Loss:
         return per_weight(_weigh(values, shaped).sum(0), weights.sum())
 
     def merge(layer: LayerStats) -> LayerStats:
-        means = map(mean, (layer.balance_loss, layer.z_loss, layer.entropy, layer.probs))
-        return LayerStats(*means, layer.load.sum(0), layer.dropped.sum(0), layer.rounds.max(0))
+        return LayerStats(
+            balance_loss=mean(layer.balance_loss),
+            z_loss=mean(layer.z_loss),
+            entropy=mean(layer.entropy),
+            probs=mean(layer.probs),
+            load=layer.load.sum(0),
+            dropped=layer.dropped.sum(0),
+            rounds=layer.rounds.max(0),
+        )
 
     extras = jax.tree.map(mean, losses.metrics)
     return Loss(mean(losses.value), weights.sum(), losses.stats.map(merge), extras)

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers import MoE
+from jaxmoe.layers import MoE, Stack
 from jaxmoe.layers.randomness import Microbatch, RowKey
 from jaxmoe.layers.stack import Feed
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
@@ -129,7 +129,7 @@ class Passes:
             params |= load(pick(names))
         model = self.blueprint.merge(graph, params, rest)
         for path, module in nnx.iter_modules(model):
-            if names := stacks.get(path, []):
+            if isinstance(module, Stack) and (names := stacks.get(path, [])):
 
                 def load_block(inputs: tuple, names: list[str] = names) -> list[Array]:
                     block = load(inputs)

@@ -83,7 +83,8 @@ class Programs:
         """The loss and every parameter's gradient; zeros for the frozen."""
         loss, grads, _, _ = self._gradients(state, batch)
         shapes = self.storage.master_shapes
-        return loss.value, {n: jnp.zeros(x.shape, x.dtype) for n, x in shapes.items()} | grads
+        zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
+        return jnp.asarray(loss.value), zeros | grads
 
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """The loss in evaluation mode."""

@@ -54,7 +54,7 @@ class Storage:
     ):
         self.blueprint, self.reducer, self.mesh = blueprint, reducer, mesh
         self.layouts, self.zero = reducer.layouts, reducer.zero
-        self.master_shapes = {
+        self.master_shapes: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(p.shape, jnp.float32 if is_float(p) else p.dtype)
             for name, p in blueprint.params.items()
         }
@@ -152,7 +152,7 @@ class Storage:
 
     def optimizer_tree(self, arrays: Tensors) -> optax.OptState:
         """The optimizer's arrays as its own state."""
-        return self._structure.unflatten([arrays[name] for name in self.slots])
+        return jax.tree.unflatten(self._structure, [arrays[name] for name in self.slots])
 
     def optimizer_arrays(self, tree: optax.OptState) -> Tensors:
         """The optimizer's own state as arrays by name."""

@@ -26,7 +26,7 @@ class Trace(NamedTuple):
 def load(path_or_name: Any) -> Any:
     """The model, with its plainest attention and experts. No code or pickle of its own is run."""
     transformers.logging.disable_progress_bar()
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         path_or_name,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -35,6 +35,7 @@ def load(path_or_name: Any) -> Any:
         trust_remote_code=False,
         output_loading_info=True,
     )
+    model, info = loaded
     if problems := {kind: keys for kind, keys in info.items() if keys}:
         raise ValueError(f"transformers did not load {path_or_name} cleanly: {problems}")
     return model.eval()
