@@ -77,9 +77,9 @@ def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
                 f"expert={expert}. Use expert counts that divide one another, or expert=1."
             )
         factors.append(larger // smaller)
-    names = [f"{EXPERT}.{i}" for i in range(len(factors))] if len(factors) > 1 else [EXPERT]
+    names: list[str] = [f"{EXPERT}.{i}" for i in range(len(factors))]
     shape: tuple[int, ...] = (data, *(factors or [1]))
-    axes: Axes = (DATA, *names)
+    axes: Axes = (DATA, *names) if len(names) > 1 else (DATA, EXPERT)
     types = (AxisType.Auto,) * len(axes)
     if isinstance(mesh, Mesh):
         return Mesh(mesh.devices.reshape(shape), axes, axis_types=types)
