@@ -8,6 +8,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxmoe.mesh import varies_over, varying
+
 Tree = TypeVar("Tree")
 
 
@@ -31,17 +33,12 @@ def wide(dtype: DTypeLike) -> jnp.dtype:
 
 def varying_axes(tree: Any) -> frozenset[str]:
     """The mesh axes along which any leaf differs between devices; none outside `shard_map`."""
-    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+    return frozenset().union(*map(varies_over, jax.tree.leaves(tree)))
 
 
 def vary(tree: Tree, axes: frozenset[str]) -> Tree:
     """Mark every leaf as varying along `axes`."""
-
-    def cast(x: Array) -> Array:
-        missing = tuple(sorted(axes - varying_axes(x)))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(cast, tree)
+    return varying(tree, tuple(sorted(axes)))
 
 
 def vary_together(tree: Tree) -> Tree:
