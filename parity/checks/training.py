@@ -19,6 +19,8 @@ from parity.results import Result
 from parity.twins import loss_fn, make_model
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
+# Each moment's rate of decay, which is both libraries' default, and its power of the gradient.
+_ADAM = {"mu": (0.9, 1), "nu": (0.999, 2)}
 
 
 def check_training(
@@ -127,6 +129,7 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
     """Returns each of our tensors, over the checked steps."""
     theirs, dtype = learner.theirs, learner.setting.dtype
     taken: dict[int, Outcome] = {}
+    stored: dict[int, Arrays] = {}
     for t in learner.recipe.checked:
         state = learner.state_before(t)
         before = learner.read(state) if theirs.skipped[t] else None
@@ -141,6 +144,7 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
         slots = ((*_slot(key), value) for key, value in after["optimizer"].items())
         gradients = {path: value for slot, path, value in slots if slot == "trace"}
         taken[t] = Outcome(metrics["loss"], metrics["grad_norm"], gradients, learner.weights(after))
+        stored[t] = after["optimizer"]
 
     ours = {t: _tensors(outcome) for t, outcome in taken.items()}
     expected = {t: _tensors(theirs.outcomes[t]) for t in taken}
@@ -151,15 +155,36 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
     if dtype == "fp32":
         for t, name in product(taken, names):
             result.close(f"{label}{name}, step {t + 1}", ours[t][name], expected[t][name])
-        return series
-    exact = {t: _tensors(theirs.exact[t]) for t in taken}
-    for name, values in series.items():
-        torch, truth = ([side[t][name] for t in taken] for side in (expected, exact))
-        if name in ("weight unused", "weight frozen"):  # Half precision never touches these.
-            result.close(f"{label}{name}", values, torch)
-        else:
-            result.half(f"{label}{name}", values, torch, truth, dtype)
+    else:
+        exact = {t: _tensors(theirs.exact[t]) for t in taken}
+        for name, values in series.items():
+            torch, truth = ([side[t][name] for t in taken] for side in (expected, exact))
+            if name in ("weight unused", "weight frozen"):  # Half precision never touches these.
+                result.close(f"{label}{name}", values, torch)
+            else:
+                result.half(f"{label}{name}", values, torch, truth, dtype)
+    for t, outcome in taken.items():
+        _check_adam(result, label, learner, t, outcome.gradients, stored[t])
     return series
+
+
+def _check_adam(
+    result: Result, label: str, learner: Learner, t: int, gradients: Arrays, stored: Arrays
+) -> None:
+    """The state that step `t` left: the next starts from PyTorch's, and would not notice its loss.
+
+    It must follow from PyTorch's state and our own gradient, to fp32 rounding in any precision.
+    """
+    before, spec = learner.theirs.before[t], learner.recipe.model
+    moments = {ours: model_paths(spec, before[name]) for ours, name in _MOMENTS.items()}
+    for key, value in stored.items():
+        slot, path = _slot(key)
+        if slot == "count":
+            result.exact(f"{label}Adam's count, step {t + 1}", value, before["count"] + 1)
+        elif slot in moments:
+            rate, power = _ADAM[slot]
+            expected = rate * moments[slot][path] + (1 - rate) * gradients[path] ** power
+            result.close(f"{label}Adam's {slot} of {path}, step {t + 1}", value, expected)
 
 
 def _tensors(outcome: Outcome) -> dict[str, Any]:

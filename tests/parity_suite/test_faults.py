@@ -11,6 +11,7 @@ from jaxmoe.layers import moe
 from jaxmoe.mesh import Placement, batch_axes, rank
 from jaxmoe.routing import Capacity, Gaussian, topk
 from jaxmoe.training import reduction
+from jaxmoe.training.storage import Storage
 from parity.cases import select
 
 TRAINING = "router-bias-update-2x2-fp32"
@@ -76,6 +77,17 @@ def contiguous_replica_groups(replica_group, self, rank):
     return range(rank - rank % self.dp_size, rank - rank % self.dp_size + self.dp_size)
 
 
+def second_moment_lost(arrays, self, tree):
+    return {name: x * 0 if "/nu/" in name else x for name, x in arrays(self, tree).items()}
+
+
+def moments_kept_in_bf16(arrays, self, tree):
+    return {
+        name: lax.reduce_precision(x, 8, 7) if "/mu/" in name or "/nu/" in name else x
+        for name, x in arrays(self, tree).items()
+    }
+
+
 FAULTS = [
     (expert_gradients_times_ep, reduction.Reducer, "reduce", TRAINING, "gradient norm"),
     (missing_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
@@ -89,6 +101,8 @@ FAULTS = [
     (bias_moves_the_wrong_way, moe, "update_bias", TRAINING, "weight stacks/0/block/moe/selection"),
     (variance_taken_for_deviation, Gaussian, "__call__", "router-gaussian", "tokens served"),
     (contiguous_replica_groups, Placement, "replica_group", "groups-1x4", "groups of 2 experts"),
+    (second_moment_lost, Storage, "optimizer_arrays", TRAINING, "Adam's nu"),
+    (moments_kept_in_bf16, Storage, "optimizer_arrays", "reduce-fp16-4x1", "Adam's mu"),
 ]
 FAST = (expert_gradients_times_ep, contiguous_replica_groups)
 
