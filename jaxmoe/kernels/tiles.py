@@ -4,6 +4,7 @@ A tile is a window on the sorted rows at any offset, so rows are never padded or
 through every layer while it is in cache, and loop counts follow the group sizes.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -53,7 +54,8 @@ def tile_sizes(rows: int, groups: int) -> tuple[int, ...]:
     if mean < 64:
         return (min(rows, 16),)  # one loop, which halves the time to compile
     long = min(1024, 1 << mean.bit_length() - 1)
-    return long, max(long // 8, min(long // 4, 64))
+    # Group sizes scatter about the mean by its root: this margin spares most a nearly empty tile.
+    return min(rows, long + math.isqrt(long) // 8 * 8), max(long // 8, min(long // 4, 64))
 
 
 def _each_tile(
@@ -92,7 +94,9 @@ def _take(window: Window, array: Array, routes: Routes | None) -> Array:
     """A tile's rows of the network's input, or of its output's gradient."""
     if routes is None:
         return window.read(array)
-    return window.keep(array.at[window.slice(routes.token)].get(mode="clip", **_NO_WRAP))
+    # Other rows repeat one of the group's tokens, with no weight: cheaper than masking them.
+    token = window.slice(routes.token)
+    return array.at[window.keep(token, token[window.mine.argmax()])].get(mode="clip", **_NO_WRAP)
 
 
 def _give(window: Window, array: Array, tile: Array, routes: Routes | None) -> Array:
