@@ -19,12 +19,16 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 @dataclass(frozen=True)
 class Family:
-    """One `model_type`. `defaults` are transformers' values for keys that a config leaves out."""
+    """One `model_type`. `defaults` are transformers' values for keys that a config leaves out.
+
+    `obstacles` names what the settings can say, but transformers then refuses to load.
+    """
 
     architecture: str
     read: Callable[[Settings], Settings]
     write: Callable[[TransformerConfig], Settings]
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    obstacles: Callable[[TransformerConfig], list[str]] = lambda _: []
 
 
 def _windows(s: Settings, window: int | None, slides: Callable[[int], bool]) -> Settings:
@@ -71,6 +75,17 @@ def _top_k(c: TransformerConfig) -> TopK:
 def _write_experts(c: TransformerConfig, count: str, width: str = "intermediate_size") -> Settings:
     experts = max(kind.num_experts for kind in c.layers)
     return {count: experts, width: c.d_hidden, "num_experts_per_tok": _top_k(c).k}
+
+
+def _llama_obstacles(c: TransformerConfig) -> list[str]:
+    uneven = c.d_model % c.num_heads
+    return [f"num_heads={c.num_heads}, which does not divide d_model"] if uneven else []
+
+
+def _olmoe_obstacles(c: TransformerConfig) -> list[str]:
+    # Its query and key norms take their width from the model's, not from head_dim.
+    other = c.num_heads * c.head_size != c.d_model
+    return [f"head_dim={c.head_size}, which is not d_model / num_heads"] if other else []
 
 
 def _qwen_window(s: Settings) -> int | None:
@@ -203,6 +218,7 @@ FAMILIES = {
         "LlamaForCausalLM",
         lambda s: _biases(s) | {"mlp_bias": bool(s.get("mlp_bias"))},
         lambda c: {"attention_bias": c.qkv_bias, "mlp_bias": c.mlp_bias},
+        obstacles=_llama_obstacles,
     ),
     "mistral": Family(
         "MistralForCausalLM",
@@ -244,7 +260,7 @@ FAMILIES = {
         lambda c: (
             _write_experts(c, "num_experts")
             | {"norm_topk_prob": _top_k(c).renormalize}
-            | {"attention_bias": c.qkv_bias, "clip_qkv": c.clip_qkv}
+            | {"attention_bias": c.qkv_bias, "clip_qkv": c.clip_qkv and float(c.clip_qkv)}
         ),
         {
             "rms_norm_eps": 1e-5,
@@ -253,6 +269,7 @@ FAMILIES = {
             "router_aux_loss_coef": 0.01,
             "max_position_embeddings": 4096,
         },
+        _olmoe_obstacles,
     ),
     "granitemoe": Family(
         "GraniteMoeForCausalLM", _read_granite, _write_granite, _AUX | {"num_experts_per_tok": 2}

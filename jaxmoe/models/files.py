@@ -85,8 +85,8 @@ def parse_json(data: bytes, name: object) -> dict[str, Any]:
 
 
 def dump_json(value: object) -> bytes:
-    """A JSON file's bytes."""
-    return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
+    """A JSON file's bytes. A config's numbers may be NumPy's."""
+    return (json.dumps(value, indent=2, sort_keys=True, default=np.generic.item) + "\n").encode()
 
 
 def list_tensors(path_or_name: PathOrName) -> dict[str, Stored]:

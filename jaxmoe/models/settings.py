@@ -75,6 +75,7 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
         except UsageError:
             continue
         wrong = [f"{k}={v!r}" for k, v in wanted.items() if not _same(v, found.get(k))]
+        wrong += FAMILIES[settings["model_type"]].obstacles(config)
         if not wrong:
             return settings
         misses.append((settings["model_type"], wrong))

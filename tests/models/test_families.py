@@ -20,6 +20,7 @@ from jaxmoe.training import Trainer
 from parity.checkpoint import error, gradient_errors, logits_and_gradients
 from parity.reference.pretrained import load, trace
 from tests.models.checkpoints import CASES, batch, bits, edit_settings, save, settings
+from tests.models.tiny import random_model, run
 
 TOLERANCE = 1e-4
 BATCH = batch()
@@ -85,6 +86,20 @@ def test_a_model_with_no_source_finds_its_family(case, tmp_path):
     assert settings(out)["model_type"] == CASES[case][0]
     before, after = (trace(path, **BATCH, gradients=False).logits for path in (source, out))
     assert error(after, before) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("options", "family"),
+    [
+        ({"num_experts": 0, "num_heads": 3, "head_dim": 4}, "mistral"),
+        ({"qk_norm": "projection", "clip_qkv": 1}, "olmoe"),
+    ],
+)
+def test_an_export_passes_transformers_own_checks(options, family, tmp_path):
+    to_hf(model := random_model(**options), tmp_path)
+    assert settings(tmp_path)["model_type"] == family
+    theirs = trace(tmp_path, **BATCH, gradients=False)
+    assert error(run(model, BATCH["tokens"])[0], theirs.logits) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in CASES.values()}))

@@ -267,6 +267,7 @@ def test_a_damaged_or_absent_file_is_named(sharded):
         ({"qkv_bias": True, "out_bias": True, "logit_scale": 0.3}, "granitemoe"),
         (DEEPSEEK | {"router": dataclasses.replace(SIGMOID, bias_rate=0.01)}, "deepseek_v3"),
         ({"num_experts": 0, "window": 4}, "mistral"),
+        ({"num_experts": np.int64(4)}, "mixtral"),
     ],
 )
 def test_a_model_trained_from_scratch_takes_the_family_that_fits(options, family, tmp_path):
@@ -284,6 +285,7 @@ def test_a_model_trained_from_scratch_takes_the_family_that_fits(options, family
         ({"num_experts": (2, 4)}, r"num_experts=\(2, 4\)"),
         ({"router": TopK(2, bias_rate=0.01)}, "selection bias"),
         ({"router": Sinkhorn(2)}, "router Sinkhorn"),
+        ({"qk_norm": "projection", "head_dim": 4, "clip_qkv": 1.0}, "olmoe, cannot have head_dim"),
     ],
 )
 def test_a_model_that_fits_no_family_is_refused(options, message, tmp_path):
