@@ -85,6 +85,8 @@ def test_a_folder_of_runs_shares_one_chart(tmp_path):
     page.assert_inert_and_self_contained()
     assert "first" in page.text and MARKUP in page.text
     assert all(charts.colour(i) in page.charts["Loss"] for i in range(2))
+    swatches = [attributes["style"] for tag, attributes in page.tags if tag == "i"]
+    assert swatches == [f"background:{charts.colour(i)}" for i in range(2)]
 
 
 def test_the_metrics_of_ones_own_loop(tmp_path):
@@ -113,6 +115,14 @@ def test_a_sweep_marks_the_best_and_keeps_text_as_text(tmp_path):
     assert page.charts.keys() == {"Time against memory", "Traffic per axis"}
     assert f"Row 4, failed: {MARKUP}" in page.text
     assert re.findall(r"(\d)\*", page.text) == ["2", "3"]
+
+
+def test_a_key_that_a_wider_grid_added_gets_its_own_colour(tmp_path):
+    points = [{"mesh": "1x1"}, {"mesh": "1x1", "router.k": 1}]
+    rows = [Row(settings=point, status="ok", step_seconds=1, peak_bytes=1) for point in points]
+    Sweep(fingerprint="", hardware="", rows=rows).save(tmp_path)
+    text = Page(report(tmp_path)).text
+    assert "router.k = default" in text and "router.k = 1" in text
 
 
 def test_long_runs_stay_small_and_lose_nothing():

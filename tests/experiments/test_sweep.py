@@ -94,6 +94,14 @@ def test_an_interrupted_sweep_resumes(pretend, tmp_path):
     assert Sweep.load(tmp_path) == result
 
 
+def test_a_sweep_over_a_list_valued_key_resumes(pretend, monkeypatch, tmp_path):
+    monkeypatch.setattr(search, "_survey", lambda *_: search.Survey("none", ["2x2"], ""))
+    for _ in range(2):
+        result = sweep(None, tmp_path, {"model.num_experts": [4, [0, 8]]})
+    assert [row.settings["model.num_experts"] for row in result.rows] == [4, 4, [0, 8], [0, 8]]
+    assert len(pretend) == 4
+
+
 @pytest.mark.parametrize(("zero", "status"), [("0,2", 0), ("0,3", 1)])
 def test_the_command_fails_only_if_results_differ(pretend, monkeypatch, tmp_path, zero, status):
     monkeypatch.setattr(search, "_survey", lambda *_: search.Survey("none", ["2x2"], ""))

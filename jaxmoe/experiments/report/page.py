@@ -61,11 +61,11 @@ def grid(figures: Iterable[str], *, wide: bool = False) -> str:
     return f'<div class="grid{" wide" * wide}">{"".join(figures)}</div>'
 
 
-def legend(colours: Iterable[tuple[str, str]]) -> str:
+def legend(colours: Mapping[str, str]) -> str:
     """Names beside their colours. They are set here, as charts lack most scripts' glyphs."""
     items = (
         f'<span><i class="swatch" style="background:{escape(colour)}"></i>{escape(name)}</span> '
-        for name, colour in colours
+        for name, colour in colours.items()
     )
     return f'<p class="legend">{"".join(items)}</p>'
 

@@ -36,7 +36,7 @@ def run_parts(runs: Sequence[History]) -> Iterator[str]:
     yield page.table([_summary(run) for run in runs])
     yield page.heading("Training")
     if len(runs) > 1:
-        yield page.legend((charts.colour(i), run.name) for i, run in enumerate(runs))
+        yield page.legend({run.name: charts.colour(i) for i, run in enumerate(runs)})
     yield page.grid(_curves(runs))
     if not any("loss_scale" in run.curves for run in runs):
         yield page.note("There is no loss scale to show: only fp16 uses one.")

@@ -22,9 +22,10 @@ def sweep_parts(sweep: Sweep) -> Iterator[str]:
 
 def _charts(rows: dict[int, Row], best: list[Row]) -> Iterator[str]:
     works = [row.work for row in rows.values()]
-    varied = [key for key in works[0] if any(work.get(key) != works[0][key] for work in works)]
+    keys = dict.fromkeys(key for work in works for key in work)  # a wider grid adds keys
+    varied = [key for key in keys if any(work.get(key) != works[0].get(key) for work in works)]
     names = {
-        number: ", ".join(f"{key} = {as_text(row.work.get(key))}" for key in varied)
+        number: ", ".join(f"{key} = {as_text(row.work.get(key, 'default'))}" for key in varied)
         for number, row in rows.items()
     }
     colours = {name: charts.colour(i) for i, name in enumerate(dict.fromkeys(names.values()))}
@@ -41,7 +42,7 @@ def _charts(rows: dict[int, Row], best: list[Row]) -> Iterator[str]:
     sent = {axis: [row.axis_bytes.get(axis, 0) for row in rows.values()] for axis in AXES}
     yield page.heading("Layouts")
     if varied:
-        yield page.legend((colour, name) for name, colour in colours.items())
+        yield page.legend(colours)
     scatter = page.figure(
         "Time against memory",
         "Numbers are rows of the table. Stars are the best layouts; a cross gave another result.",

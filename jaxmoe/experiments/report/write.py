@@ -33,7 +33,7 @@ def report(
     """
     if not sources:
         raise UsageError("Give report a run's folder, a sweep's, or a list of metrics.")
-    given = [Path(source) for source in sources if isinstance(source, str | os.PathLike)]
+    given = [Path(path).expanduser() for path in sources if isinstance(path, str | os.PathLike)]
     found = {folder.resolve(): folder for path in given for folder in _folders(path)}
     names = [path.name for path in found]
     distinct = len(set(names)) == len(names)
@@ -53,7 +53,7 @@ def report(
     for name, sweep in sweeps.items():
         parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1) + list(sweep_parts(sweep))
     title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
-    target = Path(out or (given[0] if given else "."))
+    target = Path(out or (given[0] if given else ".")).expanduser()
     if target.is_dir():
         target /= REPORT_FILE
     elif target.suffix.lower() not in (".html", ".htm"):

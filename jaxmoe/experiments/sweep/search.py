@@ -76,7 +76,9 @@ def sweep(
     subject = OwnSubject(what) if isinstance(what, Workload) else ConfigSubject(what)
     bench = Bench(subject, cpu_devices, steps, None if memory is None else parse_bytes(memory))
     axes = _axes(grid or {}, subject)
-    folder = Path(out)
+    if bench.memory is not None:
+        check_count("memory", bench.memory)
+    folder = Path(out).expanduser()
     with _claim(folder):
         try:
             look = functools.partial(_survey, bench, axes)

@@ -37,7 +37,11 @@ class ConfigSubject:
         if key == "memory":
             raise UsageError("memory is a limit, not a setting to sweep. Give it with --memory.")
         changed = ConfigSubject(self.config.replace({key: value}))
-        return (changed.config.flat() | changed.defaults()).get(key, value)
+        spelt = (changed.config.flat() | changed.defaults()).get(key, value)
+        # A row must equal itself once read back from JSON, which has no tuples.
+        if isinstance(spelt, tuple):
+            return spelt[0] if len(spelt) == 1 else list(spelt)
+        return spelt
 
     def describe(self) -> Any:
         """What must stay the same for a sweep to resume."""
