@@ -61,7 +61,7 @@ def command(
     With no arguments: a small byte-level one, on Python's own documentation and source.
     """
     from jaxmoe.experiments.config import load_config, parse_override
-    from jaxmoe.experiments.folder import RunFolder, latest_folder
+    from jaxmoe.experiments.folder import RunFolder, is_run, latest_folder
 
     if resume and overwrite:
         raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
@@ -70,7 +70,9 @@ def command(
     overrides = dict(map(parse_override, settings or ()))
     overrides |= {key: value for key, value in flags.items() if value is not None}
     if resume:
-        folder = RunFolder(out) if out else latest_folder()
+        if out is None and config and is_run(config.parent):
+            out = config.parent
+        folder = RunFolder(out.expanduser()) if out else latest_folder()
         out = folder.path
         if config is None and folder.config.is_file():
             folder.read_info()
@@ -82,7 +84,8 @@ def command(
     from jaxmoe.experiments.processes import join_processes
 
     if check:
-        typer.echo(run.check(loaded, cpu_devices=cpu_devices).to_toml(), nl=False)
+        resolved = run.check(loaded, resume=out if resume else None, cpu_devices=cpu_devices)
+        typer.echo(resolved.to_toml(), nl=False)
         return
     keep_compiled_programs()
     with join_processes(coordinator, num_processes, process_id):

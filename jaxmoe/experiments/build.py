@@ -116,19 +116,25 @@ def loss_fn(config: Config) -> Callable[..., Any]:
     return functools.partial(lm_loss, **resolve(config).loss.given())
 
 
+def loss_scale(config: Config) -> LossScale | None:
+    options = config.loss_scale.given() if config.loss_scale else {}
+    if "constant" not in options:
+        return LossScale(**options) if options or config.precision == "fp16" else None
+    if len(options) > 1:
+        raise UsageError("loss_scale is either constant or dynamic. Remove one kind of key.")
+    return LossScale.constant(options["constant"])
+
+
 def trainer_options(config: Config) -> dict[str, Any]:
     """`Trainer`'s keyword arguments, but for the mesh."""
     packings = {"buckets": Buckets, "per_tensor": PerTensor, "chunks": Chunks}
     packing = _make("zero.packing", config.zero.packing, packings)
-    scale: Any = config.loss_scale.given() if config.loss_scale else {}
-    if "constant" in scale and len(scale) > 1:
-        raise UsageError("loss_scale is either constant or dynamic. Remove one kind of key.")
     return {
         "zero": Zero(**config.zero.given("packing"), packing=packing),
         "precision": config.precision,
         "microbatches": config.microbatches,
         "clip_norm": config.optimizer.clip_norm or None,
-        "loss_scale": scale.get("constant") or (LossScale(**scale) if scale else None),
+        "loss_scale": loss_scale(config),
         "reduce_dtype": config.reduce_dtype,
         "frozen": (lambda path, _: is_frozen(path, config.frozen)) if config.frozen else None,
         "on_nonfinite": config.on_nonfinite,

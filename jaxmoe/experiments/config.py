@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import tomli_w
-from pydantic import AfterValidator, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.sections import (
@@ -56,7 +56,7 @@ class Config(Section):
     remat: Literal["none", "matmuls", "full"] | None = None
     kernel: Literal["auto", "portable", "xla"] = "auto"
     split: Literal["experts", "hidden"] = "experts"
-    memory: Bytes | None = None
+    memory: Annotated[Bytes, Field(gt=0)] | None = None
     model: ModelConfig = ModelConfig()
     router: RouterConfig = RouterConfig()
     loss: LossConfig = LossConfig()
@@ -154,7 +154,9 @@ def _validate(
     try:
         return Config.model_validate(tree)
     except ValidationError as errors:
-        raise UsageError("\n".join(_explain(e, origins) for e in errors.errors()[:5])) from None
+        # A list whose entries were all refused is also called too short, which it is not.
+        found = [e for e in errors.errors() if not (e["type"] == "too_short" and e["input"])]
+        raise UsageError("\n".join(_explain(e, origins) for e in found[:5])) from None
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.data.tokenizer import BYTES
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import open_run
+from jaxmoe.experiments.resuming import saved_config
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, to_hf
 from jaxmoe.models.files import CONFIG, dump_json
@@ -28,25 +29,27 @@ def export_run(
 ) -> tuple[int, str]:
     """Export `step`, by default the newest. Returns it and the family that the model became."""
     check_destination(out)
-    config, model_config, source = open_run(run)
     folder = RunFolder(run)
-    model = abstract_model(model_config)
-    model.source = _with_tokenizer(source, folder, config)
-    family = to_settings(model_config, model.source.settings)["model_type"]
-
+    folder.read_info()
     checkpoints = Checkpoints(folder.checkpoints)
     if not (steps := checkpoints.steps()):
         raise UsageError(f"{run} has no checkpoint yet. Train it with --save-every above 0.")
     if step is not None and step not in steps:
         raise UsageError(f"{run} has no checkpoint of step {step}, only of {either(steps)}.")
     step = checkpoints.newest() if step is None else step
+
+    config, model_config, source = open_run(run, saved_config(checkpoints, step))
+    model = abstract_model(model_config)
+    model.source = _with_tokenizer(source, folder, config)
+    family = to_settings(model_config, model.source.settings)["model_type"]
+
     saved = checkpoints.read(step)
     values = saved["params"] | saved["state"]
     weights = {path_name(path): weight for path, weight in variables(model, WEIGHT).items()}
     for name in sorted(weights.keys() | saved["params"].keys()):
         if name not in weights or name not in values or values[name].shape != weights[name].shape:
             raise UsageError(
-                f"The checkpoint does not match {folder.config} at {name}. Undo any edit to it."
+                f"The checkpoint does not match its model at {name}. Undo any edit in {run}."
             )
         weights[name].set_value(values[name])
     to_hf(model, out, dtype=dtype, balance_coef=config.loss.balance_coef)

@@ -116,11 +116,16 @@ def prepare(
     return Job(config, model, mesh, dataset, source, tokenizer, described)
 
 
-def open_run(path: str | os.PathLike[str]) -> tuple[Config, TransformerConfig, Source | None]:
-    """A run's config, its model's, and the `init` model's files, from its folder alone."""
+def open_run(
+    path: str | os.PathLike[str], config: Config | None = None
+) -> tuple[Config, TransformerConfig, Source | None]:
+    """A run's config, its model's, and the `init` model's files, from its folder alone.
+
+    `config` stands in for the folder's own, which is only the latest that the run had.
+    """
     folder = RunFolder(Path(path))
     folder.read_info()
-    config = load_config(folder.config)
+    config = config or load_config(folder.config)
     source = read_source(folder.source) if config.init else None
     return config, build.model_config(config, source.config if source else None), source
 

@@ -1,18 +1,26 @@
 """Where a run stands, and whether a config may carry it on."""
 
+import os
 import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+import jax
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments import build
+from jaxmoe.experiments.config import Config, load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import Job
+from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.checkpoint import Checkpoints
 
 # These give a checkpoint's arrays and its position in the data their meaning.
-_FIXED = {"seed", "init", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
+_FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
 _FIXED |= {"data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows"}
+# So do these, but the run reads its own copies of them, so the originals may move or go.
+_COPIED = {"init", "data.tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -33,18 +41,17 @@ def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Po
     """The newest whole checkpoint's position, if `job` continues the same run."""
     checkpoints = Checkpoints(folder.checkpoints)
     step = checkpoints.newest(say)
+    old, new = saved_config(checkpoints, step).flat(), job.config.flat()
     extra = checkpoints.extra(step)
-    if not isinstance(extra, dict) or not {"config", "updates", "data"} <= extra.keys():
-        raise UsageError(f"Step {step} in {folder.checkpoints} was not saved by jaxmoe train.")
-    old, new = load_config(None, tomllib.loads(extra["config"])).flat(), job.config.flat()
     changes = {
         key: f"{key} from {old.get(key, 'unset')} to {new.get(key, 'unset')}"
         for key in old | new
         if old.get(key) != new.get(key)
+        and not (key in _COPIED and _moved(old.get(key, ""), new.get(key, "")))
     }
     for key, change in changes.items():
         toggled = key == "data.eval_path" and not (key in old and key in new)
-        if toggled or key in _FIXED or f"{key.partition('.')[0]}." in _FIXED:
+        if toggled or key in _FIXED | _COPIED or f"{key.partition('.')[0]}." in _FIXED:
             raise UsageError(
                 f"Cannot resume {folder.path}: the config changes {change}. Undo that, or start "
                 "a new run with another --out."
@@ -59,6 +66,33 @@ def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Po
             f"{folder.path} is at step {step}, past --steps {job.config.steps}. Ask for more steps."
         )
     say(f"Resuming {folder.path} from step {step}, its newest whole checkpoint.")
-    if changes:
+    if changes and step < job.config.steps:
         say(f"Changed: {'; '.join(changes.values())}.")
     return Position(step, extra["updates"])
+
+
+def saved_config(checkpoints: Checkpoints, step: int) -> Config:
+    """The config that the run had when it saved `step`."""
+    extra = checkpoints.extra(step)
+    if not isinstance(extra, dict) or not {"config", "updates", "data"} <= extra.keys():
+        raise UsageError(f"Step {step} in {checkpoints.path} was not saved by jaxmoe train.")
+    return load_config(None, tomllib.loads(extra["config"]))
+
+
+def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainState:
+    """The state at `step`. A loss scale that the config adds or changes starts afresh."""
+    checkpoints = Checkpoints(folder.checkpoints)
+    old, new = build.loss_scale(saved_config(checkpoints, step)), build.loss_scale(job.config)
+    if old == new:
+        return trainer.restore(folder.checkpoints, step=step)
+    shapes = trainer.logical_shapes()
+    shapes["loss_scale"] = jax.eval_shape(old.init) if old else {}
+    tree = checkpoints.restore(shapes, step=step)
+    return trainer.from_logical(tree | {"loss_scale": new.init() if new else {}})
+
+
+def _moved(old: str, new: str) -> bool:
+    """Whether one path is gone, and the other has its name. Hub names are never absolute."""
+    paths = Path(old), Path(new)
+    named_alike = paths[0].name == paths[1].name and any(path.is_absolute() for path in paths)
+    return named_alike and not all(map(os.path.exists, paths))

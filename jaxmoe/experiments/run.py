@@ -22,7 +22,7 @@ from jaxmoe.experiments.folder import RunFolder, is_run, new_folder
 from jaxmoe.experiments.job import Job, check_memory, prepare
 from jaxmoe.experiments.logs import Callback, Row, open_log, step_row
 from jaxmoe.experiments.processes import gather, stop_requests, together
-from jaxmoe.experiments.resuming import Position, find_position
+from jaxmoe.experiments.resuming import Position, find_position, restore
 from jaxmoe.models.source import write_files
 from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
 from jaxmoe.training.checkpoint import Checkpoints
@@ -66,7 +66,7 @@ def train(
             claimed = leader and folder is not None and folder.path.exists()
             if folder and claimed:
                 stack.enter_context(folder.claimed(reuse=resume or overwrite))
-        earlier = folder if resume and folder and Checkpoints(folder.checkpoints).steps() else None
+        earlier = _if_saved(folder) if resume else None
         with together():
             job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
         _check_agreement(job)
@@ -75,6 +75,10 @@ def train(
         if resume and not earlier:
             display.say(f"{out} has no checkpoint to resume: starting from step 0.")
         trainer, state = _start(job, earlier, position.step, display.say)
+        if earlier and position.step == job.config.steps:
+            # The folder goes on describing the run that was trained, whatever this config says.
+            display.say("The run is finished. To go on, raise --steps.")
+            return Result(earlier.path, trainer, state)
 
         stopping = stack.enter_context(stop_requests())
         folder = folder or new_folder()
@@ -86,9 +90,6 @@ def train(
                 _set_up(folder, job, fresh=not earlier)
                 write = open_log(folder, position.step)
         display.say(f"Run folder: {folder.path}")
-        if position.step == job.config.steps:
-            display.say("The run is finished. To go on, raise --steps.")
-            return Result(folder.path, trainer, state)
 
         with display.progress(position.step, job.config.steps) as show:
 
@@ -109,12 +110,18 @@ def train(
         return Result(folder.path, trainer, state, signal)
 
 
-def check(config: Config, *, cpu_devices: int | None = None) -> Config:
-    """Make the checks that a run starts with, show its layout, and give the resolved config."""
+def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None = None) -> Config:
+    """Make the checks that a run starts with, show its layout, and give the resolved config.
+
+    `resume` is the folder of a run that `config` is to continue.
+    """
     display = Display()
-    job = prepare(config, cpu_devices=cpu_devices, say=display.say)
+    earlier = _if_saved(RunFolder(resume)) if resume else None
+    job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
     job.trainer()
     display.summary(job.info, job.dataset)
+    if earlier:
+        find_position(job, earlier, display.say)
     return job.config
 
 
@@ -128,12 +135,16 @@ def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset) -> float:
     return total / tokens if tokens else math.nan
 
 
+def _if_saved(folder: RunFolder | None) -> RunFolder | None:
+    return folder if folder and Checkpoints(folder.checkpoints).steps() else None
+
+
 def _start(
     job: Job, earlier: RunFolder | None, step: int, say: Callable[[str], None]
 ) -> tuple[Trainer, TrainState]:
     """Files are read before compiling, to show their faults early; new weights are made after."""
     trainer = job.trainer()
-    state = trainer.restore(earlier.checkpoints, step=step) if earlier else job.imported_state()
+    state = restore(job, trainer, earlier, step) if earlier else job.imported_state()
     if step < job.config.steps:
         say("Compiling...")
         with together():

@@ -42,7 +42,13 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
     with open_bytes(path) as file:
         raw = file.read(CHUNK_BYTES)
         name: str = json.detect_encoding(raw)
-        if encoding and name not in ("utf-8-sig", "utf-16", "utf-32"):
+        if encoding in ("utf-16", "utf-32"):  # these leave the byte order to the file
+            if raw and name == "utf-8":
+                raise UsageError(
+                    f"{path} has no byte-order mark, and does not look like {encoding.upper()}. "
+                    f'Remove data.encoding, or set it to "{encoding}-le" or "{encoding}-be".'
+                )
+        elif encoding and name not in ("utf-8-sig", "utf-16", "utf-32"):
             name = encoding
         # Without a mark, zero bytes are the only sign of UTF-16, and binary files have those too.
         binary = "[\0-\x08\x0e-\x1a]" if name.endswith(("-le", "-be")) and not encoding else "\0"

@@ -165,6 +165,7 @@ def test_a_run_is_never_replaced_or_changed_unasked(copy, tiny, command, tmp_pat
         "changes seed from 0 to 1": ["--resume", "--set", "seed=1"],
         "not the data that it was trained on": ["--resume", "--data", "other.txt"],
         "is at step 6, past --steps 3": ["--resume", "--steps", 3],
+        "changes seed from 0 to 2": ["--resume", "--check", "--set", "seed=2"],
         "does not exist": [tiny, "--overwrite", "--data", "absent.txt"],
     }
     for message, args in refusals.items():
@@ -173,10 +174,30 @@ def test_a_run_is_never_replaced_or_changed_unasked(copy, tiny, command, tmp_pat
         assert message in said
     with RunFolder(copy).claimed(reuse=True):
         assert "Another run is writing" in command("--resume", "--out", copy)[1]
+    status, said = command("--resume", "--out", copy, "--set", "router.score=sigmoid")
+    assert (status, said.splitlines()[-1]) == (0, "The run is finished. To go on, raise --steps.")
     assert files(copy) == before
     (copy / "run.json").write_text('{"format": 2}')
     assert "Upgrade jaxmoe" in command("--resume", "--out", copy)[1]
     assert "not a run's folder" in command(tiny, "--overwrite", "--out", foreign(tmp_path))[1]
+
+
+def test_resuming_finds_the_folder_that_was_meant(copy, command, tmp_path, monkeypatch):
+    shutil.copytree(copy, tmp_path / "runs" / "001")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for args in ([copy / "config.toml"], [f"--out=~/{copy.name}"]):
+        assert f"Resuming {copy} from step 6" in command("--resume", "--check", *args)[1]
+    assert "Resuming runs/001" in command("--resume", "--check")[1]
+
+
+@pytest.mark.slow
+def test_a_resumed_run_enters_and_leaves_fp16(unbroken, copy, command):
+    for steps, precision in ((7, "fp16"), (8, "bf16")):
+        assert (
+            command("--resume", "--out", copy, "--steps", steps, "--precision", precision)[0] == 0
+        )
+    assert [row.get("loss_scale") for row in rows(copy)[5:]] == [None, 2**16, None]
+    assert rows(copy)[-1]["eval_loss"] < unbroken[1][-1]["eval_loss"]
 
 
 def foreign(parent):
@@ -316,6 +337,8 @@ def test_fine_tuning(tmp_path, command):
     assert rows("out")[-1]["eval_loss"] == pytest.approx(float(alone), rel=1e-5)
 
     shutil.rmtree(model)
+    assert "changes init" in command("--resume", "--out", "out", "--init", "other")[1]
+    assert command("--resume", "--out", "out", "--init", "model", "--check")[0] == 0
     assert command("--resume", "--out", "out", "--steps", 12)[0] == 0
     assert rows("out")[-1]["eval_loss"] < rows("out")[0]["eval_loss"] - 0.1
 

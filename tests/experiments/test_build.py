@@ -92,7 +92,7 @@ def test_zero(table, zero):
 
 
 def test_loss_scales():
-    assert build.trainer_options(config(loss_scale=128))["loss_scale"] == 128
+    assert build.trainer_options(config(loss_scale=128))["loss_scale"] == LossScale.constant(128)
     options = build.trainer_options(config(loss_scale={"initial": 8, "hysteresis": 1}))
     assert options["loss_scale"] == LossScale(8, hysteresis=1)
 

@@ -90,6 +90,7 @@ def test_paths_start_from_the_config_and_flags_from_here(tmp_path, monkeypatch):
         ("steps = 2.5", "steps should be a valid integer, not 2.5."),
         ("[optimizer]\nlearning_rate = nan", "line 2: optimizer.learning_rate should be a finite"),
         ("[optimizer]\nlearning_rate = -1", "should be greater than 0, not -1."),
+        ("memory = 0", "memory should be greater than 0"),
         ("zero = 4", "zero.stage should be less than or equal to 3"),
         ("precision = 'fp8'", "'fp32', 'bf16' or 'fp16', not 'fp8'"),
         ("model = 3", "model is a table"),
@@ -104,6 +105,11 @@ def test_paths_start_from_the_config_and_flags_from_here(tmp_path, monkeypatch):
 def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         load_config(write(tmp_path, text))
+
+
+def test_a_bad_entry_of_a_list_is_the_only_complaint():
+    with pytest.raises(UsageError, match=r"^model\.num_experts should be a valid integer[^\n]*$"):
+        load_config(None, {"model.num_experts": "4,8"})
 
 
 @pytest.mark.parametrize(

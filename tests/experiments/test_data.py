@@ -1,6 +1,7 @@
 """From files to batches."""
 
 import codecs
+import dataclasses
 import gzip
 import io
 import json
@@ -91,6 +92,21 @@ def test_another_encoding_can_be_named(tmp_path):
     assert in_order(load(path, encoding="cp1252")) == labels_of(["un café très serré"])
 
 
+def test_utf_16_can_be_named_without_its_byte_order(tmp_path):
+    path = write(tmp_path, "a.txt", PROSE.encode("utf-16-be"))
+    assert in_order(load(path, encoding="utf-16")) == labels_of([PROSE.strip()])
+    with pytest.raises(UsageError, match="does not look like UTF-16"):
+        load(write(tmp_path, "b.txt", PROSE), encoding="utf-16")
+
+
+def test_held_out_data_in_the_training_folder_is_not_trained_on(tmp_path):
+    write(tmp_path, "train.jsonl", LINES)
+    held, said = write(tmp_path, "valid.txt", "Never to be trained on."), []
+    dataset = load(tmp_path, eval_path=str(held), say=said.append)
+    assert in_order(dataset) == labels_of(DOCS)
+    assert dataset.eval_rows == 3 and "valid.txt" in said[0]
+
+
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
     files = {"b/c.jsonl": LINES + '{"text": ""}', "A.txt": "first", "d.md": "last", "e.png": "\0"}
     files |= {".git/x": "hidden", "run/run.json": "{}", "run/config.toml": "steps = 1"}
@@ -155,6 +171,8 @@ def test_missing_mixed_and_out_of_vocabulary_data(tmp_path):
         load(tmp_path)
     with pytest.raises(UsageError, match="outside the vocabulary of 100"):
         load(write(tmp_path, "a.txt", PROSE), vocab_size=100)
+    with pytest.raises(UsageError, match="at least 999"):  # the tokenizer's, not this text's
+        load(tmp_path, vocab_size=100, tokenizer=dataclasses.replace(BYTES, vocab_size=999))
     write(tmp_path, "b.npy", npy(np.arange(50)))
     with pytest.raises(UsageError, match="mixes token files"):
         load(tmp_path)

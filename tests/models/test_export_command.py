@@ -66,6 +66,15 @@ def test_a_step_and_a_dtype_can_be_chosen(scratch, tmp_path):
     assert bits(tmp_path / "first") != bits(tmp_path / "last")
 
 
+def test_a_step_is_exported_with_the_settings_that_it_had(scratch, tmp_path):
+    run = shutil.copytree(scratch.folder, tmp_path / "run")
+    later = load_config(run / "config.toml", {"router.renormalize": False, "loss.balance_coef": 1})
+    (run / "config.toml").write_text(later.to_toml())  # as a resume with other settings does
+    assert jaxmoe("export", run, tmp_path / "out") == 0
+    source = read_source(tmp_path / "out")
+    assert (source.config.router.renormalize, source.balance_coef) == (True, 0.03)
+
+
 def test_mistakes_get_a_message(scratch, tmp_path, capsys):
     run, out = shutil.copytree(scratch.folder, tmp_path / "run"), tmp_path / "out"
 
@@ -74,18 +83,12 @@ def test_mistakes_get_a_message(scratch, tmp_path, capsys):
         assert not out.exists()
         return capsys.readouterr().err
 
-    def edit(options):
-        config = load_config(scratch.folder / "config.toml", options)
-        (run / "config.toml").write_text(config.to_toml())
-
     assert "not a run's folder" in refusal(tmp_path, out)
     assert "not an empty folder" in refusal(run, run)
     assert "no checkpoint of step 7, only of 1 or 2" in refusal(run, out, "--step", 7)
     assert "dtype must be" in refusal(run, out, "--dtype", "int8")
-    edit({"model.activation": "gelu"})
-    assert "cannot have activation='gelu'" in refusal(run, out)
-    edit({"model.d_hidden": 8})
-    assert "does not match" in refusal(run, out)
+    gelu = tiny_run(tmp_path / "run", SMALL | {"model.activation": "gelu", "steps": 1}).folder
+    assert "cannot have activation='gelu'" in refusal(gelu, out)
     shutil.rmtree(run / "checkpoints")
     assert "no checkpoint yet" in refusal(run, out)
 

@@ -158,10 +158,12 @@ def _corpus(
     say: Callable[[str], None],
 ) -> Corpus:
     name = path or "Python's documentation and source"
-    files, passed = find_files(Path(path), config.exclude) if path else ([], [])
+    files, passed = find_files(Path(path), config.exclude, config.eval_path) if path else ([], [])
     if passed:
         some = ", ".join(entry.name for entry in passed[:3]) + ", ..." * (len(passed) > 3)
-        say(f"Passed over {len(passed)} hidden, excluded or run entries of {name}: {some}")
+        say(
+            f"Passed over {len(passed)} hidden, excluded, held-out or run entries of {name}: {some}"
+        )
     kinds = {is_npy(file): file for file in files}
     if len(kinds) > 1:
         raise UsageError(
@@ -171,6 +173,7 @@ def _corpus(
     if True in kinds:
         tokens = npy_tokens(files, vocab_size, config.eos_id)
         bos_id = eos_id = largest = config.eos_id or 0
+        needed = largest + 1
     else:
         tokenizer = get_tokenizer()
         documents = (document for file in files for document in read_documents(file, config))
@@ -183,12 +186,13 @@ def _corpus(
         )
         bos_id, eos_id = tokenizer.bos_id, tokenizer.eos_id
         largest = max(tokens.notes["largest"], bos_id, eos_id)
+        needed = max(tokenizer.vocab_size, largest + 1)
     if len(tokens) < 2:
         raise UsageError(f"{name} is empty. Give a file with text or tokens in it.")
     if largest >= vocab_size:
         raise UsageError(
             f"{name} uses token {largest}, which is outside the vocabulary of {vocab_size:,}. "
-            f"Set model.vocab_size to at least {largest + 1}, or use the model's own tokenizer."
+            f"Set model.vocab_size to at least {needed}, or use the model's own tokenizer."
         )
     if empty := tokens.notes.get("empty"):
         say(f"Left out {empty:,} empty document{'s' * (empty > 1)} of {name}.")

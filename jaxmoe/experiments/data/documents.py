@@ -24,13 +24,19 @@ _NOT_TEXT = re.compile(
 Document = Iterable[str]
 
 
-def find_files(path: Path, exclude: Iterable[str]) -> tuple[list[Path], list[Path]]:
-    """The files of a file or folder, in the order of their names, and what was passed over."""
+def find_files(
+    path: Path, exclude: Iterable[str], held_out: str | None = None
+) -> tuple[list[Path], list[Path]]:
+    """The files of a file or folder, in the order of their names, and what was passed over.
+
+    `held_out` is passed over if it lies in the folder, as `valid.jsonl` does beside `train.jsonl`.
+    """
     if not path.exists():
         raise UsageError(
             f"The data {path} does not exist. Give a text, JSON Lines or .npy file, or a folder."
         )
     files, passed, visited = [], [], set()
+    held = Path(held_out).resolve() if held_out else None
 
     def visit(entry: Path) -> None:
         if entry.is_file():
@@ -47,6 +53,7 @@ def find_files(path: Path, exclude: Iterable[str]) -> tuple[list[Path], list[Pat
             for child in sorted(entry.iterdir(), key=lambda p: (p.name.lower(), p.name)):
                 names = (child.name, child.relative_to(path).as_posix())
                 unwanted = any(fnmatch(name, pattern) for name in names for pattern in exclude)
+                unwanted |= held is not None and child.resolve() == held
                 if unwanted or child.name.startswith(".") or is_run(child):
                     passed.append(child)
                 else:
