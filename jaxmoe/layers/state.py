@@ -35,21 +35,29 @@ def adopt_arrays(module: nnx.Module) -> nnx.Module:
 
 
 def snapshot(module: nnx.Module) -> dict[Path, Array]:
-    """The values of everything but parameters."""
-    return {path: v.get_value() for path, v in variables(module, nnx.Not(nnx.Param)).items()}
+    """The values of everything but parameters, bare arrays included."""
+    state = nnx.to_flat_state(nnx.state(module, nnx.Not(nnx.Param)))
+    return {path: v.get_value() if isinstance(v, nnx.Variable) else v for path, v in state}
 
 
 def changes(module: nnx.Module, before: dict[Path, Array]) -> dict[Path, Array]:
     """The values that were assigned since the snapshot `before`."""
     now = snapshot(module)
-    return {path: now[path] for path, value in before.items() if now[path] is not value}
+    return {
+        path: now[path]
+        for path, value in before.items()
+        if list(map(id, jax.tree.leaves(now[path]))) != list(map(id, jax.tree.leaves(value)))
+    }
 
 
 def assign(module: nnx.Module, values: dict[Path, Array]) -> None:
-    """Set the variables at these paths."""
+    """Set the variables, or bare arrays, at these paths."""
     targets = variables(module)
     for path, value in values.items():
-        targets[path].set_value(value)
+        if path in targets:
+            targets[path].set_value(value)
+        else:
+            nnx.update(module, nnx.from_flat_state({path: value}))
 
 
 def path_name(path: Path) -> str:

@@ -33,20 +33,25 @@ def adapt(model: nnx.Module, dtype: Any, training: bool) -> nnx.GraphDef:
     return nnx.graphdef(model)
 
 
-@functools.cache
-def _synchronised(base: type) -> type:
-    def call(self: Any, x: Array, use_running_average: Any = None, *, mask: Any = None) -> Array:
+class _Synchronised(nnx.BatchNorm):
+    def __call__(self, x: Array, use_running_average: Any = None, *, mask: Any = None) -> Array:
         fixed = self.use_running_average if use_running_average is None else use_running_average
         if mask is not None and batch_axes() and not fixed:
             raise UsageError(
                 "BatchNorm with a mask weighs devices equally, whatever their real rows, so its "
                 "result would depend on the mesh. Drop the mask, or use LayerNorm."
             )
-        self.axis_name = batch_axes() or None
-        y = base.__call__(self, x, use_running_average, mask=mask)
+        self.axis_name = batch_axes() or None  # type: ignore[assignment]
+        y = super().__call__(x, use_running_average, mask=mask)
         return y.astype(self.dtype or x.dtype)  # the float32 statistics would promote it
 
-    return type(base.__name__, (base,), {"__call__": call})
+
+@functools.cache
+def _synchronised(base: type) -> type:
+    # Beneath a subclass, whose own call may take other arguments.
+    return (
+        _Synchronised if base is nnx.BatchNorm else type(base.__name__, (base, _Synchronised), {})
+    )
 
 
 @functools.cache

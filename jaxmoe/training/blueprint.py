@@ -36,22 +36,25 @@ class Blueprint:
 
         def build() -> tuple:
             model = self._build(jax.random.key(0))
+            # Taken from real arrays: in a tuple or dict, Flax would take their shapes for static.
+            self.train_graph = adapt(model, dtype, training=True)
+            self.eval_graph = adapt(model, dtype, training=False)
             paths = {id(v): path for path, v in variables(model, nnx.Param).items()}
             order.extend(paths.pop(id(v)) for v in _as_defined(model, set()) if id(v) in paths)
             order.extend(paths.values())
-            return nnx.split(model)
+            return split_params(model)
 
         with nnx.use_eager_sharding(False):
-            self.model: Any = nnx.merge(*jax.eval_shape(build))
-        self.graph, self._params, self._rest = split_params(self.model)
-        self.train_graph = adapt(self.model, dtype, training=True)
-        self.eval_graph = adapt(self.model, dtype, training=False)
+            self.graph, self._params, self._rest = jax.eval_shape(build)
+        self.model: Any = nnx.merge(self.graph, self._params, self._rest)
         by_path = variables(self.model, nnx.Param)
         self.paths = {path_name(path): path for path in order}
         self.params = {name: by_path[path] for name, path in self.paths.items()}
+        fixed = variables(self.model, nnx.All(nnx.Param, frozen))
+        for path, param in by_path.items():
+            _check_param(path, param, path in fixed)
         self.dtypes = {name: _working_dtype(p, dtype) for name, p in self.params.items()}
 
-        fixed = variables(self.model, nnx.All(nnx.Param, frozen))
         if frozen is not None and not fixed:
             raise UsageError(f"frozen matches no parameter. Some are: {list(self.params)[:5]}.")
         self._trained = nnx.filter_state(
@@ -118,6 +121,20 @@ def leaf_name(path: tuple) -> str:
 
 def _fill(template: nnx.State, values: Tensors) -> nnx.State:
     return jax.tree.map_with_path(lambda path, _: values[leaf_name(path)], template)
+
+
+def _check_param(path: Path, param: nnx.Variable, frozen: bool) -> None:
+    value = param.get_value()
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        raise UsageError(
+            f"The parameter {path_name(path)} holds a {type(value).__name__}. "
+            "Give each array an nnx.Param of its own."
+        )
+    if jnp.issubdtype(value.dtype, jnp.complexfloating) and not frozen:
+        raise UsageError(
+            f"The parameter {path_name(path)} is complex, and masters are float32. "
+            "Keep its real and imaginary parts as two parameters."
+        )
 
 
 def _working_dtype(param: nnx.Variable, dtype: Any) -> Any:

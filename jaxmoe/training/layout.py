@@ -119,7 +119,7 @@ def lay_out(shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: b
         return math.prod(layout.stored_shape)
 
     free = [dim for dim in range(depth_axes, len(shape)) if not (owners and dim == split.dim)]
-    if not (shard and free and copies > 1):
+    if not (shard and free and copies > 1 and math.prod(shape)):
         return cutting(range(0))
     best = min((cutting(range(dim, dim + 1)) for dim in free), key=stored)
     if trailing := range(split.dim + 1 if owners else depth_axes, len(shape)):

@@ -1,8 +1,9 @@
 """One device's forward and backward passes over its microbatches, inside `shard_map`."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,10 @@ from jaxmoe.layers.randomness import Microbatch, RowKey
 from jaxmoe.layers.stack import Feed
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
 from jaxmoe.mesh import batch_axes, rank, varies_over, varying
-from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.blueprint import Blueprint, leaf_name
 from jaxmoe.training.cache import Allowance, first_use
 from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
-from jaxmoe.training.precision import cast_floats
+from jaxmoe.training.precision import carried, cast_floats
 from jaxmoe.training.reduction import Reducer, Tensors
 
 LossFn = Callable[[Any, Any], Loss | Array]
@@ -76,7 +77,8 @@ class Passes:
             # Varying inputs give local gradients: nothing is summed unless the reducer does it.
             local = {name: varying(weights[name]) for name in self.blueprint.trainable}
             inputs = reducer.zeros(reduced=True) if in_backward else local
-            grads, (loss, changed) = jax.grad(objective, has_aux=True)(inputs)
+            with _naming_varying():
+                grads, (loss, changed) = jax.grad(objective, has_aux=True)(inputs)
             if every_microbatch and not in_backward:
                 grads = reducer.reduce(lax.optimization_barrier(grads))
             grads = jax.tree.map(lambda g: g.astype(jnp.float32), grads)
@@ -146,26 +148,24 @@ class Passes:
         """One microbatch's loss over all devices, and the state that it changed."""
         _reseed(model, step, index)
         before = snapshot(model)
-        try:
+        with _naming_varying():
             result = self.loss_fn(model, cast_floats(batch, self.dtype))
-        except TypeError as error:
-            if not re.search(r"manual ax[ie]s", str(error)):
-                raise
-            raise UsageError(
-                "A scan, loop or RNN starts from a carry that is the same on all devices, and "
-                "then differs. Wrap the initial carry in jaxmoe.varying(...); for nnx.RNN, pass "
-                "initial_carry=jaxmoe.varying(carry)."
-            ) from error
         changed = changes(model, before)
         for path in variables(model, nnx.RngState):
             changed.pop(path, None)  # keys follow from the step, so they need no carrying
+        new = {}
         for path, value in changed.items():
-            if varies_over(value):
-                raise UsageError(
-                    f"The model assigns {path_name(path)} a value that may differ between "
-                    "devices. Combine the devices' parts first, with jaxmoe.total(...)."
-                )
-        new = {path_name(path): v.astype(before[path].dtype) for path, v in changed.items()}
+            for (at, old), leaf in zip(
+                jax.tree.leaves_with_path(before[path]), jax.tree.leaves(value), strict=True
+            ):
+                name = path_name((*path, leaf_name(at)) if at else path)
+                new[name] = carried(f"The model's {name}", leaf, old)
+                if varies_over(new[name]):
+                    raise UsageError(
+                        f"The model assigns {name} a value that may differ between devices. Sum "
+                        "their parts with jaxmoe.total(x). If it comes from weights alone, "
+                        "assign the mean, jaxmoe.total(x) / jaxmoe.total(1)."
+                    )
         return across_devices(result), new
 
     def _end_step(self, weights: Tensors, rest: Tensors) -> Tensors:
@@ -186,6 +186,22 @@ class Passes:
         whole = self.reducer.gather(weights) if self.reducer.zero.stores_shards else weights
         layouts = {name: self.reducer.layouts[name] for name in first_use(forward, varying(whole))}
         return dataclasses.replace(self, reducer=dataclasses.replace(self.reducer, layouts=layouts))
+
+
+@contextlib.contextmanager
+def _naming_varying() -> Iterator[None]:
+    """Turn JAX's complaints about varying types into their fix."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not re.search(r"manual ax[ie]s", str(error)):
+            raise
+        raise UsageError(
+            "A value that is the same on all devices stands for one that differs. Wrap it in "
+            "jaxmoe.varying(...): the initial carry of a scan or loop, the constant that a cond's "
+            "branch returns, or a custom_vjp's constant argument. For nnx.RNN, pass "
+            "initial_carry=jaxmoe.varying(carry)."
+        ) from error
 
 
 def _microbatch(batch: Any, index: Int[Array, ""] | int) -> Any:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, BFloat16, Float32, UInt16
 
+from jaxmoe.errors import UsageError
+
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 _HALF_STEP = 0x8000
 
@@ -19,6 +21,23 @@ def is_float(x: Any) -> bool:
 def cast_floats(tree: Any, dtype: Any) -> Any:
     """Cast the floating arrays in `tree`, and leave the rest."""
     return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree)
+
+
+def strongly_typed(x: Any) -> Array:
+    """`x` without a weak type, which a step would drop and so compile a second time."""
+    x = jnp.asarray(x)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+def carried(name: str, new: Any, old: Array) -> Array:
+    """`new` as the next value of the state `old`, whose shape and dtype are fixed."""
+    new = jnp.asarray(new)
+    if new.shape != old.shape or (is_float(new) and not is_float(old)):
+        raise UsageError(
+            f"{name} starts as {old.dtype}{list(old.shape)}, and a step makes it "
+            f"{new.dtype}{list(new.shape)}. Initialise it with that shape and dtype."
+        )
+    return new.astype(old.dtype)
 
 
 def computed_once(x: Float32[Array, "*s"]) -> Float32[Array, "*s"]:

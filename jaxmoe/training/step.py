@@ -16,6 +16,7 @@ from jaxmoe.training.blueprint import flatten
 from jaxmoe.training.loss import Loss, Metrics, report
 from jaxmoe.training.loss_scale import LossScale
 from jaxmoe.training.passes import Passes
+from jaxmoe.training.precision import carried, strongly_typed
 from jaxmoe.training.reduction import Tensors
 from jaxmoe.training.storage import Storage, TrainState
 
@@ -33,13 +34,13 @@ class Programs:
     def start(self, params: Tensors, rest: Tensors) -> TrainState:
         """The state before the first step."""
         storage = self.storage
-        params = {name: params[name].astype(x.dtype) for name, x in storage.master_shapes.items()}
+        params = {n: jnp.asarray(params[n], x.dtype) for n, x in storage.master_shapes.items()}
         moments = self.optimizer.init(storage.blueprint.trainable_tree(params))
         return TrainState(
             jnp.int32(0),
             *storage.write_params(params),
             storage.write_optimizer(storage.optimizer_arrays(moments)),
-            rest,
+            {name: strongly_typed(x) for name, x in rest.items()},
             self.loss_scale.init() if self.loss_scale else {},
         )
 
@@ -55,12 +56,11 @@ class Programs:
         def update(params: Tensors, moments: Tensors) -> tuple[Tensors, Tensors]:
             # Optax sees global arrays in logical shapes, so it means what it means on one device.
             tree, gradient = blueprint.trainable_tree(params), blueprint.trainable_tree(grads)
-            updates, new_moments = self.optimizer.update(
-                gradient, storage.optimizer_tree(moments), tree, value=loss.value
-            )
-            return flatten(optax.apply_updates(tree, updates)), storage.optimizer_arrays(
-                new_moments
-            )
+            updates, after = self._optimize(gradient, storage.optimizer_tree(moments), tree, loss)
+            return flatten(optax.apply_updates(tree, updates)), {
+                name: carried(f"The optimizer's state {name!r}", x, moments[name])
+                for name, x in storage.optimizer_arrays(after).items()
+            }
 
         old = storage.read_params(state, blueprint.trainable), storage.read_optimizer(state)
         params, moments = _update_if(finite, update, old)
@@ -90,6 +90,15 @@ class Programs:
         """The loss in evaluation mode."""
         run = self._per_device(self.passes.evaluate, in_specs=self._specs(batch), out_specs=P())
         return report(run(state.working, state.rest, state.step, batch))
+
+    def _optimize(self, grads: Any, moments: optax.OptState, params: Any, loss: Loss) -> tuple:
+        try:
+            return self.optimizer.update(grads, moments, params, value=loss.value)
+        except TypeError as error:
+            # Some, such as SAM, declare extra arguments and still refuse this one.
+            if "unexpected keyword argument 'value'" not in str(error):
+                raise
+        return self.optimizer.update(grads, moments, params)
 
     def _gradients(
         self, state: TrainState, batch: Any

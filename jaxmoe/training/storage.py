@@ -15,7 +15,14 @@ from jaxtyping import Array, Int
 from jaxmoe.layers.params import Split
 from jaxmoe.training.blueprint import Blueprint, leaf_name
 from jaxmoe.training.layout import Layout, lay_out
-from jaxmoe.training.precision import cast_floats, computed_once, is_float, join_bits, split_bits
+from jaxmoe.training.precision import (
+    cast_floats,
+    computed_once,
+    is_float,
+    join_bits,
+    split_bits,
+    strongly_typed,
+)
 from jaxmoe.training.reduction import Reducer, Tensors
 
 # Optimizer state that mirrors no parameter is sharded only from this size.
@@ -145,9 +152,8 @@ class Storage:
     def write_optimizer(self, arrays: Tensors) -> Tensors:
         """The stored form of the optimizer's logical arrays."""
         return {
-            name: self._shard(lax.convert_element_type(x, dtype) if x.dtype != dtype else x, layout)
+            name: self._shard(strongly_typed(arrays[name]).astype(dtype), layout)
             for name, (layout, dtype) in self.slots.items()
-            for x in [jnp.asarray(arrays[name])]
         }
 
     def optimizer_tree(self, arrays: Tensors) -> optax.OptState:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
-from jaxmoe.mesh import make_mesh
+from jaxmoe.mesh import AnyMesh, make_mesh
 from jaxmoe.training import logical
 from jaxmoe.training.batch import batch_shapes, place_batch, put
 from jaxmoe.training.blueprint import Blueprint, ModelSource
@@ -83,12 +83,16 @@ class Trainer:
         check_choice("on_nonfinite", on_nonfinite, ("skip", "raise"))
         if clip_norm is not None:
             check_positive("clip_norm", clip_norm)
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise UsageError(f"optimizer must be like optax.adamw(3e-4), not {optimizer!r}.")
+        if not isinstance(mesh, AnyMesh | None):
+            raise UsageError(f"mesh must come from jaxmoe.make_mesh(data, expert), not {mesh!r}.")
         self.mesh = make_mesh(data=-1) if mesh is None else mesh
         self.zero = zero if isinstance(zero, Zero) else Zero(zero)
         self.precision, self.microbatches = precision, microbatches
         self._raises = on_nonfinite == "raise"
         self._saved_to: str | os.PathLike | None = None
-        scale = _check_precision(precision, self.zero, reduce_dtype, loss_scale)
+        self._scale = scale = _check_precision(precision, self.zero, reduce_dtype, loss_scale)
 
         dtype = DTYPES[precision]
         blueprint = self._blueprint = Blueprint(model, dtype, frozen)
@@ -107,6 +111,7 @@ class Trainer:
             shapes = jax.eval_shape(programs.start, storage.master_shapes, blueprint.rest_shapes())
         placed, whole = storage.shardings(shapes), NamedSharding(self._mesh, P())
         self._shapes = _with_shardings(shapes, placed)
+        self._outline = _outline(shapes)
         self._spread = spread = logical.logical_shardings(storage)
         self._start = jax.jit(programs.start, out_shardings=placed)
         self._init = jax.jit(
@@ -198,6 +203,8 @@ class Trainer:
 
     def from_logical(self, tree: logical.Logical) -> TrainState:
         """The state for this trainer's layout, from any trainer's `to_logical`."""
+        scale = (tree["loss_scale"] or self._scale.init()) if self._scale else {}
+        tree = tree | {"loss_scale": scale}
         placed = jax.tree.map(lambda x, like: put(x, like.sharding), tree, self.logical_shapes())
         return self._run(self._import, placed)
 
@@ -215,6 +222,11 @@ class Trainer:
             raise UsageError(f"Expected a state from init or restore, not {type(state).__name__}.")
         if isinstance(state.step, jax.Array) and state.step.is_deleted():
             raise UsageError("An earlier step consumed this state. Use the state that it returned.")
+        if _outline(state) != self._outline:
+            raise UsageError(
+                "This state is laid out for a trainer with another model or other options. "
+                "Convert it with trainer.from_logical(other.to_logical(state))."
+            )
         return state
 
     def _run(self, program: Callable, *args: Any) -> Any:
@@ -223,6 +235,11 @@ class Trainer:
         # Simulated devices share a thread pool, and deadlock if many steps queue up.
         on_cpu = self._mesh.devices.flat[0].platform == "cpu"
         return jax.block_until_ready(result) if on_cpu else result
+
+
+def _outline(state: TrainState) -> tuple:
+    leaves, structure = jax.tree.flatten(state)
+    return structure, [(x.shape, x.dtype) for x in leaves]
 
 
 def _with_shardings(shapes: Any, shardings: Any) -> Any:

@@ -1,5 +1,7 @@
 """Known ways for distributed training to go wrong, and users' own models and optimizers."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,9 @@ from tests.reference import assert_close, assert_identical, make_trainer, pure
 from tests.training.dense import Net, Weights, dense_trainer, points, squared_error
 
 SGD = optax.sgd(1.0)
+FROM_ZERO = optax.GradientTransformation(
+    lambda _: {"t": 0}, lambda g, s, _: (g, {"t": s["t"] + 0.5})
+)
 
 
 def matrices(params):
@@ -170,6 +175,125 @@ def test_state_that_differs_between_devices_is_refused():
         Trainer(model, loss_fn, SGD).lower(np.zeros(8))
 
 
+def test_state_of_any_form_is_carried_by_one_program():
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.calls = jnp.zeros(())
+
+        def __call__(self, x):
+            self.calls += 1
+            return x, None
+
+    def build(rngs):
+        return Weights(
+            w=nnx.Param(2.0),
+            empty=nnx.Param(jnp.zeros((0, 4))),
+            weak=nnx.Variable(0.0),
+            tree=nnx.Variable({"a": jnp.zeros(()), "b": jnp.ones(())}),
+            pair=nnx.data((jnp.float32(3), "static")),
+            stack=jaxmoe.Stack(Block, 2, rngs=rngs),
+        )
+
+    def loss_fn(m, x):
+        m.weak[...] += jaxmoe.total(x.sum())
+        m.tree.set_value({"a": m.tree["a"] + m.tree["b"], "b": 5})
+        return m.w * m.pair[0] * m.stack(x)[0].mean()
+
+    optimizer = optax.inject_hyperparams(optax.sgd)(1)
+    trainer = Trainer(build, loss_fn, optimizer, mesh=make_mesh(2, 2), zero=3)
+    state = trainer.init()
+    for _ in range(2):
+        state, _ = trainer.step(state, np.ones(4))
+    m = trainer.model(state)
+    assert (m.w[...], m.weak[...], m.tree["a"]) == (-4, 8, 6)
+    assert m.stack.block.calls.tolist() == [2, 2]
+    assert trainer._step._cache_size() == 1
+
+
+def test_weight_norm_and_a_batch_norm_subclass():
+    class Norm(nnx.BatchNorm):
+        def __call__(self, x, power):
+            return super().__call__(x) ** power
+
+    def build(rngs):
+        linear = nnx.WeightNorm(nnx.Linear(3, 4, use_bias=False, rngs=rngs), rngs=rngs)
+        return Weights(linear=linear, norm=Norm(4, rngs=rngs))
+
+    def loss_fn(m, batch):
+        return jnp.square(m.norm(m.linear(batch["x"]), 2) - 2).mean()
+
+    trainer = Trainer(build, loss_fn, SGD, mesh=make_mesh(2, 2))
+    expected = nnx.jit(nnx.value_and_grad(loss_fn))(build(nnx.Rngs(0)), points())
+    assert_close(trainer.gradients(trainer.init(0), points()), expected)
+
+
+def test_spectral_norm_works_with_the_fix_that_the_error_names():
+    def build(rngs):
+        return nnx.SpectralNorm(nnx.Linear(3, 4, rngs=rngs), rngs=rngs)
+
+    def plain(m, batch):
+        return jnp.square(m(batch["x"], update_stats=True) - 1).mean()
+
+    def loss_fn(m, batch):
+        loss = plain(m, batch)
+        stats = nnx.state(m, nnx.BatchStat)
+        nnx.update(m, jax.tree.map(lambda x: jaxmoe.total(x) / jaxmoe.total(1), stats))
+        return loss
+
+    with pytest.raises(UsageError, match=r"total\(x\) / jaxmoe\.total\(1\)"):
+        Trainer(build, plain, SGD).lower(points())
+    alone, trainer = build(nnx.Rngs(0)), Trainer(build, loss_fn, SGD)
+    nnx.jit(plain)(alone, points())
+    model = trainer.model(trainer.step(trainer.init(0), points())[0])
+    assert_close(nnx.state(model, nnx.BatchStat), nnx.state(alone, nnx.BatchStat))
+
+
+@jax.custom_vjp
+def times(x, y):
+    return x * y
+
+
+times.defvjp(lambda x, y: (x * y, (x, y)), lambda saved, g: (g * saved[1], g * saved[0]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [times, lambda x, constant: jax.lax.cond(x > 0, lambda: 3 * x, lambda: constant)],
+    ids=["custom_vjp", "cond"],
+)
+def test_a_constant_works_with_the_fix_that_the_error_names(use):
+    def trainer(mark):
+        return Trainer(one(), lambda m, x: use(m.w * x[0], mark(jnp.float32(3))), SGD)
+
+    with pytest.raises(UsageError, match=r"jaxmoe\.varying.* cond.* custom_vjp"):
+        trainer(lambda x: x).lower(np.ones(8))
+    fixed = trainer(jaxmoe.varying)
+    assert fixed.gradients(fixed.init(), np.ones(8))[1]["w"][...] == 3
+
+
+def test_an_optimizer_that_refuses_the_loss_goes_without_it():
+    sam = optax.chain(optax.identity(), optax.contrib.sam(optax.sgd(0.25), optax.sgd(0.5)))
+    trainer = Trainer(one(), lambda m, x: m.w**2 / 2, sam)
+    state = trainer.init()
+    for _ in range(2):
+        state, _ = trainer.step(state, np.ones(8))
+    assert trainer.model(state).w[...] == 1 - 0.25 * 1.5
+
+
+def test_another_trainers_state_needs_the_conversion_that_the_error_names():
+    options = [{"precision": "bf16", "zero": Zero(reuse_fp32_param=True)}, {"precision": "bf16"}]
+    trainers = [
+        Trainer(one(), lambda m, x: m.w / 8, SGD, **o)
+        for o in [*options, {"precision": "fp16"}, {}]
+    ]
+    state = trainers[0].init()
+    for old, new in itertools.pairwise(trainers):
+        with pytest.raises(UsageError, match="from_logical"):
+            new.step(state, np.ones(8))
+        state, _ = new.step(new.from_logical(old.to_logical(state)), np.ones(8))
+    assert new.model(state).w[...] == 5 / 8
+
+
 def test_an_rnn_works_with_the_fix_that_the_error_names():
     rnn = nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
     x = points(40)["x"].reshape(8, 5, 3)
@@ -291,6 +415,11 @@ def test_a_consumed_state_is_named():
         (lambda: dense_trainer(zero=Zero(1, reuse_fp32_param=True)), 'needs precision "bf16"'),
         (lambda: dense_trainer(zero=Zero(3, prefetch=2)), "cache_bytes of at least 3440"),
         (lambda: dense_trainer(frozen=nnx.PathContains("typo")), "matches no parameter"),
+        (lambda: dense_trainer(optimizer=optax.adam), r"like optax\.adamw"),
+        (lambda: dense_trainer(optimizer=FROM_ZERO).lower(points()), "starts as int32.* float32"),
+        (lambda: Trainer(one(), None, SGD, mesh=(2, 2)), "from jaxmoe.make_mesh"),
+        (lambda: Trainer(Weights(w=nnx.Param(jnp.ones(2) * 1j)), None, SGD), "w is complex"),
+        (lambda: Trainer(Weights(w=nnx.Param({"a": jnp.ones(2)})), None, SGD), "w holds a dict"),
         (lambda: Zero(2, cache_bytes=1), "apply to stage 3"),
         (lambda: Zero(3, overlap_param_gather=True), "stages 1 and 2"),
         (lambda: Zero(1, offload=2), "from 0 to 1"),
