@@ -136,6 +136,11 @@ def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset) -> float:
 
 
 def _if_saved(folder: RunFolder | None) -> RunFolder | None:
+    if folder and folder.checkpoints.is_symlink() and not folder.checkpoints.exists():
+        raise UsageError(
+            f"{folder.checkpoints} links to {folder.checkpoints.readlink()}, which is not there. "
+            "Mount or restore it, or delete the link to start from step 0."
+        )
     return folder if folder and Checkpoints(folder.checkpoints).steps() else None
 
 

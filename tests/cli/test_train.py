@@ -239,6 +239,15 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(tiny, command, tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+def test_checkpoints_on_an_absent_disk_do_not_restart_the_run(copy, command, tmp_path):
+    shutil.rmtree(copy / "checkpoints")
+    (copy / "checkpoints").symlink_to(tmp_path / "unmounted")
+    before = files(copy)
+    status, said = command("--resume", "--out", copy)
+    assert (status, files(copy)) == (2, before)
+    assert "unmounted, which is not there" in said
+
+
 def test_a_full_disk_is_named_and_keeps_the_rows(copy, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -72,6 +72,24 @@ def test_restores_any_step_in_any_sharding(saved):
     assert restored["params"]["moe/w"].sharding == sharding
 
 
+@pytest.mark.parametrize("name", ["a\\b", "caf\udce9", "gs:", "a.__lock"])
+def test_any_folder_name_holds_its_own_arrays(name, tmp_path):
+    checkpoints = Checkpoints(tmp_path / name)
+    checkpoints.save(tree(1), wait=True)
+    assert os.listdir(tmp_path) == [name]
+    assert_identical(checkpoints.restore(shapes()), tree(1))
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one(saved, monkeypatch):
+    def refuse(path):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(os, "listdir", refuse)
+        patch.setattr(os, "scandir", refuse)
+        saved.steps()
+
+
 def test_reads_parts_with_no_model(saved):
     assert_identical(saved.read(), {part: tree(10)[part] for part in ("params", "state")})
     assert_identical(saved.read(9, ["step"]), {"step": np.int32(9)})

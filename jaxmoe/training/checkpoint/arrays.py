@@ -1,9 +1,9 @@
 """Named arrays to and from disk, through Orbax, whose slow import waits until it is needed."""
 
 import functools
-import glob
 import logging
 import math
+import re
 import sys
 import tempfile
 import threading
@@ -16,6 +16,9 @@ import jax
 import numpy as np
 
 _TIMEOUT_SECONDS = 3600
+# Orbax globs for what it has written, and takes a backslash for a slash and `gs:/` for a URL.
+# TensorStore needs UTF-8, and reserves `.__lock`.
+_MISREAD = re.compile(r"[*?[\\\ud800-\udfff]|:/|\.__lock/")
 
 
 def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
@@ -29,7 +32,7 @@ def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
     # Orbax takes neither empty arrays, nor ones that each process has for itself.
     stored = {name: x if _is_global(x) else np.array(x) for name, x in arrays.items() if np.size(x)}
     with ExitStack() as stack:
-        path = stack.enter_context(_without_wildcards(folder))
+        path = stack.enter_context(_plainly_named(folder))
         checkpointer.save(path, args=ocp.args.PyTreeSave(stored))
         stack.callback(checkpointer.close)
         return stack.pop_all().close
@@ -52,9 +55,9 @@ def read(folder: Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any
     arrays = {}
     if stored:
         requests = {name: request(shape) for name, shape in stored.items()}
-        with ocp.Checkpointer(_handler()) as checkpointer:
+        with _plainly_named(folder) as path, ocp.Checkpointer(_handler()) as checkpointer:
             args = ocp.args.PyTreeRestore(stored, restore_args=requests, partial_restore=True)
-            arrays = checkpointer.restore(folder, args=args)
+            arrays = checkpointer.restore(path, args=args)
     return {name: arrays[name] if name in stored else empty(s) for name, s in shapes.items()}
 
 
@@ -78,9 +81,9 @@ def _handler() -> Any:
 
 
 @contextmanager
-def _without_wildcards(folder: Path) -> Iterator[Path]:
-    """Orbax globs for what it has written, and so would lose the arrays of `run[1]/` in silence."""
-    if glob.escape(str(folder)) == str(folder):
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it if Orbax would misread its name, and lose the arrays in silence."""
+    if not _MISREAD.search(str(folder)):
         yield folder
         return
     with tempfile.TemporaryDirectory() as temporary:

@@ -129,7 +129,9 @@ class Checkpoints:
         return self.path / f"step-{step:08d}{suffix}"
 
     def _folders(self) -> dict[int, Path]:
-        paths = sorted(self.path.glob("step-*"), reverse=True)  # so that `.old` gives way
+        # Not `glob`, to which a folder that cannot be read looks empty.
+        found = self.path.iterdir() if self.path.exists() else ()
+        paths = sorted(found, reverse=True)  # so that `.old` gives way
         return {int(match[1]): path for path in paths if (match := _STEP.fullmatch(path.name))}
 
     def _find(self, step: int) -> Path:
