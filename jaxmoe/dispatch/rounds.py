@@ -27,9 +27,13 @@ def sum_rounds(one_round: Round, count: Int[Array, ""] | None, inputs: Any, fixe
     return _looped(jax.jit(one_round), count, inputs, fixed)
 
 
+def _add(a: Array, b: Array) -> Array:
+    return a if a.dtype == jax.dtypes.float0 else a + b  # an integer weight has no gradient
+
+
 def _add_later(term: Callable[[Int[Array, ""]], Any], count: Int[Array, ""], first: Any) -> Any:
     def add(index: Int[Array, ""], so_far: Any) -> Any:
-        return jax.tree.map(jnp.add, so_far, term(index))
+        return jax.tree.map(_add, so_far, term(index))
 
     return lax.fori_loop(jnp.int32(1), count.astype(jnp.int32), add, first)
 

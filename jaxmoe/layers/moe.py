@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer: route, dispatch, compute, combine."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -68,6 +69,10 @@ class MoE(nnx.Module):
         check_count("d_hidden", d_hidden)
         check_count("num_experts", num_experts)
         check_choice("split", split, ("experts", "hidden"))
+        if not callable(router) or isinstance(router, type):
+            raise UsageError(f"router must be a router, such as TopK(2), not {router!r}.")
+        if not isinstance(dispatch, Transport | None):
+            raise UsageError(f"dispatch must be AllToAll(), AllGather() or None, not {dispatch!r}.")
         if split == "hidden" and (
             experts is not None or not isinstance(dispatch, AllGather | None)
         ):
@@ -142,6 +147,7 @@ class MoE(nnx.Module):
         )
         logits, routing = self._route(tokens, context)
         kept = real[:, None] & (routing.weights != 0 if routing.kept is None else routing.kept)
+        kept &= (routing.experts >= 0) & (routing.experts < self.num_experts)
         y, rounds = self._run_experts(tokens, routing, kept)
         y = self._add_dense(tokens, y)
         if mask is not None:
@@ -187,7 +193,7 @@ class MoE(nnx.Module):
             raise UsageError("This router cannot replay routes: have it call context.choose.")
         if self.rngs and "key" in context.used:
             self.rngs.advance()
-        return logits, routing
+        return logits, dataclasses.replace(routing, experts=routing.experts.astype(jnp.int32))
 
     def _run_experts(
         self, tokens: Float[Array, "T D"], routing: Routing, kept: Bool[Array, "T K"]

@@ -15,6 +15,7 @@ from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.state import (
+    Path,
     adopt_arrays,
     assign,
     changes,
@@ -120,28 +121,40 @@ class Stack(nnx.Module):
         feed = self._feed_for(weights)
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         sliced = [name for name, value in arguments.items() if isinstance(value, PerBlock)]
+        for name in sliced:
+            _check_depth(arguments[name], self.depth)
+        # A module that all blocks share passes its state, such as its keys, from one to the next.
+        modules = [name for name, value in arguments.items() if isinstance(value, nnx.Pytree)]
+        shared = nnx.List(arguments[name] for name in modules)
+        assigned: set[Path] = set()
 
-        def run(x: Any, weights: list, rest: nnx.State, own: list) -> tuple:
+        def run(carry: tuple, weights: list, rest: nnx.State, own: list) -> tuple:
+            (x, state), local = carry, nnx.clone(shared)
+            assign(local, state)
             block: Any = nnx.merge(graph, jax.tree.unflatten(structure, weights), rest, copy=True)
             before = snapshot(block)
-            given = arguments | dict(zip(sliced, own, strict=True))
+            given = arguments | dict(zip([*sliced, *modules], [*own, *local], strict=True))
             result = block(x, *(given.pop(i) for i in range(len(args))), **given)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise UsageError("A Stack's block must return (x, stats); stats may be None.")
             # A float32 parameter promotes a half-precision stream, and a carry keeps its dtype.
             y = jax.tree.map(_keep_float_dtype, result[0], x)
-            return varying(y), (Stats.join(result[1]), changes(block, before))
+            new = changes(local, state)
+            assigned.update(new)
+            return (varying(y), state | new), (Stats.join(result[1]), changes(block, before))
 
         per_block = (feed.inputs, rest, [arguments[name].value for name in sliced])
-        x, outputs = varying(x), []
+        carry, outputs = (varying(x), snapshot(shared)), []
         border = self.depth - feed.keep
         for start, stop, keep in ((0, border, False), (border, self.depth, True)):
             if start < stop:
                 part = jax.tree.map(lambda v, span=slice(start, stop): v[span], per_block)
-                x, output = self._scan(run, feed, keep, stop - start, x, part)
+                carry, output = self._scan(run, feed, keep, stop - start, carry, part)
                 outputs.append(output)
         stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
         assign(self.block, changed)
+        x, state = carry
+        assign(shared, {path: state[path] for path in assigned})
         return x, Stats(stats.parts, self.depth)
 
     def _feed_for(self, weights: list) -> Feed:
@@ -187,6 +200,12 @@ def _new_block(make_block: Callable[[nnx.Rngs], nnx.Module], rngs: nnx.Rngs) -> 
                 "untie it. Pass a shared module as an argument of the stack's call instead."
             ) from None
     return nnx.split(block)
+
+
+def _check_depth(argument: PerBlock, depth: int) -> None:
+    for shape in map(jnp.shape, jax.tree.leaves(argument)):
+        if shape[:1] != (depth,):
+            raise UsageError(f"PerBlock needs arrays that lead with the depth, {depth}: {shape}.")
 
 
 def _keep_float_dtype(new: Any, old: Any) -> Any:

@@ -193,3 +193,46 @@ def test_a_router_that_reads_the_key_gets_a_new_one_each_call():
 
     moe, call = layer(router=router), nnx.jit(lambda m: m(X)[1].routes[0])
     assert not np.array_equal(call(moe), call(moe))
+
+
+def test_integer_expert_weights_pass_through_several_rounds():
+    class Quantised(nnx.Module):
+        def __init__(self):
+            self.codes = jaxmoe.ExpertParam(jnp.full((4, 6, 6), 2, jnp.int8))
+            self.scale = jaxmoe.ExpertParam(jnp.ones(4))
+
+        def __call__(self, rows, sizes):
+            return jaxmoe.grouped_matmul(rows, self.codes * self.scale[:, None, None], sizes)
+
+    moe = MoE(6, 1, 4, router=TopK(1), experts=Quantised(), rngs=nnx.Rngs(0))
+    moe.gate[...] *= 0  # every token goes to expert 0, with a weight of 1/4
+
+    def loss_fn(moe, x):
+        y, stats = moe(x)
+        return jaxmoe.Loss(y.mean(), stats=stats)
+
+    trainer = jaxmoe.Trainer(moe, loss_fn, optax.sgd(1.0), mesh=make_mesh(1, 4))
+    state, metrics = trainer.step(trainer.init(), np.ones((256, 6)))
+    assert metrics["rounds"] == 2
+    assert_close(trainer.model(state).experts.scale[...], np.array([1 - 12 / 4, 1, 1, 1]))
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (1, 4)])
+def test_a_route_to_no_expert_is_a_drop(mesh):
+    routes = np.tile([0, -1, 2, 1], 4)[:, None]
+    with jax.set_mesh(make_mesh(*mesh)):
+        y, stats = nnx.jit(lambda moe: moe(X[0, :16], routes=routes))(layer(2, 1))
+    assert (stats.load.tolist(), stats.dropped) == ([4, 4], 8)
+    assert np.asarray(y).any(1).tolist() == [True, False, False, True] * 4
+
+
+def test_routes_may_be_stored_as_bytes():
+    routes, mask = np.full((5, 1), 255, np.uint8), np.arange(5) < 2
+    load = nnx.jit(lambda moe: moe(X[0, :5], mask, routes)[1].load)(layer(256, 1))
+    assert load.tolist() == [0] * 255 + [2]
+
+
+@pytest.mark.parametrize("option", [{"router": 2}, {"router": TopK}, {"dispatch": "all_gather"}])
+def test_a_router_or_transport_of_the_wrong_type_is_refused_at_once(option):
+    with pytest.raises(UsageError, match=f"{next(iter(option))} must be"):
+        layer(**option)

@@ -1,10 +1,22 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
-from jaxmoe import MoE, PerBlock, Stack, Stats, TopK, UsageError
+from jaxmoe import (
+    Dropout,
+    Jitter,
+    MoE,
+    PerBlock,
+    Stack,
+    Stats,
+    TopK,
+    Trainer,
+    UsageError,
+    make_mesh,
+)
 from tests.reference import assert_close, pure
 
 X = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
@@ -88,3 +100,51 @@ def test_a_shared_module_is_not_untied_in_silence():
 
 def test_a_float32_weight_leaves_a_half_stream_half():
     assert Stack(Dense, 2, rngs=nnx.Rngs(0))(X.astype(jnp.bfloat16))[0].dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("shifts", [np.zeros(3), np.zeros(1), [0.0, 1.0]])
+def test_a_per_block_argument_must_have_the_depth(shifts):
+    with pytest.raises(UsageError, match="lead with the depth, 2"):
+        Stack(Dense, 2, rngs=nnx.Rngs(0))(X, PerBlock(shifts))
+
+
+class Borrower(nnx.Module):
+    def __init__(self, rngs):
+        self.gain = nnx.Param(jnp.ones(4))
+
+    def __call__(self, x, moe, *, drop):
+        y, stats = moe(x * self.gain)
+        return x + drop(y), stats
+
+
+class Sharing(nnx.Module):
+    def __init__(self, rngs, stacked=True):
+        self.moe = MoE(4, 3, 4, router=TopK(2, noise=Jitter(0.5), bias_rate=0.1), rngs=rngs)
+        self.drop, self.stacked = Dropout(0.5, rngs=rngs), stacked
+        self.stack = Stack(Borrower, 3, rngs=rngs)
+
+    def __call__(self, x):
+        if self.stacked:
+            return self.stack(x, self.moe, drop=self.drop)[0].mean()
+        for gain in self.stack.block.gain[...]:
+            x += self.drop(self.moe(x * gain)[0])
+        return x.mean()
+
+
+def test_a_shared_module_takes_its_state_from_block_to_block():
+    def step(stacked, **options):
+        model = Sharing(nnx.Rngs(0), stacked)
+        trainer = Trainer(model, lambda m, x: m(x), optax.sgd(1.0), **options)
+        after = trainer.to_logical(trainer.step(trainer.init(), X[:4])[0])
+        assert after["state"]["moe/selection_bias"].any()
+        return after["params"], after["state"]
+
+    assert_close(step(True, mesh=make_mesh(2, 2), zero=3), step(False, mesh=make_mesh()))
+
+
+def test_a_shared_module_that_does_not_change_may_be_closed_over():
+    model = Sharing(nnx.Rngs(0))
+    model.eval()
+    found = jax.jit(lambda x: model(x))(X)
+    model.stacked = False
+    assert_close(found, jax.jit(lambda x: model(x))(X))
