@@ -1,12 +1,16 @@
 """`jaxmoe upcycle`."""
 
+import math
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxmoe.errors import UsageError
+
+if TYPE_CHECKING:
+    from jaxmoe.models import TransformerConfig
 
 
 def command(
@@ -33,7 +37,9 @@ def command(
     check_destination(out)
     config = read_config(dense)
     chosen = _parse_layers(layers, config.num_layers)
-    family = to_settings(upcycled_config(config, experts, top_k, chosen, renormalize), {})
+    sparse = upcycled_config(config, experts, top_k, chosen, renormalize)
+    family = to_settings(sparse, {})
+    _check_memory(config, sparse)
 
     before = from_hf(dense)
     after = upcycle(
@@ -46,6 +52,22 @@ def command(
         f"in {len(chosen)} of {config.num_layers} layers.\n"
         f"Gap in logits to the dense model: {gap:.1e} (its largest logit is {largest:.3g})."
     )
+
+
+def _check_memory(*configs: "TransformerConfig") -> None:
+    from jaxmoe.experiments.devices import device_memory
+    from jaxmoe.experiments.units import format_bytes
+    from jaxmoe.mesh import make_mesh
+    from jaxmoe.models.weights import abstract_model, weight_shapes
+
+    shapes = (shape for c in configs for shape in weight_shapes(abstract_model(c)).values())
+    need, have = 4 * sum(map(math.prod, shapes)), device_memory(make_mesh(1, 1))
+    if need > have:
+        raise UsageError(
+            f"The dense and the upcycled model take {format_bytes(need)} in fp32, but the device "
+            f"has {format_bytes(have)}. Use fewer --experts or --layers, or jaxmoe.upcycle on a "
+            "mesh."
+        )
 
 
 def _parse_layers(text: str, count: int) -> list[int]:

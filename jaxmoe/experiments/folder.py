@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -111,13 +111,8 @@ class RunFolder:
     def describe(self, config: str, info: dict[str, Any]) -> None:
         """Write `run.json` and `config.toml`, each whole or not at all."""
         described = json.dumps({"format": FORMAT, **info}, indent=2) + "\n"
-        for path, text in ((self.info, described), (self.config, config)):
-            draft = path.with_name(f".{path.name}.tmp")
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        write_whole(self.info, described)
+        write_whole(self.config, config)
 
     def clear(self) -> None:
         """Delete the run, and nothing else that the folder holds."""
@@ -189,6 +184,24 @@ def latest_folder() -> RunFolder:
     if not runs:
         raise UsageError(f"There is no run in {RUNS}/ to resume. Name its folder with --out.")
     return RunFolder(max(runs, key=_number))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file with all of `text`, or else leave it as it was."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(text.encode(errors="replace"))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise UsageError(
+            f"Could not write {path}: {error.strerror}. Check the disk's free space and the "
+            "folder's permissions."
+        ) from None
 
 
 def json_line(row: dict[str, Any]) -> str:

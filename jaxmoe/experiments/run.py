@@ -18,11 +18,12 @@ from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.data import Dataset
 from jaxmoe.experiments.devices import find_devices, request_devices
 from jaxmoe.experiments.display import Display
-from jaxmoe.experiments.folder import RunFolder, is_run, new_folder
+from jaxmoe.experiments.folder import RUNS, RunFolder, is_run, new_folder
 from jaxmoe.experiments.job import Job, check_memory, prepare
 from jaxmoe.experiments.logs import Callback, Row, open_log, step_row
 from jaxmoe.experiments.processes import gather, stop_requests, together
 from jaxmoe.experiments.resuming import Position, find_position, restore
+from jaxmoe.models.files import check_writable
 from jaxmoe.models.source import write_files
 from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
 from jaxmoe.training.checkpoint import Checkpoints
@@ -66,6 +67,8 @@ def train(
             claimed = leader and folder is not None and folder.path.exists()
             if folder and claimed:
                 stack.enter_context(folder.claimed(reuse=resume or overwrite))
+            elif leader:
+                check_writable(folder.path if folder else RUNS)
         earlier = _if_saved(folder) if resume else None
         with together():
             job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)

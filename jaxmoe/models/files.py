@@ -73,6 +73,14 @@ def locate(path_or_name: PathOrName, files: Iterable[str]) -> Path:
         ) from error
 
 
+def check_writable(folder: Path) -> None:
+    """Refuse, before any long work, a folder that could not be made or written to."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        cause = "is read-only" if nearest.is_dir() else "is not a folder"
+        raise UsageError(f"Cannot write to {folder}: {nearest} {cause}. Choose another folder.")
+
+
 def parse_json(data: bytes, name: object) -> dict[str, Any]:
     """The JSON object in a file's bytes."""
     try:

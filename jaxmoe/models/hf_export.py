@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.models.families import FAMILIES, Settings
-from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, dump_json, write_tensors
+from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, check_writable, dump_json, write_tensors
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.models.naming import EMBED, Link, fillers, links
 from jaxmoe.models.settings import to_settings, with_defaults
@@ -82,6 +82,8 @@ def check_destination(path: PathOrName) -> Path:
         raise UsageError(
             f"{folder} exists and is not an empty folder. Choose another, or empty it."
         )
+    if jax.process_index() == 0:
+        check_writable(folder)
     return folder
 
 
@@ -142,6 +144,8 @@ def _write(
     folder: Path, tensors: Iterator[tuple[str, np.ndarray]], side_files: dict[str, bytes]
 ) -> None:
     """Write aside and move in, config.json last, so that half an export never looks like one."""
+    from safetensors import SafetensorError
+
     folder.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder))
     try:
@@ -151,6 +155,8 @@ def _write(
             if file.suffix == ".safetensors":  # which the library makes readable to its owner only
                 shutil.copymode(draft / CONFIG, file)
             file.rename(folder / file.name)
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"Could not write {folder} ({error}). Check its free space.") from None
     finally:
         shutil.rmtree(draft)
 

@@ -262,6 +262,8 @@ def test_a_full_disk_is_named_and_keeps_the_rows(copy, monkeypatch):
 def test_a_folder_that_cannot_be_made(tiny, command):
     status, said = command(tiny, "--out", tiny)
     assert (status, said) == (2, f"Error: {tiny} is a file. Give --out a folder.\n")
+    status, said = command(tiny, "--out", tiny / "run")
+    assert status == 2 and f"{tiny} is not a folder" in said and "Compiling" not in said
 
 
 def test_a_run_of_format_1_goes_on_as_it_did(command, tmp_path):

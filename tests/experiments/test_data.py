@@ -20,6 +20,7 @@ from jaxmoe.experiments.data import documents, load_dataset, store
 from jaxmoe.experiments.data.shuffle import shuffled
 from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.experiments.sections import DataConfig
+from tests.models.tiny import full_disk
 
 DOCS = [
     "First line,\n\nand a second.",
@@ -227,6 +228,15 @@ def test_packed_documents_get_their_own_segments_and_the_tokenizers_marks(tmp_pa
     data = load(path, batch_size=1, eos_id=9)
     assert in_order(data, "tokens") == [5, 6, 9, 7, 9, 8]
     assert in_order(data, "segments") == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize(("cache_from", "variable"), [(10**6, "TMPDIR"), (0, "JAXMOE_CACHE")])
+def test_a_disk_with_no_room_for_the_tokens_is_named(tmp_path, monkeypatch, cache_from, variable):
+    monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(store, "CACHE_FROM_BYTES", cache_from)
+    path = write(tmp_path, "a.txt", PROSE * 100)
+    with pytest.raises(UsageError, match=f"tokens in /.*Set {variable}"), full_disk(1000):
+        load(path)
 
 
 def test_a_large_corpus_is_prepared_once_until_it_changes(tmp_path, monkeypatch):

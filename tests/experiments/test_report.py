@@ -15,6 +15,7 @@ from jaxmoe.experiments.report import charts, report
 from jaxmoe.experiments.report.history import Loads, from_folder
 from jaxmoe.experiments.sweep import Row, Sweep
 from jaxmoe.training.loss import Metrics
+from tests.models.tiny import full_disk
 
 MARKUP = "<b onclick='x()'>$\\bad{$ &amp; 日本"
 
@@ -143,6 +144,15 @@ def test_a_line_still_being_written_is_left_out(tmp_path):
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
     assert from_folder(run, "run").curves["loss"][0].tolist() == [1, 2, 3]
+
+
+def test_a_full_disk_keeps_the_earlier_page(tmp_path):
+    run = write_run(tmp_path / "run")
+    before = report(run).read_bytes()
+    with pytest.raises(UsageError, match=r"Could not write .*report\.html"), full_disk(1000):
+        report(run)
+    assert (run / "report.html").read_bytes() == before
+    assert sorted(path.name for path in run.iterdir()) == ["metrics.jsonl", "report.html"]
 
 
 def test_mistakes_are_named(tmp_path):

@@ -19,7 +19,7 @@ from jaxmoe.models import Latent, files, from_hf, read_config, read_source, to_h
 from jaxmoe.routing import Capacity, Context, Jitter, Sinkhorn, TopK
 from jaxmoe.training import param_shardings
 from tests.models.checkpoints import batch, bits, edit_settings, edit_tensors, settings, tensors
-from tests.models.tiny import random_model, run, weights
+from tests.models.tiny import full_disk, random_model, run, weights
 from tests.multihost.job import two_processes
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.w1.weight"
@@ -309,6 +309,9 @@ def test_export_overwrites_nothing_and_leaves_nothing_half_done(folder, tmp_path
     model.norm.scale.set_value(np.full(16, 1e6, np.float32))
     with pytest.raises(UsageError, match=r"model\.norm\.weight has values too large for fp16"):
         to_hf(model, tmp_path / "out", dtype="fp16")
+    assert list((tmp_path / "out").iterdir()) == []
+    with pytest.raises(UsageError, match=r"Could not write .*out .*too large"), full_disk(10_000):
+        to_hf(model, tmp_path / "out")
     assert list((tmp_path / "out").iterdir()) == []
 
 

@@ -109,6 +109,16 @@ def test_the_command_refuses_before_it_reads_any_weight(flags, message, dense, t
     assert not (tmp_path / "out").exists()
 
 
+def test_the_command_refuses_what_cannot_fit_or_be_written(tmp_path, capsys):
+    to_hf(random_model(num_experts=0), tmp_path / "in")
+    (tmp_path / "in" / "model.safetensors").unlink()
+    assert jaxmoe("upcycle", tmp_path / "in", tmp_path / "out", "--experts", 10**9) == 2
+    # 2 layers x 10^9 experts x (3 x 16 x 12 weights + 16 of the router) x 4 bytes
+    assert "take 4.74 TB in fp32" in capsys.readouterr().err
+    assert jaxmoe("upcycle", tmp_path / "in", tmp_path / "in" / "config.json" / "out") == 2
+    assert "config.json is not a folder" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_command_reports_the_gap_that_noise_makes(tmp_path, capsys):
     to_hf(dense := random_model(num_experts=0), tmp_path / "in")

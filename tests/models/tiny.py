@@ -1,6 +1,8 @@
 """Tiny models that need neither PyTorch nor a compiled initialiser."""
 
+import contextlib
 import dataclasses
+import resource
 
 import jax
 import numpy as np
@@ -39,3 +41,14 @@ def jaxmoe(*args):
     with pytest.raises(SystemExit) as stop:
         main([str(arg) for arg in args])
     return stop.value.code
+
+
+@contextlib.contextmanager
+def full_disk(room):
+    """No file may grow past `room` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

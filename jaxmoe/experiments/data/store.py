@@ -4,6 +4,7 @@ Reads use `pread` rather than a memory map, whose touched pages count as the pro
 """
 
 import bisect
+import errno
 import hashlib
 import itertools
 import json
@@ -12,6 +13,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -197,13 +199,14 @@ def _prepared(
     """The file that `write` fills and the notes that it returns, from the cache if possible."""
     stats = [(str(path.resolve()), path.stat()) for path in files]
     if sum(stat.st_size for _, stat in stats) < CACHE_FROM_BYTES:
-        spill = tempfile.TemporaryFile()  # noqa: SIM115  (Tokens closes it)
-        try:
-            notes = write(spill)
-            spill.flush()
-        except BaseException:
-            spill.close()
-            raise
+        with _writing_in(tempfile.gettempdir(), "TMPDIR"):
+            spill = tempfile.TemporaryFile()  # noqa: SIM115  (Tokens closes it)
+            try:
+                notes = write(spill)
+                spill.flush()
+            except BaseException:
+                spill.close()
+                raise
         return spill, notes
     # An entry is named by its paths, so an edited corpus replaces its old tokens.
     name = json.dumps([1, settings, [path for path, _ in stats]])
@@ -211,7 +214,7 @@ def _prepared(
     entry = cache_dir() / "tokens" / hashlib.sha256(name.encode()).hexdigest()[:24]
     entry.mkdir(parents=True, exist_ok=True)
     tokens, index = entry / "tokens.bin", entry / "notes.json"
-    with FileLock(entry / "lock"):
+    with _writing_in(cache_dir(), "JAXMOE_CACHE"), FileLock(entry / "lock"):
         try:
             notes = json.loads(index.read_text())
             whole = (notes["state"], notes["bytes"]) == (state, tokens.stat().st_size)
@@ -228,3 +231,17 @@ def _prepared(
                 raise
             index.write_text(json.dumps(notes | {"state": state, "bytes": tokens.stat().st_size}))
         return tokens.open("rb"), notes
+
+
+@contextmanager
+def _writing_in(folder: str | Path, variable: str) -> Iterator[None]:
+    """Name the disk that is full, as it is not one that the user chose."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UsageError(
+            f"Could not write the data's tokens in {folder}: {error.strerror}. Set {variable} to "
+            "a folder with room."
+        ) from None

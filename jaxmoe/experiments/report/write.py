@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.folder import RunFolder, is_run
+from jaxmoe.experiments.folder import RunFolder, is_run, write_whole
 from jaxmoe.experiments.report import page
 from jaxmoe.experiments.report.history import from_folder, from_metrics
 from jaxmoe.experiments.report.runs import run_parts
@@ -59,7 +59,7 @@ def report(
     elif target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{target} is neither a folder nor an .html file. Name one of those.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(page.page(f"jaxmoe: {title}", parts), encoding="utf-8", errors="replace")
+    write_whole(target, page.page(f"jaxmoe: {title}", parts))
     return target
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pydantic
 
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.folder import write_whole
 from jaxmoe.experiments.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
@@ -117,10 +118,8 @@ class Sweep(pydantic.BaseModel, frozen=True):
 
     def save(self, folder: Path) -> None:
         """Write both files, each whole or not at all."""
-        for name, text in ((JSON_FILE, self.model_dump_json(indent=1)), (CSV_FILE, self._csv())):
-            partial = folder / f"{name}.partial"
-            partial.write_text(text, encoding="utf-8", newline="")
-            partial.replace(folder / name)
+        write_whole(folder / JSON_FILE, self.model_dump_json(indent=1))
+        write_whole(folder / CSV_FILE, self._csv())
 
     @staticmethod
     def load(folder: Path) -> "Sweep":
