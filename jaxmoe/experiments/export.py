@@ -59,18 +59,25 @@ def export_run(
 def _with_tokenizer(source: Source | None, folder: RunFolder, config: Config) -> Source:
     """`source`, with the tokenizer that the run's data went through."""
     data = folder.read_info()["data"]
-    if folder.tokenizer.is_dir():
+    if config.data.tokenizer not in (None, "bytes"):
         files = dict(read_side_files(folder.tokenizer))
+        if "tokenizer.json" not in files:
+            raise UsageError(
+                f"{folder.tokenizer / 'tokenizer.json'} is missing. Copy it there from "
+                f"{config.data.tokenizer}."
+            )
     elif data["tokenizer"] == "bytes":
         files = {"tokenizer.json": _byte_tokenizer().to_str().encode()}
     elif source is None:
         warnings.warn("The run was given token ids, so the export has no tokenizer.", stacklevel=3)
-        return Source()
+        files = {}
     else:
         return source
-    end = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).id_to_token(data["eos_id"])
-    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
-    files.setdefault("tokenizer_config.json", dump_json(generic))
+    if files:
+        tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+        end = None if data["eos_id"] is None else tokenizer.id_to_token(data["eos_id"])
+        generic = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
+        files.setdefault("tokenizer_config.json", dump_json(generic))
     files.pop("generation_config.json", None)
     settings = source.settings if source else {"max_position_embeddings": config.data.seq_len}
     files[CONFIG] = dump_json(

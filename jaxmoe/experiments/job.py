@@ -109,8 +109,8 @@ def prepare(
             "tokens": len(corpus.tokens),
             "fingerprint": dataset.fingerprint,
             "tokenizer": kind,
-            "bos_id": corpus.bos_id if kind else config.data.eos_id,
-            "eos_id": corpus.eos_id if kind else config.data.eos_id,
+            "bos_id": corpus.bos_id,
+            "eos_id": corpus.eos_id,
         },
     }
     return Job(config, model, mesh, dataset, source, tokenizer, described)

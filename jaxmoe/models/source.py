@@ -70,7 +70,7 @@ class Source:
         return self.tokenizer().token_to_id(token) if token else None
 
     def tokenizer(self) -> "Tokenizer":
-        """The model's own tokenizer, set neither to pad nor to truncate."""
+        """The model's own tokenizer, set not to pad, truncate or split words at random."""
         from tokenizers import Tokenizer
 
         if (data := dict(self.side_files).get("tokenizer.json")) is None:
@@ -84,6 +84,8 @@ class Source:
             raise UsageError(f"The model's tokenizer.json is damaged ({error}).") from None
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None
         return tokenizer
 
     def save(self, folder: PathOrName) -> None:

@@ -230,6 +230,21 @@ def test_packed_documents_get_their_own_segments_and_the_tokenizers_marks(tmp_pa
     assert in_order(data, "segments") == [0, 0, 1, 1, 2, 2]
 
 
+def test_a_tokenizer_gives_the_same_tokens_every_time_or_a_message(tmp_path):
+    def tokens(model, content):
+        file = write(tmp_path, "tokenizer.json", tokenizers.Tokenizer(model).to_str())
+        tokenizer = load_tokenizer(read_tokenizer_files(file), eos_id=0)
+        return in_order(load(write(tmp_path, "a.txt", content), tokenizer=tokenizer, seq_len=1))
+
+    vocabulary = {"</s>": 0, "x": 1, "y": 2, "xy": 3}
+    noisy = tokenizers.models.BPE(vocabulary, [("x", "y")], dropout=0.5)
+    assert tokens(noisy, "xy" * 50) == [3] * 50 + [0]
+    closed = tokenizers.models.WordLevel(vocabulary, "[UNK]")
+    assert tokens(closed, "xy") == [3, 0]
+    with pytest.raises(UsageError, match=r"cannot encode the data .*UNK"):
+        tokens(closed, "z")
+
+
 @pytest.mark.parametrize(("cache_from", "variable"), [(10**6, "TMPDIR"), (0, "JAXMOE_CACHE")])
 def test_a_disk_with_no_room_for_the_tokens_is_named(tmp_path, monkeypatch, cache_from, variable):
     monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))

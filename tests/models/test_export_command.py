@@ -95,12 +95,26 @@ def test_mistakes_get_a_message(scratch, tmp_path, capsys):
 
 def test_a_run_with_its_own_tokenizer_hands_it_on(tmp_path):
     options = {"data.tokenizer": str(write_tokenizer(tmp_path)), "data.eos_id": 3}
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
     run = tiny_run(tmp_path, SMALL | options | {"model.num_experts": 0}).folder
     (tmp_path / "tokenizer.json").unlink()
     assert jaxmoe("export", run, tmp_path / "out") == 0
     source = read_source(tmp_path / "out")
     assert (source.settings["model_type"], source.eos_id) == ("llama", 3)
     assert source.tokenizer().encode("Line says").ids == [1, 2]
+    assert (tmp_path / "out" / "chat_template.jinja").read_text() == "{{ messages }}"
+    shutil.rmtree(run / "tokenizer")
+    assert jaxmoe("export", run, tmp_path / "without") == 2
+
+
+@pytest.mark.filterwarnings("ignore:The run was given token ids")
+@pytest.mark.parametrize("eos_id", [None, 3])
+def test_token_files_export_the_end_token_that_they_had(eos_id, tmp_path):
+    np.save(ids := tmp_path / "ids.npy", np.arange(100) % 4)
+    options = {"data.path": ids, "data.eos_id": eos_id, "model.num_experts": 0, "steps": 1}
+    options["data.tokenizer"] = None if eos_id else write_tokenizer(tmp_path)
+    assert jaxmoe("export", tiny_run(tmp_path, SMALL | options).folder, tmp_path / "out") == 0
+    assert read_source(tmp_path / "out").eos_id == eos_id
 
 
 def test_a_fine_tune_is_exported_after_its_original_has_gone(tmp_path):

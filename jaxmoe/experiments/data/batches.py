@@ -44,8 +44,8 @@ class Corpus:
 
     name: str
     tokens: Tokens
-    bos_id: int
-    eos_id: int
+    bos_id: int | None  # None for token files with no `eos_id`, which have no boundaries
+    eos_id: int | None
     config: DataConfig
 
     @property
@@ -71,8 +71,8 @@ class Corpus:
         # A boundary ends one document as a label, and opens the next as an input.
         opens, ends = ids[:, :-1] == BOUNDARY, ids[:, 1:] == BOUNDARY
         arrays = {
-            "tokens": np.where(opens, self.bos_id, ids[:, :-1]),
-            "labels": np.where(ends, self.eos_id, ids[:, 1:]),
+            "tokens": np.where(opens, self.bos_id or 0, ids[:, :-1]),
+            "labels": np.where(ends, self.eos_id or 0, ids[:, 1:]),
             "mask": mask,
         }
         if self.config.isolate_documents:
@@ -172,7 +172,8 @@ def _corpus(
         )
     if True in kinds:
         tokens = npy_tokens(files, vocab_size, config.eos_id)
-        bos_id = eos_id = largest = config.eos_id or 0
+        bos_id = eos_id = config.eos_id
+        largest = eos_id or 0
         needed = largest + 1
     else:
         tokenizer = get_tokenizer()
@@ -185,7 +186,7 @@ def _corpus(
             settings,
         )
         bos_id, eos_id = tokenizer.bos_id, tokenizer.eos_id
-        largest = max(tokens.notes["largest"], bos_id, eos_id)
+        largest = max(tokens.notes["largest"], tokenizer.bos_id, tokenizer.eos_id)
         needed = max(tokenizer.vocab_size, largest + 1)
     if len(tokens) < 2:
         raise UsageError(f"{name} is empty. Give a file with text or tokens in it.")

@@ -12,7 +12,13 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments.text import read_chunks
 from jaxmoe.models import Source
 
-_BESIDE = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json")
+_BESIDE = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+_STAND_IN = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,18 @@ def load_tokenizer(source: Source, eos_id: int | None = None) -> Tokenizer:
     if eos_id is None:
         raise UsageError("The tokenizer's files name no token that ends a text. Set data.eos_id.")
     # A tokenizer that opens texts with a special token did so in pretraining too.
-    sample = inner.encode("a")
-    bos_id = sample.ids[0] if sample.special_tokens_mask[:2] == [1, 0] else eos_id
+    text = inner.encode("", add_special_tokens=False)
+    text.pad(1, pad_id=_STAND_IN)  # not a word, which a small vocabulary might lack
+    first = inner.post_process(text).ids[0]
+    bos_id = eos_id if first == _STAND_IN else first
 
     def encode(texts: list[str]) -> list[list[int]]:
-        return [e.ids for e in inner.encode_batch_fast(texts, add_special_tokens=False)]
+        try:
+            return [e.ids for e in inner.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # The library raises nothing narrower.
+            raise UsageError(
+                f"The tokenizer cannot encode the data ({error}). Use one that covers its text."
+            ) from None
 
     identity = hashlib.sha256(dict(source.side_files)["tokenizer.json"]).hexdigest()
     return Tokenizer(identity, max(inner.get_vocab().values()) + 1, bos_id, eos_id, encode)
