@@ -90,4 +90,5 @@ def parse_values(text: str) -> tuple[str, list[Any]]:
     try:
         return key, tomllib.loads(f"values = [{values}]")["values"]
     except (ValueError, RecursionError):
-        return key, [parse_override(f"{key}={value}")[1] for value in values.split(",")]
+        parts = re.split(r",(?![^\[\]{}]*[\]}])", values)
+        return key, [parse_override(f"{key}={part}")[1] for part in parts]

@@ -1,6 +1,7 @@
 """A run's settings: a TOML file, with dotted keys that override it."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -80,11 +81,11 @@ class Config(Section):
 
     def flat(self) -> dict[str, Any]:
         """`to_dict` by dotted key."""
-        return dict(_flatten(self.to_dict()))
+        return dict(flatten(self.to_dict()))
 
     def replace(self, overrides: Mapping[str, Any]) -> "Config":
         """A copy with other values at some dotted keys. None removes a key."""
-        return _validate(dict(_flatten(self.model_dump(exclude_unset=True))), overrides)
+        return _validate(dict(flatten(self.model_dump(exclude_unset=True))), overrides)
 
 
 def load_config(
@@ -102,7 +103,7 @@ def load_config(
         raise UsageError(f"{file} is a pipe or a device. Save the config to a file.")
     text = "".join(read_chunks(file)) + "\n"
     try:
-        values = dict(_flatten(tomllib.loads(text)))
+        values = dict(flatten(tomllib.loads(text)))
     except (ValueError, RecursionError) as error:
         at, lines = re.search(r"at line (\d+)", str(error)), text.split("\n")
         line = f": {lines[int(at[1]) - 1]!r:.80}" if at else "."
@@ -123,12 +124,20 @@ def parse_override(text: str) -> tuple[str, Any]:
         return key, value or None
 
 
+def format_override(key: str, value: Any) -> str:
+    """The text that `parse_override` reads as this key and value."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    bare = f"{key}={'' if value is None else value}"
+    exact = parse_override(bare) == (key, value)
+    return bare if exact else f"{key}={json.dumps(value, ensure_ascii=False)}"
+
+
 def _validate(
     values: dict[str, Any], overrides: Mapping[str, Any], file: Path | None = None, text: str = ""
 ) -> Config:
     flat: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for source, folder in ((values, file and file.parent), (dict(_flatten(overrides)), None)):
+    for source, folder in ((values, file and file.parent), (dict(flatten(overrides)), None)):
         for written, value in source.items():
             where = _locate(written, file, text) if folder else ""
             if value is None:
@@ -159,11 +168,12 @@ def _validate(
         raise UsageError("\n".join(_explain(e, origins) for e in found[:5])) from None
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested tables as dotted keys."""
     for key, value in tree.items():
         # An empty table says nothing, but its name may be a mistake.
         if isinstance(value, Mapping) and (value or KEYS.get(f"{prefix}{key}")):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

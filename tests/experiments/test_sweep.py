@@ -16,11 +16,13 @@ import jaxmoe
 from jaxmoe import UsageError
 from jaxmoe.cli import main
 from jaxmoe.cli.sweep import parse_values
+from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.sweep import Row, Sweep, search, sweep
 from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
 from jaxmoe.experiments.sweep.measure import Bench
 from jaxmoe.experiments.sweep.process import Failure, call
 from jaxmoe.experiments.sweep.steering import mesh_dependence, steered
+from jaxmoe.experiments.sweep.subjects import ConfigSubject
 from jaxmoe.experiments.workload import Workload
 
 
@@ -133,8 +135,14 @@ def test_values_on_the_command_line():
     assert parse_values("router.k = 1, 2") == ("router.k", [1, 2])
     assert parse_values("remat=full,none") == ("remat", ["full", "none"])
     assert parse_values("model.num_experts=[0,8],4") == ("model.num_experts", [[0, 8], 4])
+    assert parse_values('frozen=embed,["head","norm"]') == ("frozen", ["embed", ["head", "norm"]])
     assert parse_values("mesh=8x1,2x4") == ("mesh", ["8x1", "2x4"])
     assert parse_values("mesh=data=2,expert=4") == ("mesh", ["data=2,expert=4"])
+
+
+def test_two_spellings_of_a_key_share_one_axis():
+    axes = search._axes({"zero": [1], "zero.stage": [2]}, ConfigSubject(load_config()))
+    assert axes["zero"] == [1, 2]
 
 
 def test_the_csv_holds_no_formula(tmp_path):

@@ -1,6 +1,7 @@
 """The speeds that step times are estimated from."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, either
@@ -64,6 +65,8 @@ PROFILES = {
 
 def parse_hardware(text: str) -> Hardware:
     """A profile's name, with any changes after it: `h100,network=25GB,efficiency=0.5`."""
+    if bits := re.search(r"(?:link|network|offload|bandwidth)\s*=\s*([\d.\s]+[MGT]i?b)", text):
+        raise UsageError(f"{bits[1]} is in bits. Give bandwidths in bytes: 400Gb/s is 50GB.")
     name, *changes = (part.strip() for part in text.lower().split(","))
     check_choice("The hardware", name, PROFILES)
     values: dict = {}

@@ -1,6 +1,5 @@
 """From a config, or a Hugging Face `config.json`, to a workload and the command that trains it."""
 
-import json
 import os
 import shlex
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.config import Config, flatten, format_override, load_config
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.units import format_mesh
 from jaxmoe.experiments.workload import Workload, from_config
@@ -45,14 +44,14 @@ class Request:
         words = ["jaxmoe", "train", *([str(self.file)] if self.file else [])]
         words += ["--mesh", format_mesh(row.data, row.expert), "--zero", str(row.zero)]
         for key, value in settings.items():
-            text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
-            words += [f"--{key}", text] if key in _FLAGS and text else ["--set", f"{key}={text}"]
+            flag = key in _FLAGS and value
+            words += [f"--{key}", str(value)] if flag else ["--set", format_override(key, value)]
         return shlex.join(words + ["--cpu-devices", str(row.data * row.expert)] * cpu)
 
 
 def read_request(what: What, overrides: Mapping[str, Any], devices: int) -> Request:
     file = None if what is None or isinstance(what, Config) else Path(what).expanduser()
-    settings, published = dict(overrides), None
+    settings, published = dict(flatten(overrides)), None
     if isinstance(what, Config):
         defaults = load_config(None, {"init": what.init}).flat() | {"init": None}
         settings = {k: v for k, v in what.flat().items() if v != defaults.get(k)} | settings

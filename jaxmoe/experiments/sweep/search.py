@@ -126,6 +126,7 @@ def _claim(folder: Path) -> AcquireReturnProxy:
 def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[str, list[Any]]:
     """The grid, checked and spelt one way, with a value for each key that all rows have."""
     axes = {key: [value] for key, value in (subject.defaults() | {"routing": "real"}).items()}
+    swept: dict[str, list[Any]] = {}
     for key, given in grid.items():
         values = list(given) if isinstance(given, list | tuple | range) else [given]
         if not values:
@@ -140,9 +141,10 @@ def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[
                 parse_mesh(str(value))
             elif key == "routing":
                 check_choice("routing", value, ROUTINGS)
-        axes[key] = (
+        swept.setdefault(key, []).extend(
             values if key in ("mesh", "routing") else [subject.check(key, v) for v in values]
         )
+    axes |= swept
     if math.prod(map(len, axes.values())) > MAX_POINTS:
         raise UsageError(f"The grid has more than {MAX_POINTS:,} points. Try fewer values.")
     return axes

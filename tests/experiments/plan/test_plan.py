@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import shlex
 import shutil
 from pathlib import Path
@@ -169,7 +170,9 @@ def test_deepseek_v3_on_2048_devices(tmp_path, capsys):
 def test_the_command_gives_the_planned_config(tmp_path):
     path = tmp_path / "my config.toml"
     path.write_text('microbatches = 3\nmesh = "2x2"\n[model]\nnum_layers = 1\n')
-    result = plan(path, devices=5, overrides={"model.num_experts": [5], "precision": "bf16"})
+    changes = {"model.num_experts": [5], "precision": "bf16", "data.text_key": "1"}
+    changes |= {"router": {"capacity": {"factor": 2, "eval_factor": math.inf}}, "data.path": path}
+    result = plan(path, devices=5, overrides=changes)
     best, (_, _, file, *words) = result.recommended, shlex.split(result.command)
     pairs = zip(words[::2], words[1::2], strict=True)
     overrides = dict(parse_override(v if k == "--set" else f"{k[2:]}={v}") for k, v in pairs)
@@ -178,6 +181,8 @@ def test_the_command_gives_the_planned_config(tmp_path):
     assert (config.zero.stage, config.microbatches) == (best.zero, best.microbatches)
     assert (config.data.batch_size, config.model.num_experts) == (50, (5,))
     assert (config.precision, config.remat) == ("bf16", "none")
+    assert (config.data.text_key, config.data.path) == ("1", str(path))
+    assert config.router.capacity.given() == {"factor": 2, "eval_factor": math.inf}
 
 
 def test_a_model_without_experts():
@@ -198,6 +203,7 @@ def test_a_model_without_experts():
         ({"devices_per_host": -1}, "devices_per_host must be"),
         ({"hardware": "tpu"}, "'h100'"),
         ({"hardware": "h100,speed=1"}, "has no 'speed'"),
+        ({"hardware": "h100,network=400Gb/s"}, "400Gb is in bits"),
         ({"hardware": "h100,flops=nan"}, "flops must be"),
         ({"overrides": {"zero": 1}}, "for configs"),
     ],
