@@ -19,6 +19,12 @@ def batch_spec(x: Any, mesh: Mesh, microbatches: int) -> P:
 def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
     """The shapes and shardings that `place_batch` gives."""
     batch = jax.tree.map(_array_like, batch)
+    for at, x in jax.tree.leaves_with_path(batch):
+        if not _is_numeric(x.dtype):
+            raise UsageError(
+                f"batch{jax.tree_util.keystr(at)} has dtype {x.dtype}. A batch holds NumPy or JAX "
+                "arrays of numbers: convert it, or leave it out."
+            )
     sizes = {
         jax.tree_util.keystr(at): x.shape[0]
         for at, x in jax.tree.leaves_with_path(batch)
@@ -69,6 +75,14 @@ def put(x: Any, sharding: Any) -> jax.Array:
     if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
         return jax.device_put(x, sharding)
     return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])
+
+
+def _is_numeric(dtype: Any) -> bool:
+    try:
+        kinds = (np.number, np.bool_, jax.dtypes.prng_key)
+        return any(jax.dtypes.issubdtype(dtype, kind) for kind in kinds)
+    except TypeError:  # another framework's dtype
+        return False
 
 
 def _array_like(x: Any) -> Any:

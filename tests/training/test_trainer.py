@@ -408,6 +408,7 @@ def test_a_consumed_state_is_named():
     [
         (lambda: dense_trainer(microbatches=3).lower(points()), "multiple of 12, such as 24"),
         (lambda: dense_trainer().lower({"x": np.ones(4), "y": np.ones(8)}), "same number of rows"),
+        (lambda: dense_trainer().lower(points() | {"id": ["a"]}), r"batch\['id'\]\[0\] has dtype"),
         (lambda: dense_trainer(zero=4), "0, 1, 2 or 3, not 4"),
         (lambda: dense_trainer(precision="fp8"), "'fp32', 'bf16' or 'fp16'"),
         (lambda: dense_trainer(clip_norm=float("nan")), "clip_norm must be a finite number"),
