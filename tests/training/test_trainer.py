@@ -217,10 +217,10 @@ def test_weight_norm_and_a_batch_norm_subclass():
 
     def build(rngs):
         linear = nnx.WeightNorm(nnx.Linear(3, 4, use_bias=False, rngs=rngs), rngs=rngs)
-        return Weights(linear=linear, norm=Norm(4, rngs=rngs))
+        return Weights(linear=linear, norm=Norm(3, rngs=rngs))
 
     def loss_fn(m, batch):
-        return jnp.square(m.norm(m.linear(batch["x"]), 2) - 2).mean()
+        return jnp.square(m.linear(m.norm(batch["x"], 2)) - 2).mean()
 
     trainer = Trainer(build, loss_fn, SGD, mesh=make_mesh(2, 2))
     expected = nnx.jit(nnx.value_and_grad(loss_fn))(build(nnx.Rngs(0)), points())
