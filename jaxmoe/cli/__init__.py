@@ -1,6 +1,8 @@
 """The `jaxmoe` command."""
 
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -24,6 +26,7 @@ for module in (train, upcycle, export, plan, sweep, report):
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends it with one message and a non-zero status."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    _repeat_lost_interrupts()
     try:
         app(args, prog_name="jaxmoe")
     except UsageError as error:
@@ -31,6 +34,20 @@ def main(args: Sequence[str] | None = None) -> None:
     except OSError as error:
         where = f": {error.filename}" if error.filename else ""
         _fail(f"{error.strerror or error}{where}", 1)
+
+
+def _repeat_lost_interrupts() -> None:
+    """Python drops a Ctrl-C that lands in JAX's garbage-collection callback, as many do."""
+    report, main_thread = sys.unraisablehook, threading.get_ident()
+
+    def hook(event: "sys.UnraisableHookArgs") -> None:
+        if event.exc_type is KeyboardInterrupt:
+            # A little later, or it would be dropped in this hook.
+            threading.Timer(0.05, signal.pthread_kill, (main_thread, signal.SIGINT)).start()
+        else:
+            report(event)
+
+    sys.unraisablehook = hook
 
 
 def _fail(message: str, status: int) -> None:

@@ -1,5 +1,6 @@
 """What a run shows: its layout, then a progress bar on a terminal and plain lines elsewhere."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,11 +17,21 @@ LINE_SECONDS = 10
 SHOWN_GROUPS = 8
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on unheard, where rich would exit: Ctrl-C also ends `| tee`, and the run must save."""
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+        self.quiet = True
+
+
 class Display:
     """Everything goes to standard error, and users' text is never read as markup."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self.console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False)
+        self.console = _Console(
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
+        )
 
     def say(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)

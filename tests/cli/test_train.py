@@ -1,6 +1,7 @@
 """`jaxmoe train`, as a user runs it."""
 
 import errno
+import gc
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -154,6 +156,35 @@ def test_a_signal_saves_and_resuming_is_exact(unbroken, tiny, tmp_path, command)
     for name in ("step", "loss", "learning_rate"):
         assert column(out, name) == column(unbroken[0].folder, name)
     np.testing.assert_equal(arrays(out), arrays(unbroken[0].folder))
+
+
+def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(tiny, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+
+    def interrupt(row):
+        if row["step"] == 1:
+            os.close(reader)
+            signal.raise_signal(signal.SIGINT)
+
+    config = load_config(tiny, {"eval_every": 1, "save_every": 0})
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", pipe)
+        result = run.train(config, tmp_path, cpu_devices=4, callback=interrupt)
+    assert (result.signal, Checkpoints(tmp_path / "checkpoints").steps()) == (signal.SIGINT, [2])
+
+
+def test_ctrl_c_during_a_garbage_collection_is_not_lost(tiny, command, monkeypatch):
+    def interrupt(*_):
+        gc.callbacks.remove(interrupt)
+        raise KeyboardInterrupt
+
+    def start(*_, **__):
+        gc.callbacks.append(interrupt)
+        gc.collect()
+        time.sleep(10)
+
+    monkeypatch.setattr(run, "train", start)
+    assert command(tiny)[0] == 130
 
 
 def test_a_run_is_never_replaced_or_changed_unasked(copy, tiny, command, tmp_path):
