@@ -163,7 +163,7 @@ def _zero3() -> Iterator[Case]:
     }
     overflowing = partial(check_training, recipe=replace(recipe, overflow_step=3), variants=gathers)
     yield Case("zero3", "2x2", overflowing, "fp16", 2)
-    yield Case("zero3", "1x2", overflowing, "fp16", 2, default=False)
+    yield Case("zero3", "1x2", overflowing, "fp16", 2)
     yield Case(
         "zero3", "2x2", partial(check_training, recipe=recipe, variants=gathers), "fp32", 2, False
     )

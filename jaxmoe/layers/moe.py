@@ -223,7 +223,9 @@ class MoE(nnx.Module):
             gate = 1 if self.shared_gate is None else nnx.sigmoid(_project(x, self.shared_gate))
             y += gate * self.shared(x)
         if self.residual is not None and self.mixer is not None:
-            mix = nnx.softmax(_project(x, self.mixer, self.mixer_bias))
+            logits = _project(x, self.mixer, self.mixer_bias)
+            # A softmax of two, without the division that XLA rounds differently in each program.
+            mix = nnx.sigmoid(logits - logits[:, ::-1])
             y = mix[:, :1] * y + mix[:, 1:] * self.residual(x)
         return y
 
