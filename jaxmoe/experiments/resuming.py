@@ -88,7 +88,7 @@ def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainSt
     shapes = trainer.logical_shapes()
     shapes["loss_scale"] = jax.eval_shape(old.init) if old else {}
     tree = checkpoints.restore(shapes, step=step)
-    return trainer.from_logical(tree | {"loss_scale": new.init() if new else {}})
+    return trainer.from_logical(tree | {"loss_scale": {}})
 
 
 def _moved(old: str, new: str) -> bool:
