@@ -54,7 +54,7 @@ class Config(Section):
     reduce_dtype: Literal["fp32", "half"] = "fp32"
     microbatches: Count = 1
     on_nonfinite: Literal["skip", "raise"] = "skip"
-    remat: Literal["none", "matmuls", "full"] | None = None
+    remat: Literal["none", "matmuls", "full", "everything"] | None = None
     kernel: Literal["auto", "portable", "xla"] = "auto"
     split: Literal["experts", "hidden"] = "experts"
     memory: Annotated[Bytes, Field(gt=0)] | None = None

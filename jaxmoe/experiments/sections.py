@@ -181,6 +181,7 @@ class OptimizerConfig(Section):
     b1: BelowOne | None = None
     b2: BelowOne | None = None
     eps: Positive | None = None
+    moments: Literal["fp32", "bf16"] | None = None
     momentum: BelowOne | None = None
 
 
@@ -228,3 +229,4 @@ class TransportConfig(Section):
     main = "kind"
     kind: Literal["auto", "all_to_all", "all_gather", "ragged_all_to_all"] = "auto"
     margin: NonNegative | None = None
+    parts: Count | None = None
