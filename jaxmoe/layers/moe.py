@@ -180,6 +180,7 @@ class MoE(nnx.Module):
         if routes is not None and jnp.shape(routes)[:-1] != batch:
             raise UsageError(f"x is {x.shape}, so routes must be {batch} + (k,): {routes.shape}.")
 
+    @jax.named_scope("route")
     def _route(
         self, tokens: Float[Array, "T D"], context: Context
     ) -> tuple[Float[Array, "T E"], Routing]:

@@ -48,11 +48,14 @@ _WEIGHT_LOADING = frozenset(
         "concatenate",
     ]
 )
+# Small to keep, and dear to compute again.
+_KEPT = ("attention_output", "router_choices")
 _POLICIES = {
-    "full": jax.checkpoint_policies.nothing_saveable,
+    "everything": jax.checkpoint_policies.nothing_saveable,
+    "full": jax.checkpoint_policies.save_only_these_names(*_KEPT),
     "matmuls": jax.checkpoint_policies.save_from_both_policies(
         jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-        jax.checkpoint_policies.save_only_these_names(MATMUL_OUTPUT),
+        jax.checkpoint_policies.save_only_these_names(MATMUL_OUTPUT, *_KEPT),
     ),
     # Only needed when weights are gathered, as they must not be kept with the activations.
     "none": lambda primitive, *_, **__: primitive.name not in _WEIGHT_LOADING,
@@ -91,8 +94,9 @@ class Stack(nnx.Module):
     """`depth` blocks from `make_block(rngs)`, each `x, stats = block(x, *args, **kwargs)`.
 
     They are stored as one module, `block`, whose variables have a leading depth axis. `remat`
-    says what the backward pass recomputes: "full" (all of a block), "matmuls" (all but the
-    products with weights), "none", or a policy from `jax.checkpoint_policies`.
+    says what the backward pass recomputes: "everything", "full" (all but the routers' choices and
+    a fused attention kernel's output), "matmuls" (nor the products with weights), "none", or a
+    policy from `jax.checkpoint_policies`.
     """
 
     def __init__(

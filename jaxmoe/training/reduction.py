@@ -33,6 +33,7 @@ class Reducer:
     zero: Zero
     wire_dtypes: Mapping[str, Any]  # what each trainable parameter's gradient is summed in
 
+    @jax.named_scope("reduce")
     def reduce(self, grads: Tensors) -> Tensors:
         """Sum local gradients over their replicas, into float32 shards where ZeRO has them."""
         out = {name: grad.astype(self.wire_dtypes[name]) for name, grad in grads.items()}
@@ -42,6 +43,7 @@ class Reducer:
             out.update(zip(names, summed, strict=True))
         return {name: grad.astype(jnp.float32) for name, grad in out.items()}
 
+    @jax.named_scope("gather")
     def gather(self, shards: Tensors, to: str = "varying") -> Tensors:
         """Join the replicas' shards into whole weights."""
         out = dict(shards)

@@ -46,8 +46,13 @@ class Programs:
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """One update, or none on any device if a gradient on any device is not finite."""
+        return self._update(state, *self._gradients(state, batch))
+
+    @jax.named_scope("update")
+    def _update(
+        self, state: TrainState, loss: Loss, grads: Tensors, norm: Float[Array, ""], rest: Tensors
+    ) -> tuple[TrainState, Metrics]:
         storage, blueprint = self.storage, self.storage.blueprint
-        loss, grads, norm, rest = self._gradients(state, batch)
         finite = jnp.isfinite(norm)
         if self.clip_norm is not None:
             factor = jnp.minimum(1, self.clip_norm / (norm + 1e-6))

@@ -20,6 +20,7 @@ from jaxmoe.training.batch import batch_shapes, place_batch, put
 from jaxmoe.training.blueprint import Blueprint, ModelSource
 from jaxmoe.training.cache import spend
 from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.training.compiler import compiler_options
 from jaxmoe.training.layout import model_layouts
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
@@ -117,7 +118,12 @@ class Trainer:
         self._init = jax.jit(
             lambda key: programs.start(*blueprint.values(key)), out_shardings=placed
         )
-        self._step = jax.jit(programs.step, out_shardings=(placed, whole), donate_argnums=0)
+        self._step = jax.jit(
+            programs.step,
+            out_shardings=(placed, whole),
+            donate_argnums=0,
+            compiler_options=compiler_options(self._mesh),
+        )
         self._evaluate = jax.jit(programs.evaluate)
         self._gradients = jax.jit(programs.gradients, out_shardings=(whole, spread["params"]))
         self._model = jax.jit(

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxmoe import (
     Dropout,
@@ -72,6 +73,23 @@ def test_each_policy_keeps_more_activations_than_the_last():
         return sum(leaf.shape == (3, *X.shape) for leaf in jax.tree.leaves(pull))
 
     assert kept("full") < kept("matmuls") < kept("none")
+
+
+@pytest.mark.parametrize("name", ["attention_output", "router_choices"])
+def test_only_recomputing_everything_drops_what_is_dear_to_compute(name):
+    class Tagged(Dense):
+        def __call__(self, x):
+            return jnp.sin(checkpoint_name(jnp.sin(x[:, :1]), name)) * self.linear(x), None
+
+    def kept(remat):
+        stack = Stack(Tagged, 3, remat=remat, rngs=nnx.Rngs(0))
+        graph, state = nnx.split(stack)
+        pull = jax.eval_shape(
+            lambda: jax.vjp(lambda x: nnx.merge(graph, state, copy=True)(x)[0], X)
+        )
+        return sum(leaf.shape == (3, len(X), 1) for leaf in jax.tree.leaves(pull))
+
+    assert [kept(remat) for remat in ("everything", "full", "matmuls")] == [0, 1, 1]
 
 
 def test_stats_stay_in_call_order_with_different_expert_counts():
