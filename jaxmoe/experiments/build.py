@@ -21,6 +21,9 @@ from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
 from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Trainer, Zero
 
+# Rounding to bf16 undoes a change of up to 1/256, and an average decays by 1 - b in a step.
+MAX_BF16_DECAY = 0.99
+
 
 def resolve(config: Config, imported_coef: float | None = None) -> Config:
     """Fill in the defaults that depend on other keys. `imported_coef` is the `init` model's."""
@@ -100,7 +103,7 @@ def optimizer(config: Config) -> optax.GradientTransformation:
     """Weight decay is decoupled, scaled by the learning rate, and spares norms and biases."""
     config = resolve(config)
     directions = {
-        "adamw": lambda b1, b2, eps: optax.scale_by_adam(b1, b2, eps),
+        "adamw": _adam,
         "sgd": lambda momentum=None: optax.trace(momentum) if momentum else optax.identity(),
         "adafactor": lambda: optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1)),
     }
@@ -158,6 +161,29 @@ def is_frozen(path: Iterable[Any], patterns: Iterable[str]) -> bool:
     """Whether a pattern matches whole parts of the path: `moe/gate` matches `.../moe/gate`."""
     name = f"/{'/'.join(map(str, path))}/"
     return any(fnmatchcase(name, f"*/{pattern.strip('/')}/*") for pattern in patterns)
+
+
+def _adam(b1: float, b2: float, eps: float, moments: str = "fp32") -> optax.GradientTransformation:
+    """With bf16 moments, as in DeepSeek-V3 (arXiv 2412.19437), only what is stored is rounded."""
+    adam = optax.scale_by_adam(b1, b2, eps)
+    if moments == "fp32":
+        return adam
+    for name, decay in (("b1", b1), ("b2", b2)):
+        if decay > MAX_BF16_DECAY:
+            raise UsageError(
+                f"optimizer.{name} = {decay} moves its average so little in a step that bf16 would "
+                f'stall it. Use at most {MAX_BF16_DECAY}, or optimizer.moments = "fp32".'
+            )
+
+    def cast(state: Any, dtype: Any) -> optax.OptState:
+        mu, nu = optax.tree.cast((state.mu, state.nu), dtype)
+        return state._replace(mu=mu, nu=nu)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.OptState]:
+        updates, state = adam.update(grads, cast(state, jnp.float32), params)
+        return updates, cast(state, jnp.bfloat16)
+
+    return optax.GradientTransformation(lambda p: cast(adam.init(p), jnp.bfloat16), update)
 
 
 def _router(config: Config, imported: Any) -> Any:

@@ -14,6 +14,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments import build
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.devices import choose_mesh
+from jaxmoe.experiments.rough import least_bytes
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
 from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Zero
@@ -105,6 +106,7 @@ def test_loss_scales():
         (build.model_config, {"transport": {"margin": 1}}),
         (build.trainer_options, {"zero": {"packing": {"search": "optimal"}}}),
         (build.optimizer, {"optimizer": {"momentum": 0.9}}),
+        (build.optimizer, {"optimizer": {"kind": "sgd", "moments": "bf16"}}),
         (build.optimizer, {"schedule": {"decay_steps": 9}}),
     ],
 )
@@ -152,6 +154,42 @@ def test_optimizers_are_optaxs(table, reference):
         return params["kernel"]
 
     np.testing.assert_allclose(*jax.jit(lambda: (run(ours), run(reference)))(), rtol=1e-6)
+
+
+def test_bf16_moments_are_rounded_only_where_they_are_stored():
+    table = {"moments": "bf16", "learning_rate": 1, "weight_decay": 0}
+    ours = build.optimizer(
+        config(optimizer=table, schedule={"kind": "constant", "warmup_steps": 0})
+    )
+    params = {"kernel": jnp.zeros(64)}
+    state, update = ours.init(params), jax.jit(ours.update)
+    assert jax.tree.structure(state) == jax.tree.structure(build.optimizer(config()).init(params))
+    for step, grad in enumerate(np.random.default_rng(0).standard_normal((4, 64), np.float32), 1):
+        mu = 0.9 * np.float32(state[0].mu["kernel"]) + 0.1 * grad
+        nu = 0.95 * np.float32(state[0].nu["kernel"]) + 0.05 * grad**2
+        updates, state = update({"kernel": grad}, state, params)
+        expected = -mu / (1 - 0.9**step) / (np.sqrt(nu / (1 - 0.95**step)) + 1e-8)
+        np.testing.assert_allclose(updates["kernel"], expected, atol=1e-5)
+        for stored, exact in ((state[0].mu["kernel"], mu), (state[0].nu["kernel"], nu)):
+            assert stored.dtype == jnp.bfloat16
+            np.testing.assert_allclose(np.float32(stored), exact, rtol=2**-8)
+
+
+@pytest.mark.parametrize("name", ["b1", "b2"])
+def test_a_decay_that_bf16_would_undo_is_refused(name):
+    build.optimizer(config(optimizer={name: 0.999, "moments": "fp32"}))
+    with pytest.raises(UsageError, match=f"{name} = 0.999 .* at most 0.99"):
+        build.optimizer(config(optimizer={name: 0.999, "moments": "bf16"}))
+    every = jnp.bfloat16(1 + np.arange(128) / 128)
+    assert (jnp.bfloat16(np.float32(every) * build.MAX_BF16_DECAY) < every).all()
+
+
+def test_bf16_moments_take_four_bytes_less_a_parameter():
+    full, half = config(), config(optimizer={"moments": "bf16"})
+    model = build.model_config(full)
+    params = nnx.state(nnx.eval_shape(lambda: Transformer(model, rngs=nnx.Rngs(0))), nnx.Param)
+    saved = least_bytes(full, model, 1, 1) - least_bytes(half, model, 1, 1)
+    assert saved == pytest.approx(4 * sum(x.size for x in jax.tree.leaves(params)), rel=0.01)
 
 
 def test_weight_decay_takes_exactly_the_matrices():
