@@ -1,7 +1,7 @@
 """Mixture-of-Experts training in JAX: the mesh changes speed and memory, never the result."""
 
 from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.kernels import grouped_matmul
 from jaxmoe.layers import MLP, Dropout, ExpertParam, FeedForward, Fp32Param, MoE, PerBlock, Stack
 from jaxmoe.mesh import Placement, make_mesh, placement, start_distributed, total, varying
@@ -55,6 +55,7 @@ __all__ = [
     "Placement",
     "RaggedAllToAll",
     "Routing",
+    "RunError",
     "Sinkhorn",
     "Stack",
     "Stats",

@@ -1,12 +1,28 @@
-"""The error for a user's mistake, and the checks that raise it."""
+"""The errors for a user's mistake and for a failure at run time, and the checks that raise them."""
 
 import math
 import numbers
+import re
 from collections.abc import Collection
+
+# Control codes but tab and newline, the marks that reorder text, and undecodable bytes of a path.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class UsageError(ValueError):
     """Bad input. The message gives the numbers and the fix; the command line prints it alone."""
+
+
+class RunError(UsageError):
+    """A failure at run time, such as a full disk, no memory or a non-finite gradient.
+
+    The input was valid, so the same command may succeed later or elsewhere.
+    """
+
+
+def printable(text: object) -> str:
+    """`text` with its control codes spelled out, so that a terminal shows and never obeys them."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:
