@@ -15,11 +15,32 @@ from jaxmoe.mesh import divisors, make_mesh
 
 DEFAULT_CPU_DEVICES = 4
 MAX_CPU_DEVICES = 64  # each is a thread, and all must meet at every collective
+# JAX's own default is 0.75. NCCL, cuDNN and the kernels' code need the rest.
+GPU_MEMORY_FRACTION = 0.92
+_GPU_MEMORY_SETTINGS = (
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+)
+_XLA_PINNED_GIB = 64
 # Simulated devices take turns on few cores, and XLA aborts if one is 40 s late for a collective.
 _PATIENCE = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=300 "
     "--xla_cpu_collective_call_terminate_timeout_seconds=1800"
 )
+
+
+def use_whole_gpus() -> None:
+    """Before JAX starts: lift its limits on GPU and pinned host memory, where the user set none.
+
+    For a command, which has its cards to itself. A library call may be sharing them.
+    """
+    if not any(os.environ.get(name) for name in _GPU_MEMORY_SETTINGS):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
+    # Offloaded state and checkpoints share this pool. It is a cap, and grows only as needed.
+    pinned = max(host_memory() // 2**30, _XLA_PINNED_GIB)
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(pinned))
 
 
 def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:
@@ -108,8 +129,35 @@ def device_memory(mesh: Mesh) -> int:
     device = mesh.local_devices[0]
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return limit
+    return host_memory() // len(mesh.local_devices)
+
+
+def host_memory() -> int:
+    """The bytes of this machine, or of this container."""
     total = psutil.virtual_memory().total
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's limit, if any
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
-    return total // len(mesh.local_devices)
+    return total
+
+
+def gpu_notes(precision: str, resumed: bool) -> list[str]:
+    """Where a GPU's arithmetic is not what a run on CPUs leads one to expect."""
+    notes = []
+    if precision == "fp32" and allows_tf32():
+        notes.append(
+            "From Ampere on, fp32 matrix products round their inputs to TF32. For full precision "
+            "set JAX_DEFAULT_MATMUL_PRECISION=highest; for speed use --precision bf16."
+        )
+    if resumed and "xla_gpu_deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
+        notes.append(
+            "On GPUs a resumed run equals an unbroken one to rounding, as sums have no fixed "
+            "order. XLA_FLAGS=--xla_gpu_deterministic_ops=true fixes XLA's, at a cost in speed."
+        )
+    return notes
+
+
+def allows_tf32() -> bool:
+    """Whether the user has left float32 products at JAX's default precision."""
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    return chosen in (None, "default", "bfloat16", "high", "tensorfloat32")

@@ -1,0 +1,54 @@
+"""The count of useful FLOPs, against a model's real weights and an explicit attention mask."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxmoe import TopK, Transformer, TransformerConfig
+from jaxmoe.models import Latent
+from jaxmoe.models.flops import document_lengths, flops_per_token
+
+
+def test_qwen3_30b_a3b():
+    attention = {"num_heads": 32, "num_kv_heads": 4, "head_dim": 128}
+    experts = {"d_hidden": 768, "num_experts": 128, "router": TopK(8)}
+    config = TransformerConfig(
+        vocab_size=151_936, d_model=2048, num_layers=48, **attention, **experts
+    )
+    assert flops_per_token(config, 4096).total == pytest.approx(23.1e9, abs=0.05e9)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_kv_heads": 2, "shared_hidden": 24, "shared_gate": True, "num_experts": (0, 8)},
+        {"latent": Latent(12, 4, 6, q_rank=10), "activation": "gelu", "residual": True},
+        {"latent": Latent(12, 4, 6), "num_experts": 0, "dense_hidden": 40},
+    ],
+)
+def test_each_weight_that_a_token_meets_costs_six_flops(options):
+    config = TransformerConfig(vocab_size=50, d_model=32, d_hidden=20, **options)
+    model = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
+    parts = {"attention": "projections", "experts": "experts", "mlp": "dense", "head": "head"}
+    parts |= {"shared": "shared", "residual": "shared", "moe": "router"}
+    expected = Counter()
+    for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        if path[-1] not in ("scale", "embedding", "mixer_bias"):
+            part = next(parts[name] for name in parts if name in path)
+            expected[part] += 6 * math.prod(weight.shape) * (2 / 8 if part == "experts" else 1)
+    assert Counter(flops_per_token(config, 7)._replace(attention=0)._asdict()) == expected
+
+
+def test_attention_counts_the_scores_that_are_not_masked():
+    config = TransformerConfig(d_model=32, window=(3, None), latent=Latent(12, 4, 6))
+    segments = np.array([[0, 0, 1, 1, 1, 1, 1, 2], [2, 2, 2, 2, 2, 3, 3, 3]])
+    mask = np.arange(8) < np.array([[8], [6]])
+    back = np.arange(8)[:, None] - np.arange(8)
+    seen = (segments[:, :, None] == segments[:, None]) & mask[:, :, None] & (back >= 0)
+    scores = seen.sum() + (seen & (back < 3)).sum()
+    counted = flops_per_token(config, document_lengths(mask, segments))
+    assert counted.attention * mask.sum() == pytest.approx(6 * scores * 4 * (8 + 6))
+    assert document_lengths(mask).tolist() == [8, 6]
