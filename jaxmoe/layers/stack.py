@@ -2,8 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ from jax import lax
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import MATMUL_OUTPUT
+from jaxmoe.layers.feed import Feed, take
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.state import (
     Path,
@@ -66,28 +66,6 @@ class PerBlock(NamedTuple):
     """Marks an argument of a `Stack` whose leading axis is the depth: each block gets its slice."""
 
     value: Any
-
-
-@dataclass(frozen=True, eq=False)
-class Feed:
-    """Where a stack's blocks get their weights. The trainer sets one to shard or reduce them.
-
-    Attributes:
-        inputs: Arrays with a leading depth axis.
-        load: Turns one block's slice of `inputs` into its parameters, in their state's order.
-        whole: The stacked parameters that this stands for. If the stack's own are others by the
-            time it is called, it uses those.
-        gathers: Whether `load` gathers, so that its result must not outlive the block.
-        keep: The last `keep` blocks' weights do stay until the backward pass.
-        prefetch: How many later blocks' weights may be loaded while a block runs.
-    """
-
-    inputs: Any
-    load: Callable[[Any], list]
-    whole: Sequence[Any] = ()
-    gathers: bool = False
-    keep: int = 0
-    prefetch: int = 0
 
 
 class Stack(nnx.Module):
@@ -147,8 +125,9 @@ class Stack(nnx.Module):
             assigned.update(new)
             return (varying(y), state | new), (Stats.join(result[1]), changes(block, before))
 
-        per_block = (feed.inputs, rest, [arguments[name].value for name in sliced])
-        carry, outputs = (varying(x), snapshot(shared)), []
+        slices = [arguments[name].value for name in sliced]
+        per_block = (jnp.arange(self.depth), feed.inputs, rest, slices)
+        carry, outputs = ((varying(x), snapshot(shared)), feed.sinks), []
         border = self.depth - feed.keep
         for start, stop, keep in ((0, border, False), (border, self.depth, True)):
             if start < stop:
@@ -157,7 +136,8 @@ class Stack(nnx.Module):
                 outputs.append(output)
         stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
         assign(self.block, changed)
-        x, state = carry
+        (x, state), sinks = carry
+        feed.hand_back(sinks)
         assign(shared, {path: state[path] for path in assigned})
         return x, Stats(stats.parts, self.depth)
 
@@ -170,7 +150,7 @@ class Stack(nnx.Module):
                 "nnx.remat, so ZeRO-3 gathers all its blocks at once. Do that inside the block.",
                 stacklevel=3,
             )
-        return Feed(weights, list)
+        return Feed(weights, lambda block, _: block)
 
     def _scan(self, run: Callable, feed: Feed, keep: bool, length: int, x: Any, xs: Any) -> tuple:
         # Unrolled neighbours' gathers do not depend on each other's results, so XLA may start
@@ -184,11 +164,17 @@ class Stack(nnx.Module):
             # Outside a real loop, XLA would merge the recomputation with the forward pass.
             return jax.checkpoint(f, policy=policy, prevent_cse=length < 2 * unroll)
 
-        def block(x: Any, xs: tuple) -> tuple:
-            inputs, *others = xs
+        def load_and_run(x: Any, inputs: Any, sink: Any, *others: Any) -> tuple:
+            return run(x, feed.load(inputs, sink), *others)
+
+        def block(carry: tuple, xs: tuple) -> tuple:
+            (x, sinks), (index, inputs, *others) = carry, xs
+            sink, sinks = take(sinks, index) if sinks else (sinks, sinks)
             if keep:
-                return remat(run)(x, feed.load(inputs), *others)
-            return remat(lambda x, inputs, *o: run(x, feed.load(inputs), *o))(x, inputs, *others)
+                x, output = remat(run)(x, feed.load(inputs, sink), *others)
+            else:
+                x, output = remat(load_and_run)(x, inputs, sink, *others)
+            return (x, sinks), output
 
         return lax.scan(block, x, xs, length, unroll=unroll)
 

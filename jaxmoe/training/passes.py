@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE, Stack
+from jaxmoe.layers.feed import Feed
 from jaxmoe.layers.randomness import Microbatch, RowKey
-from jaxmoe.layers.stack import Feed
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
 from jaxmoe.mesh import batch_axes, rank, varies_over, varying
+from jaxmoe.training.accumulation import Sums, divert
 from jaxmoe.training.blueprint import Blueprint, leaf_name
 from jaxmoe.training.cache import Allowance, first_use
 from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
@@ -44,7 +46,7 @@ class Passes:
         weights = self._at_hand(weights)
 
         def one(_: None, index: Int[Array, ""], part: Any) -> tuple[None, Loss]:
-            model = self._model(self.blueprint.eval_graph, weights, {}, rest)
+            model, _ = self._model(self.blueprint.eval_graph, weights, {}, rest)
             return None, self._run(model, step, index, part)[0]
 
         return self._each_microbatch(one, None, batch)[1]
@@ -62,38 +64,71 @@ class Passes:
             self = self._ordered_by_use(weights, rest, step, batch)
         reducer, zero = self.reducer, self.reducer.zero
         weights = self._at_hand(weights)
-        in_backward = zero.reduces_in_backward
-        every_microbatch = in_backward or zero.stage == 2
+        reduced = zero.reduces_in_backward or zero.stage == 2
 
         def one(carry: tuple, index: Int[Array, ""], part: Any) -> tuple[tuple, Loss]:
             sums, rest = carry
+            run = functools.partial(self._run, step=step, index=index, batch=part)
+            if zero.reduces_in_backward or (self.microbatches > 1 and not reduced):
+                sums, loss, changed = self._add_in_backward(run, weights, rest, sums, scale)
+            else:
+                sums, loss, changed = self._add_afterwards(run, weights, rest, sums, scale)
+            return (sums, rest | changed), loss
 
-            def objective(inputs: Tensors) -> tuple[Array, tuple[Loss, Tensors]]:
-                used, sinks = (weights, inputs) if in_backward else (weights | inputs, {})
-                model = self._model(self.blueprint.train_graph, used, sinks, rest)
-                loss, changed = self._run(model, step, index, part)
-                return scale * loss.value, (loss, changed)
-
-            # Varying inputs give local gradients: nothing is summed unless the reducer does it.
-            local = {name: varying(weights[name]) for name in self.blueprint.trainable}
-            inputs = reducer.zeros(reduced=True) if in_backward else local
-            with _naming_varying():
-                grads, (loss, changed) = jax.grad(objective, has_aux=True)(inputs)
-            if every_microbatch and not in_backward:
-                grads = reducer.reduce(lax.optimization_barrier(grads))
-            grads = jax.tree.map(lambda g: g.astype(jnp.float32), grads)
-            if sums is not None:
-                grads = jax.tree.map(lambda s, g: s + loss.weight * g, sums, grads)
-            return (grads, rest | changed), loss
-
-        sums = reducer.zeros(every_microbatch) if self.microbatches > 1 else None
-        (grads, rest), loss = self._each_microbatch(one, (sums, rest), batch)
-        if sums is not None:
-            grads = jax.tree.map(lambda g: per_weight(g, loss.weight), grads)
-        if not every_microbatch:
-            grads = reducer.reduce(lax.optimization_barrier(grads))
+        sums = Sums(reducer.zeros(reduced), jnp.float32(0))
+        (sums, rest), loss = self._each_microbatch(one, (sums, rest), batch)
+        grads = sums.grads if reduced else reducer.reduce(lax.optimization_barrier(sums.grads))
+        if self.microbatches > 1:
+            grads = jax.tree.map(lambda g: g * per_weight(sums.unit, loss.weight), grads)
         grads = jax.tree.map(lambda g: g / scale, grads)
         return loss, grads, reducer.norm(grads), self._end_step(weights, rest)
+
+    def _add_in_backward(
+        self, run: Callable, weights: Tensors, rest: Tensors, sums: Sums, scale: Float[Array, ""]
+    ) -> tuple[Sums, Loss, Tensors]:
+        """Each gradient joins its sum as it appears: the sums are the cotangent of the sinks."""
+
+        def objective(sinks: Tensors) -> tuple[tuple[Array, Tensors], tuple[Loss, Tensors]]:
+            model, feeds = self._model(self.blueprint.train_graph, weights, sinks, rest)
+            loss, changed = run(model)
+            outlets = {name: x for feed in feeds for name, x in feed.outlet().items()}
+            return (loss.value, sinks | outlets), (loss, changed)
+
+        sinks = self.reducer.zeros(self.reducer.zero.reduces_in_backward)
+        with _naming_varying():
+            _, pull, (loss, changed) = jax.vjp(objective, sinks, has_aux=True)
+            sums, share = self._admit(sums, loss)
+            (grads,) = pull((scale * share, sums.grads))
+        return sums._replace(grads=grads), loss, changed
+
+    def _add_afterwards(
+        self, run: Callable, weights: Tensors, rest: Tensors, sums: Sums, scale: Float[Array, ""]
+    ) -> tuple[Sums, Loss, Tensors]:
+        """All gradients wait for the end of the backward pass."""
+
+        def objective(local: Tensors) -> tuple[Array, tuple[Loss, Tensors]]:
+            model, _ = self._model(self.blueprint.train_graph, weights | local, {}, rest)
+            loss, changed = run(model)
+            return loss.value, (loss, changed)
+
+        # Varying inputs give local gradients: nothing is summed unless the reducer does it.
+        local = {name: varying(weights[name]) for name in self.blueprint.trainable}
+        with _naming_varying():
+            _, pull, (loss, changed) = jax.vjp(objective, local, has_aux=True)
+            sums, share = self._admit(sums, loss)
+            (grads,) = pull(scale * share)
+        if self.reducer.zero.stage == 2:
+            grads = self.reducer.reduce(lax.optimization_barrier(grads))
+        grads = cast_floats(grads, jnp.float32)
+        if self.microbatches > 1:
+            grads = jax.tree.map(jnp.add, sums.grads, grads)
+        return sums._replace(grads=grads), loss, changed
+
+    def _admit(self, sums: Sums, loss: Loss) -> tuple[Sums, Any]:
+        """The sums, ready for a microbatch with this loss, and the factor on its gradient."""
+        if self.microbatches == 1:
+            return sums, 1
+        return sums.admit(jnp.asarray(loss.weight), narrow=self.dtype == jnp.float16)
 
     def _at_hand(self, weights: Tensors) -> Tensors:
         """The weights that serve every microbatch of this step."""
@@ -109,18 +144,21 @@ class Passes:
         carry, losses = lax.scan(body, carry, jnp.arange(self.microbatches, dtype=jnp.int32))
         return carry, across_microbatches(losses)
 
-    def _model(self, graph: nnx.GraphDef, weights: Tensors, sinks: Tensors, rest: Tensors) -> Any:
-        """The model, wired to gather at stage 3, and to reduce its gradients into `sinks`."""
-        gathers = self.reducer.zero.stage == 3
+    def _model(
+        self, graph: nnx.GraphDef, weights: Tensors, sinks: Tensors, rest: Tensors
+    ) -> tuple[Any, list[Feed]]:
+        """The model, wired to gather at stage 3 and to send its gradients to `sinks`."""
+        reducer, gathers = self.reducer, self.reducer.zero.stage == 3
         if not (gathers or sinks):
-            return self.blueprint.merge(graph, varying(weights), rest)
+            return self.blueprint.merge(graph, varying(weights), rest), []
+        widen = functools.partial(cast_floats, dtype=jnp.float32)
+        collect = reducer.reduce if reducer.zero.reduces_in_backward else widen
 
         def pick(names: list[str]) -> tuple[Tensors, Tensors]:
             return {n: weights[n] for n in names}, {n: sinks[n] for n in names if n in sinks}
 
-        def load(inputs: tuple[Tensors, Tensors]) -> Tensors:
-            whole = varying(self.reducer.gather(inputs[0]) if gathers else inputs[0])
-            return self.reducer.reduce_in_backward(whole, inputs[1]) if inputs[1] else whole
+        def load(stored: Tensors, sinks: Tensors) -> Tensors:
+            return divert(collect, varying(reducer.gather(stored) if gathers else stored), sinks)
 
         stacks = self.blueprint.stacks
         stacked = {name for names in stacks.values() for name in names}
@@ -128,19 +166,21 @@ class Passes:
         # Stacks are loaded whole too, for code that reads their weights directly. Otherwise
         # that is dead code, and each block loads its own.
         for names in [[name for name in weights if name not in stacked], *stacks.values()]:
-            params |= load(pick(names))
-        model = self.blueprint.merge(graph, params, rest)
+            params |= load(*pick(names))
+        model, feeds = self.blueprint.merge(graph, params, rest), []
         for path, module in nnx.iter_modules(model):
             if isinstance(module, Stack) and (names := stacks.get(path, [])):
 
-                def load_block(inputs: tuple, names: list[str] = names) -> list[Array]:
-                    block = load(inputs)
+                def load_block(stored: Tensors, sinks: Tensors, names: list[str] = names) -> list:
+                    block = load(stored, sinks)
                     return [block[name] for name in names]
 
-                allowance = self.allowances.get(path, Allowance())
+                stored, own = pick(names)
+                keep, prefetch = self.allowances.get(path, Allowance())
                 whole = [params[name] for name in names]
-                module.feed = Feed(pick(names), load_block, whole, gathers, *allowance)
-        return model
+                module.feed = Feed(stored, load_block, whole, gathers, keep, prefetch, own)
+                feeds.append(module.feed)
+        return model, feeds
 
     def _run(
         self, model: Any, step: Int[Array, ""], index: Int[Array, ""], batch: Any

@@ -9,7 +9,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -52,10 +51,6 @@ class Reducer:
             out.update(zip(names, _all_gather(parts, layouts, to), strict=True))
         return out
 
-    def reduce_in_backward(self, weights: Tensors, sinks: Tensors) -> Tensors:
-        """`weights`, wired so that their reduced gradients come out as those of `sinks`."""
-        return weights | _tap(self, {name: weights[name] for name in sinks}, sinks)
-
     def norm(self, grads: Tensors) -> Float[Array, ""]:
         """The global norm of reduced gradients, in which each element counts once."""
         squares: Any = 0.0
@@ -87,17 +82,6 @@ class Reducer:
                 cache_bytes=self.zero.cache_bytes,
             )
             yield from ([names[i] for i in group] for group in plan.groups)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _tap(reducer: Reducer, weights: Tensors, sinks: Tensors) -> Tensors:
-    return weights
-
-
-_tap.defvjp(
-    lambda reducer, weights, sinks: (weights, None),
-    lambda reducer, _, grads: (None, reducer.reduce(grads)),
-)
 
 
 def _all_reduce(grads: list[Array], layouts: list[Layout]) -> list[Array]:

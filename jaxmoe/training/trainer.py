@@ -101,7 +101,7 @@ class Trainer:
         layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
         half = reduce_dtype == "half"
         wire = {n: blueprint.dtypes[n] if half else jnp.float32 for n in blueprint.trainable}
-        reducer = Reducer(layouts, self.zero, wire)
+        reducer = Reducer(layouts, self.zero.for_microbatches(microbatches), wire)
         allowances = spend(self.zero, blueprint, layouts)
         passes = Passes(blueprint, loss_fn, reducer, allowances, dtype, microbatches)
         optimizer = optax.with_extra_args_support(optimizer)

@@ -1,6 +1,6 @@
 """The options that trade memory for communication. None of them changes the result."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.training.packing import Buckets, Packing
@@ -15,7 +15,7 @@ class Zero:
             working weights.
         packing: Which tensors share a collective.
         overlap_grad_reduce: Reduce each bucket inside the backward pass rather than after it.
-            Off by default, but always on at stage 3.
+            Always on at stage 3, and on by default at stage 2 with several microbatches.
         overlap_param_gather: At stages 1 and 2, gather updated weights in the next forward pass
             rather than during the optimizer step.
         reuse_fp32_param: In bf16, keep each master as the working weight plus 16 residual bits.
@@ -69,3 +69,9 @@ class Zero:
     def reduces_in_backward(self) -> bool:
         """Whether gradients are reduced as the backward pass produces them."""
         return self.stage == 3 or bool(self.overlap_grad_reduce)
+
+    def for_microbatches(self, count: int) -> "Zero":
+        """These options, with the default that depends on gradient accumulation filled in."""
+        if self.stage == 2 and count > 1 and self.overlap_grad_reduce is None:
+            return replace(self, overlap_grad_reduce=True)
+        return self

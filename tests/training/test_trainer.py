@@ -84,6 +84,37 @@ def test_uneven_shards_are_weighed_by_their_targets(mesh, microbatches):
     assert (metrics["loss"], trainer.model(state).w[...]) == (2.5, -1.5)
 
 
+@pytest.mark.parametrize(
+    ("zero", "precision"),
+    [(0, "fp32"), (2, "fp32"), (Zero(2, overlap_grad_reduce=False), "fp32"), (3, "fp16")],
+)
+def test_microbatches_of_any_weight_add_up_inside_a_stack(zero, precision):
+    def loss_fn(m, batch):
+        return Loss(squared_error(m, batch), batch["weight"].sum())
+
+    # A factor of 2**20 on the loss would overflow fp16.
+    weights = np.repeat([0, 1, 2**20, 2**19], 4)
+    options = {"zero": zero, "precision": precision, "microbatches": 4, "loss_scale": 256}
+    trainer = Trainer(Net, loss_fn, SGD, mesh=make_mesh(2, 2), **options)
+
+    def whole(m, batch):
+        return jnp.average(jnp.square(m(batch["x"]) - batch["y"]), weights=weights)
+
+    expected = nnx.jit(nnx.value_and_grad(whole))(Net(nnx.Rngs(0)), points())
+    found = trainer.gradients(trainer.init(0), points() | {"weight": weights})
+    assert_close(found, expected, 16 * 2**-11 if precision == "fp16" else 2e-5)
+
+
+def test_a_stack_may_run_inside_a_transformation_and_without_a_gradient():
+    def loss_fn(m, batch):
+        x = jax.checkpoint(lambda x: m.body(x)[0])(m.first(batch["x"]))
+        return jnp.square(m.body(x)[0] - jax.lax.stop_gradient(m.body(2 * x)[0])).mean()
+
+    trainer = Trainer(Net, loss_fn, SGD, mesh=make_mesh(4), zero=3, microbatches=2)
+    expected = nnx.jit(nnx.value_and_grad(loss_fn))(Net(nnx.Rngs(0)), points())
+    assert_close(trainer.gradients(trainer.init(0), points()), expected)
+
+
 def dropout_masks(kind, mesh, microbatches=1):
     """Each step's mask, read from the gradient of a weight with one row an example."""
 

@@ -1,0 +1,66 @@
+"""How the trainer hands a `Stack` its weights, and takes their gradients, one block at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import Array, Int
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """Where a stack's blocks get their weights. The trainer sets one to shard or reduce them.
+
+    Attributes:
+        inputs: Arrays with a leading depth axis.
+        load: Turns one block's slices of `inputs` and `sinks` into its parameters, in their
+            state's order.
+        whole: The stacked parameters that this stands for. If the stack's own are others by the
+            time it is called, it uses those.
+        gathers: Whether `load` gathers, so that its result must not outlive the block.
+        keep: The last `keep` blocks' weights do stay until the backward pass.
+        prefetch: How many later blocks' weights may be loaded while a block runs.
+        sinks: Arrays with a leading depth axis, whose gradients stand for the weights'.
+    """
+
+    inputs: Any
+    load: Callable[[Any, Any], list]
+    whole: Sequence[Any] = ()
+    gathers: bool = False
+    keep: int = 0
+    prefetch: int = 0
+    sinks: Any = None
+    _returned: list = field(default_factory=list, init=False)
+    _trace: Any = field(default_factory=get_opaque_trace_state, init=False)
+
+    def hand_back(self, sinks: Any) -> None:
+        """Record the sinks that came out of a scan, unless a transformation holds them."""
+        if get_opaque_trace_state() == self._trace:
+            self._returned.append(sinks)
+
+    def outlet(self) -> Any:
+        """Equal to `sinks`. The blocks add their gradients to its cotangent, in place.
+
+        Of several calls, some may need no backward pass, and a cotangent would force one on them.
+        """
+        return self._returned[0] if len(self._returned) == 1 else self.sinks
+
+
+@jax.custom_vjp
+def take(stacked: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
+    """`stacked[index]` and `stacked`, such that the backward pass touches only that slice."""
+    return jax.tree.map(lambda x: x[index], stacked), stacked
+
+
+def _add_slice(index: Int[Array, ""], cotangents: tuple[Any, Any]) -> tuple[Any, None]:
+    def add(part: Array, whole: Array) -> Array:
+        part += lax.dynamic_index_in_dim(whole, index, keepdims=False)
+        return lax.dynamic_update_index_in_dim(whole, part, index, 0)
+
+    return jax.tree.map(add, *cotangents), None
+
+
+take.defvjp(lambda stacked, index: (take(stacked, index), index), _add_slice)
