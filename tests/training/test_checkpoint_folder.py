@@ -1,5 +1,6 @@
 """Checkpoints of plain arrays: what is kept, and what is refused."""
 
+import contextlib
 import errno
 import json
 import os
@@ -7,17 +8,20 @@ import shutil
 import subprocess
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmoe import UsageError, make_mesh
+from jaxmoe import RunError, UsageError, make_mesh
 from jaxmoe.training.checkpoint import Checkpoints, background, manifest
+from tests.damage import JSON, damaged_bytes, replaced
 
 asynchronous = pytest.mark.skipif(not background.SURVIVES_EXIT, reason="saves block on this Python")
 
@@ -103,6 +107,30 @@ def test_keeps_the_last_few_and_nothing_else_is_deleted(saved):
     assert names(saved) == ["step-00000011", "step-00000012", "step-notes.txt"]
 
 
+def test_retiring_and_replacing_a_step_spare_what_others_put_there(saved, tmp_path):
+    mine = ["step-00000009/notes", "step-00000010/hf/weights", "step-7/x", "step-00000008.old/y"]
+    for name in mine:
+        (saved.path / name).parent.mkdir(exist_ok=True)
+        (saved.path / name).write_text(name)
+    shutil.copytree(saved.path / "step-00000009", saved.path / "step-9")
+    (saved.path / "step-00000003").symlink_to(
+        shutil.copytree(saved.path / "step-9", tmp_path / "far")
+    )
+    saved.save(tree(10, seed=1), keep=None, wait=True)
+    assert_identical(saved.restore(shapes()), tree(10, seed=1))
+    saved.save(tree(11), keep=1)
+    saved.save(tree(12), keep=1)
+    assert saved.steps() == [3, 9, 12]
+    assert_identical(saved.restore(shapes(), step=9), tree(9))
+
+    with pytest.warns(UserWarning, match="is kept as step-"):
+        saved.clear()
+    assert saved.steps() == []
+    assert [(saved.path / name.replace(".old", "")).read_text() for name in mine] == mine
+    copies = {path.parent.name for path in saved.path.glob("*/checkpoint.json")}
+    assert copies == {"step-9.kept", "step-00000003.kept"}
+
+
 def test_a_step_can_be_saved_again_but_not_before_a_later_one(saved):
     saved.save(tree(10, seed=1))
     assert_identical(saved.restore(shapes()), tree(10, seed=1))
@@ -172,6 +200,63 @@ def test_passes_over_damage_aloud_and_can_save_past_it(saved):
         saved.restore(shapes())
 
 
+def test_a_flipped_bit_of_the_manifest_is_damage_or_changes_nothing(saved):
+    folder = saved.path / "step-00000010"
+    path, expected = folder / "checkpoint.json", manifest.Manifest.read(folder, 10)
+    whole = path.read_bytes()
+    for at in [*range(30), *range(len(whole) - 30, len(whole))]:  # the format, and the checksum
+        for bit in range(8):
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+            with contextlib.suppress(manifest.DamagedError):
+                assert manifest.Manifest.read(folder, 10) == expected
+    path.write_bytes(whole.replace(b'"format": 1', b'"format": 3'))
+    assert saved.newest(lambda _: None) == 9
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: path.write_text("[" * 10**6),
+        lambda path: path.write_text('{"format": Infinity}'),
+        lambda path: (path.touch(), os.truncate(path, 2**32)),
+        os.mkfifo,
+        Path.mkdir,
+    ],
+)
+def test_a_manifest_that_is_deep_huge_or_no_file_is_passed_over(saved, make):
+    (path := saved.path / "step-00000010" / "checkpoint.json").unlink()
+    make(path)
+    with pytest.warns(UserWarning, match=r"00010 is damaged: checkpoint.json"):
+        assert saved.newest() == 9
+
+
+def test_any_manifest_is_read_or_refused(saved):
+    path = saved.path / "step-00000010" / "checkpoint.json"
+    whole = path.read_bytes()
+    fields = {key: value for key, value in json.loads(whole).items() if key != "crc32"}
+
+    def signed(fields):
+        checksum = zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+        return json.dumps(fields | {"crc32": checksum}).encode()
+
+    @settings(max_examples=150)
+    @given(
+        damaged_bytes(whole) | JSON.map(json.dumps).map(str.encode) | replaced(fields).map(signed)
+    )
+    def check(data):
+        path.write_bytes(data)
+        with contextlib.suppress(UsageError):
+            assert saved.newest(lambda _: None) in (9, 10)
+            assert_identical(saved.restore(shapes(), step=10), tree(10))
+
+    check()
+
+
+def test_a_part_can_be_ignored(saved):
+    wanted = shapes() | {"optimizer": {}}
+    assert_identical(saved.restore(wanted, ignore=["optimizer"]), tree(10) | {"optimizer": {}})
+
+
 def test_a_newer_format_is_refused_not_passed_over(saved):
     path = saved.path / "step-00000010" / "checkpoint.json"
     path.write_text(json.dumps({"format": 2}))
@@ -211,6 +296,7 @@ def test_refuses_what_does_not_fit(saved, part, name, array, message):
         (lambda saved: Checkpoints("gs://bucket/run"), "local or mounted"),
         (lambda saved: saved.save(tree(11), keep=0), "at least 1"),
         (lambda saved: saved.save(tree(11), extra={"seen": {1}}), "JSON"),
+        (lambda saved: saved.save(tree(11), extra="x" * 2**24), "the limit is 16,777,216"),
     ],
 )
 def test_refuses_a_mistaken_call(saved, call, message):
@@ -226,7 +312,7 @@ def test_a_failure_in_the_background_is_raised_by_the_next_save(saved, monkeypat
 
     monkeypatch.setattr(manifest, "flush", full)
     saved.save(tree(11), keep=1)
-    with pytest.raises(UsageError, match=r"Could not save step 11 .* No space left"):
+    with pytest.raises(RunError, match=r"Could not save step 11 .* No space left"):
         saved.save(tree(12), keep=1)
     assert names(saved) == ["step-00000009", "step-00000010"]
 

@@ -8,7 +8,7 @@ from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, printable
 
 # These Pythons start no thread once the main one has ended, so an exit would lose a save in flight.
 SURVIVES_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
@@ -34,7 +34,7 @@ def _wait_at_exit() -> None:
         try:
             wait(path)
         except UsageError as error:
-            logging.getLogger("jaxmoe").error("%s", error)
+            logging.getLogger("jaxmoe").error("%s", printable(error))
 
 
 # `atexit` would be too late: by then Python has closed the thread pools that Orbax writes with.

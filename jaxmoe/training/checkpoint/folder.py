@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -12,9 +11,10 @@ from typing import Any
 
 import jax
 
-from jaxmoe.errors import UsageError, check_count, either
-from jaxmoe.training.checkpoint import arrays, background
+from jaxmoe.errors import RunError, UsageError, check_count, either
+from jaxmoe.training.checkpoint import arrays, background, removal
 from jaxmoe.training.checkpoint.manifest import (
+    MAX_BYTES,
     NAME,
     DamagedError,
     Manifest,
@@ -26,6 +26,7 @@ from jaxmoe.training.checkpoint.manifest import (
 # While a step is saved a second time, its first copy stands by as `.old`.
 _STEP = re.compile(r"step-([0-9]+)(\.old)?")
 _ARRAYS = "arrays"
+_MAX_EXTRA_BYTES = MAX_BYTES // 2
 
 
 class Checkpoints:
@@ -55,9 +56,14 @@ class Checkpoints:
         if keep is not None:
             check_count("The number of checkpoints to keep", keep)
         try:
-            extra = json.loads(json.dumps(extra))
-        except (TypeError, ValueError) as error:
+            extra = json.loads(text := json.dumps(extra))
+        except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"A checkpoint's extra must be plain JSON data: {error}.") from None
+        if len(text) > _MAX_EXTRA_BYTES:
+            raise UsageError(
+                f"A checkpoint's extra takes {len(text):,} bytes as JSON, and the limit is "
+                f"{_MAX_EXTRA_BYTES:,}. Save large data in a file of its own."
+            )
         step, named = int(tree["step"]), _flatten(tree)
         self._refuse_going_back(step)
         partial, primary = self._folder(step, ".partial"), jax.process_index() == 0
@@ -88,6 +94,17 @@ class Checkpoints:
         """Wait until the last save is on the disk, or raise what stopped it."""
         background.wait(self.path)
 
+    def clear(self) -> None:
+        """Delete every step, and nothing else that the folder holds. One process calls it."""
+        self.wait()
+        self._sweep()
+        while folders := self._folders():
+            for step, folder in folders.items():
+                if removal.is_own(folder):
+                    self._retire(step, folder)
+                else:
+                    removal.set_aside(folder)
+
     def steps(self) -> list[int]:
         """The saved steps, ascending, damaged or not."""
         self.wait()
@@ -103,11 +120,16 @@ class Checkpoints:
             return self._open(None)[1].extra
         return Manifest.read(self._find(step), step).extra
 
-    def restore(self, shapes: dict[str, Any], *, step: int | None = None) -> dict[str, Any]:
-        """The tree of `step`, by default the newest whole one, sharded as `shapes` asks."""
+    def restore(
+        self, shapes: dict[str, Any], *, step: int | None = None, ignore: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """The tree of `step`, by default the newest whole one, sharded as `shapes` asks.
+
+        `ignore` names top-level parts that the checkpoint may hold though `shapes` leaves them out.
+        """
         folder, manifest = self._open(step)
         wanted = _flatten(shapes)
-        manifest.check_fit(folder, wanted)
+        manifest.check_fit(folder, wanted, ignore)
         restored = arrays.read(folder / _ARRAYS, wanted)
         return jax.tree.unflatten(jax.tree.structure(shapes), restored.values())
 
@@ -132,7 +154,11 @@ class Checkpoints:
         # Not `glob`, to which a folder that cannot be read looks empty.
         found = self.path.iterdir() if self.path.exists() else ()
         paths = sorted(found, reverse=True)  # so that `.old` gives way
-        return {int(match[1]): path for path in paths if (match := _STEP.fullmatch(path.name))}
+        return {
+            int(match[1]): path
+            for path in paths
+            if (match := _STEP.fullmatch(path.name)) and not removal.holds_only_others(path)
+        }
 
     def _find(self, step: int) -> Path:
         steps = self.steps()
@@ -176,21 +202,29 @@ class Checkpoints:
 
     def _commit(self, step: int, keep: int | None) -> None:
         final = self._folder(step)
-        if final.exists():
+        if removal.is_own(final):
+            removal.set_aside(self._folder(step, ".old"))  # ours was swept before this save
             final.rename(self._folder(step, ".old"))
+        else:
+            removal.set_aside(final)
         self._folder(step, ".partial").rename(final)
         flush(self.path)
-        earlier = sorted(item for item in self._folders().items() if item[0] <= step)
-        for old, folder in earlier[:-keep] if keep else ():
-            folder.rename(self._folder(old, ".partial"))  # so that it never looks damaged
         self._sweep()
+        own = sorted(item for item in self._folders().items() if removal.is_own(item[1]))
+        earlier = [item for item in own if item[0] <= step]
+        for old, folder in earlier[:-keep] if keep else ():
+            self._retire(old, folder)
+
+    def _retire(self, step: int, folder: Path) -> None:
+        partial = self._folder(step, ".partial")
+        removal.discard(folder.rename(partial))  # renamed first, so that it never looks damaged
 
     def _sweep(self) -> None:
         """Delete what unfinished saves and deletions left behind."""
         live = set(self._folders().values())
-        for path in list(self.path.glob("step-*")):
-            if re.fullmatch(r"step-[0-9]+\.(partial|old)", path.name) and path not in live:
-                shutil.rmtree(path)
+        for path in list(self.path.glob("step-*.*")):
+            if removal.is_own(path) and path not in live:
+                removal.discard(path)
 
     @contextlib.contextmanager
     def _undoing(self, step: int, primary: bool) -> Iterator[None]:
@@ -198,11 +232,12 @@ class Checkpoints:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore raises ValueError for a full disk
-            if primary:
-                shutil.rmtree(self._folder(step, ".partial"), ignore_errors=True)
+            if primary and removal.is_own(partial := self._folder(step, ".partial")):
+                with contextlib.suppress(OSError):
+                    removal.discard(partial)
             code = re.search(r"os_error_code='([0-9]+)'", str(error))
             cause = os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or error
-            raise UsageError(
+            raise RunError(
                 f"Could not save step {step} in {self.path}: {cause}. Earlier checkpoints are "
                 "untouched. Check the disk's free space and the folder's permissions."
             ) from error

@@ -6,7 +6,7 @@ Orbax alone would cast another dtype in silence, and load most flipped bytes as 
 import json
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from jaxmoe.errors import UsageError
 
 FORMAT = 1
 NAME = "checkpoint.json"
+MAX_BYTES = 32 * 2**20  # a file or an array takes about 100
 
 _FAULTS = ("", "is missing or unreadable", "has the wrong size", "does not match its checksum")
 _OTHER = {
@@ -51,19 +52,25 @@ class Manifest:
     def read(cls, folder: Path, step: int) -> "Manifest":
         """The manifest in `folder`, once it is known to be intact and of a format we can read."""
         try:
-            fields = json.loads((folder / NAME).read_bytes())
+            fields = json.loads(_read_bytes(folder))
             version, checksum = int(fields["format"]), fields.pop("crc32", None)
+            # With the format that was written: one that only reads as newer is damage.
+            intact = checksum == _checksum(fields | {"format": FORMAT})
+        except DamagedError:
+            raise
         except OSError as error:
             raise DamagedError(folder, f"{NAME} cannot be read ({error.strerror})") from None
-        except (ValueError, LookupError, TypeError, OverflowError):
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             raise DamagedError(folder, f"{NAME} is cut short or is not a manifest") from None
-        if version > FORMAT:
+        if version > FORMAT and not intact:
             raise UsageError(
                 f"The checkpoint {folder} has format {version}, newer than the format {FORMAT} "
                 "that this version reads. Upgrade jaxmoe."
             )
-        if checksum != _checksum(fields):
+        if not intact or fields["format"] != FORMAT:
             raise DamagedError(folder, f"{NAME} does not match its checksum")
+        if not _well_formed(fields):
+            raise DamagedError(folder, f"{NAME} is not a manifest")
         if fields["step"] != step:
             raise DamagedError(folder, f"it holds step {fields['step']}, so it was renamed")
         return cls(step, fields["arrays"], fields["files"], fields["extra"])
@@ -98,9 +105,12 @@ class Manifest:
             if code:
                 raise DamagedError(folder, f"{name} {_FAULTS[code]}")
 
-    def check_fit(self, folder: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> None:
+    def check_fit(
+        self, folder: Path, wanted: dict[str, jax.ShapeDtypeStruct], ignore: Collection[str] = ()
+    ) -> None:
         """Refuse to restore into anything but the same names, shapes and dtypes."""
-        stored, expected = self.arrays, describe(wanted)
+        stored = {n: x for n, x in self.arrays.items() if n.partition("/")[0] not in ignore}
+        expected = describe(wanted)
         names = [name for name in stored | expected if stored.get(name) != expected.get(name)]
         if not names:
             return
@@ -144,6 +154,25 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _read_bytes(folder: Path) -> bytes:
+    path = folder / NAME
+    if path.stat().st_size > MAX_BYTES or not path.is_file():
+        raise DamagedError(folder, f"{NAME} is not a file of at most {MAX_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
+def _well_formed(fields: dict[str, Any]) -> bool:
+    def table(name: str, **types: type) -> bool:
+        return isinstance(entries := fields.get(name), dict) and all(
+            isinstance(entry, dict) and isinstance(entry.get(key), kind)
+            for entry in entries.values()
+            for key, kind in types.items()
+        )
+
+    tables = table("arrays", shape=list, dtype=str) and table("files", bytes=int, crc32=int)
+    return tables and {"step", "extra"} <= fields.keys()
 
 
 def _files(folder: Path) -> dict[str, Path]:

@@ -1,0 +1,50 @@
+"""Removing a checkpoint, and nothing that someone else put in its folder or in its place."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import warnings
+from pathlib import Path
+
+from jaxmoe.training.checkpoint.manifest import NAME
+
+_OWN_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old|\.partial)?")
+_OWN_ENTRY = re.compile(rf"{re.escape(NAME)}|arrays(\.orbax-.*)?")
+
+
+def is_own(folder: Path) -> bool:
+    """Whether a save could have made this. It makes no links, and pads a step to eight digits."""
+    return bool(_OWN_FOLDER.fullmatch(folder.name)) and folder.is_dir() and not folder.is_symlink()
+
+
+def holds_only_others(folder: Path) -> bool:
+    """Whether `folder` has files, but no part of a checkpoint."""
+    with contextlib.suppress(OSError):  # one that cannot be read is a damaged checkpoint
+        names = os.listdir(folder)
+        return bool(names) and not any(map(_OWN_ENTRY.fullmatch, names))
+    return False
+
+
+def discard(folder: Path) -> None:
+    """Delete a `.partial` or `.old` folder. Files of others return to the step's own name."""
+    home = folder.with_suffix("")
+    for entry in list(folder.iterdir()):
+        if not _OWN_ENTRY.fullmatch(entry.name):
+            home.mkdir(exist_ok=True)
+            set_aside(home / entry.name)
+            entry.rename(home / entry.name)
+        elif entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+    folder.rmdir()
+
+
+def set_aside(path: Path) -> None:
+    """Free a name that jaxmoe needs by renaming what has it, if anything does."""
+    if os.path.lexists(path):
+        names = (path.with_name(f"{path.name}.kept{n or ''}") for n in itertools.count())
+        kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+        warnings.warn(f"jaxmoe did not write {path}, so it is kept as {kept.name}.", stacklevel=2)
