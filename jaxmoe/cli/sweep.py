@@ -1,7 +1,6 @@
 """`jaxmoe sweep`."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,7 +79,7 @@ def command(
 
 def parse_values(text: str) -> tuple[str, list[Any]]:
     """`router.k=1,2` as a key and its values. Quotes and brackets keep their commas."""
-    from jaxmoe.experiments.config import parse_override
+    from jaxmoe.experiments.config import parse_override, parse_toml
 
     key, values = (part.strip() for part in text.partition("=")[::2])
     if not (key and values):
@@ -88,7 +87,7 @@ def parse_values(text: str) -> tuple[str, list[Any]]:
     if key == "mesh":  # `data=2,expert=4` is one mesh
         return key, [values] if re.search("[=:]", values) else values.split(",")
     try:
-        return key, tomllib.loads(f"values = [{values}]")["values"]
-    except (ValueError, RecursionError):
+        return key, parse_toml(f"values = [{values}]")["values"]
+    except ValueError:
         parts = re.split(r",(?![^\[\]{}]*[\]}])", values)
         return key, [parse_override(f"{key}={part}")[1] for part in parts]

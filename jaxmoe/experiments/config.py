@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -30,13 +30,23 @@ from jaxmoe.experiments.sections import (
     Whole,
     ZeroConfig,
 )
-from jaxmoe.experiments.text import read_chunks
+from jaxmoe.experiments.text import read_text
 from jaxmoe.experiments.units import format_mesh, parse_mesh
 
 MAX_CONFIG_BYTES = 1 << 20
+# tomllib's time and memory grow with the square of a key's parts. Our keys have up to three.
+MAX_KEY_PARTS, MAX_DOTS = 32, 1 << 16
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}")
 _PATHS = ("init", "data.path", "data.eval_path", "data.tokenizer")
 # A published model is far larger than the default one, so its default batch is smaller.
 _FINE_TUNING = {"data.batch_size": 8, "data.seq_len": 128, "data.holdout_rows": 64}
+# Where pydantic's own words do not fit into our sentence.
+_RULES = {
+    "int_parsing_size": f"should be a whole number that is not negative and below {2**31:,}",
+    "too_short": "should have at least one entry",
+    "tuple_type": "should be a list",
+}
 
 
 class Config(Section):
@@ -55,7 +65,7 @@ class Config(Section):
     microbatches: Count = 1
     on_nonfinite: Literal["skip", "raise"] = "skip"
     remat: Literal["none", "matmuls", "full", "everything"] | None = None
-    kernel: Literal["auto", "portable", "xla"] = "auto"
+    kernel: Literal["auto", "portable", "xla", "triton", "tokamax"] = "auto"
     split: Literal["experts", "hidden"] = "experts"
     memory: Annotated[Bytes, Field(gt=0)] | None = None
     model: ModelConfig = ModelConfig()
@@ -97,18 +107,28 @@ def load_config(
     file = Path(path)
     if not file.exists() or file.is_dir():
         raise UsageError(f"There is no config file {file}. Give the path of a TOML file, or none.")
-    if file.stat().st_size > MAX_CONFIG_BYTES:
-        raise UsageError(f"{file} is too large for a config. If it is data, pass it with --data.")
     if not file.is_file():
         raise UsageError(f"{file} is a pipe or a device. Save the config to a file.")
-    text = "".join(read_chunks(file)) + "\n"
+    text = read_text(file, MAX_CONFIG_BYTES, "If it is data, pass it with --data.") + "\n"
     try:
-        values = dict(flatten(tomllib.loads(text)))
+        values = dict(flatten(parse_toml(text)))
     except (ValueError, RecursionError) as error:
-        at, lines = re.search(r"at line (\d+)", str(error)), text.split("\n")
+        at, lines = re.search(r"at line (\d+), column \d+\)$", str(error)), text.split("\n")
         line = f": {lines[int(at[1]) - 1]!r:.80}" if at else "."
-        raise UsageError(f"{file} is not valid TOML: {error}{line}") from None
+        raise UsageError(f"{file} is not valid TOML: {error!s:.200}{line}") from None
     return _validate(values, overrides or {}, file, text)
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """`tomllib.loads`, within the limits. Whatever is wrong is a `ValueError`."""
+    if text.count(".") > MAX_DOTS:
+        raise ValueError(f"it has more than {MAX_DOTS:,} dots")
+    if _DEEP_KEY.search(text):
+        raise ValueError(f"a dotted key has more than {MAX_KEY_PARTS} parts")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -119,8 +139,8 @@ def parse_override(text: str) -> tuple[str, Any]:
     if key in _PATHS and not value.startswith(('"', "'")):
         return key, value or None
     try:
-        return key, tomllib.loads(f"value = {value}")["value"]
-    except (ValueError, RecursionError):
+        return key, parse_toml(f"value = {value}")["value"]
+    except ValueError:
         return key, value or None
 
 
@@ -136,21 +156,28 @@ def _validate(
     values: dict[str, Any], overrides: Mapping[str, Any], file: Path | None = None, text: str = ""
 ) -> Config:
     flat: dict[str, Any] = {}
-    origins: dict[str, str] = {}
+    in_file: dict[str, str | None] = {}  # a key as the file spells it
+
+    def where(key: str) -> str:
+        return _locate(written, file, text) if (written := in_file.get(key)) else ""
+
     for source, folder in ((values, file and file.parent), (dict(flatten(overrides)), None)):
         for written, value in source.items():
-            where = _locate(written, file, text) if folder else ""
+            try:
+                key = _full_key(written, table=value is None)
+                value = _anchor(key, value, folder)
+            except UsageError as error:
+                place = _locate(written, file, text) if folder else ""
+                raise UsageError(f"{place}{error}") from None
             if value is None:
-                prefix = f"{_full_key(written, where, table=True)}."
-                flat = {key: v for key, v in flat.items() if not f"{key}.".startswith(prefix)}
-                continue
-            key = _full_key(written, where)
-            flat[key], origins[key] = _anchor(key, value, folder), where
+                flat = {k: v for k, v in flat.items() if not f"{k}.".startswith(f"{key}.")}
+            else:
+                flat[key], in_file[key] = value, written if folder else None
     if "init" in flat:
         flat = _FINE_TUNING | flat
         if fixed := [key for key in flat if key.startswith("model.")]:
             raise UsageError(
-                f"{origins[fixed[0]]}{fixed[0]} cannot be set with init, whose model decides "
+                f"{where(fixed[0])}{fixed[0]} cannot be set with init, whose model decides "
                 "the architecture. Remove the [model] table."
             )
     tree: dict[str, Any] = {}
@@ -165,7 +192,7 @@ def _validate(
     except ValidationError as errors:
         # A list whose entries were all refused is also called too short, which it is not.
         found = [e for e in errors.errors() if not (e["type"] == "too_short" and e["input"])]
-        raise UsageError("\n".join(_explain(e, origins) for e in found[:5])) from None
+        raise UsageError("\n".join(_explain(e, where) for e in found[:5])) from None
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -191,15 +218,15 @@ def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[
 KEYS = dict(_keys(Config))
 
 
-def _full_key(key: str, where: str, table: bool = False) -> str:
+def _full_key(key: str, table: bool) -> str:
     """The key itself, or a table's main key: `zero` is `zero.stage`."""
     if key not in KEYS:
-        raise UsageError(f"{where}Unknown key {key!r}. {_suggest(key)}")
+        raise UsageError(f"Unknown key {key!r:.100}. {_suggest(key[:100])}")
     if table or (section := KEYS[key]) is None:
         return key
     if section.main is None:
         example = next(iter(section.model_fields))
-        raise UsageError(f"{where}{key} is a table. Set a key in it, such as {key}.{example}.")
+        raise UsageError(f"{key} is a table. Set a key in it, such as {key}.{example}.")
     return f"{key}.{section.main}"
 
 
@@ -221,11 +248,11 @@ def _suggest(key: str) -> str:
 
 def _locate(key: str, file: Path | None, text: str) -> str:
     """`file, line N: ` for a dotted key. tomllib keeps no positions, so this searches the text."""
-    table = ""
+    table, key = "", f"{key}."
     for number, line in enumerate(re.sub(r"[ \t\"']", "", text).split("\n"), 1):
-        if header := re.match(r"\[([\w.-]+)\]", line):
+        if header := re.match(r"\[([\w.-]{1,100})\]", line):
             table = f"{header[1]}."
-        elif "=" in line and f"{key}.".startswith(f"{table}{line.partition('=')[0]}."):
+        elif "=" in line and key.startswith(f"{table}{line.partition('=')[0]}."):
             return f"{file}, line {number}: "
     return f"{file}: "
 
@@ -236,6 +263,8 @@ def _anchor(key: str, value: Any, folder: Path | None) -> Any:
         return value
     if (key, value) == ("data.tokenizer", "bytes"):
         return value
+    if "\0" in str(value):
+        raise UsageError(f"{key} holds a NUL character, which no path can. Remove it.")
     path = os.path.expanduser(value)
     for candidate in (os.path.join(folder or "", path), path):
         if os.path.lexists(candidate):
@@ -243,12 +272,15 @@ def _anchor(key: str, value: Any, folder: Path | None) -> Any:
     return path  # a hub name, or a mistake that its reader will name
 
 
-def _explain(error: Mapping[str, Any], origins: Mapping[str, str]) -> str:
+def _explain(error: Mapping[str, Any], where: Callable[[str], str]) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    where = origins.get(key, "")
     if error["type"] == "missing":
         return f"{key} is missing, and its table needs it."
     if error["type"] == "value_error":
-        return f"{where}{key}: {error['ctx']['error']}"
+        return f"{where(key)}{key}: {error['ctx']['error']}"
     rule = error["msg"].partition(", unable")[0].partition(", got")[0].partition(" ")[2]
-    return f"{where}{key} {rule}, not {error['input']!r:.60}."
+    try:
+        given = f"{error['input']!r:.60}"
+    except (ValueError, RecursionError):  # more digits or brackets than Python prints
+        given = "a value of that size"
+    return f"{where(key)}{key} {_RULES.get(error['type'], rule)}, not {given}."

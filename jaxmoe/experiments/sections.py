@@ -19,6 +19,8 @@ from pydantic import (
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.units import parse_bytes
 
+MAX_ENTRIES = 1 << 14
+
 
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -30,11 +32,13 @@ def _text_encoding(name: str) -> str:
     try:
         b"\n".decode(name, "ignore")
     except (LookupError, UnicodeError):
-        raise UsageError(f'{name!r} is no text encoding. Name one such as "cp1252".') from None
+        raise UsageError(f'{name!r:.60} is no text encoding. Name one such as "cp1252".') from None
     return codecs.lookup(name).name
 
 
 def _listed(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) > MAX_ENTRIES:
+        raise UsageError(f"A list takes at most {MAX_ENTRIES:,} entries, not {len(value):,}.")
     return [value] if isinstance(value, str | int | float) else value
 
 

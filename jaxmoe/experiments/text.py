@@ -1,20 +1,21 @@
-"""The one place that turns users' files into text, however they were saved."""
+"""The one place that turns users' files into text."""
 
-import codecs
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
 from jaxmoe.errors import UsageError
 
-CHUNK_BYTES = 1 << 14  # larger strings of mixed widths fragment the heap, and memory creeps up
+CHUNK = 1 << 14  # characters; larger strings of mixed widths fragment the heap
 MAX_LINE = 1 << 26  # characters; bounds the memory that one record can take
+
+_CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 
 
 def is_gzip(path: Path) -> bool:
@@ -33,59 +34,59 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise UsageError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
 
 
-def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The file's text in pieces of bounded size, with no byte-order mark and `\\n` line ends.
+def read_text(path: Path, limit: int, advice: str) -> str:
+    """All of a file's text, or past `limit` characters a refusal that ends in `advice`."""
+    text = next(_read(path, None, lambda file: file.read(limit + 1)), "")
+    if len(text) > limit:
+        raise UsageError(f"{path} is too large: it has over {limit:,} characters. {advice}")
+    return text
 
-    A byte-order mark decides the encoding; without one `encoding` does, and else it is UTF-8, or
-    UTF-16 or UTF-32 where the first bytes show that.
-    """
-    with open_bytes(path) as file:
-        raw = file.read(CHUNK_BYTES)
-        name: str = json.detect_encoding(raw)
-        if encoding in ("utf-16", "utf-32"):  # these leave the byte order to the file
-            if raw and name == "utf-8":
-                raise UsageError(
-                    f"{path} has no byte-order mark, and does not look like {encoding.upper()}. "
-                    f'Remove data.encoding, or set it to "{encoding}-le" or "{encoding}-be".'
-                )
-        elif encoding and name not in ("utf-8-sig", "utf-16", "utf-32"):
-            name = encoding
-        # Without a mark, zero bytes are the only sign of UTF-16, and binary files have those too.
-        binary = "[\0-\x08\x0e-\x1a]" if name.endswith(("-le", "-be")) and not encoding else "\0"
-        decoder = codecs.getincrementaldecoder(name)()
-        newlines = io.IncrementalNewlineDecoder(None, translate=True)
-        line = 1
-        while True:
-            try:
-                text = newlines.decode(decoder.decode(raw, not raw), not raw)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].decode(name, "ignore").count("\n")
-                raise UsageError(
-                    f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not "
-                    f"{name.upper().removesuffix('-SIG')} text. Save the file as UTF-8."
-                ) from None
-            if found := re.search(binary, text):
-                line += text.count("\n", 0, found.start())
-                raise UsageError(f"{path}, line {line}: a NUL byte, so this is not a text file.")
-            line += text.count("\n")
-            yield text
-            if not raw:
-                return
-            raw = file.read(CHUNK_BYTES)
+
+def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The file's text in pieces of bounded size, with no byte-order mark and `\\n` line ends."""
+    return _read(path, encoding, lambda file: file.read(CHUNK))
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Numbered lines. Only line ends split them, not the Unicode separators that JSON may hold."""
-    number, line = 1, io.StringIO()
-    for chunk in read_chunks(path, encoding):
-        *ends, rest = chunk.split("\n")
-        for end in ends:
-            yield number, line.getvalue() + end
-            number, line = number + 1, io.StringIO()
-        line.write(rest)
-        if line.tell() > MAX_LINE:
+    for number, line in enumerate(_read(path, encoding, lambda f: f.readline(MAX_LINE + 1)), 1):
+        if len(line := line.removesuffix("\n")) > MAX_LINE:
             raise UsageError(
                 f"{path}, line {number}: longer than {MAX_LINE:,} characters. Split the record."
             )
-    if line.tell():
-        yield number, line.getvalue()
+        yield number, line
+
+
+def _read(path: Path, named: str | None, read: Callable[[IO[str]], str]) -> Iterator[str]:
+    """The first four bytes choose among UTF-8, -16 and -32. `named` overrules all but a mark."""
+    with open_bytes(path) as raw:
+        encoding = json.detect_encoding(raw.read(4))
+        raw.seek(0)
+        if named and encoding not in ("utf-8-sig", "utf-16", "utf-32"):
+            encoding = encoding if encoding.startswith(named) else named
+        # Without a mark, zero bytes are the only sign of UTF-16, and binary files have those too.
+        unmarked = not named and encoding.endswith(("-le", "-be"))
+        file, line = io.TextIOWrapper(raw, encoding, "surrogateescape"), 1
+        try:
+            while text := read(file):
+                if found := (unmarked and _CONTROL.search(text)) or _not_text(text):
+                    line += text.count("\n", 0, found.start())
+                    raise UsageError(f"{path}, line {line}: {_fault(text, found[0], encoding)}")
+                line += text.count("\n")
+                yield text
+        except UnicodeError as error:
+            raise UsageError(
+                f"{path} does not look like {encoding.upper()} ({error}). Save it as UTF-8."
+            ) from None
+
+
+def _not_text(text: str) -> re.Match[str] | None:
+    """The first NUL, or byte that did not decode. One character is far quicker to search for."""
+    return re.search("\0" if text.isascii() else "[\0\ud800-\udfff]", text)
+
+
+def _fault(text: str, character: str, encoding: str) -> str:
+    if _CONTROL.search(text):
+        return "binary data, so this is not a text file."
+    name = encoding.upper().removesuffix("-SIG")
+    return f"byte 0x{ord(character) & 0xFF:02x} is not {name} text. Save the file as UTF-8."

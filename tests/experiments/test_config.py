@@ -4,10 +4,12 @@ import codecs
 import contextlib
 import gzip
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+import tomli_w
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmoe.errors import UsageError
@@ -86,6 +88,9 @@ def test_paths_start_from_the_config_and_flags_from_here(tmp_path, monkeypatch):
         ("[optimizer]\nlr = 0.1", "Did you mean optimizer.learning_rate?"),
         ("[nonsense]", "Unknown key 'nonsense'"),
         ("steps = 0", "line 1: steps should be greater than or equal to 1, not 0."),
+        ("steps = 1e30", "steps should be a whole number that is not negative and below 2,147,"),
+        ("model.num_experts = []", "should have at least one entry, not []."),
+        ('data = "~\\u0000"', "line 1: data.path holds a NUL"),
         ("steps = true", "must be a number, not true"),
         ("steps = 2.5", "steps should be a valid integer, not 2.5."),
         ("[optimizer]\nlearning_rate = nan", "line 2: optimizer.learning_rate should be a finite"),
@@ -105,6 +110,32 @@ def test_paths_start_from_the_config_and_flags_from_here(tmp_path, monkeypatch):
 def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         load_config(write(tmp_path, text))
+
+
+EXCESSIVE = {
+    "gzip": (gzip.compress(b"#" * 2**20, mtime=0) * 1024, "too large"),
+    "dotted key": ("a." * 40_000 + "a = 1", "more than 32 parts"),
+    "quoted table": ("[" + """ "a\\"" . 'b' .""" * 5000 + "c]", "more than 32 parts"),
+    "many keys": ("".join(f"k{i}{'.a' * 30} = 1\n" for i in range(9000)), "65,536 dots"),
+    "list": ("frozen = [" + "1," * 17_000 + "]", "at most 16,384 entries"),
+    "nesting": ("steps = " + "[" * 10**5, "nested too deeply"),
+    "long key": ("a" * 10**5 + " = 1", "Unknown key"),
+    "digits": ("steps = 0x" + "f" * 10**4, "steps should be less than"),
+    "spaces": ("mesh = 'a" + " " * 500_000 + "b'", "Cannot read the mesh"),
+}
+
+
+@pytest.mark.parametrize("name", EXCESSIVE)
+def test_a_config_past_the_limits_gets_a_short_refusal_in_little_memory(tmp_path, name):
+    content, message = EXCESSIVE[name]
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match=message) as refusal:
+            load_config(write(tmp_path, content))
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+    assert len(str(refusal.value)) < 600
 
 
 def test_a_bad_entry_of_a_list_is_the_only_complaint():
@@ -168,3 +199,36 @@ def test_any_text_is_read_or_refused_but_never_crashes(text, key):
         assert parse_bytes(text) >= 0
     with contextlib.suppress(UsageError):
         assert load_config(None, dict([parse_override(f"{key}={text}")])).steps > 0
+
+
+scalars = st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | st.text() | st.dates()
+names = st.sampled_from(sorted({key.rpartition(".")[2] for key in KEYS}))
+values = st.recursive(scalars, lambda x: st.lists(x) | st.dictionaries(names, x), max_leaves=4)
+
+
+def assert_refused_or_read_back(folder, content):
+    try:
+        config = load_config(write(folder, content))
+    except UsageError:
+        return
+    assert load_config(write(folder, config.to_toml())).flat() == config.flat()
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(sorted(KEYS)), values)
+def test_any_value_at_any_key(tmp_path_factory, key, value):
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    assert_refused_or_read_back(tmp_path_factory.getbasetemp(), tomli_w.dumps(value))
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from([TEXT.encode(), TEXT.encode("utf-16"), gzip.compress(TEXT.encode(), mtime=0)]),
+    st.integers(0, 99),
+    st.integers(0, 9),
+    st.binary(max_size=4),
+)
+def test_any_damage_to_a_file(tmp_path_factory, content, at, cut, noise):
+    damaged = content[:at] + noise + content[at + cut :]
+    assert_refused_or_read_back(tmp_path_factory.getbasetemp(), damaged)

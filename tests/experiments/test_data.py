@@ -1,12 +1,16 @@
 """From files to batches."""
 
 import codecs
+import contextlib
 import dataclasses
 import gzip
 import io
 import json
+import os
+import pickle
 import re
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -14,7 +18,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments import text
 from jaxmoe.experiments.data import documents, load_dataset, store
 from jaxmoe.experiments.data.shuffle import shuffled
@@ -32,10 +36,12 @@ PROSE = "\n".join(DOCS) + "\n"
 LINES = "".join(json.dumps({"id": 1, "text": doc}, ensure_ascii=False) + "\n" for doc in DOCS)
 
 
-def load(path, *, vocab_size=256, seed=0, tokenizer=BYTES, say=print, **options):
+def load(path, *, vocab_size=256, seed=0, tokenizer=BYTES, say=print, pretrained=False, **options):
     options = {"seq_len": 8, "batch_size": 2, "holdout": 0} | options
     config = DataConfig(path=path and str(path), **options)
-    return load_dataset(config, lambda: tokenizer, vocab_size=vocab_size, seed=seed, say=say)
+    return load_dataset(
+        config, lambda: tokenizer, vocab_size=vocab_size, seed=seed, say=say, pretrained=pretrained
+    )
 
 
 def write(folder, name, content):
@@ -74,7 +80,7 @@ SAVED = {
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("chunk", [5, 4096])
 def test_text_and_json_lines_however_saved(tmp_path, monkeypatch, saved, chunk):
-    monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(text, "CHUNK", chunk)
     ending = ".GZ" * (saved == "gzip")
     prose = write(tmp_path, f"my text.TXT{ending}", SAVED[saved](PROSE))
     lines = write(tmp_path, f"my rows.JSONL{ending}", SAVED[saved](LINES.replace("}\n", "}\n\n")))
@@ -135,10 +141,13 @@ BROKEN = {
     "a.txt": (b"", "is empty"),
     "b.txt": (b"tiny", "too short: it has 6 tokens"),
     "c.txt": (b"one\r\ntwo\r\ncaf\xe9 au lait", "c.txt, line 3: byte 0xe9 is not UTF-8"),
-    "d.txt": (b"plain text\n\x00", "line 2: a NUL byte"),
+    "d.txt": (b"plain text\n\x00", "line 2: binary data"),
     "e.txt": (LINES, "looks like JSON Lines"),
     "f.txt.gz": (gzip.compress(PROSE.encode())[:-9], "damaged gzip"),
     "g.bin": (PROSE, "not text, JSON Lines or .npy"),
+    "h.pickle": (pickle.dumps(PROSE, 0), "not text, JSON Lines or .npy"),
+    "i.dat": (pickle.dumps(DOCS), "i.dat, line 1: binary data"),
+    "j.txt": (PROSE.encode("utf-16")[:-1], "does not look like UTF-16"),
     "tokens": (np.arange(1, 99, dtype="<u2").tobytes(), "not a text file"),
     "a.jsonl": (LINES + '\n{"text": "cut', "a.jsonl, line 6: not JSON"),
     "b.jsonl": (LINES + '{"Text": "a"}', "line 5: no key 'text' among ['Text']"),
@@ -146,6 +155,8 @@ BROKEN = {
     "d.jsonl": ('{"text": "a", "text": "b"}', "stands twice"),
     "e.jsonl": ('{"text": "\\ud83d"}', "half of a character"),
     "f.json": ('[{"text": "a"}]', "is not an object"),
+    "g.jsonl": ("[" * 10**5, "nested too deeply"),
+    "h.jsonl": ('{"text": "a", "b": [' + "[]," * 3_000_000, "characters outside strings"),
     "a.npy": (npy(np.r_[np.zeros(50, int), 256]), "token 256 at position 50 is outside"),
     "b.npy": (npy(np.full(50, -1)), "token -1 at position 0"),
     "c.npy": (npy(np.full(50, 2**32 + 1)), f"token {2**32 + 1}"),
@@ -155,6 +166,8 @@ BROKEN = {
     "g.npy": (b"1 2 3 4 5 6 7 8", "not a .npy file"),
     "h.npy": (npy(np.arange(50).reshape(5, 10).T), "Fortran order"),
     "i.npy": (npy(np.zeros(0, int)), "is empty"),
+    "j.npy.gz": (gzip.compress(b"\x93NUMPY\2\0" + b"\xff" * 10**5), "not a .npy file"),
+    "k.npy": (npy(np.zeros((5, 10), int)).replace(b"(5, 10), }", b"(-5, -10)}"), "has shape"),
 }
 
 
@@ -177,6 +190,32 @@ def test_missing_mixed_and_out_of_vocabulary_data(tmp_path):
     write(tmp_path, "b.npy", npy(np.arange(50)))
     with pytest.raises(UsageError, match="mixes token files"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.txt", PROSE), ("a.npy", npy(np.arange(256)))], ids=["text", "npy"]
+)
+def test_a_pretrained_vocabulary_gets_advice_that_works(tmp_path, name, content):
+    with pytest.raises(UsageError, match=r"resize_token_embeddings\(256\)") as refusal:
+        load(write(tmp_path, name, content), vocab_size=100, pretrained=True)
+    assert "vocab_size" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("a.npy", ["format", "encoding", "text_key", "exclude"]),
+        ("a.txt", ["text_key", "exclude"]),
+        ("folder/a.jsonl", []),
+    ],
+)
+def test_keys_that_no_file_uses_are_warned_of(tmp_path, name, unused):
+    write(tmp_path, name, npy(np.arange(99)) if "npy" in name else LINES.replace("text", "body"))
+    keys = {"text_key": "body", "encoding": "utf-8", "exclude": "*.png"}
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always", UserWarning)
+        load(tmp_path / name.partition("/")[0], format="jsonl" if unused == [] else "text", **keys)
+    assert [str(w.message).split()[0] for w in warned] == [f"data.{key}" for key in unused]
 
 
 def test_each_token_is_trained_on_once_an_epoch_or_else_held_out(tmp_path):
@@ -250,7 +289,7 @@ def test_a_disk_with_no_room_for_the_tokens_is_named(tmp_path, monkeypatch, cach
     monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "CACHE_FROM_BYTES", cache_from)
     path = write(tmp_path, "a.txt", PROSE * 100)
-    with pytest.raises(UsageError, match=f"tokens in /.*Set {variable}"), full_disk(1000):
+    with pytest.raises(RunError, match=f"tokens in /.*Set {variable}"), full_disk(1000):
         load(path)
 
 
@@ -267,6 +306,76 @@ def test_a_large_corpus_is_prepared_once_until_it_changes(tmp_path, monkeypatch)
     (cached,) = (tmp_path / "cache").glob("tokens/*/tokens.bin")
     cached.write_bytes(b"cut")
     assert in_order(load(path)) == labels_of(DOCS * 2)
+    cached.write_bytes(bytes(cached.stat().st_size))
+    os.utime(cached, (0, cached.stat().st_mtime + 1))  # the clock may not have ticked yet
+    assert in_order(load(path)) == labels_of(DOCS * 2)
+    notes = cached.with_name("notes.json")
+    for damage in (notes.read_text().replace("fingerprint", "x"), "[]", "[" * 10**5):
+        notes.write_text(damage)
+        assert load(path).fingerprint and in_order(load(path)) == labels_of(DOCS * 2)
+
+
+def test_a_cache_folder_that_cannot_be_made_is_named(tmp_path, monkeypatch):
+    path = write(tmp_path, "a.txt", PROSE)
+    monkeypatch.setenv("JAXMOE_CACHE", str(path / "cache"))
+    monkeypatch.setattr(store, "CACHE_FROM_BYTES", 1)
+    with pytest.raises(RunError, match=r"tokens in .*cache: Not a directory. Set JAXMOE_CACHE"):
+        load(path)
+
+
+@pytest.mark.parametrize("cache_from", [1, 10**6])
+@pytest.mark.parametrize("name", ["a.npy", "a.txt"])
+@pytest.mark.parametrize("key", ["path", "eval_path"])
+def test_data_that_changes_in_use_stops_the_run(tmp_path, monkeypatch, cache_from, name, key):
+    monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(store, "CACHE_FROM_BYTES", cache_from)
+    content = npy(np.arange(99, dtype="u1")) if name == "a.npy" else PROSE.encode()
+    paths = {key: str(write(tmp_path / key, name, content)) for key in ("path", "eval_path")}
+    load(**paths)
+    data = load(**paths)
+    before = np.asarray(data.batch(0)["tokens"])
+    write(tmp_path, "copy", content).replace(paths[key])
+    np.testing.assert_array_equal(data.batch(0)["tokens"], before)
+    other = write(tmp_path, "other", content[:-1] + b"!")
+    os.utime(other, (0, 0))
+    other.replace(paths[key])
+    with pytest.raises(RunError, match=f"{key}/{name} was changed while in use"):
+        data.batch(1)
+
+
+def test_a_token_file_is_checked_at_every_read(tmp_path):
+    path = write(tmp_path, "a.npy", npy(np.arange(99)))
+    first, second = map(load(path).batch, (0, 1))
+    path.write_bytes(npy(np.arange(99)[::-1]))
+    os.utime(path, (0, 0))
+    with pytest.raises(RunError, match="was changed"):
+        np.asarray(first["tokens"])
+    path.unlink()
+    with pytest.raises(RunError, match=r"Could not read .*a\.npy"):
+        np.asarray(second["tokens"])
+
+
+def test_a_zipped_token_file_is_not_unzipped_past_its_header(tmp_path):
+    path = write(tmp_path, "a.npy.gz", gzip.compress(npy(np.arange(50)) + bytes(8 << 20), 1))
+    with pytest.raises(UsageError, match="should hold 50 tokens"), full_disk(2 << 20):
+        load(path)
+
+
+def test_folders_without_end_are_refused(tmp_path):
+    tmp_path.joinpath(*"a" * (documents.MAX_DEPTH + 1)).mkdir(parents=True)
+    with pytest.raises(UsageError, match="more than 256 deep"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.jsonl.gz", "a.npy"])
+@given(at=st.integers(0, 199), cut=st.integers(0, 9), noise=st.binary(max_size=4))
+def test_damaged_data_is_read_or_refused(tmp_path_factory, name, at, cut, noise):
+    content = npy(np.arange(99, dtype="u1")) if name == "a.npy" else LINES.encode()
+    content = gzip.compress(content, mtime=0) if name.endswith(".gz") else content
+    content = PROSE.encode("utf-16") if name == "a.txt" else content
+    path = write(tmp_path_factory.mktemp("data"), name, content[:at] + noise + content[at + cut :])
+    with contextlib.suppress(UsageError):
+        assert all(0 <= token < 256 for token in in_order(load(path)))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.npy"])

@@ -1,6 +1,7 @@
 """Rows of packed documents, and which of them each step and each evaluation gets."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,15 @@ from jaxtyping import Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.data.builtin import builtin_documents
-from jaxmoe.experiments.data.documents import find_files, is_npy, read_documents
+from jaxmoe.experiments.data.documents import find_files, format_of, is_npy, read_documents
 from jaxmoe.experiments.data.shuffle import shuffled
-from jaxmoe.experiments.data.store import BOUNDARY, Tokens, npy_tokens, text_tokens
+from jaxmoe.experiments.data.store import (
+    BOUNDARY,
+    Tokens,
+    npy_tokens,
+    text_tokens,
+    vocabulary_advice,
+)
 from jaxmoe.experiments.data.tokenizer import Tokenizer
 from jaxmoe.experiments.sections import DataConfig
 
@@ -90,6 +97,10 @@ class Dataset:
     seed: int
 
     @property
+    def corpora(self) -> list[Corpus]:
+        return [self.train, self.held_out] if self.held_out else [self.train]
+
+    @property
     def train_rows(self) -> int:
         return self.train.rows - self.held_rows
 
@@ -104,6 +115,8 @@ class Dataset:
 
     def batch(self, step: int) -> Batch:
         """The global batch of the step that follows `step` finished ones."""
+        for corpus in self.corpora:
+            corpus.tokens.check_files()
         size = self.train.config.batch_size
         epochs, index = np.divmod(np.arange(step * size, (step + 1) * size), self.train_rows)
         for epoch in np.unique(epochs).tolist():
@@ -132,12 +145,16 @@ def load_dataset(
     vocab_size: int,
     seed: int,
     say: Callable[[str], None] = lambda _: None,
+    pretrained: bool = False,
 ) -> Dataset:
-    """Check and prepare the data. `tokenizer` is called only if there is text to tokenize."""
-    train = _corpus(config.path, config, tokenizer, vocab_size, say)
+    """Check and prepare the data. `tokenizer` is called only if there is text to tokenize.
+
+    `pretrained` says that an `init` model decides the vocabulary.
+    """
+    train = _corpus(config.path, config, tokenizer, vocab_size, pretrained, say)
     held_out, held_rows = None, 0
     if config.eval_path:
-        held_out = _corpus(config.eval_path, config, tokenizer, vocab_size, say)
+        held_out = _corpus(config.eval_path, config, tokenizer, vocab_size, pretrained, say)
     elif config.holdout:
         held_rows = min(max(1, int(config.holdout * train.rows)), config.holdout_rows)
     if train.rows - held_rows < config.batch_size:
@@ -147,7 +164,27 @@ def load_dataset(
             f"{config.batch_size} x {config.seq_len} with the held-out rows takes {need:,}. "
             "Give more data, or lower data.batch_size or data.seq_len."
         )
-    return Dataset(train, held_out, held_rows, seed)
+    dataset = Dataset(train, held_out, held_rows, seed)
+    _warn_of_unused_keys(
+        config, [f.path for corpus in dataset.corpora for f in corpus.tokens.files]
+    )
+    return dataset
+
+
+def _warn_of_unused_keys(config: DataConfig, files: list[Path]) -> None:
+    def texts() -> Iterator[Path]:
+        return (file for file in files if not is_npy(file))
+
+    records = (file for file in texts() if format_of(file, config) == "jsonl")
+    folders = (path for path in (config.path, config.eval_path) if path and Path(path).is_dir())
+    for key, users, kind in (
+        ("format", texts(), "text file"),
+        ("encoding", texts(), "text file"),
+        ("text_key", records, "JSON Lines"),
+        ("exclude", folders, "folder"),
+    ):
+        if getattr(config, key) != DataConfig.model_fields[key].default and not any(users):
+            warnings.warn(f"data.{key} changes nothing, as the data has no {kind}.", stacklevel=3)
 
 
 def _corpus(
@@ -155,6 +192,7 @@ def _corpus(
     config: DataConfig,
     get_tokenizer: Callable[[], Tokenizer],
     vocab_size: int,
+    pretrained: bool,
     say: Callable[[str], None],
 ) -> Corpus:
     name = path or "Python's documentation and source"
@@ -171,7 +209,7 @@ def _corpus(
             "Leave one kind out with data.exclude."
         )
     if True in kinds:
-        tokens = npy_tokens(files, vocab_size, config.eos_id)
+        tokens = npy_tokens(files, vocab_size, config.eos_id, pretrained)
         bos_id = eos_id = config.eos_id
         largest = eos_id or 0
         needed = largest + 1
@@ -193,7 +231,7 @@ def _corpus(
     if largest >= vocab_size:
         raise UsageError(
             f"{name} uses token {largest}, which is outside the vocabulary of {vocab_size:,}. "
-            f"Set model.vocab_size to at least {needed}, or use the model's own tokenizer."
+            + vocabulary_advice(needed, pretrained)
         )
     if empty := tokens.notes.get("empty"):
         say(f"Left out {empty:,} empty document{'s' * (empty > 1)} of {name}.")

@@ -16,10 +16,13 @@ from jaxmoe.experiments.sections import DataConfig
 from jaxmoe.experiments.text import open_bytes, read_chunks, read_lines
 
 PIECE = 1 << 16  # characters handed to the tokenizer at once
+MAX_DEPTH = 256  # folders within folders
+MAX_STRUCTURE = 1 << 23  # a record's characters outside its strings, each of which can cost 30 B
 
 _NOT_TEXT = re.compile(
-    r"\.(arrow|bin|bz2|docx|jpe?g|npz|parquet|pdf|pkl|png|pt|pyc|safetensors|tar|xz|zip|zst)"
+    r"\.(arrow|bin|bz2|docx|jpe?g|npz|parquet|pdf|pickle|pkl|png|pt|pyc|safetensors|tar|xz|zip|zst)"
 )
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 
 Document = Iterable[str]
 
@@ -36,7 +39,7 @@ def find_files(
             f"The data {path} does not exist. Give a text, JSON Lines or .npy file, or a folder."
         )
     files, passed, visited = [], [], set()
-    held = Path(held_out).resolve() if held_out else None
+    held = os.path.realpath(held_out) if held_out else None
 
     def visit(entry: Path) -> None:
         if entry.is_file():
@@ -48,12 +51,14 @@ def find_files(
             )
         elif entry.resolve() in visited:
             passed.append(entry)
+        elif len(entry.parts) - len(path.parts) > MAX_DEPTH:
+            raise UsageError(f"{path} has folders more than {MAX_DEPTH} deep. Move its files up.")
         else:
             visited.add(entry.resolve())
             for child in sorted(entry.iterdir(), key=lambda p: (p.name.lower(), p.name)):
                 names = (child.name, child.relative_to(path).as_posix())
                 unwanted = any(fnmatch(name, pattern) for name in names for pattern in exclude)
-                unwanted |= held is not None and child.resolve() == held
+                unwanted |= held is not None and os.path.realpath(child) == held
                 if unwanted or child.name.startswith(".") or is_run(child):
                     passed.append(child)
                 else:
@@ -72,10 +77,15 @@ def is_npy(path: Path) -> bool:
         return file.read(6) == b"\x93NUMPY" or _suffix(path) == ".npy"
 
 
+def format_of(path: Path, config: DataConfig) -> str | None:
+    """The format that the config or the file's name gives, if either does."""
+    known = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".py": "text"}
+    return known.get(_suffix(path)) if config.format == "auto" else config.format
+
+
 def read_documents(path: Path, config: DataConfig) -> Iterator[Document]:
     """A text file is one document, and JSON Lines has one on each line."""
-    known = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".py": "text"}
-    format = known.get(_suffix(path)) if config.format == "auto" else config.format
+    format = format_of(path, config)
     if not format and _NOT_TEXT.fullmatch(_suffix(path)):
         raise UsageError(
             f"{path} is not text, JSON Lines or .npy, plain or gzipped. Convert it to one of "
@@ -142,6 +152,8 @@ def _record_text(line: str, key: str, where: str) -> str:
         return record
 
     shape = f'Each line must be one object, such as {{"{key}": "..."}}.'
+    if len(line) > MAX_STRUCTURE and len(_STRING.sub("0", line, MAX_STRUCTURE)) > MAX_STRUCTURE:
+        raise UsageError(f"{where}: over {MAX_STRUCTURE:,} characters outside strings. {shape}")
     try:
         record = json.loads(line, object_pairs_hook=unique, parse_int=float, strict=False)
     except json.JSONDecodeError as error:
@@ -154,8 +166,8 @@ def _record_text(line: str, key: str, where: str) -> str:
         raise UsageError(f"{where}: {line[:40]!r} is not an object. {shape}")
     if key not in record:
         raise UsageError(
-            f"{where}: no key {key!r} among {list(record)[:10]}. Name the key that holds the "
-            "text with data.text_key."
+            f"{where}: no key {key!r} among {list(record)[:10]!s:.200}. Name the key that holds "
+            "the text with data.text_key."
         )
     text = record[key]
     if not isinstance(text, str):

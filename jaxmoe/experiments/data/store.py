@@ -6,10 +6,10 @@ Reads use `pread` rather than a memory map, whose touched pages count as the pro
 import bisect
 import errno
 import hashlib
+import io
 import itertools
 import json
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,27 +19,43 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pydantic
 from filelock import FileLock
 from jaxtyping import Int
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.caches import cache_dir
 from jaxmoe.experiments.data.documents import PIECE, Document, pieces
 from jaxmoe.experiments.data.tokenizer import Tokenizer
+from jaxmoe.experiments.data.watch import Stamp, Watched, stamp
 from jaxmoe.experiments.text import is_gzip, open_bytes
 
 BOUNDARY = -1  # stands between documents in what `Tokens.read` returns
 BLOCK = 1 << 20  # tokens held at once in a pass over the corpus
 CACHE_FROM_BYTES = 1 << 24  # smaller corpora are prepared again, rather than left on disk
+FILES_PER_CHECK = 64  # looked at in turn, as a corpus may have thousands on a network disk
 
 Notes = dict[str, Any]
+
+
+class _Entry(pydantic.BaseModel):
+    """A cache entry's notes. `state` and `digests` are of the corpus's files."""
+
+    state: str
+    digests: list[str]
+    bytes: int
+    fingerprint: str
+    documents: int = 0
+    empty: int = 0
+    largest: int = 0
+    starts: list[int] = []
 
 
 @dataclass(frozen=True)
 class Part:
     """`length` ids of type `dtype` from byte `offset` of `file`; `boundary` ends documents."""
 
-    file: Path | IO[bytes]
+    file: Watched | IO[bytes]
     offset: int
     dtype: np.dtype
     length: int
@@ -48,13 +64,20 @@ class Part:
     def raw(self, start: int, count: int) -> np.ndarray:
         size = self.dtype.itemsize
         span = count * size, self.offset + start * size
-        if isinstance(self.file, Path):
-            with self.file.open("rb", buffering=0) as file:  # a corpus may have thousands
-                data = os.pread(file.fileno(), *span)
+        if isinstance(self.file, Watched):
+            path = self.file.path
+            try:
+                with path.open("rb", buffering=0) as file:  # a corpus may have thousands
+                    data = os.pread(file.fileno(), *span)
+            except OSError as error:
+                raise RunError(
+                    f"Could not read {path}: {error.strerror}. Restore it, then resume."
+                ) from None
+            self.file.check()
         else:
             data = os.pread(self.file.fileno(), *span)
         if len(data) != count * size:
-            raise UsageError(f"{self.file} was cut short while in use. Restore it, then resume.")
+            raise RunError("The data's tokens were cut short while in use. Resume to remake them.")
         return np.frombuffer(data, self.dtype)
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -65,13 +88,21 @@ class Part:
 class Tokens:
     """Parts joined into one sequence. `notes` holds its `fingerprint` and other counts."""
 
-    def __init__(self, parts: Sequence[Part], notes: Notes, spill: IO[bytes]) -> None:
-        self.parts, self.notes = parts, notes
+    def __init__(
+        self, parts: Sequence[Part], notes: Notes, spill: IO[bytes], files: Sequence[Watched]
+    ) -> None:
+        self.parts, self.notes, self.files = parts, notes, files
+        self._in_turn = itertools.cycle(files)
         self._starts = [0, *itertools.accumulate(part.length for part in parts)]
         weakref.finalize(self, spill.close)
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def check_files(self) -> None:
+        """Refuse to go on if one of the next few files has changed."""
+        for file in itertools.islice(self._in_turn, min(len(self.files), FILES_PER_CHECK)):
+            file.check()
 
     def read(self, start: int, count: int) -> Int[np.ndarray, " n"]:
         """Up to `count` ids from `start` on."""
@@ -105,7 +136,7 @@ def text_tokens(
             if key == "documents":
                 yield ""
 
-    def write(out: IO[bytes]) -> Notes:
+    def write(out: IO[bytes], _: Sequence[Watched]) -> Notes:
         mark, digest = np.array([boundary], dtype), hashlib.sha256()
         out.write(mark.tobytes())
         for group in _groups(texts()):
@@ -116,19 +147,19 @@ def text_tokens(
             out.write(ids.tobytes())
         return notes | {"fingerprint": digest.hexdigest()}
 
-    spill, saved = _prepared(files, ["text", tokenizer.identity, settings], write)
+    spill, saved, watched = _prepared(files, ["text", tokenizer.identity, settings], write)
     length = os.fstat(spill.fileno()).st_size // dtype.itemsize
-    return Tokens([Part(spill, 0, dtype, length, boundary)], saved, spill)
+    return Tokens([Part(spill, 0, dtype, length, boundary)], saved, spill, watched)
 
 
-def npy_tokens(files: Sequence[Path], vocab_size: int, eos_id: int | None) -> Tokens:
+def npy_tokens(
+    files: Sequence[Path], vocab_size: int, eos_id: int | None, pretrained: bool
+) -> Tokens:
     """Token files, checked once and then read where they are. Only gzipped ones are copied."""
 
-    def parts(spill: IO[bytes], starts: list[int]) -> Iterator[Part]:
-        for path, start, end in zip(files, starts[:-1], starts[1:], strict=True):
-            with open_bytes(path) as file:
-                dtype, length = _npy_header(file, path)
-                offset = file.tell()
+    def parts(spill: IO[bytes], starts: list[int], watched: Sequence[Watched]) -> Iterator[Part]:
+        for path, file, start, end in zip(files, watched, starts[:-1], starts[1:], strict=True):
+            dtype, length, offset = _npy_header(path)
             zipped = is_gzip(path)
             held = ((end - start if zipped else path.stat().st_size) - offset) // dtype.itemsize
             if held != length:
@@ -136,30 +167,44 @@ def npy_tokens(files: Sequence[Path], vocab_size: int, eos_id: int | None) -> To
                     f"{path} should hold {length:,} tokens but has room for {held:,}: it is cut "
                     "off or holds several arrays. Write it again, with one call of numpy.save."
                 )
-            yield Part(spill if zipped else path, start * zipped + offset, dtype, length, eos_id)
+            yield Part(spill if zipped else file, start * zipped + offset, dtype, length, eos_id)
 
-    def write(out: IO[bytes]) -> Notes:
+    def write(out: IO[bytes], watched: Sequence[Watched]) -> Notes:
         starts, digest = [0], hashlib.sha256()
         for path in files:
             if is_gzip(path):
+                dtype, length, offset = _npy_header(path)
+                end = out.tell() + offset + (length + 1) * dtype.itemsize  # enough to see excess
                 with open_bytes(path) as file:
-                    shutil.copyfileobj(file, out)
+                    while out.tell() < end and (block := file.read(BLOCK)):
+                        out.write(block)
             starts.append(out.tell())
         out.flush()
-        for path, part in zip(files, parts(out, starts), strict=True):
+        for path, part in zip(files, parts(out, starts, watched), strict=True):
             for start, ids in part.blocks():
                 if ids.min() < 0 or ids.max() >= vocab_size:
                     at = int(np.argmax((ids < 0) | (ids >= vocab_size)))
+                    advice = vocabulary_advice(int(ids.max()) + 1, pretrained)
+                    advice = "Ids start at 0." if ids[at] < 0 else advice
                     raise UsageError(
                         f"{path}: token {ids[at]} at position {start + at:,} is outside the "
-                        f"vocabulary of {vocab_size:,}. Ids go from 0 to model.vocab_size - 1; "
-                        "raise it, or tokenize with the model's tokenizer."
+                        f"vocabulary of {vocab_size:,}. {advice}"
                     )
                 digest.update(ids.astype("<i4").data)
         return {"starts": starts, "fingerprint": digest.hexdigest()}
 
-    spill, notes = _prepared(files, ["npy", vocab_size], write)
-    return Tokens(list(parts(spill, notes["starts"])), notes, spill)
+    spill, notes, watched = _prepared(files, ["npy", vocab_size], write)
+    return Tokens(list(parts(spill, notes["starts"], watched)), notes, spill, watched)
+
+
+def vocabulary_advice(needed: int, pretrained: bool) -> str:
+    """What to do about a token that takes a vocabulary of `needed`."""
+    if pretrained:
+        return (
+            "The init model has no embedding for it. Take the token out of the data, or first grow "
+            f"the model with transformers: resize_token_embeddings({needed}), then save_pretrained."
+        )
+    return f"Set model.vocab_size to at least {needed}, or use the model's own tokenizer."
 
 
 def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -175,73 +220,98 @@ def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
         yield group
 
 
-def _npy_header(file: IO[bytes], path: Path) -> tuple[np.dtype, int]:
+def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
+    """The tokens' type and number, and the byte at which they start."""
+    with open_bytes(path) as whole:
+        file = io.BytesIO(whole.read(1 << 14))  # NumPy's limit is lower, but it reads first
     formats = np.lib.format
     try:
         old = formats.read_magic(file) == (1, 0)
         read = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
         shape, fortran, dtype = read(file)
     except Exception as error:  # a broken header fails in NumPy's parser in many ways
-        raise UsageError(f"{path} is not a .npy file ({error}). Use numpy.save.") from None
+        raise UsageError(f"{path} is not a .npy file ({error!s:.200}). Use numpy.save.") from None
     if dtype.kind not in "iu":
         raise UsageError(f"{path} holds {dtype} values, but token ids are integers. Save those.")
-    if len(shape) not in (1, 2) or (fortran and len(shape) == 2 and min(shape) > 1):
+    transposed = fortran and len(shape) == 2 and min(shape) > 1
+    if len(shape) not in (1, 2) or min(shape) < 0 or transposed:
         raise UsageError(
             f"{path} has shape {shape}{' in Fortran order' * fortran}. Save the tokens in reading "
             "order, as one row or as rows in C order: numpy.save(path, tokens.ravel())."
         )
-    return dtype, int(np.prod(shape, dtype=object))
+    return dtype, int(np.prod(shape, dtype=object)), file.tell()
 
 
 def _prepared(
-    files: Sequence[Path], settings: Any, write: Callable[[IO[bytes]], Notes]
-) -> tuple[IO[bytes], Notes]:
-    """The file that `write` fills and the notes that it returns, from the cache if possible."""
-    stats = [(str(path.resolve()), path.stat()) for path in files]
-    if sum(stat.st_size for _, stat in stats) < CACHE_FROM_BYTES:
+    files: Sequence[Path], settings: Any, write: Callable[[IO[bytes], Sequence[Watched]], Notes]
+) -> tuple[IO[bytes], Notes, list[Watched]]:
+    """The file that `write` fills, the notes that it returns, and `files` as they then were."""
+    paths = [path.absolute() for path in files]
+    stamps = list(map(stamp, paths))
+
+    def fill(out: IO[bytes]) -> tuple[Notes, list[Watched]]:
+        watched = list(map(Watched.now, paths))
+        notes = write(out, watched)
+        out.flush()
+        for file in watched:
+            file.check()
+        return notes, watched
+
+    if sum(size for size, *_ in stamps) < CACHE_FROM_BYTES:
         with _writing_in(tempfile.gettempdir(), "TMPDIR"):
             spill = tempfile.TemporaryFile()  # noqa: SIM115  (Tokens closes it)
             try:
-                notes = write(spill)
-                spill.flush()
+                return spill, *fill(spill)
             except BaseException:
                 spill.close()
                 raise
-        return spill, notes
     # An entry is named by its paths, so an edited corpus replaces its old tokens.
-    name = json.dumps([1, settings, [path for path, _ in stats]])
-    state = repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for _, stat in stats])
-    entry = cache_dir() / "tokens" / hashlib.sha256(name.encode()).hexdigest()[:24]
-    entry.mkdir(parents=True, exist_ok=True)
-    tokens, index = entry / "tokens.bin", entry / "notes.json"
-    with _writing_in(cache_dir(), "JAXMOE_CACHE"), FileLock(entry / "lock"):
-        try:
-            notes = json.loads(index.read_text())
-            whole = (notes["state"], notes["bytes"]) == (state, tokens.stat().st_size)
-        except (OSError, ValueError, KeyError):
-            whole = False
-        if not whole:
+    name = json.dumps([1, settings, [str(path.resolve()) for path in files]])
+    folder = cache_dir() / "tokens" / hashlib.sha256(name.encode()).hexdigest()[:24]
+    tokens, index = folder / "tokens.bin", folder / "notes.json"
+    with _writing_in(cache_dir(), "JAXMOE_CACHE"):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if entry := _cached(index, tokens, stamps):
+                watched = list(map(Watched, paths, stamps, entry.digests))
+                return tokens.open("rb"), entry.model_dump(), watched
             index.unlink(missing_ok=True)
             tokens.unlink(missing_ok=True)  # a run that has it open keeps its own copy
             try:
                 with tokens.open("w+b") as out:
-                    notes = write(out)
+                    notes, watched = fill(out)
+                    os.fsync(out.fileno())  # or a power cut could leave notes without tokens
             except BaseException:
                 tokens.unlink(missing_ok=True)
                 raise
-            index.write_text(json.dumps(notes | {"state": state, "bytes": tokens.stat().st_size}))
-        return tokens.open("rb"), notes
+            digests, size = [file.digest for file in watched], tokens.stat().st_size
+            entry = _Entry(state=repr(stamps), digests=digests, bytes=size, **notes)
+            index.write_text(entry.model_dump_json())
+            return tokens.open("rb"), notes, watched
+
+
+def _cached(index: Path, tokens: Path, stamps: Sequence[Stamp]) -> _Entry | None:
+    """The entry, unless it is damaged or its corpus has changed."""
+    try:
+        with index.open("rb") as file:
+            entry = _Entry.model_validate_json(file.read(1024 * (len(stamps) + 1)))
+        untouched = tokens.stat().st_mtime_ns <= index.stat().st_mtime_ns
+        found = entry.state, len(entry.digests), entry.bytes
+        intact = untouched and found == (repr(stamps), len(stamps), tokens.stat().st_size)
+    except (OSError, ValueError):
+        return None
+    return entry if intact else None
 
 
 @contextmanager
 def _writing_in(folder: str | Path, variable: str) -> Iterator[None]:
-    """Name the disk that is full, as it is not one that the user chose."""
+    """Name the folder that cannot be written to, as it is not one that the user chose."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno == errno.EIO:  # may as well be the data's disk
             raise
-        raise UsageError(
+        raise RunError(
             f"Could not write the data's tokens in {folder}: {error.strerror}. Set {variable} to "
-            "a folder with room."
+            "a folder that has room and that you may write to."
         ) from None
