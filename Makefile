@@ -4,7 +4,8 @@ NEW_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 "$$(pyenv root 2
 	do "$$p" -c "" 2>/dev/null && echo "$$p" && break; done)
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
-.PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity soak lint
+.PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity soak lint \
+	gpu-check roofline test-rehearsal
 
 train: .venv/.core
 	.venv/bin/jaxmoe train $(ARGS)
@@ -15,13 +16,23 @@ parity: .venv/.dev
 soak: .venv/.core
 	.venv/bin/python scripts/soak.py $(ARGS)
 
+# Installs nothing: it takes the Python at hand, which needs a CUDA extra and the parity one.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+roofline: .venv-h100/.ready
+	.venv-h100/bin/python -m benchmarks.roofline $(ARGS)
+
 test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "not slow and not h100 and not gpu"
 
-test-all: test test-slow test-h100 test-newest
+test-all: test test-slow test-rehearsal test-h100 test-newest
 
 test-slow: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "slow and not h100 and not gpu"
+
+test-rehearsal: .venv/.dev
+	$(MAKE) gpu-check PYTHON=.venv/bin/python ARGS="--rehearse --out build/rehearsal"
 
 test-h100: .venv-h100/.ready
 	.venv-h100/bin/python $(PYTEST) -m h100

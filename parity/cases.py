@@ -227,6 +227,22 @@ def _chunks() -> Iterator[Case]:
     yield Case("gpt2-chunks", "4x1", check, "fp32", 5, default=False)
 
 
+# Wide enough that a GPU takes its fast kernels for both the experts and attention.
+TRANSFORMER = Recipe(
+    LanguageSpec(vocab=256, length=128, width=128, heads=2, depth=1, experts=4), steps=2, rows=2
+)
+
+
+def _one_device() -> Iterator[Case]:
+    """Training that a machine with one GPU can check."""
+    yield Case("transformer", "1x1", partial(check_training, recipe=TRANSFORMER), "bf16")
+    model = ClassifierSpec((LayerSpec(d_model=128, d_hidden=128),), width=128)
+    recipe = Recipe(model, steps=4, rows=256, clip=0.5, overflow_step=2)
+    offloaded = {"": {"zero": Zero(offload=1.0)}}
+    check = partial(check_training, recipe=recipe, variants=offloaded)
+    yield Case("overflow-offload", "1x1", check, "fp16")
+
+
 def _curve() -> Iterator[Case]:
     model = LanguageSpec(vocab=256, length=32, width=32, heads=4, experts=4)
     recipe = Recipe(model, "ddp", steps=200, rows=4, clip=1.0, learning_rate=3e-3, eps=1e-3)
@@ -241,6 +257,7 @@ CASES = [
     *_placement(),
     *_distributed_optimizer(),
     *_chunks(),
+    *_one_device(),
     *_curve(),
 ]
 

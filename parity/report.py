@@ -3,7 +3,7 @@
 import json
 import time
 import traceback
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
         side: sorted({name for row in rows for name in row["devices"][side]})
         for side in ("jax", "torch")
     }
-    versions = {name: version(name) for name in ("jaxmoe", "jax", "torch", "transformers")}
+    versions = {name: _version(name) for name in ("jaxmoe", "jax", "torch", "transformers")}
     backend = "NCCL" if machine.gpu else "gloo"
     passed = sum(row["passed"] for row in rows)
     _print_details(rows)
@@ -62,6 +62,13 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
         }
         json_path.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
     return passed == len(rows)
+
+
+def _version(name: str) -> str | None:
+    try:
+        return version(name)
+    except PackageNotFoundError:  # a checkout that is not installed
+        return None
 
 
 def _run(case: Case, machine: Machine) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class GPT2(nn.Module):
 class Mixtral(nn.Module):
     def __init__(self, spec: LanguageSpec) -> None:
         super().__init__()
-        config = MixtralConfig(
+        config = MixtralConfig(  # type: ignore[call-arg]
             vocab_size=spec.vocab,
             hidden_size=spec.width,
             intermediate_size=2 * spec.width,
@@ -127,19 +127,31 @@ class Mixtral(nn.Module):
             rms_norm_eps=1e-5,
             rope_parameters={"rope_type": "default", "rope_theta": 1e4},
             use_cache=False,
+            experts_implementation="eager",  # the others have no float64
         )
         self.net = MixtralForCausalLM(config)
         self._gated: list[Any] = []
+        self._replay: list[Tensor | None] = []
         for layer in self.net.model.layers:
-            layer.mlp.gate.register_forward_hook(lambda module, args, out: self._gated.append(out))
+            layer.mlp.gate.register_forward_hook(self._watch)
 
     def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, list[Routed]]:
         self._gated.clear()
+        self._replay = [batch.get(f"routes{i}") for i in range(len(self.net.model.layers))]
         logits = self.net(batch["tokens"]).logits
         routed = [self._routed(*gated) for gated in self._gated]
         return _loss(logits, batch, routed, logits.new_zeros(())), routed
 
+    def _watch(self, gate: nn.Module, args: Any, gated: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """Keep what a router chose, or put the batch's routes in its place."""
+        if (experts := self._replay[len(self._gated)]) is not None:
+            logits = gated[0]
+            gated = logits, logits.gather(-1, experts).softmax(-1), experts
+        self._gated.append(gated)
+        return gated
+
     def _routed(self, logits: Tensor, weights: Tensor, experts: Tensor) -> Routed:
+        logits = widen(logits)
         # transformers' own balance loss pools the layers and knows nothing of other ranks.
         _, margin = router.select(RouterSpec(), logits.detach(), logits.detach(), None)
         kept = torch.ones_like(experts, dtype=torch.bool)

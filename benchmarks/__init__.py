@@ -1,0 +1,1 @@
+"""Measurements of jaxmoe on GPUs. They run from a checkout, and are not installed with it."""

@@ -1,0 +1,1 @@
+"""`make gpu-check`: whether everything works on this machine's GPUs, and how fast it is."""

@@ -1,0 +1,134 @@
+"""What the parts find, and the files through which they share it."""
+
+import contextlib
+import json
+import traceback
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from benchmarks.gpu_check.sizes import TOY, Sizes, sizes_for
+
+Status = Literal["passed", "FAILED", "met", "missed", "measured", "not run"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A check that passed or failed, a target that was met or missed, or a plain figure."""
+
+    part: str
+    name: str
+    status: Status
+    detail: str
+    value: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.status:<8}  {self.part}: {self.name}. {self.detail}".rstrip()
+
+
+class Machine(NamedTuple):
+    """The devices: their name, their number, and the bytes that JAX may use on each."""
+
+    card: str
+    count: int
+    memory: int
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Session:
+    """One run of the command. `folder` is kept, and `scratch` is removed at the end."""
+
+    folder: Path
+    scratch: Path
+    rehearsal: bool
+    torch_compile: bool
+
+    @property
+    def results(self) -> Path:
+        return self.folder / "results.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
+    @property
+    def summary(self) -> Path:
+        return self.folder / "summary.txt"
+
+    @property
+    def machine(self) -> Machine | None:
+        """None unless the first part has found usable devices."""
+        path = self.scratch / "machine.json"
+        return Machine(*json.loads(path.read_text())) if path.exists() else None
+
+    def describe(self, machine: Machine) -> None:
+        (self.scratch / "machine.json").write_text(json.dumps(machine))
+
+    @property
+    def sizes(self) -> Sizes:
+        assert self.machine is not None
+        return TOY if self.rehearsal else sizes_for(self.machine.memory)
+
+    def begin(self) -> None:
+        """Empty the files of an earlier run, which must not pass for this one's."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in (self.results, self.log, self.summary):
+            path.write_text("")
+
+    def add(self, finding: Finding) -> None:
+        # One short append, so that parts which run side by side do not mix their lines.
+        with self.results.open("a") as file:
+            file.write(json.dumps(asdict(finding)) + "\n")
+
+    def findings(self) -> list[Finding]:
+        *lines, _unfinished = self.results.read_text().split("\n")
+        return [Finding(**json.loads(line)) for line in lines]
+
+
+@dataclass(frozen=True)
+class Report:
+    """How one part states its findings. Each is on disk when the call returns."""
+
+    session: Session
+    part: str
+
+    def check(self, name: str, passed: bool, detail: str = "") -> None:
+        self._add(name, "passed" if passed else "FAILED", detail)
+
+    def within(self, name: str, value: float, limit: float, measure: str = "Error") -> None:
+        """A check that `value` is at most `limit`, which NaN is not."""
+        detail = f"{measure} {value:.2g}, limit {limit:.2g}"
+        self._add(name, "passed" if value <= limit else "FAILED", detail, value)
+
+    def figure(self, name: str, value: float, detail: str) -> None:
+        self._add(name, "measured", detail, value)
+
+    def target(self, name: str, value: float, least: float, unit: str) -> None:
+        """A figure that should reach `least`. Toy sizes have no targets."""
+        if self.session.rehearsal:
+            return self.figure(name, value, f"{value:.3g}{unit}")
+        detail = f"{value:.3g}{unit}, target {least:g}{unit}"
+        self._add(name, "met" if value >= least else "missed", detail, value)
+
+    def needs_a_gpu(self, name: str) -> bool:
+        """Whether a check that only a GPU can make is left out, as it is in a rehearsal alone."""
+        if self.session.rehearsal:
+            self._add(name, "not run", "It needs a GPU.")
+        return self.session.rehearsal
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Turn an exception into a failed check, so that it hides no other."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            text = " ".join(str(error).split())
+            brief = text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}"
+            self.check(name, False, f"{type(error).__name__}: {brief}")
+
+    def _add(self, name: str, status: Status, detail: str, value: float | None = None) -> None:
+        finite = value is not None and abs(value) < float("inf")  # JSON has no NaN
+        self.session.add(Finding(self.part, name, status, detail, value if finite else None))

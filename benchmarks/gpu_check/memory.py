@@ -1,0 +1,50 @@
+"""Saving and restoring take little device memory, and offloaded state stays on the host."""
+
+import jax
+import numpy as np
+
+from benchmarks.gpu_check import job
+from benchmarks.gpu_check.findings import Report
+from jaxmoe import make_mesh
+from jaxmoe.experiments import build
+from jaxmoe.experiments.config import load_config
+
+_EXTRA = 0.1  # of the whole state's bytes
+
+
+def check(report: Report) -> None:
+    # A device's peak cannot be reset, so the smaller one comes first.
+    for name, offload in (("offloaded", 1.0), ("on the device", 0.0)):
+        with report.attempt(name):
+            _round_trip(report, name, offload)
+
+
+def _round_trip(report: Report, name: str, offload: float) -> None:
+    settings = job.settings(report.session.sizes) | {"zero": {"offload": offload}}
+    config = build.resolve(load_config(None, settings))
+    trainer = build.trainer(config, build.model_config(config, None), make_mesh())
+    folder, rng = report.session.scratch / f"offload-{offload}", np.random.default_rng(0)
+
+    # From the host, as `init` would leave a peak of its own.
+    tree = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), trainer.logical_shapes())
+    tree["params"] = {path: rng.random(x.shape, np.float32) for path, x in tree["params"].items()}
+    trainer.save(folder, trainer.from_logical(tree), wait=True)
+    state = jax.block_until_ready(trainer.restore(folder))
+
+    leaves = jax.tree.leaves(state)
+    whole = sum(x.nbytes for x in leaves)
+    resident = sum(x.nbytes for x in leaves if x.sharding.memory_kind != "pinned_host")
+    if offload:
+        # What stays is the bf16 weights: 2 bytes in 14.
+        report.within(f"{name}: after restoring", resident / whole, 0.2, "Share on the device")
+    if not report.needs_a_gpu(f"{name}: the peak of saving and restoring"):
+        extra = (_peak() - resident) / whole
+        report.within(f"{name}: saving and restoring", extra, _EXTRA, "Extra share of the state")
+    if not offload:  # last of all, as this copy raises the peak
+        restored = jax.device_get(trainer.to_logical(state)["params"])
+        same = all(np.array_equal(restored[path], x) for path, x in tree["params"].items())
+        report.check(f"{name}: the weights come back", same)
+
+
+def _peak() -> int:
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]

@@ -1,0 +1,46 @@
+"""What the parts ask of JAX programs: which kernels they call, and how far their results differ."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from benchmarks.gpu_check.findings import Report
+from jaxmoe.kernels import choose_grouped
+
+_KERNEL_CALL = re.compile(r'custom_call @"?([\w$.]*(?:mosaic_gpu|triton|cudnn)[\w$.]*)')
+_PORTABLE = ("tiles", "batched", "ragged_dot")
+
+
+def check_fast_kernels(
+    report: Report, name: str, lowered: jax.stages.Lowered, experts: DTypeLike | None = None
+) -> None:
+    """A program that fell back to the portable forms must not pass for a test of the kernels.
+
+    If it has experts, `experts` is their dtype.
+    """
+    name = f"{name} reaches the fast kernels"
+    if report.needs_a_gpu(name):
+        return
+    calls = sorted(set(_KERNEL_CALL.findall(lowered.as_text())))
+    grouped = None if experts is None else choose_grouped("auto", experts)
+    detail = f"It calls {', '.join(calls) or 'none'}" + (f"; experts: {grouped}" if grouped else "")
+    report.check(name, bool(calls) and grouped not in _PORTABLE, detail)
+
+
+def largest_error(ours: Any, expected: Any) -> float:
+    """Over all leaves, as a share of the leaf's largest value. NaN if anything is."""
+    return float(np.max(jax.device_get(_errors(ours, expected))))
+
+
+@jax.jit
+def _errors(ours: Any, expected: Any) -> list[jax.Array]:
+    def error(a: jax.Array, b: jax.Array) -> jax.Array:
+        gap = jnp.abs(a.astype(jnp.float32) - b.astype(jnp.float32))
+        # A GPU's maximum need not pass a NaN on.
+        return jnp.where(jnp.isfinite(gap).all(), gap.max() / jnp.abs(b).max(), jnp.nan)
+
+    return jax.tree.leaves(jax.tree.map(error, ours, expected))
