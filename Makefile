@@ -1,11 +1,16 @@
 PYTHON ?= python3
-# The newest JAX needs Python 3.12 or newer; pyenv hides versions that are not active.
-NEW_PYTHON ?= $(shell for p in python3.14 python3.13 python3.12 "$$(pyenv root 2>/dev/null)"/versions/3.1[2-9]*/bin/python; \
+# The first of these Pythons that runs. pyenv hides versions that are not active.
+first_python = $(shell for p in $(1) "$$(pyenv root 2>/dev/null)"/versions/$(2)*/bin/python; \
 	do "$$p" -c "" 2>/dev/null && echo "$$p" && break; done)
+# The newest JAX needs Python 3.12 or newer.
+NEW_PYTHON ?= $(call first_python,python3.14 python3.13 python3.12,3.1[2-9])
+FLOOR_PYTHON ?= $(call first_python,python3.12,3.12)
+# PyPI's PyTorch is built for CUDA 13.
+CUDA ?= cuda13
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
 .PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity soak lint \
-	gpu-check roofline test-rehearsal
+	gpu-check roofline test-rehearsal test-floors
 
 train: .venv/.core
 	.venv/bin/jaxmoe train $(ARGS)
@@ -26,7 +31,7 @@ roofline: .venv-h100/.ready
 test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "not slow and not h100 and not gpu"
 
-test-all: test test-slow test-rehearsal test-h100 test-newest
+test-all: test test-slow test-rehearsal test-h100 test-newest test-floors
 
 test-slow: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "slow and not h100 and not gpu"
@@ -39,6 +44,12 @@ test-h100: .venv-h100/.ready
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/python $(PYTEST) -m "not slow and not h100 and not gpu"
+
+# A sample that leans on each of those libraries, and what a first run on such an image would do.
+test-floors: .venv-floors/.ready
+	.venv-floors/bin/python $(PYTEST) -m "not slow" tests/parity_suite tests/models/test_families.py \
+		tests/training/test_checkpoint_resume.py tests/experiments/test_build.py
+	$(MAKE) gpu-check PYTHON=.venv-floors/bin/python ARGS="--rehearse --out build/rehearsal-floors"
 
 test-gpu: .venv-gpu/.ready
 	JAX_PLATFORMS=cuda .venv-gpu/bin/python -m pytest -q -m gpu
@@ -72,7 +83,16 @@ lint: .venv/.dev
 	.venv-newest/bin/pip install -q -e ".[dev]"
 	touch $@
 
+# The versions of a stock GPU image. All but JAX's are the lowest that pyproject.toml allows.
+FLOORS = jax==0.11.2 torch==2.11.0 transformers==5.17.0 optax==0.2.8 orbax-checkpoint==0.12.6
+
+.venv-floors/.ready: pyproject.toml
+	@test -n "$(FLOOR_PYTHON)" || { echo "Found no Python 3.12: set FLOOR_PYTHON."; exit 1; }
+	$(FLOOR_PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install -q --no-compile $(FLOORS) -e ".[dev,parity]"
+	touch $@
+
 .venv-gpu/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-gpu
-	.venv-gpu/bin/pip install -q -e ".[dev,cuda12,parity]"
+	.venv-gpu/bin/pip install -q -e ".[dev,$(CUDA),parity]"
 	touch $@
