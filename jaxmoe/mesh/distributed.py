@@ -4,12 +4,16 @@ import atexit
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
+from jaxlib import version as jaxlib
 
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.mesh.launchers import Launch, detect
+
+_RAGGED_FALLBACK = "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
 
 
 def start_distributed(
@@ -53,11 +57,9 @@ def start_distributed(
         return None
     host = _check(coordinator, num_processes, process_id)
 
-    # A launcher that leaves each process one visible GPU has done the choosing already.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = "JAX_LOCAL_DEVICE_IDS" in os.environ or (visible is not None and "," not in visible)
-    if local_device_ids is None and launch.local_rank is not None and not chosen:
-        local_device_ids = [launch.local_rank]
+    if local_device_ids is None:
+        local_device_ids = _own_gpus(launch)
+    _allow_ragged_exchange_between_hosts()
     loopback = host in ("localhost", "[::1]") or host.startswith("127.")
     # This service would swallow SIGTERM, on which a run must save or at least end.
     jax.config.update("jax_enable_preemption_service", False)
@@ -78,6 +80,34 @@ def start_distributed(
         ) from error
     atexit.register(_leave_after_an_error)
     return launch.launcher
+
+
+def _own_gpus(launch: Launch) -> list[int] | None:
+    """Which of the visible GPUs this process takes. None is all, or `JAX_LOCAL_DEVICE_IDS`."""
+    if launch.local_rank is None or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = len(visible.split(","))
+        if count == 1 or count < launch.local_size:  # too few to share, so they are its own
+            return None
+        if count > launch.local_size:
+            # The list may be this process's own or the whole host's, and nothing says which.
+            warnings.warn(
+                f"This process takes 1 of the {count} GPUs in CUDA_VISIBLE_DEVICES={visible}, and "
+                f"its host has {launch.local_size} processes, so some GPUs stay idle. Give each "
+                "process its places in that list, as in JAX_LOCAL_DEVICE_IDS=0,1, or start one "
+                "process for each host or each GPU.",
+                stacklevel=3,
+            )
+    return [launch.local_rank]
+
+
+def _allow_ragged_exchange_between_hosts() -> None:
+    """These versions of XLA refuse it at run time unless it may use NCCL's sends and receives."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    # XLA aborts on a flag that it does not know, so the range is closed.
+    if (0, 11, 1) <= jaxlib.__version_info__[:3] <= (0, 12, 2) and _RAGGED_FALLBACK not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{_RAGGED_FALLBACK}=true".strip()
 
 
 def _check(coordinator: str | None, num_processes: int | None, process_id: int | None) -> str:

@@ -18,13 +18,17 @@ _LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Launch:
-    """One process's place in a job. `local_rank` is None unless it shares its host with others."""
+    """One process's place in a job.
+
+    `local_rank` is None unless it shares its host's GPUs with others, `local_size` in all.
+    """
 
     launcher: str
     num_processes: int | None = None
     process_id: int | None = None
     coordinator: str | None = None
     local_rank: int | None = None
+    local_size: int = 1
 
 
 def detect(env: Environment) -> Launch | None:
@@ -50,10 +54,10 @@ def _torchrun(env: Environment) -> Launch:
         # torchrun's own store listens on MASTER_PORT, so we take the next one.
         taken = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         coordinator = _address(env["MASTER_ADDR"], _number(env, "MASTER_PORT") + taken)
-    shared = _number(env, "LOCAL_WORLD_SIZE", 1) > 1
-    local_rank = _number(env, "LOCAL_RANK") if shared else None
+    local_size = _number(env, "LOCAL_WORLD_SIZE", 1)
+    local_rank = _number(env, "LOCAL_RANK") if local_size > 1 else None
     size, rank = _number(env, "WORLD_SIZE"), _number(env, "RANK")
-    return Launch("torchrun", size, rank, coordinator, local_rank)
+    return Launch("torchrun", size, rank, coordinator, local_rank, local_size)
 
 
 def _open_mpi(env: Environment) -> Launch:
@@ -69,16 +73,20 @@ def _open_mpi(env: Environment) -> Launch:
         host = match[1] or match[2]
     coordinator = _address(host, _job_port(env.get("PMIX_NAMESPACE", uri))) if host else None
     local_rank = _number(env, "OMPI_COMM_WORLD_LOCAL_RANK") if local_size > 1 else None
-    return Launch("Open MPI", size, rank, coordinator, local_rank)
+    return Launch("Open MPI", size, rank, coordinator, local_rank, local_size)
 
 
 def _slurm(env: Environment) -> Launch:
     size = _number(env, "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS")
     host = first_host(env["SLURM_STEP_NODELIST"])
     port = _job_port(f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}")
-    shared = size > _number(env, "SLURM_STEP_NUM_NODES", 1)
+    nodes = max(_number(env, "SLURM_STEP_NUM_NODES", 1), 1)
+    # With --gpus-per-task, Slurm shows each task only its own GPUs, unless told to bind none.
+    binding = env.get("SLURM_GPU_BIND", "") + env.get("SLURM_TRES_BIND", "")
+    shared = size > nodes and ("SLURM_GPUS_PER_TASK" not in env or "none" in binding)
     local_rank = _number(env, "SLURM_LOCALID", 0) if shared else None
-    return Launch("Slurm", size, _number(env, "SLURM_PROCID"), _address(host, port), local_rank)
+    rank = _number(env, "SLURM_PROCID")
+    return Launch("Slurm", size, rank, _address(host, port), local_rank, size // nodes)
 
 
 def _job_port(job: str) -> int:

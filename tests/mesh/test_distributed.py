@@ -13,6 +13,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.mesh.distributed import start_distributed
 from jaxmoe.mesh.launchers import first_host
 
+FALLBACK = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
 SLURM = {
     "SLURM_JOB_ID": "81",
     "SLURM_STEP_ID": "0",
@@ -64,6 +65,51 @@ def test_reads_each_launcher(env, launcher, host, rest):
     name, call = start(env)
     assert (name, call.args[0].rpartition(":")[0], call.args[1:]) == (launcher, host, rest)
     assert call.kwargs["cluster_detection_method"] == "deactivate"
+
+
+TWO_A_HOST = SLURM | {"SLURM_NTASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("env", "gpus"),
+    [
+        (TWO_A_HOST | {"CUDA_VISIBLE_DEVICES": "4,5"}, [1]),
+        (TWO_A_HOST | {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_GPUS_PER_TASK": "4"}, None),
+        (TWO_A_HOST | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}, [1]),
+        (TWO_A_HOST | {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "JAX_LOCAL_DEVICE_IDS": "0,1"}, None),
+        (SLURM | {"CUDA_VISIBLE_DEVICES": "6,7"}, None),
+    ],
+)
+def test_a_process_takes_all_the_gpus_that_are_its_own(env, gpus):
+    assert start(env)[1].args[3] == gpus
+
+
+def test_gpus_that_would_stay_idle_are_reported():
+    with pytest.warns(UserWarning, match="1 of the 4 GPUs.*JAX_LOCAL_DEVICE_IDS"):
+        assert start(TWO_A_HOST | {"CUDA_VISIBLE_DEVICES": "4,5,6,7"})[1].args[3] == [1]
+
+
+@pytest.mark.parametrize(
+    ("version", "given", "flags"),
+    [
+        ((0, 11, 0), "--other", "--other"),
+        ((0, 11, 2), "--other", f"--other {FALLBACK}=true"),
+        ((0, 11, 2), f"{FALLBACK}=false", f"{FALLBACK}=false"),
+        ((0, 13, 0), "", ""),
+    ],
+)
+def test_the_ragged_exchange_may_cross_hosts_where_xla_knows_the_flag(version, given, flags):
+    seen = []
+    with (
+        mock.patch.dict(os.environ, {"XLA_FLAGS": given}, clear=True),
+        mock.patch("jaxlib.version.__version_info__", version),
+        mock.patch.object(jax.distributed, "initialize") as initialize,
+        mock.patch.object(atexit, "register"),
+    ):
+        initialize.side_effect = lambda *_, **__: seen.append(os.environ["XLA_FLAGS"])
+        start_distributed("127.0.0.1:99", 2, 0)
+    assert seen == [flags]
 
 
 def test_ports_are_shared_within_a_job_and_clear_of_torchruns_own():
