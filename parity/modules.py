@@ -1,7 +1,9 @@
 """Compare one's own NNX module with one's own torch module."""
 
 import copy
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 Source = str | Callable[[Arrays], np.ndarray]
 
+_FIRST = "output"
 # Below this share of the largest gradient, a tensor's is zero but for rounding, as a key bias's is.
 _NOISE = 1e-6
 # Flax's names for what torch's standard layers hold.
@@ -45,8 +48,9 @@ def compare_modules(
     Both run on copies, in evaluation mode. Under `jax.set_mesh`, `ours` runs on that mesh.
 
     Args:
-        ours: Returns an array, or a tuple whose first element is one.
-        theirs: Likewise, with tensors.
+        ours: Returns an array, or tuples, lists and dictionaries that hold arrays.
+        theirs: Likewise, with tensors. All outputs that both have in one place are compared, each
+            with its own gradients, and a warning names those that only one has.
         inputs: The arguments of both. Gradients of the floating ones are compared too.
         weights: For a path in `ours`, such as "moe/gate", the name of its tensor in `theirs`, or
             a function that cuts, joins or transposes it from all tensors by name. Not needed
@@ -60,70 +64,152 @@ def compare_modules(
     arrays = [np.asarray(value) for value in inputs]
     floats = {i: x.astype(np.float32) for i, x in enumerate(arrays) if x.dtype.kind == "f"}
     arrays = [floats.get(i, x) for i, x in enumerate(arrays)]
-    output, cotangent, tensors, gradients, input_gradients, device = _run_torch(theirs, arrays)
+    reference = _Reference(theirs, arrays)
 
     ours = nnx.clone(ours)
     ours.eval()
-    sources = _load(ours, tensors, weights or {})
+    sources = _load(ours, reference.tensors, weights or {})
+    unmapped = reference.unmapped(sources.values())
     graph, params, rest = nnx.split(ours, nnx.Param, ...)  # type: ignore[misc]
 
-    def objective(params: nnx.State, floats: dict[int, Any]) -> tuple[Any, Any]:
+    def forward(params: nnx.State, floats: dict[int, Any]) -> dict[str, Any]:
         module: Any = nnx.merge(graph, params, rest, copy=True)
-        y = _first(module(*(jnp.asarray(floats.get(i, x)) for i, x in enumerate(arrays))))
-        if y.shape != output.shape:
-            raise UsageError(f"The output has shape {y.shape} in JAX, but {output.shape} in torch.")
-        return (y * cotangent).sum(), y
+        return _outputs(module(*(jnp.asarray(floats.get(i, x)) for i, x in enumerate(arrays))))
 
+    def objective(params: nnx.State, floats: dict[int, Any], name: str, cotangent: Any) -> Any:
+        return (forward(params, floats)[name] * cotangent).sum()
+
+    differentiate = jax.jit(jax.grad(objective, (0, 1)), static_argnums=2)
     with jax.default_matmul_precision("highest"):
-        (grads, input_grads), y = jax.jit(jax.grad(objective, (0, 1), has_aux=True))(params, floats)
-    pairs = {"output": (y, output)}
-    pairs |= {f"gradient of input {i}": (g, input_gradients[i]) for i, g in input_grads.items()}
-    for path, grad in flatten(grads).items():
-        pairs[f"gradient of {path}"] = grad.get_value(), sources[path](gradients)
-    result = Result(devices={"jax": device_names(y), "torch": {device}})
-    largest = max(np.abs(g).max(initial=0) for g in [*gradients.values(), *input_gradients])
-    for name, (found, expected) in pairs.items():
-        if name != "output" and 0 < np.abs(expected).max(initial=0) < _NOISE * largest:
+        outputs = jax.jit(forward)(params, floats)
+        names = _in_both(outputs, reference.outputs)
+        result = Result(devices={"jax": device_names(outputs), "torch": {reference.device}})
+        for name in names:
+            expected = reference.outputs[name].numpy(force=True)
+            if expected.dtype.kind != "f":
+                result.exact(name, outputs[name], expected)
+                continue
+            result.add(name, "fp32", relative_error(outputs[name], expected), tolerance)
+            if outputs[name].shape != expected.shape:
+                continue
+            # A random cotangent, because the gradient of a plain sum is blind to many faults. One
+            # output at a time, because a large one's gradient would hide a small one's.
+            cotangent = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
+            grads, input_grads = differentiate(params, floats, name, cotangent)
+            gradients, input_gradients = reference.gradients(name, cotangent)
+            pairs = {f"input {i}": (g, input_gradients[i]) for i, g in input_grads.items()}
+            for path, grad in flatten(grads).items():
+                pairs[path] = grad.get_value(), sources[path](gradients)
+            # A weight that only torch has must not pass by being left out.
+            for unused in unmapped:
+                pairs[f"{unused}, which only torch has"] = 0 * gradients[unused], gradients[unused]
+            _compare_gradients(result, "" if name == _FIRST else f", from {name}", pairs, tolerance)
+    return result
+
+
+def _compare_gradients(
+    result: Result, suffix: str, pairs: dict[str, tuple[Any, np.ndarray]], tolerance: float
+) -> None:
+    largest = max((np.abs(expected).max(initial=0) for _, expected in pairs.values()), default=0)
+    for tensor, (found, expected) in pairs.items():
+        name = f"gradient of {tensor}{suffix}"
+        if 0 < np.abs(expected).max(initial=0) < _NOISE * largest:
             error = np.abs(found - expected).max() / largest
             result.add(f"{name}, which is only rounding noise", "fp32", error, tolerance)
         else:
             result.add(name, "fp32", relative_error(found, expected), tolerance)
-    return result
 
 
-def _first(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) else output
+def _outputs(returned: Any) -> dict[str, Any]:
+    """The arrays and numbers in a module's result, named by their place in it."""
+
+    def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping | tuple | list):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from walk(f"{name}[{key!r}]", item)
+        elif hasattr(value, "shape") or isinstance(value, int | float):
+            yield name, value
+
+    # An array by itself is the first of a tuple, so that `y` pairs with `(y, stats)`.
+    found = walk("output", (returned,) if hasattr(returned, "shape") else returned)
+    return {_FIRST if name == "output[0]" else name: value for name, value in found}
 
 
-def _run_torch(module: "torch.nn.Module", arrays: list[np.ndarray]) -> tuple:
-    import torch
+def _in_both(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """The outputs to compare. The others are named in a warning."""
+    names = [name for name in theirs if name in ours]
+    if not names:
+        raise UsageError(
+            f"No output can be compared: JAX gives {list(ours)}, and torch {list(theirs)}. "
+            "Return arrays in the same places from both."
+        )
+    if _FIRST in names and (shape := ours[_FIRST].shape) != theirs[_FIRST].shape:
+        raise UsageError(
+            f"The output has shape {shape} in JAX, but {tuple(theirs[_FIRST].shape)} in torch."
+        )
+    for side, outputs in (("JAX", ours), ("torch", theirs)):
+        if alone := [name for name in outputs if name not in names]:
+            warnings.warn(
+                f"Not compared, as only {side} returns an array there: {', '.join(alone)}. Return "
+                "it in the same place from both; from an MoE, take it out of the Stats.",
+                stacklevel=3,
+            )
+    return names
 
-    from parity.reference.groups import device_name
 
-    if not isinstance(module, torch.nn.Module):
-        raise UsageError(f"Pass the NNX module, then the torch one, not a {type(module).__name__}.")
-    module = copy.deepcopy(module).float().eval().requires_grad_()
-    module.zero_grad()
-    state = module.state_dict(keep_vars=True)
-    device = next((tensor.device for tensor in state.values()), None)
-    inputs = [torch.tensor(x, device=device, requires_grad=x.dtype.kind == "f") for x in arrays]
-    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
-        y = _first(module(*inputs))
-        # A random cotangent, because the gradient of a plain sum is blind to many faults.
-        cotangent = np.random.default_rng(0).normal(size=y.shape).astype(np.float32)
-        y.backward(torch.tensor(cotangent, device=y.device))
+class _Reference:
+    """A copy of the torch module after its forward pass, in fp32 and without TF32."""
 
-    def gradient(tensor: torch.Tensor) -> np.ndarray:
-        return (torch.zeros_like(tensor) if tensor.grad is None else tensor.grad).numpy(force=True)
+    def __init__(self, module: "torch.nn.Module", arrays: list[np.ndarray]) -> None:
+        import torch
 
-    return (
-        y.numpy(force=True),
-        cotangent,
-        {name: tensor.numpy(force=True) for name, tensor in state.items()},
-        {name: gradient(tensor) for name, tensor in state.items()},
-        [gradient(tensor) for tensor in inputs],
-        device_name(y),
-    )
+        from parity.reference.groups import device_name
+
+        if not isinstance(module, torch.nn.Module):
+            kind = type(module).__name__
+            raise UsageError(f"Pass the NNX module, then the torch one, not a {kind}.")
+        module = copy.deepcopy(module).float().eval().requires_grad_()
+        self._state = module.state_dict(keep_vars=True)
+        device = next((tensor.device for tensor in self._state.values()), None)
+        self._inputs = [
+            torch.tensor(x, device=device, requires_grad=x.dtype.kind == "f") for x in arrays
+        ]
+        with _without_tf32():
+            outputs = _outputs(module(*self._inputs))
+        self.outputs = {name: torch.as_tensor(value) for name, value in outputs.items()}
+        self.tensors = {name: t.numpy(force=True) for name, t in self._state.items()}
+        self.device = device_name(next(iter(self.outputs.values()), torch.zeros(())))
+
+    def unmapped(self, sources: Collection[Callable[[Arrays], np.ndarray]]) -> list[str]:
+        """The trained weights that no source reads: NaN in their place reaches none."""
+        state = self._state
+
+        def is_read(weight: "torch.Tensor") -> bool:
+            # A tied weight has several names.
+            spoilt = {n: self.tensors[n] * np.nan for n, t in state.items() if t is weight}
+            return any(np.isnan(source(self.tensors | spoilt)).any() for source in sources)
+
+        return [name for name, t in state.items() if t.requires_grad and not is_read(t)]
+
+    def gradients(self, name: str, cotangent: np.ndarray) -> tuple[Arrays, list[np.ndarray]]:
+        """Of the module's tensors and of the inputs, from the output `name`."""
+        output = self.outputs[name]
+        for tensor in (*self._state.values(), *self._inputs):
+            tensor.grad = None
+        if output.requires_grad:
+            with _without_tf32():
+                output.backward(output.new_tensor(cotangent), retain_graph=True)
+
+        def gradient(t: "torch.Tensor") -> np.ndarray:
+            return (t.new_zeros(t.shape) if t.grad is None else t.grad).numpy(force=True)
+
+        return {n: gradient(t) for n, t in self._state.items()}, list(map(gradient, self._inputs))
+
+
+def _without_tf32() -> AbstractContextManager:
+    from torch.backends import cudnn
+
+    return cudnn.flags(enabled=cudnn.enabled, allow_tf32=False)
 
 
 def _load(

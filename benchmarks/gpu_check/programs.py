@@ -15,6 +15,11 @@ _KERNEL_CALL = re.compile(r'custom_call @"?([\w$.]*(?:mosaic_gpu|triton|cudnn)[\
 _PORTABLE = ("tiles", "batched", "ragged_dot")
 
 
+def kernel_calls(lowered: jax.stages.Lowered) -> list[str]:
+    """The kinds of GPU kernel that a program calls."""
+    return sorted(set(_KERNEL_CALL.findall(lowered.as_text())))
+
+
 def check_fast_kernels(
     report: Report, name: str, lowered: jax.stages.Lowered, experts: DTypeLike | None = None
 ) -> None:
@@ -25,7 +30,7 @@ def check_fast_kernels(
     name = f"{name} reaches the fast kernels"
     if report.needs_a_gpu(name):
         return
-    calls = sorted(set(_KERNEL_CALL.findall(lowered.as_text())))
+    calls = kernel_calls(lowered)
     grouped = None if experts is None else choose_grouped("auto", experts)
     detail = f"It calls {', '.join(calls) or 'none'}" + (f"; experts: {grouped}" if grouped else "")
     report.check(name, bool(calls) and grouped not in _PORTABLE, detail)

@@ -9,7 +9,7 @@ MINUTES = 8
 
 
 class Part(NamedTuple):
-    """`function(report)`, named as "module:function" within this package."""
+    """`function(report)`, named as "module:function"."""
 
     name: str
     function: str
@@ -26,27 +26,27 @@ class Stage(NamedTuple):
     parts: tuple[Part, ...]
 
 
-DEVICES = Stage(45, (Part("devices", "devices:check"),))
+DEVICES = Stage(45, (Part("devices", f"{__package__}.devices:check"),))
 # A part that is timed has the card to itself, so JAX and PyTorch never compete for its memory.
 ONE_GPU = (
-    Stage(90, (Part("kernels", "kernels:check"),)),
-    Stage(40, (Part("layer-transformers", "baseline:layer"),)),
-    Stage(35, (Part("layer", "speed:layer"),)),
-    Stage(75, (Part("step-transformers", "baseline:step"),)),
-    Stage(60, (Part("step", "speed:step"),)),
+    Stage(90, (Part("kernels", f"{__package__}.kernels:check"),)),
+    Stage(40, (Part("layer-transformers", f"{__package__}.baseline:layer"),)),
+    Stage(35, (Part("layer", f"{__package__}.speed:layer"),)),
+    Stage(75, (Part("step-transformers", f"{__package__}.baseline:step"),)),
+    Stage(60, (Part("step", f"{__package__}.speed:step"),)),
     # These are small, and spend their time compiling and importing.
     Stage(
         125,
         (
-            Part("train", "train:check"),
-            Part("parity-fp16", "agreement:fp16"),
-            Part("parity-bf16", "agreement:bf16"),
-            Part("parity-fp32", "agreement:fp32"),
-            Part("memory", "memory:check"),
+            Part("train", f"{__package__}.train:check"),
+            Part("parity-fp16", f"{__package__}.agreement:fp16"),
+            Part("parity-bf16", f"{__package__}.agreement:bf16"),
+            Part("parity-fp32", f"{__package__}.agreement:fp32"),
+            Part("memory", f"{__package__}.memory:check"),
         ),
     ),
 )
-SEVERAL_GPUS = Stage(240, (Part("collectives", "collectives:check"),))
+SEVERAL_GPUS = Stage(240, (Part("collectives", f"{__package__}.collectives:check"),))
 GROUPS = list(dict.fromkeys(p.group for stage in (*ONE_GPU, SEVERAL_GPUS) for p in stage.parts))
 
 

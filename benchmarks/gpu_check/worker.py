@@ -17,7 +17,7 @@ def main(job: str) -> None:
     paths = {key: Path(fields[key]) for key in ("folder", "scratch")}
     report = Report(Session(**fields | paths), name)
     with report.attempt("finishing"):
-        pkgutil.resolve_name(f"benchmarks.gpu_check.{function}")(report)
+        pkgutil.resolve_name(function)(report)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ def command(
     for name in dict.fromkeys(only or RACES):
         typer.echo(f"Timing {name}...", err=True)
         rows += RACES[name](options)
+    if not rows:
+        raise UsageError("Nothing was timed. Choose other work, or simulate devices with --cpu.")
     show(rows, options)
     if report:
         report.write_text(json.dumps({"rows": [row.as_json() for row in rows]}, indent=1))

@@ -13,7 +13,15 @@ import numpy as np
 
 from parity.machine import Machine, detect
 from parity.speed import ours
-from parity.speed.timing import TOLERANCE, Row, disagreement, fastest, shortlist, take_turns
+from parity.speed.timing import (
+    LOSS_TOLERANCE,
+    TOLERANCE,
+    Row,
+    disagreement,
+    fastest,
+    shortlist,
+    take_turns,
+)
 from parity.speed.workloads import LayerWork, StepWork
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
@@ -112,7 +120,8 @@ def step(devices: int, target: float, options: Options) -> list[Row]:
     best = fastest(times, rivals)
     error = float(np.max([disagreement(losses, results) for _, results in found.values()]))
     label = str(work) if devices == 1 else f"{work}, expert={devices}"
-    return [Row(label, best, target, times["us"], times[best], error, TOLERANCE[options.precision])]
+    tolerance = LOSS_TOLERANCE[options.precision]
+    return [Row(label, best, target, times["us"], times[best], error, tolerance)]
 
 
 def depth(options: Options) -> list[Row]:

@@ -14,6 +14,8 @@ Times = dict[str, list[float]]
 
 # Of a tensor's largest value. In bf16 the two sides round at different places.
 TOLERANCE = {"fp32": 1e-4, "bf16": 5e-2}
+# A loss is a mean over many tokens, and one step moves it by less than 1%.
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 1e-3}
 _LONG = 2.0  # seconds, beside which cold caches do not count
 
 

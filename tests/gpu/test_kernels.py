@@ -1,14 +1,16 @@
 """Each GPU path against the portable one, on real GPUs: `make test-gpu`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
+from benchmarks.gpu_check.programs import kernel_calls
 from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
 from jaxmoe.kernels import attention, choose_grouped, grouped_matmul
-from jaxmoe.kernels.choice import cudnn_applies
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Transformer, TransformerConfig, lm_loss
 from jaxmoe.training import Trainer
@@ -21,9 +23,11 @@ TOLERANCE = {"float32": 1e-5, "float16": 2**-8, "bfloat16": 2**-5}
 
 
 @pytest.fixture(autouse=True)
-def gpu_without_tf32():
+def gpu_without_tf32(request):
     if jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU, and JAX_PLATFORMS=cuda")
+        # A run that asks for these tests alone must not pass by skipping them all.
+        alone = all(item.get_closest_marker("gpu") for item in request.session.items)
+        (pytest.fail if alone else pytest.skip)("needs an NVIDIA GPU, and JAX_PLATFORMS=cuda")
     yield
     jax.config.update("jax_default_matmul_precision", None)
 
@@ -38,8 +42,8 @@ def exact_if(float32):
     ("count", "inner", "outer"), [(1024, 256, 512), (1001, 200, 72), (9, 3, 5)]
 )
 def test_grouped_matmul(count, inner, outer, kernel, dtype):
-    if kernel == "auto" and choose_grouped(kernel, dtype) != "tokamax":
-        pytest.skip("Tokamax does not apply")
+    if kernel == "auto" and dtype != "float32":
+        assert choose_grouped(kernel, dtype) != choose_grouped("portable", dtype)
     exact_if(dtype == "float32")
     shapes = (count, inner), (5, inner, outer), (count, outer)
     rows, weights, cotangent = normal(0, *shapes, dtype=jnp.dtype(dtype))
@@ -68,15 +72,13 @@ def test_grouped_matmul(count, inner, outer, kernel, dtype):
 def test_attention(length, window, packed, dtype):
     shapes = [(2, length, heads, 64) for heads in (8, 2, 2, 8)]
     q, k, v, cotangent = normal(1, *shapes, dtype=jnp.dtype(dtype))
-    if not cudnn_applies(q, v, packed, False):
-        pytest.skip("cuDNN does not apply")
     segments = np.sort(np.random.default_rng(0).integers(3, size=(2, length))) if packed else None
 
-    def run(kernel):
-        options = {"scale": 0.1, "segments": segments, "window": window, "kernel": kernel}
-        return value_and_gradients(lambda *x: attention(*x, **options), cotangent, q, k, v)
-
-    assert_close(run("auto"), run("portable"), TOLERANCE[dtype])
+    options = {"scale": 0.1, "segments": segments, "window": window}
+    fast, portable = (partial(attention, **options, kernel=name) for name in ("auto", "portable"))
+    assert kernel_calls(jax.jit(fast).lower(q, k, v))
+    found, expected = (value_and_gradients(f, cotangent, q, k, v) for f in (fast, portable))
+    assert_close(found, expected, TOLERANCE[dtype])
 
 
 def gradients(expert, precision, repetitive, **options):

@@ -87,3 +87,67 @@ def test_an_moe_on_a_mesh_against_transformers():
     with jax.set_mesh(jaxmoe.make_mesh(2, 2)):
         result = compare_modules(ours, theirs, x, weights=weights)
     assert result.passed, str(result)
+
+
+def with_extra(ours_extra, their_extra):
+    """Two linear layers that return something more, computed from their output."""
+
+    class Ours(nnx.Linear):
+        def __call__(self, x):
+            return (y := super().__call__(x)), ours_extra(y)
+
+    class Theirs(torch.nn.Linear):
+        def forward(self, x):
+            return (y := super().forward(x)), their_extra(y)
+
+    return Ours(6, 3, rngs=nnx.Rngs(0)), Theirs(6, 3)
+
+
+def penalty(y):
+    return 1e-7 * (y**2).mean()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "first_failure"),
+    [
+        (penalty, penalty, None),
+        (lambda y: 100 * penalty(y), penalty, "output[1]"),
+        (
+            lambda y: penalty(jax.lax.stop_gradient(y)),
+            penalty,
+            "gradient of input 0, from output[1]",
+        ),
+        (penalty, lambda y: penalty(y.detach()), "gradient of input 0, from output[1]"),
+        (lambda y: y.ravel(), lambda y: y, "output[1]"),
+        (lambda y: {"to": y.argmax(1)}, lambda y: {"to": y.argmax(1)}, None),
+        (lambda y: {"to": y.argmin(1)}, lambda y: {"to": y.argmax(1)}, "output[1]['to']"),
+    ],
+)
+def test_every_output_is_compared_with_its_own_gradients(ours, theirs, first_failure):
+    result = compare_modules(*with_extra(ours, theirs), X)
+    assert next((check.tensor for check in result.failures), None) == first_failure
+
+
+def test_an_output_that_only_one_side_has_is_named():
+    with pytest.warns(UserWarning, match=r"only torch returns an array there: output\[1\]"):
+        assert compare_modules(*with_extra(lambda y: jaxmoe.Stats(), penalty), X).passed
+
+
+def test_a_weight_that_only_torch_has_fails_although_it_is_zero():
+    ours, theirs = nnx.Linear(6, 3, use_bias=False, rngs=nnx.Rngs(0)), torch.nn.Linear(6, 3)
+    torch.nn.init.zeros_(theirs.bias)
+    (failure,) = compare_modules(ours, theirs, X).failures
+    assert failure.tensor == "gradient of bias, which only torch has"
+
+
+def test_a_tied_weight_counts_as_mapped_under_either_name():
+    class Ours(nnx.Module):
+        def __init__(self):
+            self.first = nnx.Linear(6, 6, use_bias=False, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.first(self.first(x))
+
+    shared = torch.nn.Linear(6, 6, bias=False)
+    theirs = torch.nn.Sequential(shared, shared)
+    assert compare_modules(Ours(), theirs, X, weights={"first/kernel": "1.weight"}).passed
