@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, printable
 
 if TYPE_CHECKING:
     from jaxmoe.models import TransformerConfig
@@ -38,8 +38,8 @@ def command(
     config = read_config(dense)
     chosen = _parse_layers(layers, config.num_layers)
     sparse = upcycled_config(config, experts, top_k, chosen, renormalize)
-    family = to_settings(sparse, {})
     _check_memory(config, sparse)
+    family = to_settings(sparse, {})
 
     before = from_hf(dense)
     after = upcycle(
@@ -48,8 +48,8 @@ def command(
     gap, largest = logit_gap(before, after)
     to_hf(after, out)
     print(
-        f"Wrote {out}: a {family['model_type']} model with {experts} experts, top {top_k}, "
-        f"in {len(chosen)} of {config.num_layers} layers.\n"
+        f"Wrote {printable(out)}: a {family['model_type']} model with {experts} experts, "
+        f"top {top_k}, in {len(chosen)} of {config.num_layers} layers.\n"
         f"Gap in logits to the dense model: {gap:.1e} (its largest logit is {largest:.3g})."
     )
 

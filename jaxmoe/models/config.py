@@ -8,6 +8,8 @@ from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.models.rope import Rope
 from jaxmoe.routing import TopK
 
+MAX_LAYERS = 4096
+
 
 @dataclass(frozen=True)
 class Latent:
@@ -137,6 +139,8 @@ class TransformerConfig:
     def _check_numbers(self) -> None:
         for name in ("vocab_size", "d_model", "num_layers", "num_heads", "d_hidden"):
             check_count(name, getattr(self, name))
+        if self.num_layers > MAX_LAYERS:
+            raise UsageError(f"num_layers={self.num_layers} is above the limit of {MAX_LAYERS}.")
         for name in ("num_kv_heads", "head_dim", "dense_hidden", "shared_hidden"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

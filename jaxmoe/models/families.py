@@ -36,7 +36,7 @@ def _windows(s: Settings, window: int | None, slides: Callable[[int], bool]) -> 
     types = s.get("layer_types") or [SLIDING if window and slides(i) else FULL for i in layers]
     if len(types) != len(layers) or not set(types) <= ({SLIDING, FULL} if window else {FULL}):
         raise UsageError(
-            f"layer_types={types} is not supported with {len(layers)} layers and "
+            f"layer_types={types!r:.200} is not supported with {len(layers)} layers and "
             f"a sliding_window of {window}."
         )
     return {"window": tuple(window if kind == SLIDING else None for kind in types)}
@@ -101,7 +101,7 @@ def _write_qwen(c: TransformerConfig) -> Settings:
 
 
 def _read_qwen_moe(s: Settings) -> Settings:
-    dense, step = s.get("mlp_only_layers") or (), s.get("decoder_sparse_step", 1)
+    dense, step = set(s.get("mlp_only_layers") or ()), s.get("decoder_sparse_step", 1)
     counts = (
         0 if i in dense or (i + 1) % step else _expert_count(s)
         for i in range(s["num_hidden_layers"])
@@ -155,7 +155,7 @@ def _write_granite(c: TransformerConfig) -> Settings:
 def _read_gpt_oss(s: Settings) -> Settings:
     for key, only in (("swiglu_alpha", 1.702), ("swiglu_limit", 7.0)):
         if s.get(key, only) != only:
-            raise UsageError(f"{key}={s[key]!r} is not supported, only {only}.")
+            raise UsageError(f"{key}={s[key]!r:.60} is not supported, only {only}.")
     return (
         _experts(s, renormalize=True)
         | _biases(s)

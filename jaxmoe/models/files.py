@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,23 +16,11 @@ from jaxmoe.errors import UsageError
 PathOrName = str | os.PathLike[str]
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-# What travels with the weights. None of it is code or a pickle.
-SIDE_FILES = (
-    CONFIG,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
 DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
 SHARD_BYTES = 2 * 10**9
+# Any file but the weights; and a JSON file of settings, which takes far more memory once parsed.
+MAX_FILE_BYTES, MAX_SETTINGS_BYTES = 256 << 20, 16 << 20
+MAX_JSON_DEPTH = 64
 _STORED = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
 _QUANTISED = ("_blocks", "_scales", "_scale_inv", "weight_scale", ".qweight", ".absmax")
 DEQUANTISE = "Use an unquantised release, or dequantise it with transformers and save it again."
@@ -46,9 +36,7 @@ class Stored(NamedTuple):
 
     def read(self) -> np.ndarray:
         """Its values. The file is mapped only meanwhile, so its pages do not pile up."""
-        from safetensors import safe_open
-
-        with safe_open(self.file, "numpy") as opened:
+        with _opened(self.file) as opened:
             return opened.get_tensor(self.name)
 
 
@@ -81,14 +69,44 @@ def check_writable(folder: Path) -> None:
         raise UsageError(f"Cannot write to {folder}: {nearest} {cause}. Choose another folder.")
 
 
-def parse_json(data: bytes, name: object) -> dict[str, Any]:
+def read_file(file: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    """The bytes of a file that is not weights."""
+    _check_size(file, file.stat().st_size, limit)
+    return file.read_bytes()
+
+
+def _check_size(name: object, size: int, limit: int) -> None:
+    """Refuse a file that is far larger than any real one of its kind."""
+    if size > limit:
+        raise UsageError(
+            f"{name} is too large: the limit is {limit >> 20} MiB. Check that it is the right file."
+        )
+
+
+def read_json(file: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
+    """The JSON object in a file."""
+    return parse_json(read_file(file, limit), file, limit)
+
+
+def parse_json(data: bytes, name: object, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
     """The JSON object in a file's bytes."""
+    _check_size(name, len(data), limit)
+    too_deep = f"{name} is nested too deeply: the limit is {MAX_JSON_DEPTH} levels. Fetch it again."
     try:
         value = json.loads(data)
     except ValueError as error:
         raise UsageError(f"{name} is not valid JSON ({error}). Fetch it again.") from None
+    except RecursionError:
+        raise UsageError(too_deep) from None
     if not isinstance(value, dict):
         raise UsageError(f"{name} must hold a JSON object, not a {type(value).__name__}.")
+    # What only just parses would overflow the stack later, when it is compared or written.
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for nodes in children for child in nodes if isinstance(child, dict | list)]
+    if level:
+        raise UsageError(too_deep)
     return value
 
 
@@ -97,15 +115,23 @@ def dump_json(value: object) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True, default=np.generic.item) + "\n").encode()
 
 
+def some(items: Collection[str]) -> str:
+    """The first few, and how many more there are."""
+    return "; ".join(list(items)[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+
+
 def list_tensors(path_or_name: PathOrName) -> dict[str, Stored]:
     """Every tensor of a checkpoint, from the files' headers alone."""
     folder, names = locate(path_or_name, [WEIGHTS, INDEX]), [WEIGHTS]
     if not (folder / WEIGHTS).is_file():
         names = _shard_names(folder, path_or_name)
         folder = locate(path_or_name, names)
+    elif (folder / INDEX).is_file():
+        message = f"{folder} has both {WEIGHTS} and {INDEX}. Like transformers, we read the first."
+        warnings.warn(message, stacklevel=2)
     tensors: dict[str, Stored] = {}
     for file in (folder / name for name in names):
-        if not file.is_file():
+        if not os.path.isfile(file):
             raise UsageError(f"{file} is missing, though {INDEX} lists it. Fetch it again.")
         for stored in _header(file):
             if (first := tensors.setdefault(stored.name, stored)) is not stored:
@@ -145,24 +171,31 @@ def _shard_names(folder: Path, source: PathOrName) -> list[str]:
             "pytorch_model.bin are never read, because loading them can run code: "
             "convert them to safetensors with transformers' save_pretrained."
         )
-    places = parse_json((folder / INDEX).read_bytes(), folder / INDEX).get("weight_map")
+    places = read_json(folder / INDEX, MAX_FILE_BYTES).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise UsageError(f"{folder / INDEX} has no weight_map.")
     for name in places.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise UsageError(f"{folder / INDEX} lists {name!r}, which is not a file beside it.")
+        if not isinstance(name, str) or len(name) > 255 or Path(name).name != name:
+            raise UsageError(f"{folder / INDEX} lists {name!r:.80}, which is not a file beside it.")
     return sorted(set(places.values()))
 
 
-def _header(file: Path) -> list[Stored]:
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    """The library bounds a header's size and depth, and checks it against the file's length."""
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(file, "numpy") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            found = [(name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
+            yield opened
     except (SafetensorError, OSError) as error:
         raise UsageError(f"{file} is cut off or damaged ({error}). Fetch it again.") from None
+
+
+def _header(file: Path) -> list[Stored]:
+    with _opened(file) as opened:
+        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        found = [(name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
     for name, _, dtype in found:
         if dtype not in _STORED or name.endswith(_QUANTISED):
             raise UsageError(

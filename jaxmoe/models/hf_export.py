@@ -1,5 +1,6 @@
 """Write a model as a Hugging Face checkpoint."""
 
+import os
 import shutil
 import tempfile
 import warnings
@@ -11,15 +12,20 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxmoe.errors import UsageError, check_choice
+from jaxmoe.errors import RunError, UsageError, check_choice
+from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.families import FAMILIES, Settings
 from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, check_writable, dump_json, write_tensors
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.models.naming import EMBED, Link, fillers, links
 from jaxmoe.models.settings import to_settings, with_defaults
-from jaxmoe.models.source import Source, write_files
+from jaxmoe.models.side_files import TOKENIZER, TOKENIZER_CONFIG, write_files
+from jaxmoe.models.source import Source
 from jaxmoe.models.transformer import Transformer
-from jaxmoe.models.weights import weight_reader, weight_shapes
+from jaxmoe.models.weights import checked_config, weight_reader, weight_shapes
+
+# The class that reads tokenizer.json as it stands. Others put in rules of their own.
+PLAIN_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
 def to_hf(
@@ -29,7 +35,7 @@ def to_hf(
     dtype: str | None = None,
     balance_coef: float | None = None,
 ) -> None:
-    """Write safetensors, config and tokenizer files to a new or empty folder.
+    """Write the weights, the config and the files that came with them to a new or empty folder.
 
     With several processes, all must call this, and the first writes.
 
@@ -44,7 +50,7 @@ def to_hf(
         raise UsageError(f"to_hf takes a jaxmoe.Transformer, not a {type(model).__name__}.")
     check_choice("dtype", dtype, (None, *DTYPES))
     folder, source = check_destination(path), model.source or Source()
-    settings = _settings(model, source, balance_coef)
+    settings = _settings(checked_config(model), source, balance_coef)
     family = settings["model_type"]
     fused = source.fused and family == source.settings.get("model_type")
     own = dict(source.other_dtypes)
@@ -69,7 +75,7 @@ def to_hf(
     cast = ((name, _cast(name, tensor, own.get(name, dtype))) for name, tensor in tensors())
     _wait("to_hf checked")  # or a slow process would find the folder no longer empty
     if jax.process_index() == 0:
-        _write(folder, cast, dict(source.side_files) | {CONFIG: dump_json(settings)})
+        _write(folder, cast, _side_files(source, family) | {CONFIG: dump_json(settings)})
     else:
         deque(cast, maxlen=0)
     _wait("to_hf written")
@@ -104,13 +110,13 @@ def hf_tensors(model: Transformer, family: str, fused: bool) -> Iterator[tuple[s
         yield name, np.zeros(shape, np.float32)
 
 
-def _settings(model: Transformer, source: Source, balance_coef: float | None) -> Settings:
-    settings = to_settings(model.config, source.settings)
+def _settings(config: TransformerConfig, source: Source, balance_coef: float | None) -> Settings:
+    settings = to_settings(config, source.settings)
     if with_defaults(settings).get("num_nextn_predict_layers"):
         settings["num_nextn_predict_layers"] = 0
-    if not any(kind.num_experts for kind in model.config.layers):
+    if not any(kind.num_experts for kind in config.layers):
         return settings
-    if getattr(model.config.router, "capacity", None):
+    if getattr(config.router, "capacity", None):
         warnings.warn(
             "transformers drops no tokens, so its logits will differ from this model's wherever "
             "the router's capacity drops one.",
@@ -123,6 +129,25 @@ def _settings(model: Transformer, source: Source, balance_coef: float | None) ->
         if wanted != (full["router_aux_loss_coef"] or 0) * full["num_experts_per_tok"]:
             settings["router_aux_loss_coef"] = wanted / full["num_experts_per_tok"]
     return settings
+
+
+def _side_files(source: Source, family: str) -> dict[str, bytes]:
+    """The source's files, such that transformers loads the same tokenizer, and without code."""
+    files = dict(source.side_files)
+    if TOKENIZER not in files:
+        return files
+    try:
+        before = source.json(TOKENIZER_CONFIG)
+    except UsageError as error:
+        warnings.warn(f"{error} It is exported as it came.", stacklevel=3)
+        return files
+    after = {key: value for key, value in before.items() if key != "auto_map"}
+    unnamed = not (before.get("tokenizer_class") or source.settings.get("tokenizer_class"))
+    old = source.settings.get("model_type", family)
+    # Without a name, the family decides the class, and the Qwen families share theirs.
+    if unnamed and old != family and not (old.startswith("qwen") and family.startswith("qwen")):
+        after |= PLAIN_TOKENIZER
+    return files if after == before else files | {TOKENIZER_CONFIG: dump_json(after)}
 
 
 def _holds(dtype: str, tensor: np.ndarray) -> bool:
@@ -146,19 +171,25 @@ def _write(
     """Write aside and move in, config.json last, so that half an export never looks like one."""
     from safetensors import SafetensorError
 
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder))
     try:
-        write_files(draft, side_files)
-        write_tensors(draft, tensors)
-        for file in sorted(draft.iterdir(), key=lambda file: file.name == CONFIG):
-            if file.suffix == ".safetensors":  # which the library makes readable to its owner only
-                shutil.copymode(draft / CONFIG, file)
-            file.rename(folder / file.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as name:
+            draft = Path(name)
+            write_files(draft, side_files)
+            write_tensors(draft, tensors)
+            made = sorted(draft.iterdir(), key=lambda file: file.name == CONFIG)
+            if taken := [file.name for file in made if os.path.lexists(folder / file.name)]:
+                raise UsageError(
+                    f"{folder / taken[0]} appeared during the export. Choose another folder."
+                )
+            for file in made:
+                if file.suffix == ".safetensors":  # which the library lets only its owner read
+                    shutil.copymode(draft / CONFIG, file)
+                file.rename(folder / file.name)
     except (OSError, SafetensorError) as error:
-        raise UsageError(f"Could not write {folder} ({error}). Check its free space.") from None
-    finally:
-        shutil.rmtree(draft)
+        raise RunError(f"Could not write {folder} ({error}). Check its free space.") from None
+    except MemoryError:
+        raise RunError(f"The host ran out of memory while writing {folder}. Free some.") from None
 
 
 def _wait(name: str) -> None:

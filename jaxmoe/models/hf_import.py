@@ -2,14 +2,14 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError, check_choice
-from jaxmoe.models.files import DTYPES, PathOrName, Stored
+from jaxmoe.models.files import DTYPES, PathOrName, Stored, some
 from jaxmoe.models.naming import EMBED, HEAD, Link, fillers, links
 from jaxmoe.models.settings import with_defaults
 from jaxmoe.models.source import Source, open_checkpoint
@@ -17,6 +17,7 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
 
 _OPTIONS = ("router", "remat", "kernel", "dispatch", "split")
+_MAX_MISSING = 100_000  # more are not worth listing
 
 
 def from_hf(
@@ -47,6 +48,11 @@ def from_hf(
     for link in links(stored_shapes, family, source.fused):
         parts.setdefault(link.key, []).append(link)
         expected[link.tensor] = link.shape
+        if len(expected) > len(tensors) + _MAX_MISSING:
+            raise UsageError(
+                f"The config.json of {path_or_name} describes over {len(expected) - 1:,} tensors, "
+                f"but it has {len(tensors):,}. Check that both come from one model."
+            )
     tensors = _without_extras(tensors, source)
     _check_tensors(tensors, expected, path_or_name)
 
@@ -70,11 +76,12 @@ def _without_extras(tensors: Mapping[str, Stored], source: Source) -> dict[str, 
             warnings.warn(message, stacklevel=3)
     depth = settings["num_hidden_layers"]
     extra = range(depth, depth + (settings.get("num_nextn_predict_layers") or 0))
-    prediction = [n for n in kept if n.startswith(tuple(f"model.layers.{i}." for i in extra))]
+    prefixes = tuple(f"model.layers.{i}." for i in extra)
+    prediction = [n for n in kept if n.startswith(prefixes)]
     tables = [n for n in kept if n.endswith(".rotary_emb.inv_freq")]
     for what, names in (("multi-token prediction", prediction), ("RoPE frequencies", tables)):
         if names:
-            message = f"Left out, and so absent from an export: {what}, {_some(names)}."
+            message = f"Left out, and so absent from an export: {what}, {some(names)}."
             warnings.warn(message, stacklevel=3)
         for name in names:
             del kept[name]
@@ -94,21 +101,17 @@ def _check_tensors(
 ) -> None:
     problems = []
     if missing := [name for name in expected if name not in found]:
-        problems.append(f"Missing: {_some(missing)}.")
+        problems.append(f"Missing: {some(missing)}.")
     if unused := [name for name in found if name not in expected]:
-        problems.append(f"Unused: {_some(unused)}.")
+        problems.append(f"Unused: {some(unused)}.")
     if misshapen := [
         f"{name} is {list(found[name].shape)}, not {list(shape)}"
         for name, shape in expected.items()
         if name in found and found[name].shape != shape
     ]:
-        problems.append(f"Wrong shape: {_some(misshapen)}.")
+        problems.append(f"Wrong shape: {some(misshapen)}.")
     if problems:
         raise UsageError(
             f"The tensors of {where} do not match its config.json. {' '.join(problems)} "
             "Check that both are complete and come from one model."
         )
-
-
-def _some(items: Collection[str]) -> str:
-    return "; ".join(list(items)[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

@@ -39,6 +39,8 @@ class Rope:
             check_positive(f"rope.{name}", getattr(self, name))
         if self.scaling in ("llama3", "yarn"):
             check_count("rope.original_length", self.original_length)
+        if self.scaling == "yarn" and self.theta == 1:
+            raise UsageError("YaRN needs a rope.theta other than 1, as it takes logarithms to it.")
         if self.scaling is None and self.factor != 1:
             raise UsageError(f"rope.factor={self.factor} does nothing without rope.scaling.")
 

@@ -3,17 +3,35 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Iterator
+from numbers import Integral, Real
 from typing import Any
 
 from jaxmoe.errors import UsageError, either
-from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.config import MAX_LAYERS, TransformerConfig
 from jaxmoe.models.families import FAMILIES, Settings
 from jaxmoe.models.rope import Rope
 from jaxmoe.routing import TopK
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "max_position_embeddings": 2048}
-# These do not describe the network, so they follow a model into another family.
-_CARRIED = ("bos_token_id", "eos_token_id", "max_position_embeddings")
+# Far above any released model's, and low enough that a damaged file cannot stall its reader.
+_LIMITS = {
+    MAX_LAYERS: ("num_hidden_layers", "num_nextn_predict_layers"),
+    2**16: (
+        *("num_local_experts", "num_experts", "n_routed_experts", "n_shared_experts"),
+        *("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim"),
+        *("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank", "q_lora_rank"),
+    ),
+    2**20: (
+        *("hidden_size", "intermediate_size", "moe_intermediate_size"),
+        "shared_expert_intermediate_size",
+    ),
+    2**24: ("vocab_size", "pad_token_id"),
+    2**31 - 1: ("sliding_window",),
+}
+# These describe the network, though export never writes them.
+_READ_ONLY = {"original_max_position_embeddings", "partial_rotary_factor", "moe_layer_freq"}
+_READ_ONLY |= {"swiglu_alpha", "swiglu_limit", "scoring_func", "topk_method", "experts_per_token"}
 # These point at files that an export does not have.
 _STALE = ("auto_map", "transformers_weights", "_name_or_path")
 
@@ -22,7 +40,9 @@ def with_defaults(settings: Settings) -> Settings:
     """`settings`, with what transformers assumes for the keys left out."""
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
-        raise UsageError(f"model_type={kind!r} is not supported, only {either(sorted(FAMILIES))}.")
+        raise UsageError(
+            f"model_type={kind!r:.60} is not supported, only {either(sorted(FAMILIES))}."
+        )
     return {**_DEFAULTS, **FAMILIES[kind].defaults, **settings}
 
 
@@ -30,6 +50,7 @@ def to_config(settings: Settings) -> TransformerConfig:
     """The transformer that computes what transformers computes with these settings."""
     s = with_defaults(settings)
     try:
+        _check_numbers(s)
         _refuse_unsupported(s)
         pad = s.get("pad_token_id")
         options = {
@@ -48,7 +69,9 @@ def to_config(settings: Settings) -> TransformerConfig:
         return TransformerConfig(**options | _read_rope(s, options))
     except KeyError as error:
         raise UsageError(f"The setting {error.args[0]} is missing.") from None
-    except (TypeError, AttributeError, ZeroDivisionError) as error:
+    except UsageError:
+        raise
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UsageError(f"A setting has an impossible value ({error}).") from None
 
 
@@ -60,30 +83,81 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
     sparse = any(kind.num_experts for kind in config.layers)
     if sparse and not isinstance(config.router, TopK):
         raise UsageError(f"No Hugging Face family has the router {config.router}; they use TopK.")
-    candidates = [{k: v for k, v in original.items() if k not in _STALE}] if original else []
-    common = dict.fromkeys(_CARRIED[:2]) | {k: original[k] for k in _CARRIED if k in original}
-    common |= _write_common(config)
-    for kind, family in FAMILIES.items():
-        if sparse == ("num_experts_per_tok" in family.defaults):
-            named = {"model_type": kind, "architectures": [family.architecture]}
-            candidates.append(named | common | family.write(config))
     wanted, misses = _essence(config), []
-    for settings in candidates:
+    for settings in _candidates(config, {k: v for k, v in original.items() if k not in _STALE}):
         try:
             with warnings.catch_warnings(action="ignore"):  # about families that will not be used
                 found = _essence(to_config(settings))
-        except UsageError:
+        except UsageError as error:
+            refusal = error
             continue
         wrong = [f"{k}={v!r}" for k, v in wanted.items() if not _same(v, found.get(k))]
         wrong += FAMILIES[settings["model_type"]].obstacles(config)
         if not wrong:
             return settings
         misses.append((settings["model_type"], wrong))
+    if not misses:
+        raise UsageError(f"No Hugging Face family can express this model. {refusal}")
     kind, wrong = min(misses, key=lambda miss: len(miss[1]))
     raise UsageError(
         f"No Hugging Face family can express this model. The nearest, {kind}, "
         f"cannot have {', '.join(wrong)}. docs/models.md lists what each family has."
     )
+
+
+def as_family(kind: str, config: TransformerConfig, original: Settings) -> Settings:
+    """`config` in a family's words, with the `original` settings that are not about the network."""
+    network = _READ_ONLY | _write_common(config).keys()
+    for family in FAMILIES.values():
+        network |= {*family.defaults, *family.write(TransformerConfig())}
+    carried = {key: value for key, value in original.items() if key not in network}
+    # The limit stays what it was, even where that was the old family's default.
+    full = with_defaults(original) if "model_type" in original else original
+    carried |= {key: full[key] for key in full.keys() & {"max_position_embeddings"}}
+    named = {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
+    no_tokens = {"bos_token_id": None, "eos_token_id": None}
+    return no_tokens | carried | named | _write_common(config) | FAMILIES[kind].write(config)
+
+
+def with_length(settings: Settings, length: int) -> Settings:
+    """`settings` with a `max_position_embeddings` of at least `length`, and the same RoPE."""
+    full = with_defaults(settings)
+    if length <= (full["max_position_embeddings"] or 0):
+        return settings
+    longer, rope = settings | {"max_position_embeddings": length}, to_config(settings).rope
+    if (
+        to_config(longer).rope != rope
+    ):  # It took the original length, or its factor, from the limit.
+        pinned = {"factor": rope.factor, "original_max_position_embeddings": rope.original_length}
+        for key in ("rope_scaling", "rope_parameters"):
+            if settings.get(key):
+                longer[key] = settings[key] | {k: v for k, v in pinned.items() if v}
+    return longer
+
+
+def _candidates(config: TransformerConfig, original: Settings) -> Iterator[Settings]:
+    """The original settings; those with what has changed; and then each family's."""
+    sparse = any(kind.num_experts for kind in config.layers)
+    kinds = [k for k, f in FAMILIES.items() if sparse == ("num_experts_per_tok" in f.defaults)]
+    if "model_type" in original:
+        yield original
+    if original.get("model_type") in kinds and isinstance(config.router, TopK):
+        write = FAMILIES[original["model_type"]].write
+        before = write(to_config(original))
+        yield original | {k: v for k, v in write(config).items() if v != before[k]}
+    yield from (as_family(kind, config, original) for kind in kinds)
+
+
+def _check_numbers(s: Settings) -> None:
+    for limit, keys in _LIMITS.items():
+        for key in keys:
+            value = s.get(key)
+            if value is not None and not (isinstance(value, Integral) and abs(int(value)) <= limit):
+                raise UsageError(f"{key}={value!r:.60} must be a whole number up to {limit:,}.")
+    for key in ("router_aux_loss_coef", "max_position_embeddings"):
+        value = s.get(key) or 0
+        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+            raise UsageError(f"{key}={value!r:.60} must be a finite number of at least 0.")
 
 
 def _refuse_unsupported(s: Settings) -> None:
@@ -99,7 +173,7 @@ def _refuse_unsupported(s: Settings) -> None:
         allowed["hidden_act"] = ("silu", "swish")
     for key, values in allowed.items():
         if key in s and s[key] not in values:
-            raise UsageError(f"{key}={s[key]!r} is not supported, only {values[0]!r}.")
+            raise UsageError(f"{key}={s[key]!r:.60} is not supported, only {values[0]!r}.")
 
 
 def _read_rope(s: Settings, options: Settings) -> Settings:
@@ -107,10 +181,10 @@ def _read_rope(s: Settings, options: Settings) -> Settings:
     p = s.get("rope_scaling") or s.get("rope_parameters") or s.get("default_rope") or {}
     kind = p.get("rope_type", p.get("type", "default"))
     if kind not in ("default", "linear", "llama3", "yarn"):
-        raise UsageError(f"rope_type={kind!r} is not supported, only linear, llama3 or yarn.")
+        raise UsageError(f"rope_type={kind!r:.60} is not supported, only linear, llama3 or yarn.")
     for key, value in p.items():
         if isinstance(value, dict) or (key == "partial_rotary_factor" and value != 1):
-            raise UsageError(f"The RoPE setting {key}={value!r} is not supported.")
+            raise UsageError(f"The RoPE setting {key:.60}={value!r:.60} is not supported.")
     latent = "latent" in options
     rope: Settings = {
         "theta": p.get("rope_theta", s["rope_theta"]),

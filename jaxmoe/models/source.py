@@ -1,7 +1,7 @@
 """Everything about a Hugging Face checkpoint but the values of its weights."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Any
 from jaxmoe.errors import UsageError
 from jaxmoe.models import files
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.families import Settings
+from jaxmoe.models.families import FAMILIES, Settings
 from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, Stored
+from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.models.naming import EMBED, HEAD, is_fused
 from jaxmoe.models.settings import to_config, with_defaults
+from jaxmoe.models.side_files import (
+    GENERATION,
+    STORAGE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    fetch_side_files,
+    read_side_files,
+    write_files,
+)
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_STORAGE, _VERSION = "storage.json", 1
+_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Source:
     @property
     def settings(self) -> Settings:
         """The content of config.json."""
-        return self._json(CONFIG)
+        return self.json(CONFIG)
 
     @property
     def config(self) -> TransformerConfig:
@@ -60,28 +70,50 @@ class Source:
         return float(settings.get("router_aux_loss_coef") or 0) * settings["num_experts_per_tok"]
 
     @property
+    def training_balance_coef(self) -> float | None:
+        """The `balance_coef` to fine-tune with.
+
+        transformers applies a model's coefficient only with `output_router_logits`. Without that
+        it may be anything (gpt-oss has 0.9), so it counts only up to our default.
+        """
+        settings, coef = self.settings, self.balance_coef
+        has_loss = "router_aux_loss_coef" in FAMILIES[settings["model_type"]].defaults
+        applied = has_loss and settings.get("output_router_logits")
+        return coef if coef is None or applied else min(coef, BALANCE_COEF)
+
+    @property
     def eos_id(self) -> int | None:
-        """The token that ends a document; the first, if there are several."""
-        for name in (CONFIG, "generation_config.json"):
-            if (eos := self._json(name).get("eos_token_id")) not in (None, []):
-                return eos[0] if isinstance(eos, list) else eos
-        token = self._json("tokenizer_config.json").get("eos_token")
-        token = token.get("content") if isinstance(token, dict) else token
-        return self.tokenizer().token_to_id(token) if token else None
+        """The token that ends a document: the first of `end_tokens`."""
+        return next((ids[0] for _, ids in self.end_tokens()), None)
+
+    def end_tokens(self) -> Iterator[tuple[str, list[int]]]:
+        """Each file that names end tokens, with their ids, in the order that we follow them."""
+        for name in (CONFIG, GENERATION):
+            if ids := token_ids(self.json(name).get("eos_token_id"), f"eos_token_id in {name}"):
+                yield name, ids
+        token = token_text(self.json(TOKENIZER_CONFIG).get("eos_token"))
+        if token and TOKENIZER in dict(self.side_files):
+            found = self.tokenizer().token_to_id(token)
+            if found is not None:
+                yield TOKENIZER_CONFIG, [found]
 
     def tokenizer(self) -> "Tokenizer":
         """The model's own tokenizer, set not to pad, truncate or split words at random."""
         from tokenizers import Tokenizer
 
-        if (data := dict(self.side_files).get("tokenizer.json")) is None:
+        if (data := dict(self.side_files).get(TOKENIZER)) is None:
             raise UsageError(
                 "The model has no tokenizer.json. Write one into its folder with transformers: "
                 "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
             )
         try:
-            tokenizer = Tokenizer.from_buffer(data)
-        except Exception as error:  # The library raises nothing narrower.
-            raise UsageError(f"The model's tokenizer.json is damaged ({error}).") from None
+            tokenizer = Tokenizer.from_str(data.decode("utf-8-sig"))
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # The library's panics are not even an Exception.
+            raise UsageError(
+                f"The model's tokenizer.json is damaged ({error!s:.200}). Fetch it again."
+            ) from None
         tokenizer.no_padding()
         tokenizer.no_truncation()
         if getattr(tokenizer.model, "dropout", None):
@@ -97,10 +129,25 @@ class Source:
             "fused": self.fused,
             "tables": self.tables,
         }
-        write_files(Path(folder), {**dict(self.side_files), _STORAGE: files.dump_json(storage)})
+        write_files(Path(folder), {**dict(self.side_files), STORAGE: files.dump_json(storage)})
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> dict[str, Any]:
+        """The content of a file of settings; empty if there is none."""
         return files.parse_json(dict(self.side_files).get(name, b"{}"), name)
+
+
+def token_ids(value: object, name: str) -> list[int]:
+    """A setting that holds one id or several. Some models write -1 for none."""
+    ids: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(type(token) is int and token < 2**31 for token in ids):
+        raise UsageError(f"{name} must be a token's id or a list of them, not {value!r:.60}.")
+    return [token for token in ids if token >= 0]
+
+
+def token_text(value: object) -> str | None:
+    """A token as the tokenizer's settings spell it: its text, alone or in a table."""
+    text = value.get("content") if isinstance(value, dict) else value
+    return text.encode(errors="replace").decode() if isinstance(text, str) else None
 
 
 def read_config(path_or_name: PathOrName) -> TransformerConfig:
@@ -114,24 +161,25 @@ def read_config(path_or_name: PathOrName) -> TransformerConfig:
 def read_source(path_or_name: PathOrName) -> Source:
     """The `Source` of a checkpoint, or one written by `Source.save`. No weight is loaded."""
     folder = Path(path_or_name).expanduser()
-    if not (folder / _STORAGE).is_file():
+    if not (folder / STORAGE).is_file():
         return open_checkpoint(path_or_name)[0]
     _read_settings(folder / CONFIG)
-    saved = files.parse_json((folder / _STORAGE).read_bytes(), folder / _STORAGE)
+    saved = files.read_json(folder / STORAGE, files.MAX_FILE_BYTES)
     if saved.get("version") != _VERSION:
-        raise UsageError(f"{folder / _STORAGE} is not of version {_VERSION}. Upgrade jaxmoe.")
+        raise UsageError(f"{folder / STORAGE} is not of version {_VERSION}. Upgrade jaxmoe.")
     try:
         others, tables = tuple(sorted(saved["other_dtypes"].items())), tuple(saved["tables"])
-        if {saved["dtype"], *dict(others).values()} <= DTYPES.keys():
+        known = {saved["dtype"], *dict(others).values()} <= DTYPES.keys()
+        if known and tables and set(tables) <= {EMBED, HEAD} and isinstance(saved["fused"], bool):
             return Source(read_side_files(folder), saved["dtype"], others, saved["fused"], tables)
     except (KeyError, TypeError, AttributeError):
         pass
-    raise UsageError(f"{folder / _STORAGE} is damaged.")
+    raise UsageError(f"{folder / STORAGE} is damaged.")
 
 
 def open_checkpoint(path_or_name: PathOrName) -> tuple[Source, dict[str, Stored]]:
     """A checkpoint's `Source` and tensors. Its config is checked before weights are fetched."""
-    folder = files.locate(path_or_name, files.SIDE_FILES)
+    folder = fetch_side_files(path_or_name)
     settings, config = _read_settings(folder / CONFIG)
     if settings.get("quantization_config"):
         raise UsageError(
@@ -147,24 +195,11 @@ def open_checkpoint(path_or_name: PathOrName) -> tuple[Source, dict[str, Stored]
     ), tensors
 
 
-def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """Write small files below `folder`."""
-    for name, data in contents.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
-
-
 def _read_settings(file: Path) -> tuple[Settings, TransformerConfig]:
     if not file.is_file():
         raise UsageError(f"{file.parent} has no {file.name}, so it is not a Hugging Face model.")
-    settings = files.parse_json(file.read_bytes(), file)
+    settings = files.read_json(file)
     try:
         return settings, to_config(settings)
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None
-
-
-def read_side_files(folder: Path) -> tuple[tuple[str, bytes], ...]:
-    """The name and content of each file in `folder` that travels with a model."""
-    found = (p for pattern in files.SIDE_FILES for p in sorted(folder.glob(pattern)) if p.is_file())
-    return tuple((path.relative_to(folder).as_posix(), path.read_bytes()) for path in found)

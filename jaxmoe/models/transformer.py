@@ -1,10 +1,11 @@
 """A decoder-only transformer whose layers are scanned, dense and MoE alike."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
@@ -108,20 +109,33 @@ def runs(config: TransformerConfig) -> tuple[Run, ...]:
 
     The result names the weights in checkpoints, so it must never change for a given config.
     """
-    kinds = config.layers
-    best: dict[int, tuple[int, tuple[Run, ...]]] = {len(kinds): (0, ())}
-    for start in reversed(range(len(kinds))):
-        options = []
-        for period in range(1, len(kinds) - start + 1):
-            group, depth = kinds[start : start + period], 1
-            while kinds[start + (depth - 1) * period : start + depth * period] == group:
-                cost, rest = best[start + depth * period]
-                options.append((cost + period, period, -depth, (Run(start, group, depth), *rest)))
-                depth += 1
+    return _runs(config.layers)
+
+
+@lru_cache(16)
+def _runs(kinds: tuple[LayerKind, ...]) -> tuple[Run, ...]:
+    """Dynamic programming from the last layer down, over all lengths of a group at once."""
+    count, numbers = len(kinds), {kind: i for i, kind in enumerate(kinds)}
+    codes = np.array([*map(numbers.get, kinds), -1])
+    cost = np.zeros(count + 1, int)  # how many layers are compiled, from this one on
+    period = np.zeros(count, int)  # the length of the group that achieves it
+    ends = np.zeros((count + 1, count + 1), np.int16)  # [start, period]: where a run had best end
+    matched = np.zeros(count + 1, int)  # [period]: how many layers in a row recur a period later
+    for start in reversed(range(count)):
+        periods = np.arange(1, count - start + 1)
+        once = start + periods
+        matched[periods] = np.where(codes[once] == codes[start], matched[periods] + 1, 0)
+        again = np.where(matched[periods] >= periods, ends[once, periods], once)
+        ends[start, periods] = end = np.where(cost[again] <= cost[once], again, once)
         # On a tie prefer short groups: ZeRO-3 gathers one group at a time.
-        cost, _, _, plan = min(options, key=lambda option: option[:3])
-        best[start] = cost, plan
-    return best[0][1]
+        totals = cost[end] + periods
+        period[start], cost[start] = periods[totals.argmin()], totals.min()
+    found, start = [], 0
+    while start < count:
+        size, stop = int(period[start]), int(ends[start, period[start]])
+        found.append(Run(start, kinds[start : start + size], (stop - start) // size))
+        start = stop
+    return tuple(found)
 
 
 class Transformer(nnx.Module):

@@ -15,7 +15,7 @@ from jaxmoe.errors import UsageError, check_count
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.files import DTYPES
 from jaxmoe.models.transformer import Transformer
-from jaxmoe.models.weights import Key, abstract_model, assemble, weight_reader
+from jaxmoe.models.weights import Key, abstract_model, assemble, checked_config, weight_reader
 from jaxmoe.routing import TopK
 
 
@@ -47,7 +47,7 @@ def upcycle(
     check_count("seed", seed, minimum=0)
     if not 0 <= noise < math.inf:
         raise UsageError(f"noise must be a finite number of at least 0, not {noise}.")
-    config = upcycled_config(dense.config, experts, top_k, layers, renormalize)
+    config = upcycled_config(checked_config(dense), experts, top_k, layers, renormalize)
     if not renormalize and top_k < experts:
         warnings.warn(
             f"Without renormalising, a converted MLP's output shrinks to about {top_k}/{experts} "

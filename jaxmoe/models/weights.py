@@ -1,5 +1,6 @@
 """A transformer's weights layer by layer, whatever stacks hold them."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +12,12 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmoe.layers import Fp32Param, RouterBias
+from jaxmoe.errors import UsageError
+from jaxmoe.layers import Fp32Param, MoE, RouterBias
+from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.state import Path, assign, path_name, variables
 from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.files import some
 from jaxmoe.models.transformer import Transformer, runs
 from jaxmoe.training import param_shardings
 
@@ -36,19 +40,41 @@ def abstract_model(config: TransformerConfig) -> Transformer:
     return nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
 
 
+def checked_config(model: Transformer) -> TransformerConfig:
+    """The config of the model as it now is. Refuses one with weights that no config describes."""
+    routers = [layer.router for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)]
+    if other := next((router for router in routers if router != routers[0]), None):
+        raise UsageError(f"The layers must share one router, but have {routers[0]} and {other}.")
+    config = dataclasses.replace(model.config, router=routers[0]) if routers else model.config
+    found, expected = _shapes(model), _shapes(abstract_model(config))
+    problems = [f"{name} has no place" for name in found if name not in expected]
+    problems += [f"{name} is missing, or tied" for name in expected if name not in found]
+    problems += [
+        f"{name} is {list(found[name])}, not {list(shape)}"
+        for name, shape in expected.items()
+        if found.get(name, shape) != shape
+    ]
+    if problems:
+        raise UsageError(
+            f"The model's weights are not those of its config: {some(problems)}. Fold what you "
+            "added into the model's own weights and remove it, or make the config match."
+        )
+    return config
+
+
 def weight_shapes(model: Transformer) -> dict[Key, tuple[int, ...]]:
     """The shape of every weight, with no depth axis."""
     weights = variables(model, WEIGHT)
-    return {key: weights[path].shape[at is not None :] for key, path, at in _places(model)}
+    return {key: weights[path].shape[at is not None :] for key, path, at in places(model)}
 
 
 def weight_reader(model: Transformer) -> Callable[[Key], np.ndarray]:
     """Fetches one weight to the host. With several processes, all must ask in the same order."""
     weights = variables(model, WEIGHT)
-    places = {key: (weights[path].get_value(), at) for key, path, at in _places(model)}
+    found = {key: (weights[path].get_value(), at) for key, path, at in places(model)}
 
     def read(key: Key) -> np.ndarray:
-        value, at = places[key]
+        value, at = found[key]
         if at is not None:
             value = value[at] if isinstance(value, np.ndarray) else _take(value, at)
         if isinstance(value, jax.Array) and not value.is_fully_addressable:
@@ -74,7 +100,7 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
         for path, v in weights.items()
     }
     layers: dict[tuple[int, int], dict[Path, Key]] = {}
-    for key, path, at in _places(model):
+    for key, path, at in places(model):
         if key.layer is None or at is None:
             assign(model, {path: _load(partial(read, key), specs[path], stacked=False)})
         else:
@@ -98,16 +124,25 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
     return model
 
 
-def _places(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
+def places(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
     """Each weight's key, the path of its array and its index in that array, layer by layer."""
     paths: list[Any] = list(variables(model, WEIGHT))
     yield from ((Key(None, path_name(p)), p, None) for p in paths if p[0] != "stacks")
+    members: dict[Path, list[Path]] = {}
+    for path in paths:
+        members.setdefault(path[:5], []).append(path)
     for stack, run in enumerate(runs(model.config)):
         for offset in range(run.depth * len(run.kinds)):
             at, member = divmod(offset, len(run.kinds))
-            for path in paths:
-                if path[:5] == ("stacks", stack, "block", "layers", member):
-                    yield Key(run.start + offset, path_name(path[5:])), path, at
+            for path in members["stacks", stack, "block", "layers", member]:
+                yield Key(run.start + offset, path_name(path[5:])), path, at
+
+
+def _shapes(model: Transformer) -> dict[str, tuple[int, ...]]:
+    """Of all state that may bear on the logits: buffers and bare arrays too."""
+    passing = nnx.Any(nnx.RngState, nnx.Intermediate, nnx.Cache, RouterLoad)
+    state = nnx.to_flat_state(nnx.state(model, nnx.Not(passing)))
+    return {path_name(path): getattr(value, "shape", ()) for path, value in state}
 
 
 def _load(

@@ -9,15 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.text import read_chunks
+from jaxmoe.experiments.text import read_text
 from jaxmoe.models import Source
+from jaxmoe.models.files import MAX_FILE_BYTES, read_file
+from jaxmoe.models.side_files import SETTINGS, TEMPLATES, TOKENIZER, VOCABULARIES
 
-_BESIDE = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-)
 _STAND_IN = 2**32 - 1
 
 
@@ -41,16 +37,23 @@ BYTES = Tokenizer("bytes", 256, 255, 255, _encode_bytes)
 
 
 def read_tokenizer_files(path: Path) -> Source:
-    """A `tokenizer.json`, given itself or by its folder, with the files that name its tokens."""
+    """A `tokenizer.json`, given itself or by its folder, with the tokenizer's other files."""
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
         raise UsageError(
             f"There is no tokenizer at {file}. Set data.tokenizer to a tokenizer.json, its folder "
             'or "bytes".'
         )
-    paths = {name: file.with_name(name) for name in _BESIDE} | {"tokenizer.json": file}
-    found = {name: "".join(read_chunks(p)).encode() for name, p in paths.items() if p.is_file()}
+    found = {TOKENIZER: _read_text(file)}
+    for patterns, read in ((SETTINGS + TEMPLATES, _read_text), (VOCABULARIES, read_file)):
+        beside = (p for pattern in patterns for p in sorted(file.parent.glob(pattern)))
+        found |= {p.relative_to(file.parent).as_posix(): read(p) for p in beside if p.is_file()}
     return Source(tuple(found.items()))
+
+
+def _read_text(path: Path) -> bytes:
+    """As UTF-8, which is all that transformers reads."""
+    return read_text(path, MAX_FILE_BYTES, "Check that it is the right file.").encode()
 
 
 def load_tokenizer(source: Source, eos_id: int | None = None) -> Tokenizer:
@@ -74,4 +77,8 @@ def load_tokenizer(source: Source, eos_id: int | None = None) -> Tokenizer:
             ) from None
 
     identity = hashlib.sha256(dict(source.side_files)["tokenizer.json"]).hexdigest()
-    return Tokenizer(identity, max(inner.get_vocab().values()) + 1, bos_id, eos_id, encode)
+    if not (ids := inner.get_vocab().values()):
+        raise UsageError(
+            "The tokenizer.json has no tokens. Train the tokenizer, or fetch it again."
+        )
+    return Tokenizer(identity, max(ids) + 1, bos_id, eos_id, encode)
