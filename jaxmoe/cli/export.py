@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from jaxmoe.errors import printable
+
 
 def command(
     run: Annotated[Path, typer.Argument(help="A run's folder.")],
@@ -17,5 +19,8 @@ def command(
     """Write a run's weights, config and tokenizer as a Hugging Face model."""
     from jaxmoe.experiments.export import export_run
 
-    step, family = export_run(run, out, step=step, dtype=dtype and dtype.lower())
-    print(f"Wrote {out}: step {step} of {run}, as a {family} model.")
+    def say(line: str) -> None:
+        print(printable(line))
+
+    step, family = export_run(run, out, step=step, dtype=dtype and dtype.lower(), say=say)
+    say(f"Wrote {out}: step {step} of {run}, as a {family} model.")

@@ -1,33 +1,35 @@
 """From a run's checkpoint to a Hugging Face folder."""
 
-import dataclasses
-import warnings
+import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import tokenizers
-
 from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.data.tokenizer import BYTES
+from jaxmoe.experiments.export_files import trained_source
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import open_run
 from jaxmoe.experiments.resuming import saved_config
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, to_hf
-from jaxmoe.models.files import CONFIG, dump_json
+from jaxmoe.models.files import CONFIG
 from jaxmoe.models.hf_export import check_destination
-from jaxmoe.models.settings import to_settings
-from jaxmoe.models.source import read_side_files
+from jaxmoe.models.side_files import read_side_files
 from jaxmoe.models.weights import WEIGHT, abstract_model
 from jaxmoe.training.checkpoint import Checkpoints
 
-_END = "<|endoftext|>"
-
 
 def export_run(
-    run: Path, out: Path, *, step: int | None = None, dtype: str | None = None
+    run: Path,
+    out: Path,
+    *,
+    step: int | None = None,
+    dtype: str | None = None,
+    say: Callable[[str], None] = lambda _: None,
 ) -> tuple[int, str]:
-    """Export `step`, by default the newest. Returns it and the family that the model became."""
+    """Export `step`, by default the newest. Returns it and the family that the model became.
+
+    `say` gets a line on each way in which the export differs from the `init` model's files.
+    """
     check_destination(out)
     folder = RunFolder(run)
     folder.read_info()
@@ -40,8 +42,7 @@ def export_run(
 
     config, model_config, source = open_run(run, saved_config(checkpoints, step))
     model = abstract_model(model_config)
-    model.source = _with_tokenizer(source, folder, config)
-    family = to_settings(model_config, model.source.settings)["model_type"]
+    model.source = trained_source(source, model_config, folder, config)
 
     saved = checkpoints.read(step)
     values = saved["params"] | saved["state"]
@@ -53,48 +54,33 @@ def export_run(
             )
         weights[name].set_value(values[name])
     to_hf(model, out, dtype=dtype, balance_coef=config.loss.balance_coef)
-    return step, family
+    exported = Source(read_side_files(Path(out).expanduser()))
+    for line in _changes(source, exported):
+        say(line)
+    return step, exported.settings["model_type"]
 
 
-def _with_tokenizer(source: Source | None, folder: RunFolder, config: Config) -> Source:
-    """`source`, with the tokenizer that the run's data went through."""
-    data = folder.read_info()["data"]
-    if config.data.tokenizer not in (None, "bytes"):
-        files = dict(read_side_files(folder.tokenizer))
-        if "tokenizer.json" not in files:
-            raise UsageError(
-                f"{folder.tokenizer / 'tokenizer.json'} is missing. Copy it there from "
-                f"{config.data.tokenizer}."
-            )
-    elif data["tokenizer"] == "bytes":
-        files = {"tokenizer.json": _byte_tokenizer().to_str().encode()}
-    elif source is None:
-        warnings.warn("The run was given token ids, so the export has no tokenizer.", stacklevel=3)
-        files = {}
-    else:
-        return source
-    if files:
-        tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-        end = None if data["eos_id"] is None else tokenizer.id_to_token(data["eos_id"])
-        generic = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
-        files.setdefault("tokenizer_config.json", dump_json(generic))
-    files.pop("generation_config.json", None)
-    settings = source.settings if source else {"max_position_embeddings": config.data.seq_len}
-    files[CONFIG] = dump_json(
-        settings | {"bos_token_id": data["bos_id"], "eos_token_id": data["eos_id"]}
-    )
-    return dataclasses.replace(source or Source(), side_files=tuple(files.items()))
-
-
-def _byte_tokenizer() -> tokenizers.Tokenizer:
-    """A token's id is its byte. The library spells unprintable bytes, in order, from U+0100 up."""
-    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(sorted(char for char in alphabet if ord(char) > 255))
-    names = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
-    names[BYTES.eos_id] = _END
-    vocabulary = {name: byte for byte, name in enumerate(names)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens([_END])
-    return tokenizer
+def _changes(source: Source | None, exported: Source) -> Iterator[str]:
+    """How the export's files differ from the `init` model's, and what a reader might not expect."""
+    if source:
+        old, new = dict(source.side_files), dict(exported.side_files)
+        before, after = source.settings, exported.settings
+        if changed := [
+            f"{key} from {before[key]!r:.40} to {after.get(key)!r:.40}"
+            for key in before
+            if before[key] != after.get(key)
+        ]:
+            yield f"Changed in {CONFIG}: {'; '.join(changed)}."
+        if updated := [
+            name for name in old if name != CONFIG and new.get(name, old[name]) != old[name]
+        ]:
+            yield f"Updated for this run: {', '.join(updated)}."
+        if dropped := [name for name in old if name not in new]:
+            yield f"Left out, as the run had another tokenizer: {', '.join(dropped)}."
+    trained, again = exported.balance_coef, exported.training_balance_coef
+    if trained and again and not math.isclose(trained, again):
+        yield (
+            f"router_aux_loss_coef records this run's loss.balance_coef of {trained:g}. "
+            "transformers applies it only with output_router_logits, so a fine-tune of this "
+            f"export uses {again:g} unless you set that key again."
+        )

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-import math
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError, either
@@ -21,11 +21,15 @@ from jaxmoe.experiments.data import Dataset, load_dataset
 from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.experiments.devices import choose_mesh, device_memory, find_devices, request_devices
 from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.freezing import count_parameters
+from jaxmoe.experiments.idle import idle_keys
+from jaxmoe.experiments.notices import balance_notice, token_notices, warn_about_export
 from jaxmoe.experiments.rough import least_bytes
 from jaxmoe.experiments.units import format_bytes, format_mesh
 from jaxmoe.kernels import choose_grouped
 from jaxmoe.mesh import Placement, mesh_sizes, placement
-from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
+from jaxmoe.models import Source, TransformerConfig, from_hf, read_source
+from jaxmoe.models.side_files import SETTINGS
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.precision import DTYPES
 
@@ -65,10 +69,16 @@ def prepare(
     """Check `config` against the devices and the data. `earlier` is a run that it continues."""
     saved = earlier.source if earlier and earlier.source.is_dir() else config.init
     source = read_source(saved) if config.init and saved else None
-    config = build.resolve(config, source.balance_coef if source else None)
+    if source and not earlier:
+        _check_side_files(source)
+    given, config = config, build.resolve(config, _imported_coef(source, earlier))
     model = build.model_config(config, source.config if source else None)
     build.optimizer(config)
     build.trainer_options(config)
+    for message in idle_keys(given, model, config.loss.balance_coef):
+        warnings.warn(message, stacklevel=2)
+    if source:
+        warn_about_export(config, model, source)
 
     info = earlier.read_info() if earlier else None
     last_mesh = earlier.mesh() if earlier else None
@@ -86,10 +96,17 @@ def prepare(
     if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
         raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
     check_memory(least_bytes(config, model, *mesh_sizes(mesh)), config, mesh)
-    parameters, trained = _count_parameters(config, model)
+    parameters, trained = count_parameters(model, config.frozen)
 
     dataset, tokenizer, kind = _load_data(config, model, source, earlier, say)
     corpus = dataset.train
+    origin = tokenizer or (source if config.data.tokenizer is None else None)
+    # A stored run goes on even with a damaged file that it never needed.
+    with suppress(UsageError) if earlier else nullcontext():
+        for line in token_notices(config, origin, corpus.bos_id, corpus.eos_id, bool(kind)):
+            say(line)
+    if layers:
+        say(balance_notice(config, source))
     described = {
         "jaxmoe": _version(),
         "jax": jax.__version__,
@@ -164,22 +181,20 @@ def _check_batch(config: Config, mesh: Mesh) -> None:
         )
 
 
-def _count_parameters(config: Config, model: TransformerConfig) -> tuple[int, int]:
-    """All parameters and the trained ones, after checking that each frozen pattern matches."""
-    abstract = nnx.eval_shape(lambda: Transformer(model, rngs=nnx.Rngs(0)))
-    flat = nnx.to_flat_state(nnx.state(abstract, nnx.Param))
-    sizes = {path: math.prod(variable.shape) for path, variable in flat}
-    for pattern in config.frozen:
-        if not any(build.is_frozen(path, [pattern]) for path in sizes):
-            names = dict.fromkeys("/".join(map(str, path[5:] or path)) for path in sizes)
-            raise UsageError(
-                f"The frozen pattern {pattern!r} matches no parameter. Their names end in: "
-                f"{', '.join(names)}."
-            )
-    trained = sum(size for at, size in sizes.items() if not build.is_frozen(at, config.frozen))
-    if not trained:
-        raise UsageError(f"frozen = {list(config.frozen)} leaves nothing to train. Narrow it.")
-    return sum(sizes.values()), trained
+def _check_side_files(source: Source) -> None:
+    """Refuse now what the export would stumble over after the training."""
+    for name in SETTINGS:
+        source.json(name)
+    list(source.end_tokens())
+
+
+def _imported_coef(source: Source | None, earlier: RunFolder | None) -> float | None:
+    """The `init` model's balance coefficient. A run keeps the one that it has."""
+    if source and earlier:
+        with suppress(UsageError):  # the config that resumes it may be another file
+            if (kept := load_config(earlier.config).loss.balance_coef) is not None:
+                return kept
+    return source.training_balance_coef if source else None
 
 
 def _load_data(
@@ -194,6 +209,8 @@ def _load_data(
     if data.tokenizer not in (None, "bytes"):
         saved = earlier and earlier.tokenizer.is_dir() and earlier.tokenizer
         files = read_tokenizer_files(saved or Path(data.tokenizer))
+        if not saved:
+            _check_side_files(files)
     origin = files or (source if data.tokenizer is None else None)
     if origin and data.eos_id is None:
         data = data.model_copy(update={"eos_id": origin.eos_id})
@@ -206,7 +223,14 @@ def _load_data(
             raise UsageError(f"Byte-level text ends in {BYTES.eos_id}. Remove data.eos_id.")
         return BYTES
 
-    dataset = load_dataset(data, tokenizer, vocab_size=model.vocab_size, seed=config.seed, say=say)
+    dataset = load_dataset(
+        data,
+        tokenizer,
+        vocab_size=model.vocab_size,
+        seed=config.seed,
+        say=say,
+        pretrained=bool(source),
+    )
     used = tokenizer.cache_info().currsize or data.tokenizer
     return dataset, files, ("tokenizer.json" if origin else "bytes") if used else None
 

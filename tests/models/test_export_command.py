@@ -127,4 +127,8 @@ def test_a_fine_tune_is_exported_after_its_original_has_gone(tmp_path):
     assert jaxmoe("export", result.folder, out) == 0
     np.testing.assert_equal(weights(from_hf(out)), weights(result.trainer.model(result.state)))
     assert (out / "tokenizer.json").read_bytes() == tokenizer
-    assert settings(out) == before | {"dtype": "float32", "torch_dtype": "float32"}
+    assert settings(out) == before | {
+        "dtype": "float32",
+        "torch_dtype": "float32",
+        "eos_token_id": 3,
+    }

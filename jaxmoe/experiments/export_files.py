@@ -1,0 +1,209 @@
+"""The files beside an exported run's weights: all that came, updated where training changed it."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import tokenizers
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.data.tokenizer import BYTES
+from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.models import Source, TransformerConfig
+from jaxmoe.models.files import CONFIG, MAX_FILE_BYTES, dump_json, parse_json
+from jaxmoe.models.hf_export import PLAIN_TOKENIZER
+from jaxmoe.models.settings import as_family, to_settings, with_length
+from jaxmoe.models.side_files import (
+    GENERATION,
+    SETTINGS,
+    SPECIAL_TOKENS,
+    TEMPLATES,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    VOCABULARIES,
+    matches,
+    read_side_files,
+)
+from jaxmoe.models.source import token_ids, token_text
+from jaxmoe.routing import TopK
+
+_END = "<|endoftext|>"
+# Settings that list tokens, and mean nothing in another vocabulary.
+_TOKEN_LISTS = {"added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"}
+_TOKEN_LISTS |= {"suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"}
+
+
+class _Files:
+    """A model's side files, to edit. Settings that do not change keep their bytes."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.raw = source, dict(source.side_files)
+        self.json = {name: self._parse(name) for name in (CONFIG, *SETTINGS)}
+        self._before = {name: dict(settings) for name, settings in self.json.items()}
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return Source(tuple(self.raw.items())).tokenizer()
+
+    def rules(self) -> dict[str, Any]:
+        """The content of tokenizer.json, which reads alike however the file is laid out."""
+        return parse_json(self.tokenizer().to_str().encode(), TOKENIZER, MAX_FILE_BYTES)
+
+    def edited(self) -> Source:
+        changed = {n: dump_json(new) for n, new in self.json.items() if new != self._before[n]}
+        return dataclasses.replace(self.source, side_files=tuple((self.raw | changed).items()))
+
+    def _parse(self, name: str) -> dict[str, Any]:
+        try:
+            return self.source.json(name)
+        except UsageError as error:  # Old runs copied such a file unread.
+            warnings.warn(f"{error} Its settings are not used.", stacklevel=2)
+            return {}
+
+
+def trained_source(
+    source: Source | None, model: TransformerConfig, folder: RunFolder, config: Config
+) -> Source:
+    """What `to_hf` should write beside the weights that `config` trained from `source`."""
+    data, length = folder.read_info()["data"], config.data.seq_len
+    files, own = _Files(source or Source()), _own_tokenizer(folder, config, data)
+    settings = to_settings(model, files.json[CONFIG] or {"max_position_embeddings": length})
+    files.json[CONFIG] = with_length(settings, length)
+    # run.json describes the latest step, and a resume may have changed the end token.
+    eos = config.data.eos_id
+    if eos is None:
+        origin = own or source
+        eos = data["eos_id"] if data["tokenizer"] == "bytes" or not origin else origin.eos_id
+    bos = eos if data["bos_id"] == data["eos_id"] else data["bos_id"]
+
+    replaced = own is not None and _adopt_tokenizer(files, _Files(own), data["tokenizer"])
+    if replaced or source is None:
+        files.json[CONFIG]["bos_token_id"] = bos
+        if "bos_token_id" in files.json[GENERATION]:
+            files.json[GENERATION]["bos_token_id"] = bos
+    if eos is not None:
+        _stop_at(files, eos)
+        unnamed = own is not None and not files.json[TOKENIZER_CONFIG].get("eos_token")
+        if TOKENIZER in files.raw and (config.data.eos_id is not None or unnamed):
+            _name_end_token(files, eos)
+    limit = files.json[TOKENIZER_CONFIG].get("model_max_length")
+    if isinstance(limit, int | float) and limit < length:
+        files.json[TOKENIZER_CONFIG]["model_max_length"] = length
+    if replaced:
+        _avoid_forced_tokenizer(files, model)
+    if not (own or source):
+        warnings.warn("The run was given token ids, so the export has no tokenizer.", stacklevel=3)
+    return files.edited()
+
+
+def _own_tokenizer(folder: RunFolder, config: Config, data: dict[str, Any]) -> Source | None:
+    """The tokenizer that the run's data went through, unless that is the `init` model's."""
+    if config.data.tokenizer not in (None, "bytes"):
+        own = Source(read_side_files(folder.tokenizer))
+        if TOKENIZER not in dict(own.side_files):
+            raise UsageError(
+                f"{folder.tokenizer / TOKENIZER} is missing. Copy it there from "
+                f"{config.data.tokenizer}."
+            )
+        return own
+    if data["tokenizer"] == "bytes":
+        return Source(((TOKENIZER, _byte_tokenizer().to_str().encode()),))
+    return None
+
+
+def _adopt_tokenizer(files: _Files, own: _Files, kind: str) -> bool:
+    """Lay the run's tokenizer over the model's files. Returns whether it is another one."""
+    old, new = files.rules() if TOKENIZER in files.raw else {}, own.rules()
+    # A tokenizer.json for a model that has none is taken to be its own, converted.
+    converted = not old and kind != "bytes"
+    if converted:
+        files.json[TOKENIZER_CONFIG] = PLAIN_TOKENIZER | files.json[TOKENIZER_CONFIG]
+    elif old != new:
+        _forget_vocabulary(files, own.tokenizer())
+        if any(old.get(key) != new.get(key) for key in ("normalizer", "pre_tokenizer", "decoder")):
+            files.json[TOKENIZER_CONFIG] |= PLAIN_TOKENIZER
+    # transformers would prefer the model's template file to one inside the run's settings.
+    if "chat_template" in own.json[TOKENIZER_CONFIG] or any(matches(n, TEMPLATES) for n in own.raw):
+        files.raw = {name: data for name, data in files.raw.items() if not matches(name, TEMPLATES)}
+        files.json[TOKENIZER_CONFIG].pop("chat_template", None)
+    files.raw |= {name: data for name, data in own.raw.items() if name not in files.json}
+    special, named = files.json[SPECIAL_TOKENS], own.json[TOKENIZER_CONFIG]
+    for key in special.keys() & named.keys():  # where transformers would prefer this file too
+        if token_text(special[key]) != token_text(named[key]):
+            special[key] = named[key]
+    for name in (TOKENIZER_CONFIG, SPECIAL_TOKENS):
+        files.json[name] |= own.json[name]
+    # How to sample belongs to the model, so its own settings come first.
+    files.json[GENERATION] = own.json[GENERATION] | files.json[GENERATION]
+    return old != new
+
+
+def _forget_vocabulary(files: _Files, new: tokenizers.Tokenizer) -> None:
+    """Renumber the special tokens that `new` has too, and drop all else about the old tokens."""
+    old = files.tokenizer() if TOKENIZER in files.raw else None
+
+    def renumbered(value: object, key: str) -> int | list[int] | None:
+        texts = [old.id_to_token(token) for token in token_ids(value, key)] if old else []
+        ids = [token for text in texts if text and (token := new.token_to_id(text)) is not None]
+        return ids[0] if len(ids) == 1 else ids or None
+
+    files.raw = {name: data for name, data in files.raw.items() if not matches(name, VOCABULARIES)}
+    for name, settings in files.json.items():
+        for key, value in list(settings.items()):
+            text = token_text(value) if key.endswith("_token") else None
+            if key.endswith("_token_id") and (name, key) != (CONFIG, "pad_token_id"):
+                settings[key] = renumbered(value, key)
+            elif key in _TOKEN_LISTS or (text and new.token_to_id(text) is None):
+                del settings[key]
+    for key in ("add_bos_token", "add_eos_token", "add_prefix_space"):  # tokenizer.json decides
+        files.json[TOKENIZER_CONFIG].pop(key, None)
+
+
+def _stop_at(files: _Files, eos: int) -> None:
+    """Make `eos` the model's end token. Generation still stops where it did, too."""
+    settings, generation = files.json[CONFIG], files.json[GENERATION]
+    ends = token_ids(settings.get("eos_token_id"), f"eos_token_id in {CONFIG}")
+    stops = token_ids(generation.get("eos_token_id"), f"eos_token_id in {GENERATION}")
+    if ends[:1] != [eos]:
+        settings["eos_token_id"] = list(dict.fromkeys([eos, *ends])) if len(ends) > 1 else eos
+    if generation and eos not in stops:
+        generation["eos_token_id"] = [eos, *stops] if stops else eos
+
+
+def _name_end_token(files: _Files, eos: int) -> None:
+    if (text := files.tokenizer().id_to_token(eos)) is None:
+        return
+    settings, special = files.json[TOKENIZER_CONFIG], files.json[SPECIAL_TOKENS]
+    if not settings:
+        settings |= PLAIN_TOKENIZER
+    if token_text(settings.get("eos_token")) != text:
+        settings["eos_token"] = text
+    if token_text(special.get("eos_token", text)) != text:
+        special["eos_token"] = text
+
+
+def _avoid_forced_tokenizer(files: _Files, model: TransformerConfig) -> None:
+    """For `qwen2`, transformers splits text by Qwen's rules, whatever the tokenizer's files say."""
+    named = str(files.json[TOKENIZER_CONFIG].get("tokenizer_class", "Qwen2"))
+    if files.json[CONFIG]["model_type"] == "qwen2" and not named.startswith("Qwen2"):
+        model = dataclasses.replace(model, router=TopK(1))
+        files.json[CONFIG] = as_family("qwen2_moe", model, files.json[CONFIG])
+        warnings.warn(
+            "transformers would give a qwen2 model Qwen's tokenizer rules in place of this run's, "
+            "so it is written as qwen2_moe with only dense layers, which computes the same.",
+            stacklevel=4,
+        )
+
+
+def _byte_tokenizer() -> tokenizers.Tokenizer:
+    """A token's id is its byte. The library spells unprintable bytes, in order, from U+0100 up."""
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(char for char in alphabet if ord(char) > 255))
+    names = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    names[BYTES.eos_id] = _END
+    vocabulary = {name: byte for byte, name in enumerate(names)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens([_END])
+    return tokenizer

@@ -1,0 +1,71 @@
+"""What a config's `frozen` patterns match in a transformer."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+from flax import nnx
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.build import is_frozen
+from jaxmoe.layers.state import path_name, variables
+from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.models.weights import abstract_model, places
+
+
+def count_parameters(config: TransformerConfig, frozen: Sequence[str]) -> tuple[int, int]:
+    """All parameters and the trained ones, after checking what each pattern matches."""
+    model = abstract_model(config)
+    sizes = {path: math.prod(v.shape) for path, v in variables(model, nnx.Param).items()}
+    for pattern in frozen:
+        meant, matched = _layers(model, pattern)
+        if not any(is_frozen(path, [pattern]) for path in sizes):
+            names = dict.fromkeys(path_name(path[5:] or path) for path in sizes)
+            advice = _advice(model, meant) if meant else f"Their names end in: {', '.join(names)}."
+            raise UsageError(f"The frozen pattern {pattern!r} matches no parameter. {advice}")
+        if meant and meant != matched:
+            warnings.warn(
+                f"The frozen pattern {pattern!r} applies to {_spell(matched, config)}, not to "
+                f"{_spell(meant, config)}. {_advice(model, meant)}",
+                stacklevel=2,
+            )
+    trained = sum(size for path, size in sizes.items() if not is_frozen(path, frozen))
+    if not trained:
+        raise UsageError(f"frozen = {list(frozen)} leaves nothing to train. Narrow it.")
+    return sum(sizes.values()), trained
+
+
+def _layers(model: Transformer, pattern: str) -> tuple[set[int], set[int]]:
+    """The layers that the pattern would match if they were in a list, and those that it does."""
+    meant, matched = set(), set()
+    for key, path, _ in places(model):
+        if key.layer is not None and is_frozen(("layers", key.layer, key.name), [pattern]):
+            meant.add(key.layer)
+        if key.layer is not None and is_frozen(path, [pattern]):
+            matched.add(key.layer)
+    return meant, matched
+
+
+def _advice(model: Transformer, meant: set[int]) -> str:
+    """The name that comes nearest to the first of these layers."""
+    names = {key.layer: path_name(path[:5]) for key, path, _ in places(model)}
+    layer = min(meant)
+    alike = {other for other in range(model.config.num_layers) if names[other] == names[layer]}
+    text = (
+        "A number after layers/ is a place in the group that a stack repeats, not a layer's "
+        f"number. Layer {layer} is {names[layer]}"
+    )
+    if len(alike) == 1:
+        return f"{text}: use that."
+    return (
+        f"{text}, whose arrays hold {_spell(alike, model.config)}. Those can only be frozen "
+        "together: use that name to do so."
+    )
+
+
+def _spell(layers: set[int], config: TransformerConfig) -> str:
+    if len(layers) == config.num_layers > 1:
+        return f"every layer (all {len(layers)})"
+    numbers = [str(layer) for layer in sorted(layers)]
+    shown = numbers if len(numbers) <= 6 else [*numbers[:3], "...", numbers[-1]]
+    return f"layer{'s' * (len(layers) > 1)} {', '.join(shown)}" if layers else "no layer"

@@ -1,0 +1,65 @@
+"""Config keys that change nothing, given the others."""
+
+from collections.abc import Iterator
+
+from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.models import TransformerConfig
+from jaxmoe.models.loss import BALANCE_COEF
+from jaxmoe.routing import Sinkhorn, TopK
+
+_MOE_KEYS = ["router", "loss.z_coef", "loss.balance_coef", "loss.pooled", "split", "transport"]
+_MOE_KEYS += ["model.router_bias", "model.shared_hidden", "model.shared_gate", "model.residual"]
+# With these values a key asks for nothing, and gets it.
+_OFF = {"loss.balance_coef": 0, "loss.pooled": False, "data.holdout": 0, "eval_every": 0}
+
+
+def idle_keys(
+    config: Config, model: TransformerConfig, balance_coef: float | None
+) -> Iterator[str]:
+    """A message for each group of idle keys. `balance_coef` is the one in use.
+
+    A stored config spells out every default, so only other values count.
+    """
+    defaults = load_config().flat() | load_config(None, {"init": config.init}).flat()
+    defaults["loss.balance_coef"] = BALANCE_COEF
+    changed = [
+        key
+        for key, value in config.flat().items()
+        if value not in (defaults.get(key), _OFF.get(key))
+    ]
+    for holds, names, reason in _rules(config, model, balance_coef):
+        keys = [key for key in changed if any(f"{key}.".startswith(f"{name}.") for name in names)]
+        if holds and keys:
+            verb, them = ("changes", "it") if len(keys) == 1 else ("change", "them")
+            yield f"{', '.join(keys)} {verb} nothing: {reason}. Remove {them}."
+            changed = [key for key in changed if key not in keys]
+
+
+def _rules(
+    config: Config, model: TransformerConfig, balance_coef: float | None
+) -> Iterator[tuple[object, list[str], str]]:
+    """When which keys, or tables of them, are idle, and why."""
+    counts = [layer.num_experts for layer in model.layers]
+    data, loss, rope, router = config.data, config.loss, model.rope, model.router
+    dense = not any(counts)
+    yield dense, _MOE_KEYS, "the model has no MoE layer"
+    yield dense and model.dense_hidden, ["model.d_hidden"], "every layer has model.dense_hidden"
+    yield all(counts), ["model.dense_hidden"], "the model has no dense layer"
+
+    blends = rope.scaling in ("llama3", "yarn")
+    yield not blends, ["model.rope.original_length"], "only llama3 and yarn scaling use it"
+    stretch = ["model.rope.scaling", "model.rope.original_length"]
+    yield rope.factor == 1, stretch, "model.rope.factor is 1"
+
+    yield balance_coef == 0, ["loss.pooled", "router.balance"], "loss.balance_coef is 0"
+    yield loss.pooled, ["router.balance"], "loss.pooled takes its own balance loss"
+    lossless = isinstance(router, Sinkhorn) and not loss.pooled
+    yield lossless and not config.init, ["loss.balance_coef"], "Sinkhorn has no balance loss"
+    all_kept = isinstance(router, TopK) and router.groups == router.top_groups
+    groups = ["router.groups", "router.top_groups", "router.group_top"]
+    yield all_kept and not config.init, groups, "router.top_groups keeps every group"
+
+    share = ["data.holdout", "data.holdout_rows"]
+    yield data.eval_path, share, "data.eval_path is what is held out"
+    evaluation = ["eval_every", "data.holdout_rows", "router.capacity.eval_factor"]
+    yield not (data.eval_path or data.holdout), evaluation, "nothing is held out"
