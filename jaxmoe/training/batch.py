@@ -1,5 +1,6 @@
 """Place a global batch on the mesh. Microbatch `i` is its `i`-th block of rows, on every mesh."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,6 +10,15 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmoe.errors import UsageError
 from jaxmoe.mesh import split_axes
+
+
+@dataclass(frozen=True)
+class PlacedBatch:
+    """A batch that is on a trainer's devices already, cut into its microbatches."""
+
+    arrays: Any
+    mesh: Mesh
+    microbatches: int
 
 
 def batch_spec(x: Any, mesh: Mesh, microbatches: int) -> P:

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -16,6 +17,7 @@ from jaxmoe.layers.state import Path, variables
 from jaxmoe.mesh import AnyMesh, Axes, expert_axes, refine, split_axes
 
 Shape = tuple[int, ...]
+AnyArray = TypeVar("AnyArray", Array, np.ndarray)
 
 # Flattening costs the optimizer a collective, so it must save this much padding.
 _FLATTEN_SHARE, _FLATTEN_ELEMENTS = 0.05, 1024
@@ -63,6 +65,11 @@ class Layout:
         padded = self.length + -self.length % self.copies
         return (*self.shape[: self.cut.start], padded, *self.shape[self.cut.stop :])
 
+    @property
+    def padded(self) -> bool:
+        """Whether the stored form differs from the logical one."""
+        return self.stored_shape != self.shape
+
     def local_shape(self, sharded: bool) -> Shape:
         """What one device holds: a shard of the stored form, or a replica of the logical one."""
         shape = list(self.stored_shape if sharded else self.shape)
@@ -84,21 +91,21 @@ class Layout:
     @property
     def logical_spec(self) -> P:
         """The widest partitioning that the logical shape allows."""
-        return self.spec(sharded=self.stored_shape == self.shape)
+        return self.spec(sharded=not self.padded)
 
-    def store(self, x: Array) -> Array:
+    def store(self, x: AnyArray) -> AnyArray:
         """From the logical form to the stored one."""
-        if self.stored_shape == self.shape:
+        if not self.padded:
             return x
         stop = x.ndim + self.axis + 1
         x = x.reshape(*x.shape[: stop - len(self.cut)], self.length, *x.shape[stop:])
         widths = [(0, 0)] * x.ndim
         widths[self.axis] = (0, -self.length % self.copies)
-        return jnp.pad(x, widths)
+        return np.pad(x, widths) if isinstance(x, np.ndarray) else jnp.pad(x, widths)
 
-    def logical(self, x: Array) -> Array:
+    def logical(self, x: AnyArray) -> AnyArray:
         """From the stored form to the logical one."""
-        if self.stored_shape == self.shape:
+        if not self.padded:
             return x
         axis = x.ndim + self.axis
         x = x[(slice(None),) * axis + (slice(self.length),)]

@@ -17,8 +17,8 @@ def to_logical(storage: Storage, state: TrainState) -> Logical:
     return {
         "step": state.step,
         "params": storage.read_params(state, list(storage.layouts)),
-        "optimizer": _unwrap_keys(storage.read_optimizer(state)),
-        "state": _unwrap_keys(state.rest),
+        "optimizer": unwrap_keys(storage.read_optimizer(state)),
+        "state": unwrap_keys(state.rest),
         "loss_scale": state.loss_scale,
     }
 
@@ -48,13 +48,15 @@ def logical_shardings(storage: Storage) -> Logical:
     }
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
+    """Whether `x` holds typed random keys."""
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _unwrap_keys(arrays: Tensors) -> Tensors:
-    return {name: jax.random.key_data(x) if _is_key(x) else x for name, x in arrays.items()}
+def unwrap_keys(arrays: Tensors) -> Tensors:
+    """`arrays`, with random keys as their raw data."""
+    return {name: jax.random.key_data(x) if is_key(x) else x for name, x in arrays.items()}
 
 
 def _wrap_keys(arrays: Tensors, like: dict[str, Any]) -> Tensors:
-    return {n: jax.random.wrap_key_data(x) if _is_key(like[n]) else x for n, x in arrays.items()}
+    return {n: jax.random.wrap_key_data(x) if is_key(like[n]) else x for n, x in arrays.items()}

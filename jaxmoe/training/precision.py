@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, BFloat16, Float32, UInt16
 
 from jaxmoe.errors import UsageError
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
+Bits = Any  # a JAX array in a step, a NumPy one on the way to a checkpoint
 _HALF_STEP = 0x8000
 
 
@@ -54,14 +56,13 @@ def computed_once(x: Float32[Array, "*s"]) -> Float32[Array, "*s"]:
     return lax.platform_dependent(x, cpu=through_an_empty_loop, default=lax.optimization_barrier)
 
 
-def split_bits(master: Float32[Array, "*s"]) -> tuple[BFloat16[Array, "*s"], UInt16[Array, "*s"]]:
+def split_bits(master: Float32[Bits, "*s"]) -> tuple[BFloat16[Bits, "*s"], UInt16[Bits, "*s"]]:
     """The nearest bf16 value, ties away from zero, and the 16 bits that restore `master`."""
-    bits = lax.bitcast_convert_type(master, jnp.uint32) + _HALF_STEP
-    high = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
-    return high, bits.astype(jnp.uint16)
+    bits = master.view(np.uint32) + _HALF_STEP
+    return (bits >> 16).astype(np.uint16).view(jnp.bfloat16), bits.astype(np.uint16)
 
 
-def join_bits(weight: BFloat16[Array, "*s"], low: UInt16[Array, "*s"]) -> Float32[Array, "*s"]:
+def join_bits(weight: BFloat16[Bits, "*s"], low: UInt16[Bits, "*s"]) -> Float32[Bits, "*s"]:
     """Undo `split_bits`, exactly."""
-    high = lax.bitcast_convert_type(weight, jnp.uint16).astype(jnp.uint32)
-    return lax.bitcast_convert_type((high << 16 | low) - _HALF_STEP, jnp.float32)
+    high = weight.view(np.uint16).astype(np.uint32)
+    return ((high << 16 | low) - _HALF_STEP).view(np.float32)

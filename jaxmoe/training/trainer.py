@@ -16,11 +16,12 @@ from jaxtyping import Array, Float
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.mesh import AnyMesh, make_mesh
 from jaxmoe.training import logical
-from jaxmoe.training.batch import batch_shapes, place_batch, put
+from jaxmoe.training.batch import PlacedBatch, batch_shapes, place_batch, put
 from jaxmoe.training.blueprint import Blueprint, ModelSource
 from jaxmoe.training.cache import spend
 from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.compiler import compiler_options
+from jaxmoe.training.host import in_parts
 from jaxmoe.training.layout import model_layouts
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
@@ -29,6 +30,7 @@ from jaxmoe.training.precision import DTYPES
 from jaxmoe.training.reduction import Reducer
 from jaxmoe.training.step import Programs
 from jaxmoe.training.storage import Storage, TrainState
+from jaxmoe.training.transfer import Transfer
 from jaxmoe.training.zero import Zero
 
 
@@ -113,8 +115,9 @@ class Trainer:
         placed, whole = storage.shardings(shapes), NamedSharding(self._mesh, P())
         self._shapes = _with_shardings(shapes, placed)
         self._outline = _outline(shapes)
+        self._transfer = Transfer(storage, self._shapes)
         self._spread = spread = logical.logical_shardings(storage)
-        self._start = jax.jit(programs.start, out_shardings=placed)
+        self._start = programs.start
         self._init = jax.jit(
             lambda key: programs.start(*blueprint.values(key)), out_shardings=placed
         )
@@ -137,13 +140,20 @@ class Trainer:
 
     def init(self, seed: int = 0) -> TrainState:
         """The first state, built already sharded. A built model keeps its weights and keys."""
-        if not self._blueprint.built:
-            with jax.set_mesh(self._mesh):
-                return jax.block_until_ready(self._init(jax.random.key(seed)))
-        params, rest = self._blueprint.values(jax.random.key(seed))
-        params = jax.tree.map(put, params, self._spread["params"])
-        rest = {name: put(x, self._spread["state"]) for name, x in rest.items()}
-        return self._run(self._start, params, rest)
+        key, spread = jax.random.key(seed), (self._spread["params"], self._spread["state"])
+        if self._blueprint.built:
+            values = self._blueprint.values(key)
+            values = jax.tree.map(put, values, jax.tree.broadcast(spread, values))
+        elif self.zero.offload:
+            values = self._run(jax.jit(self._blueprint.values, out_shardings=spread), key)
+        else:
+            return jax.block_until_ready(self._run(self._init, key))
+        with jax.set_mesh(self._mesh):
+            return in_parts(self._start, values, self._shapes)
+
+    def place(self, batch: Any) -> PlacedBatch:
+        """Read `batch` and copy it to the devices. Another thread may do so while a step runs."""
+        return PlacedBatch(self._place(batch), self._mesh, self.microbatches)
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """One update on a pytree of global arrays. It consumes `state`: use the returned one."""
@@ -191,7 +201,10 @@ class Trainer:
 
         `extra` is any JSON value to store with it.
         """
-        Checkpoints(path).save(self.to_logical(state), keep=keep, extra=extra, wait=wait)
+        checkpoints = Checkpoints(path)
+        checkpoints.wait()  # so that the host holds one copy of the state at a time
+        tree = self._transfer.outgoing(self._checked(state))
+        checkpoints.save(tree, keep=keep, extra=extra, wait=wait)
         self._saved_to = path
 
     def wait(self) -> None:
@@ -199,9 +212,22 @@ class Trainer:
         if self._saved_to is not None:
             Checkpoints(self._saved_to).wait()
 
-    def restore(self, path: str | os.PathLike, step: int | None = None) -> TrainState:
-        """The newest whole checkpoint in `path`, or that of `step`, in this trainer's layout."""
-        return self.from_logical(Checkpoints(path).restore(self.logical_shapes(), step=step))
+    def restore(
+        self, path: str | os.PathLike, step: int | None = None, *, reset_loss_scale: bool = False
+    ) -> TrainState:
+        """The newest whole checkpoint in `path`, or that of `step`, in this trainer's layout.
+
+        With `reset_loss_scale`, this trainer's starts afresh, whatever the checkpoint has.
+        """
+        checkpoints, wanted = Checkpoints(path), self._transfer.request()
+        if reset_loss_scale:
+            tree = checkpoints.restore(
+                wanted | {"loss_scale": {}}, step=step, ignore=["loss_scale"]
+            )
+            tree["loss_scale"] = jax.device_get(self._scale.init()) if self._scale else {}
+        else:
+            tree = checkpoints.restore(wanted, step=step)
+        return self._transfer.incoming(tree)
 
     def to_logical(self, state: TrainState) -> logical.Logical:
         """A copy of `state` that knows no layout: what a checkpoint holds."""
@@ -221,7 +247,14 @@ class Trainer:
         return _with_shardings(shapes, jax.tree.broadcast(self._spread, shapes))
 
     def _place(self, batch: Any) -> Any:
-        return place_batch(batch, self._mesh, self.microbatches)
+        if not isinstance(batch, PlacedBatch):
+            return place_batch(batch, self._mesh, self.microbatches)
+        if (batch.mesh, batch.microbatches) != (self._mesh, self.microbatches):
+            raise UsageError(
+                "This batch was placed for another mesh or number of microbatches. "
+                "Place it with the trainer that uses it."
+            )
+        return batch.arrays
 
     def _checked(self, state: TrainState) -> TrainState:
         if not isinstance(state, TrainState):

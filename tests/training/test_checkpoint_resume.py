@@ -1,5 +1,7 @@
 """Saving and restoring a Trainer's state, on the same layout and on others."""
 
+import functools
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -14,8 +16,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxmoe
 from jaxmoe.cli import main
 from jaxmoe.experiments.job import open_run
+from jaxmoe.training import host
 from jaxmoe.training.checkpoint import Checkpoints
+from tests.reference import assert_identical
+from tests.training.dense import dense_trainer, points
 
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 FORMAT_1 = Path(__file__).with_name("format_1")
 
 
@@ -93,6 +99,62 @@ def test_masters_pass_unrounded_through_bf16_odd_meshes_and_one_device(run, tmp_
     half.save(tmp_path, half.restore(path))
     alone = make((1, 1), 0)
     jax.tree.map(assert_array_equal, logical(alone, alone.restore(tmp_path)), third)
+
+
+def device_bytes():
+    gc.collect()
+    arrays = [x for x in jax.live_arrays() if x.sharding.memory_kind != "pinned_host"]
+    shards = [shard.data for x in arrays if x.size > 8 for shard in x.addressable_shards]
+    return sum({data.unsafe_buffer_pointer(): data.nbytes for data in shards}.values())
+
+
+@pytest.mark.parametrize(
+    ("mesh", "precision", "zero"),
+    [
+        ((4, 1), "bf16", jaxmoe.Zero(3, reuse_fp32_param=True)),
+        ((3, 1), "fp16", jaxmoe.Zero(1, offload=1.0)),
+        slow((3, 1), "fp32", jaxmoe.Zero(3)),
+        slow((3, 1), "fp32", jaxmoe.Zero(1, offload=0.5)),
+        slow((3, 2), "bf16", jaxmoe.Zero(2, reuse_fp32_param=True)),
+        slow((3, 1), "bf16", jaxmoe.Zero(3, reuse_fp32_param=True)),
+        slow((2, 2), "bf16", jaxmoe.Zero(0)),
+    ],
+)
+def test_saving_and_restoring_make_no_copy_on_the_devices(
+    mesh, precision, zero, tmp_path, monkeypatch
+):
+    trainer, seen = dense_trainer(mesh, None, {"width": 32}, precision=precision, zero=zero), []
+    state, _ = trainer.step(trainer.init(0), points(12))
+    expected, held = jax.tree.map(np.array, trainer.to_logical(state)), device_bytes()
+
+    def watch(owner, name):
+        def watched(*args, real=getattr(owner, name), **kwargs):  # noqa: B008
+            result = real(*args, **kwargs)
+            seen.append(device_bytes())
+            return result
+
+        monkeypatch.setattr(owner, name, watched)
+
+    for owner, name in [(Checkpoints, "save"), (Checkpoints, "restore"), (host, "assemble")]:
+        watch(owner, name)
+    trainer.save(tmp_path, state, wait=True)
+    stored, places = jax.tree.map(np.array, state), jax.tree.map(lambda x: x.sharding, state)
+    del state
+    state = trainer.restore(tmp_path)
+    assert max(*seen, device_bytes()) <= 1.01 * held
+    assert jax.tree.map(lambda x: x.sharding, state) == places
+    assert_identical(state, stored)
+    assert_identical(Checkpoints(tmp_path).read(parts=expected), expected)
+    trainer.step(state, trainer.place(points(12)))
+    assert trainer._step._cache_size() == 1
+
+
+def test_a_loss_scale_may_start_afresh_or_go(run):
+    path, trainer, third, _ = run
+    fresh = logical(trainer, trainer.restore(path, reset_loss_scale=True))
+    assert_identical(fresh, third | {"loss_scale": jaxmoe.LossScale(8).init()})
+    plain = jaxmoe.Trainer(model, loss_fn, optax.adam(0.01), mesh=trainer.mesh)
+    assert plain.restore(path, reset_loss_scale=True).loss_scale == {}
 
 
 def test_another_model_is_refused_by_name(run):

@@ -122,9 +122,10 @@ def test_a_nan_in_fp32_stops_the_run_on_request_and_loses_nothing():
 @example(0x7F7FFFFF)
 @example(0xFFFFFFFF)
 def test_a_master_survives_being_split(bits):
-    weight, low = split_bits(np.uint32(bits).view(np.float32))
-    assert np.asarray(join_bits(weight, low)).view(np.uint32) == bits
-    assert np.asarray(weight).view(np.uint16) == ((bits + 0x8000) >> 16) % 2**16
+    for array in (np.asarray, jnp.asarray):
+        weight, low = split_bits(array(np.uint32([bits]).view(np.float32)))
+        assert np.asarray(join_bits(weight, low)).view(np.uint32) == bits
+        assert np.asarray(weight).view(np.uint16) == ((bits + 0x8000) >> 16) % 2**16
 
 
 def test_reused_masters_train_as_whole_ones_do():

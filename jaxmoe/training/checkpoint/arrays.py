@@ -30,7 +30,9 @@ def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
     options = ocp.options.AsyncOptions(_TIMEOUT_SECONDS, create_directories_asynchronously=False)
     checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
     # Orbax takes neither empty arrays, nor ones that each process has for itself.
-    stored = {name: x if _is_global(x) else np.array(x) for name, x in arrays.items() if np.size(x)}
+    stored = {
+        name: x if _is_global(x) else np.asarray(x) for name, x in arrays.items() if np.size(x)
+    }
     with ExitStack() as stack:
         path = stack.enter_context(_plainly_named(folder))
         checkpointer.save(path, args=ocp.args.PyTreeSave(stored))
@@ -77,7 +79,10 @@ def _handler() -> Any:
         (jax.Array, handlers.ArrayHandler(use_replica_parallel=False)),
         (np.ndarray, handlers.NumpyHandler()),
     )
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=True, type_handler_registry=registry)
+    # CUDA's pinned memory is limited to 64 GiB by default, less than one host's state.
+    return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=True, type_handler_registry=registry, enable_pinned_host_transfer=False
+    )
 
 
 @contextmanager

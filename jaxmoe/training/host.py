@@ -1,0 +1,93 @@
+"""Take global arrays apart, and put them together, in host memory."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmoe.training.packing import Buckets
+
+Index = tuple[slice, ...]
+Tree = TypeVar("Tree")
+_PARTS = 12
+
+
+def pinned(sharding: NamedSharding) -> NamedSharding:
+    """The same partitioning, in host memory."""
+    return sharding.with_memory_kind("pinned_host")
+
+
+def region(x: jax.Array | np.ndarray, index: Index) -> np.ndarray:
+    """`x[index]`, which must lie within one of this process's shards."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x[index])
+    wanted = _ranges(index, x.shape)
+    for shard in x.addressable_shards:
+        pairs = list(zip(wanted, _ranges(shard.index, x.shape), strict=True))
+        if all(held.start <= part.start and part.stop <= held.stop for part, held in pairs):
+            inside = tuple(slice(p.start - held.start, p.stop - held.start) for p, held in pairs)
+            return np.asarray(np.asarray(shard.data)[inside])
+    raise IndexError(f"No local shard holds {index} of an array of shape {x.shape}.")
+
+
+def assemble(
+    shape: tuple[int, ...], sharding: NamedSharding, read: Callable[[Index], np.ndarray]
+) -> jax.Array:
+    """The array whose shards are `read(index)`. They are copied one at a time."""
+    shards = [
+        jax.device_put(
+            np.asarray(read(index)),
+            jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
+        )
+        for device, index in sharding.addressable_devices_indices_map(shape).items()
+    ]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+
+def unsharded(x: jax.Array, room: int) -> np.ndarray:
+    """All of `x`. Other processes' shards pass through at most `room` bytes of each device."""
+    if x.is_fully_addressable:
+        return np.asarray(x)
+    mesh, shape = x.sharding.mesh, x.sharding.shard_shape(x.shape)  # type: ignore[attr-defined]
+    by_device, everywhere = NamedSharding(mesh, P(mesh.axis_names)), NamedSharding(mesh, P())
+    local = {shard.device: np.asarray(shard.data).reshape(1, -1) for shard in x.addressable_shards}
+    rows = np.empty((mesh.size, np.prod(shape, dtype=int)), x.dtype)
+    width = max(room // (2 * mesh.size * x.dtype.itemsize), 1)
+    for start in range(0, rows.shape[1], width):
+        span = np.s_[:, start : start + width]
+        parts = [jax.device_put(row[span], device) for device, row in local.items()]
+        piece = jax.make_array_from_single_device_arrays(rows[span].shape, by_device, parts)
+        rows[span] = jax.device_put(piece, everywhere)
+    whole, places = np.empty(x.shape, x.dtype), x.sharding.devices_indices_map(x.shape)
+    for device, row in zip(mesh.devices.flat, rows, strict=True):
+        whole[places[device]] = row.reshape(shape)
+    return whole
+
+
+def in_parts(program: Callable[..., Tree], args: tuple, shapes: Tree) -> Tree:
+    """`program(*args)`, placed as `shapes` says, with the host's results made a few at a time.
+
+    They are computed on the devices, where all of them together might not fit.
+    """
+    leaves, structure = jax.tree.flatten(shapes)
+    on_host = [i for i, x in enumerate(leaves) if x.sharding.memory_kind == "pinned_host"]
+    sizes = [leaves[i].size * leaves[i].dtype.itemsize for i in on_host]
+    groups = Buckets(sum(sizes) // _PARTS + 1).plan(sizes, itemsize=1, group_size=1).groups
+    parts = [[on_host[i] for i in group] for group in groups]
+    traced_once, results = jax.jit(program), {}
+    for part in [*parts, sorted(set(range(len(leaves))) - set(on_host))]:
+
+        def some(*args: Any, part: list[int] = part) -> list[jax.Array]:
+            everything = jax.tree.leaves(traced_once(*args))
+            return [everything[i] for i in part]
+
+        made = jax.jit(some, out_shardings=[leaves[i].sharding for i in part])(*args)
+        results.update(zip(part, jax.block_until_ready(made), strict=True))
+    return jax.tree.unflatten(structure, [results[i] for i in range(len(leaves))])
+
+
+def _ranges(index: Index, shape: tuple[int, ...]) -> list[range]:
+    return [range(size)[part] for part, size in zip(index, shape, strict=True)]

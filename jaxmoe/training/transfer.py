@@ -1,0 +1,146 @@
+"""The state on its way to and from a checkpoint, with no second copy on the devices.
+
+An array that is stored in its logical form is handed over as it is. Any other is converted in host
+memory: whole in NumPy, or shard by shard where several processes share the work.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmoe.training import host
+from jaxmoe.training.layout import Layout
+from jaxmoe.training.logical import Logical, is_key, unwrap_keys
+from jaxmoe.training.precision import join_bits, split_bits
+from jaxmoe.training.storage import Storage, TrainState
+
+# The share of a device's state that arrays may take on their way between processes.
+_ROOM = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    """`shapes` is a state's shapes, dtypes and shardings."""
+
+    storage: Storage
+    shapes: TrainState
+
+    def outgoing(self, state: TrainState) -> Logical:
+        """What `to_logical` gives, in arrays that are the state's own or lie on the host."""
+        slots = self.storage.slots
+        moments = unwrap_keys(state.optimizer)
+        return {
+            "step": state.step,
+            "params": {name: self._master(state, name) for name in self.storage.layouts},
+            "optimizer": {n: self._logical(moments[n], slot.layout) for n, slot in slots.items()},
+            "state": unwrap_keys(state.rest),
+            "loss_scale": state.loss_scale,
+        }
+
+    def request(self) -> Logical:
+        """Where `incoming` wants each logical array. One without a sharding goes to NumPy."""
+        shapes = self.shapes
+        return {
+            "step": shapes.step,
+            "params": {name: self._request_param(name) for name in self.storage.layouts},
+            "optimizer": {
+                name: jax.ShapeDtypeStruct(layout.shape, dtype)
+                if layout.padded
+                else _raw(shapes.optimizer[name])
+                for name, (layout, dtype) in self.storage.slots.items()
+            },
+            "state": {name: _raw(x) for name, x in shapes.rest.items()},
+            "loss_scale": shapes.loss_scale,
+        }
+
+    def incoming(self, tree: Logical) -> TrainState:
+        """The state made of arrays that were read as `request` says. It takes them over."""
+        shapes, working, masters = self.shapes, {}, {}
+        for name in self.storage.layouts:
+            working[name], master = self._place_param(name, tree["params"].pop(name))
+            if master is not None:
+                masters[name] = master
+        moments = {
+            name: _place(slot.layout.store(tree["optimizer"].pop(name)), shapes.optimizer[name])
+            for name, slot in self.storage.slots.items()
+        }
+        rest = {name: _place(x, shapes.rest[name]) for name, x in tree["state"].items()}
+        scale = jax.tree.map(_place, tree["loss_scale"], shapes.loss_scale)
+        return TrainState(tree["step"], working, masters, moments, rest, scale)
+
+    def _master(self, state: TrainState, name: str) -> Any:
+        layout, zero = self.storage.layouts[name], self.storage.zero
+        weight, stored = state.working[name], state.masters.get(name)
+        if stored is None:
+            return self._logical(weight, layout) if zero.stores_shards else weight
+        if not zero.reuse_fp32_param:
+            return self._logical(stored, layout)
+        if _in_numpy(layout):
+            high = host.unsharded(weight, self._room)
+            low = layout.logical(host.unsharded(stored, self._room))
+            return np.asarray(join_bits(layout.logical(high) if zero.stores_shards else high, low))
+        return host.assemble(
+            stored.shape,
+            host.pinned(self.shapes.masters[name].sharding),
+            lambda at: join_bits(host.region(weight, at), host.region(stored, at)),
+        )
+
+    def _logical(self, stored: jax.Array, layout: Layout) -> Any:
+        return layout.logical(host.unsharded(stored, self._room)) if layout.padded else stored
+
+    def _request_param(self, name: str) -> jax.ShapeDtypeStruct:
+        layout, weight = self.storage.layouts[name], self.shapes.working[name]
+        if name not in self.shapes.masters and weight.shape == layout.shape:
+            return weight
+        sharding = None if _in_numpy(layout) else host.pinned(weight.sharding)
+        dtype = self.storage.master_shapes[name].dtype
+        return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding)
+
+    def _place_param(self, name: str, param: Any) -> tuple[jax.Array, jax.Array | None]:
+        """The working weight and, if it has one, the master."""
+        zero, stored = self.storage.zero, self.storage.layouts[name].store
+        weight, master = self.shapes.working[name], self.shapes.masters.get(name)
+        source = stored(param) if zero.stores_shards else param
+        if master is None:
+            return _place(source, weight), None
+
+        def convert(x: Any, like: Any, half: int) -> jax.Array:
+            def read(index: host.Index) -> np.ndarray:
+                part = host.region(x, index)
+                return (split_bits(part)[half] if zero.reuse_fp32_param else part).astype(
+                    like.dtype
+                )
+
+            return host.assemble(like.shape, like.sharding, read)
+
+        shards = source if zero.stores_shards else stored(param)
+        return convert(source, weight, half=0), convert(shards, master, half=1)
+
+    @property
+    def _room(self) -> int:
+        arrays = [*self.shapes.working.values(), *self.shapes.masters.values()]
+        resident = [x for x in arrays if x.sharding.memory_kind != "pinned_host"]
+        size = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in resident)
+        return int(_ROOM * size)
+
+
+def _in_numpy(layout: Layout) -> bool:
+    # JAX has no uneven shards, and CUDA limits pinned memory.
+    return layout.padded or jax.process_count() == 1
+
+
+def _raw(like: Any) -> jax.ShapeDtypeStruct:
+    """The form that a checkpoint holds: a random key is its data."""
+    if not is_key(like):
+        return like
+    data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(like.shape, like.dtype))
+    return jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=like.sharding)
+
+
+def _place(x: Any, like: Any) -> jax.Array:
+    if isinstance(x, np.ndarray):
+        return host.assemble(like.shape, like.sharding, x.__getitem__)
+    return jax.device_put(jax.random.wrap_key_data(x), like.sharding) if is_key(like) else x
