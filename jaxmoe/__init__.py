@@ -1,34 +1,47 @@
 """Mixture-of-Experts training in JAX: the mesh changes speed and memory, never the result."""
 
-from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
-from jaxmoe.errors import RunError, UsageError
-from jaxmoe.kernels import grouped_matmul
-from jaxmoe.layers import MLP, Dropout, ExpertParam, FeedForward, Fp32Param, MoE, PerBlock, Stack
-from jaxmoe.mesh import Placement, make_mesh, placement, start_distributed, total, varying
-from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, to_hf, upcycle
-from jaxmoe.routing import (
-    Capacity,
-    Context,
-    Gaussian,
-    Jitter,
-    LayerStats,
-    Routing,
-    Sinkhorn,
-    Stats,
-    TopK,
-)
-from jaxmoe.training import (
-    Buckets,
-    Checkpoints,
-    Chunks,
-    Loss,
-    LossScale,
-    NonFiniteGradient,
-    PerTensor,
-    Trainer,
-    TrainState,
-    Zero,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+    from jaxmoe.errors import RunError, UsageError
+    from jaxmoe.kernels import grouped_matmul
+    from jaxmoe.layers import (
+        MLP,
+        Dropout,
+        ExpertParam,
+        FeedForward,
+        Fp32Param,
+        MoE,
+        PerBlock,
+        Stack,
+    )
+    from jaxmoe.mesh import Placement, make_mesh, placement, start_distributed, total, varying
+    from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, to_hf, upcycle
+    from jaxmoe.routing import (
+        Capacity,
+        Context,
+        Gaussian,
+        Jitter,
+        LayerStats,
+        Routing,
+        Sinkhorn,
+        Stats,
+        TopK,
+    )
+    from jaxmoe.training import (
+        Buckets,
+        Checkpoints,
+        Chunks,
+        Loss,
+        LossScale,
+        NonFiniteGradient,
+        PerTensor,
+        Trainer,
+        TrainState,
+        Zero,
+    )
 
 __all__ = [
     "MLP",
@@ -77,3 +90,20 @@ __all__ = [
     "upcycle",
     "varying",
 ]
+
+# Imported at first use, so that the command line can take care of Ctrl-C before JAX loads.
+_PACKAGES = ("errors", "mesh", "kernels", "routing", "dispatch", "layers", "training", "models")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in __all__:
+        for package in map(__getattr__, _PACKAGES):
+            if name in getattr(package, "__all__", vars(package)):
+                return globals().setdefault(name, getattr(package, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_PACKAGES})

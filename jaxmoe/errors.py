@@ -25,6 +25,16 @@ def printable(text: object) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def error_line(error: BaseException) -> str:
+    """What the command line prints for an error that needs no traceback."""
+    cause = str(error)
+    if isinstance(error, OSError):
+        cause = f"{error.strerror or error}" + (f": {error.filename}" if error.filename else "")
+    elif isinstance(error, MemoryError):
+        cause = f"The host ran out of memory. {error}".strip()
+    return f"Error: {printable(cause)}"
+
+
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:

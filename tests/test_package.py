@@ -23,9 +23,8 @@ def run(*command, cwd=ROOT):
 
 
 def test_importing_loads_only_the_core_and_starts_no_backend():
-    code = (
-        "import sys, jax, jaxmoe; jax.config.update('jax_num_cpu_devices', 3); print(*sys.modules)"
-    )
+    code = "from jaxmoe import *; import sys, jax; jax.config.update('jax_num_cpu_devices', 3)"
+    code += "; print(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code).split())
     extras = {
         "torch",
@@ -37,6 +36,13 @@ def test_importing_loads_only_the_core_and_starts_no_backend():
         "matplotlib",
     }
     assert not loaded & extras
+
+
+def test_the_command_starts_without_jax_and_packages_are_attributes():
+    code = "import sys, jaxmoe.cli.commands; print('jax' in sys.modules, jaxmoe.errors.__name__)"
+    assert run(sys.executable, "-c", code).split() == ["False", "jaxmoe.errors"]
+    assert jaxmoe.__getattr__("routing").TopK is jaxmoe.TopK
+    assert {*jaxmoe.__all__} <= {*dir(jaxmoe)} and not hasattr(jaxmoe, "absent")
 
 
 @pytest.mark.slow

@@ -1,0 +1,52 @@
+"""The commands, and what all of them do with their flags."""
+
+import copy
+import importlib
+import warnings
+from typing import Any
+
+import typer
+from typer.core import TyperCommand, TyperOption
+
+from jaxmoe.cli import export, plan, report, sweep, train, upcycle
+from jaxmoe.cli.interrupts import exit_on_interrupt
+from jaxmoe.errors import UsageError
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for flag, values in self._repeated(ctx, args).items():
+            given = f"{flag} is given as {' and as '.join(values)}"
+            if flag == "--data":
+                raise UsageError(f"{given}, but takes one path. Give a folder that holds them all.")
+            warnings.warn(f"{given}. Using the last, {values[-1]}.", stacklevel=1)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with exit_on_interrupt():
+            importlib.import_module("jaxmoe.models")  # JAX and Flax, which `--help` does without
+        return super().invoke(ctx)
+
+    def _repeated(self, ctx: Any, args: list[str]) -> dict[str, list[str]]:
+        """The flags that take one value and got several. The parser would keep only the last."""
+        probe, flags = copy.copy(self), {}
+        probe.params = [copy.copy(param) for param in self.params]
+        for param in probe.params:
+            if isinstance(param, TyperOption) and not (param.is_flag or param.multiple):
+                param.multiple, flags[param.name] = True, param.opts[0]
+        given = probe.make_parser(ctx).parse_args(list(args))[0]
+        return {
+            flag: given[name] for name, flag in flags.items() if len({*given.get(name, ())}) > 1
+        }
+
+
+app = typer.Typer(
+    help="Train Mixture-of-Experts models over a data x expert mesh.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for module in (train, upcycle, export, plan, sweep, report):
+    app.command(module.__name__.rpartition(".")[2], cls=_Command)(module.command)
