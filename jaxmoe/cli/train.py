@@ -1,12 +1,14 @@
 """`jaxmoe train`."""
 
+import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, error_line, printable
 
 
 def _text(metavar: str, help: str, *names: str) -> Any:
@@ -55,6 +57,13 @@ def command(
     ] = None,
     num_processes: Annotated[int | None, _text("N", "How many processes the run has.")] = None,
     process_id: Annotated[int | None, _text("N", "Which of them this is, from 0.")] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Write a trace of three steps into the run's folder.")
+    ] = False,
+    failure_status: Annotated[
+        int | None,
+        _text("N", "The exit status after a failure at run time, such as a full disk."),
+    ] = None,
 ) -> None:
     """Train a Mixture-of-Experts language model.
 
@@ -65,10 +74,14 @@ def command(
 
     if resume and overwrite:
         raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
+    if profile and check:
+        raise UsageError("--check takes no step for --profile to trace. Choose one.")
+    if failure_status is not None and not 3 <= failure_status <= 125:
+        raise UsageError(f"--failure-status must be from 3 to 125, not {failure_status}.")
     flags = {"data.path": data, "init": init, "steps": steps, "mesh": mesh, "zero.stage": zero}
     flags |= {"precision": precision, "save_every": save_every}
-    overrides = dict(map(parse_override, settings or ()))
-    overrides |= {key: value for key, value in flags.items() if value is not None}
+    flagged = [(key, value) for key, value in flags.items() if value is not None]
+    overrides = _last_values([*map(parse_override, settings or ()), *flagged])
     if resume:
         if out is None and config and is_run(config.parent):
             out = config.parent
@@ -81,14 +94,43 @@ def command(
 
     from jaxmoe.experiments import run
     from jaxmoe.experiments.caches import keep_compiled_programs
-    from jaxmoe.experiments.processes import join_processes
+    from jaxmoe.experiments.devices import use_whole_gpus
+    from jaxmoe.experiments.processes import is_run_failure, join_processes
 
-    if check:
-        resolved = run.check(loaded, resume=out if resume else None, cpu_devices=cpu_devices)
-        typer.echo(resolved.to_toml(), nl=False)
-        return
-    keep_compiled_programs()
-    with join_processes(coordinator, num_processes, process_id):
-        result = run.train(loaded, out, resume=resume, overwrite=overwrite, cpu_devices=cpu_devices)
+    use_whole_gpus()
+    try:
+        if check:
+            resolved = run.check(loaded, resume=out if resume else None, cpu_devices=cpu_devices)
+            text = resolved.to_toml()
+            typer.echo(printable(text) if sys.stdout.isatty() else text, nl=False)
+            return
+        keep_compiled_programs()
+        with join_processes(coordinator, num_processes, process_id, failure_status or 1):
+            result = run.train(
+                loaded,
+                out,
+                resume=resume,
+                overwrite=overwrite,
+                cpu_devices=cpu_devices,
+                profile=profile,
+            )
+    except Exception as error:
+        if not (failure_status and is_run_failure(error)):
+            raise
+        print(error_line(error), file=sys.stderr)
+        raise typer.Exit(failure_status) from None
     if result.signal:
         raise typer.Exit(128 + result.signal)
+
+
+def _last_values(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Each key's last value, saying so where it replaces another."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.get(key, value) != value:
+            given = f"{key} is given as {values[key]} and as {value}"
+            if key == "data.path":
+                raise UsageError(f"{given}, but takes one path. Give a folder that holds them all.")
+            warnings.warn(f"{given}. Using {value}.", stacklevel=2)
+        values[key] = value
+    return values

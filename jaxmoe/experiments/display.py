@@ -1,14 +1,16 @@
 """What a run shows: its layout, then a progress bar on a terminal and plain lines elsewhere."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from jaxmoe.errors import printable
 from jaxmoe.experiments.data import Dataset
 from jaxmoe.experiments.logs import Callback, Row, imbalance
 from jaxmoe.mesh import Placement
@@ -17,24 +19,39 @@ LINE_SECONDS = 10
 SHOWN_GROUPS = 8
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Go on unheard, where rich would exit: Ctrl-C also ends `| tee`, and the run must save."""
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), self.file.fileno())
-        self.quiet = True
+class _Output:
+    """A stream that goes on unheard once it cannot be written to, so that the run still saves.
+
+    Ctrl-C also ends `| tee`, and SIGHUP comes from a terminal that is gone.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            with suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
 
 class Display:
-    """Everything goes to standard error, and users' text is never read as markup."""
+    """Everything goes to standard error. Users' text is read neither as markup nor as escapes."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self.console = _Console(
-            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
+        file = cast(TextIO, _Output(sys.stderr)) if sys.stderr else None  # None if it was closed
+        self.console = Console(
+            file=file, stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
         )
 
     def say(self, message: str) -> None:
-        self.console.print(message, soft_wrap=True)
+        self.console.print(printable(message), soft_wrap=True)
 
     def summary(self, info: dict[str, Any], dataset: Dataset) -> None:
         """The model, the data, the mesh, and which devices hold which experts."""
@@ -89,6 +106,8 @@ class Display:
         def show(row: Row) -> None:
             nonlocal last_line
             status = f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s"
+            status += f"  {row['tflops']:.3g} TFLOP/s"
+            status += f"  MFU {row['mfu']:.1%}" if "mfu" in row else ""
             status += f"  balance {imbalance(row):.2f}" if "load" in row else ""
             status += "  skipped: non-finite gradient" * row["skipped"]
             bar.update(task, completed=row["step"], description=status)

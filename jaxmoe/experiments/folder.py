@@ -4,20 +4,61 @@ import itertools
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Annotated, Any, NoReturn
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.units import format_mesh
 
 FORMAT = 1
 RUNS = Path("runs")
+EVENT_FILES = "events.out.tfevents.*.jaxmoe"
+MAX_JSON_BYTES = 16 * 2**20  # of run.json, and of a row of metrics.jsonl
+_MAX_STEP = 2**63 - 1
+
+
+class _Mesh(BaseModel, strict=True):
+    data: Annotated[int, Field(ge=1, lt=2**31)]
+    expert: Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class _Data(BaseModel, strict=True):
+    tokenizer: str | None
+    bos_id: int | None
+    eos_id: int | None
+
+
+class _Info(BaseModel, strict=True):
+    """The keys of `run.json` that resuming and export read."""
+
+    mesh: _Mesh
+    devices: list[Any]
+    devices_found: int
+    data: _Data
+    copies: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+
+class _CheckedInfo(dict[str, Any]):
+    """The content of `run.json`. A key that is missing is refused by the command that needs it."""
+
+    def __init__(self, path: Path, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self._path = path
+        try:
+            _Info.model_validate(fields)
+        except ValidationError as error:
+            for fault in error.errors():
+                if fault["type"] != "missing" or len(fault["loc"]) > 1:
+                    self.__missing__(".".join(map(str, fault["loc"])))
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise UsageError(f"{self._path} is damaged ({key} is missing or wrong). Restore it.")
 
 
 def is_run(path: Path) -> bool:
@@ -60,45 +101,64 @@ class RunFolder:
         """A copy of the files that `data.tokenizer` names."""
         return self.path / "tokenizer"
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def profile(self) -> Path:
+        return self.path / "profile"
+
+    @property
+    def history(self) -> Path:
+        """Earlier starts of this run that left no checkpoint."""
+        return self.path / "history"
+
     def contents(self) -> list[Path]:
-        """What is here under the names that a run writes, in an order that is safe to delete in."""
+        """What is here under the names that a run needs."""
         made = (self.checkpoints, self.metrics, self.tensorboard, self.source, self.tokenizer)
-        names = (*made, self.path / "report.html", self.config, self.info)
+        names = (*made, self.report, self.config, self.info)
         return [path for path in names if os.path.lexists(path)]
 
     def read_info(self) -> dict[str, Any]:
         """`run.json`, if this release can read its format."""
         if not self.info.is_file():
             raise UsageError(f"{self.path} is not a run's folder: it has no run.json.")
+        damaged = f"{self.info} is damaged"
+        if self.info.stat().st_size > MAX_JSON_BYTES:
+            raise UsageError(f"{damaged} (over {MAX_JSON_BYTES >> 20} MiB). Restore it.")
         try:
             info = json.loads(self.info.read_bytes())
             newer = info["format"] > FORMAT
-        except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{self.info} is damaged ({error}). Restore it.") from None
+        except (KeyError, TypeError):
+            raise UsageError(f"{damaged} (it has no format number). Restore it.") from None
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{damaged} ({error}). Restore it.") from None
         if newer:
             raise UsageError(
                 f"{self.path} has format {info['format']}, and this release reads up to {FORMAT}. "
                 "Upgrade jaxmoe."
             )
-        return info
+        return _CheckedInfo(self.info, info)
 
     def mesh(self) -> str:
         """The mesh that the run last had."""
-        return format_mesh(**self.read_info()["mesh"])
+        sizes = self.read_info()["mesh"]
+        return format_mesh(sizes["data"], sizes["expert"])
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         """The rows, without a last one that is still being written."""
-        with self.metrics.open("rb") as file:
-            for number, line in enumerate(file, 1):
+        with self._open_metrics("rb") as file:
+            for number, line in self._lines(file):
                 if (row := self._row(line, number)) is not None:
                     yield row
 
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run will write again."""
-        with self.metrics.open("a+b") as file:
+        with self._open_metrics("a+b") as file:
             file.seek(0)
             size, ended = 0, True
-            for number, line in enumerate(file if step else (), 1):
+            for number, line in self._lines(file) if step else ():
                 row = self._row(line, number)
                 if line.strip() and (row is None or row["step"] > step):
                     break
@@ -114,14 +174,6 @@ class RunFolder:
         write_whole(self.info, described)
         write_whole(self.config, config)
 
-    def clear(self) -> None:
-        """Delete the run, and nothing else that the folder holds."""
-        for path in self.contents():
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
-
     @contextmanager
     def claimed(self, reuse: bool) -> Iterator[None]:
         """Be the folder's only writer. The system frees the lock however the process ends.
@@ -130,6 +182,11 @@ class RunFolder:
         """
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. Give --out a folder.")
+        if (found := self.contents()) and not self._is_ours():
+            raise UsageError(
+                f"{self.path} is not a run's folder, and a run would replace its "
+                f"{found[0].name}. Choose another --out."
+            )
         self.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.path / ".lock")
         try:
@@ -139,12 +196,7 @@ class RunFolder:
                 f"Another run is writing to {self.path}. Stop it, or choose another --out."
             ) from None
         try:
-            if (found := self.contents()) and not self.info.is_file():
-                raise UsageError(
-                    f"{self.path} is not a run's folder, and a run would replace its "
-                    f"{found[0].name}. Choose another --out."
-                )
-            if found and not reuse:
+            if self.contents() and not reuse:
                 raise UsageError(
                     f"{self.path} already holds a run. Continue it with --resume, replace it with "
                     "--overwrite, or choose another --out."
@@ -153,11 +205,37 @@ class RunFolder:
         finally:
             lock.release()
 
+    def _is_ours(self) -> bool:
+        """Other tools write a run.json too. A damaged one of ours has our event files beside it."""
+        if self.info.is_file() and any(self.tensorboard.glob(EVENT_FILES)):
+            return True
+        try:
+            self.mesh()
+        except UsageError:
+            return False
+        return True
+
+    def _open_metrics(self, mode: str) -> IO[bytes]:
+        if self.metrics.exists() and not self.metrics.is_file():
+            raise UsageError(f"{self.metrics} is not a file. Move it away.")
+        return self.metrics.open(mode)
+
+    def _lines(self, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_JSON_BYTES + 1), b""), 1):
+            if len(line) > MAX_JSON_BYTES:
+                raise UsageError(
+                    f"{self.metrics}, line {number}: over {MAX_JSON_BYTES >> 20} MiB, so not a row "
+                    "of metrics. Delete that line."
+                )
+            yield number, line
+
     def _row(self, line: bytes, number: int) -> dict[str, Any] | None:
         try:
             row = json.loads(line)
-            return row | {"step": int(row["step"])}
-        except (ValueError, KeyError, TypeError):
+            if not 0 <= (step := int(row["step"])) <= _MAX_STEP:
+                raise ValueError(step)
+            return row | {"step": step}
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             if line.strip() and line.endswith(b"\n"):
                 raise UsageError(
                     f"{self.metrics}, line {number}: not a row of metrics. Delete that line."
@@ -166,16 +244,21 @@ class RunFolder:
 
 
 def new_folder() -> RunFolder:
-    """The next of `runs/001`, `runs/002`, ...; making it is what claims it."""
-    RUNS.mkdir(exist_ok=True)
-    for number in itertools.count(max(map(_number, RUNS.iterdir()), default=0) + 1):
-        path = RUNS / f"{number:03}"
+    """The next of `runs/001`, `runs/002`, ..."""
+    return RunFolder(numbered_folder(RUNS))
+
+
+def numbered_folder(parent: Path) -> Path:
+    """The next of `001`, `002`, ... in `parent`; making it is what claims it."""
+    parent.mkdir(exist_ok=True)
+    for number in itertools.count(max(map(_number, parent.iterdir()), default=0) + 1):
+        path = parent / f"{number:03}"
         try:
             path.mkdir()
         except FileExistsError:
             continue
         break
-    return RunFolder(path)
+    return path
 
 
 def latest_folder() -> RunFolder:
@@ -198,7 +281,7 @@ def write_whole(path: Path, text: str) -> None:
     except OSError as error:
         with suppress(OSError):
             draft.unlink()
-        raise UsageError(
+        raise RunError(
             f"Could not write {path}: {error.strerror}. Check the disk's free space and the "
             "folder's permissions."
         ) from None

@@ -6,30 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError
 from jaxmoe.experiments import events
-from jaxmoe.experiments.folder import RunFolder, json_line
+from jaxmoe.experiments.folder import EVENT_FILES, RunFolder, json_line
 
 Row = dict[str, Any]
 Callback = Callable[[Row], object]
+
+# A metric of the loss's own that has one of these names is logged as `loss/NAME`.
+_RUN_KEYS = {"step", "tokens", "load", "imbalance", "learning_rate", "eval_loss"}
+_RUN_KEYS |= {"tokens_per_second", "tflops", "mfu"}
 
 
 def step_row(step: int, metrics: Any) -> Row:
     """A trainer's metrics as plain numbers. Reading them waits for the step to finish."""
     scalars, stats = jax.device_get((dict(metrics), metrics.stats))
-    names = ("loss", "nll", "grad_norm", "loss_scale")
-    row: Row = {"step": step, **{name: float(scalars[name]) for name in names if name in scalars}}
-    row |= {"skipped": bool(scalars["skipped"]), "tokens": round(float(scalars["weight"]))}
-    if layers := stats.layers:
-        # In NumPy: the properties of `Stats` would each launch small programs, at every step.
-        for name in ("balance_loss", "z_loss", "entropy"):
-            row[name] = float(np.mean([getattr(layer, name) for layer in layers]))
-        load = [layer.load.tolist() for layer in layers]
-        dropped = sum(int(layer.dropped) for layer in layers)
-        row |= {"dropped": dropped, "drop_rate": dropped / max(dropped + sum(map(sum, load)), 1)}
-        row |= {"rounds": max(int(layer.rounds) for layer in layers), "load": load}
+    row: Row = {"step": step, "loss": float(scalars.pop("loss"))}
+    row["tokens"] = round(float(scalars.pop("weight")))
+    row |= {f"loss/{name}" if name in _RUN_KEYS else name: x.item() for name, x in scalars.items()}
+    if stats.layers:
+        row["load"] = [layer.load.tolist() for layer in stats.layers]
     return row
 
 
@@ -43,7 +40,7 @@ def open_log(folder: RunFolder, step: int) -> Callable[[Row, bool], None]:
     folder.rewind(step)
     folder.tensorboard.mkdir(exist_ok=True)
     number = len(os.listdir(folder.tensorboard))  # TensorBoard reads files in order of name
-    board = folder.tensorboard / f"events.out.tfevents.{number:010}.jaxmoe"
+    board = folder.tensorboard / EVENT_FILES.replace("*", f"{number:010}")
     _append(board, events.opening(step + 1))
 
     def write(row: Row, sync: bool) -> None:
@@ -64,7 +61,7 @@ def _append(path: Path, data: bytes, sync: bool = False) -> None:
             if sync:
                 os.fsync(file.fileno())
     except OSError as error:
-        raise UsageError(
+        raise RunError(
             f"Could not write {path}: {error.strerror}. The checkpoints are untouched. Check the "
             "disk's free space, then go on with --resume."
         ) from None

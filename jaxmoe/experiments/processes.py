@@ -1,5 +1,6 @@
 """Keeping a run's processes in step: they fail together, and they stop together."""
 
+import errno
 import os
 import signal
 import sys
@@ -10,15 +11,33 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError, error_line, printable
+from jaxmoe.experiments.caches import autotune_separately
 from jaxmoe.mesh.distributed import start_distributed
+
+# Asks all processes whether they were told to stop. The function that it gives has the answer.
+Poll = Callable[[], Callable[[], int]]
+
+_MACHINE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EIO, errno.ESTALE)
+
+
+def is_run_failure(error: BaseException) -> bool:
+    """Whether the machine or the arithmetic failed, and not the user's input."""
+    if isinstance(error, OSError):
+        return error.errno in _MACHINE_FAULTS
+    return isinstance(error, RunError | MemoryError | jax.errors.JaxRuntimeError)
 
 
 @contextmanager
-def join_processes(coordinator: str | None, count: int | None, index: int | None) -> Iterator[None]:
+def join_processes(
+    coordinator: str | None, count: int | None, index: int | None, failure_status: int = 1
+) -> Iterator[None]:
     """Join the job's other processes, if any. Among them, an error ends this one at once.
 
     An ordinary exit would wait for the others, while they wait for this one in a collective.
@@ -26,18 +45,14 @@ def join_processes(coordinator: str | None, count: int | None, index: int | None
     if not start_distributed(coordinator, count, index):
         yield
         return
+    autotune_separately()
     try:
         yield
-        return
-    except (UsageError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-    except jax.errors.JaxRuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        print(f"Error: {cause}\nIf a process died, restart all with --resume.", file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
-    sys.stderr.flush()
-    os._exit(1)
+    except BaseException as error:
+        try:
+            print(_last_words(error), file=sys.stderr, flush=True)
+        finally:
+            os._exit(failure_status if is_run_failure(error) else 1)
 
 
 def gather(value: Any) -> np.ndarray:
@@ -53,17 +68,17 @@ def together() -> Iterator[None]:
     try:
         yield
     except (UsageError, OSError) as error:
-        gather(_padded(str(error)))
+        gather(_padded(f"{is_run_failure(error):d}{error}"))
         raise
     for index, message in enumerate(gather(_padded(""))):
-        if message.any():
-            text = message.tobytes().rstrip(b"\0").decode(errors="replace")
-            raise UsageError(f"Process {index} stopped: {text}")
+        if text := message.tobytes().rstrip(b"\0").decode(errors="replace"):
+            kind = RunError if text[0] == "1" else UsageError
+            raise kind(f"Process {index} stopped: {text[1:]}")
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[], int]]:
-    """Hold back SIGTERM and Ctrl-C. The function gives the signal that any process got, or 0."""
+def stop_requests(mesh: Mesh) -> Iterator[Poll]:
+    """Hold back Ctrl-C, SIGTERM and SIGHUP. A poll gives the signal that any process got, or 0."""
     received = 0
 
     def note(number: int, _: Any) -> None:
@@ -73,13 +88,40 @@ def stop_requests() -> Iterator[Callable[[], int]]:
         if number == signal.SIGINT and sys.stderr.isatty():
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
+    def poll() -> Callable[[], int]:
+        return (lambda: received) if jax.process_count() == 1 else _start_maximum(received, mesh)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as `nohup` leaves it
+        numbers.append(signal.SIGHUP)
     main = threading.current_thread() is threading.main_thread()
-    earlier = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if main}
+    earlier = {number: signal.signal(number, note) for number in numbers if main}
     try:
-        yield lambda: int(gather(received).max())
+        yield poll
     finally:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _start_maximum(value: int, mesh: Mesh) -> Callable[[], int]:
+    """Queue an all-reduce behind the devices' work. Only the function that it gives waits."""
+    line = Mesh(mesh.devices.ravel(), ("devices",))
+    values = jax.make_array_from_callback(
+        (line.size,), NamedSharding(line, P("devices")), lambda _: np.full(1, value, np.int32)
+    )
+    largest = jax.jit(jnp.max, out_shardings=NamedSharding(line, P()))(values)
+    if line.devices[0].platform == "cpu":  # simulated devices may deadlock if programs queue up
+        largest.block_until_ready()
+    return lambda: int(largest)
+
+
+def _last_words(error: BaseException) -> str:
+    if isinstance(error, UsageError | OSError | MemoryError):
+        return error_line(error)
+    if isinstance(error, jax.errors.JaxRuntimeError):
+        cause = printable(error).partition("\n")[0]
+        return f"Error: {cause}\nIf a process died, restart all with --resume."
+    return printable("".join(traceback.format_exception(error)))
 
 
 def _padded(text: str, size: int = 512) -> np.ndarray:

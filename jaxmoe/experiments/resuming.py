@@ -1,16 +1,13 @@
 """Where a run stands, and whether a config may carry it on."""
 
 import os
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import jax
-
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.config import Config, load_config, parse_toml
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import Job
 from jaxmoe.training import Trainer, TrainState
@@ -18,9 +15,11 @@ from jaxmoe.training.checkpoint import Checkpoints
 
 # These give a checkpoint's arrays and its position in the data their meaning.
 _FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
+_FIXED |= {"optimizer.moments"}
 _FIXED |= {"data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows"}
 # So do these, but the run reads its own copies of them, so the originals may move or go.
 _COPIED = {"init", "data.tokenizer"}
+_UNSET = {"optimizer.moments": "fp32"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Po
     """The newest whole checkpoint's position, if `job` continues the same run."""
     checkpoints = Checkpoints(folder.checkpoints)
     step = checkpoints.newest(say)
-    old, new = saved_config(checkpoints, step).flat(), job.config.flat()
+    old, new = (_UNSET | config.flat() for config in (saved_config(checkpoints, step), job.config))
     extra = checkpoints.extra(step)
     changes = {
         key: f"{key} from {old.get(key, 'unset')} to {new.get(key, 'unset')}"
@@ -74,21 +73,22 @@ def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Po
 def saved_config(checkpoints: Checkpoints, step: int) -> Config:
     """The config that the run had when it saved `step`."""
     extra = checkpoints.extra(step)
-    if not isinstance(extra, dict) or not {"config", "updates", "data"} <= extra.keys():
-        raise UsageError(f"Step {step} in {checkpoints.path} was not saved by jaxmoe train.")
-    return load_config(None, tomllib.loads(extra["config"]))
+    match extra:
+        case {"config": str(text), "updates": int(updates), "data": {"fingerprint": str()}}:
+            try:
+                values = parse_toml(text)
+            except ValueError:
+                values = None
+            if values is not None and 0 <= updates <= step:
+                return load_config(None, values)
+    raise UsageError(f"Step {step} in {checkpoints.path} was not saved by jaxmoe train.")
 
 
 def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainState:
     """The state at `step`. A loss scale that the config adds or changes starts afresh."""
     checkpoints = Checkpoints(folder.checkpoints)
     old, new = build.loss_scale(saved_config(checkpoints, step)), build.loss_scale(job.config)
-    if old == new:
-        return trainer.restore(folder.checkpoints, step=step)
-    shapes = trainer.logical_shapes()
-    shapes["loss_scale"] = jax.eval_shape(old.init) if old else {}
-    tree = checkpoints.restore(shapes, step=step)
-    return trainer.from_logical(tree | {"loss_scale": {}})
+    return trainer.restore(folder.checkpoints, step=step, reset_loss_scale=old != new)
 
 
 def _moved(old: str, new: str) -> bool:

@@ -1,32 +1,34 @@
 """The training run behind `jaxmoe train`."""
 
-import math
 import os
-import time
 import zlib
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments import build
 from jaxmoe.experiments.collectives import peak_bytes
 from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.data import Dataset
-from jaxmoe.experiments.devices import find_devices, request_devices
+from jaxmoe.experiments.devices import find_devices, gpu_notes, request_devices
 from jaxmoe.experiments.display import Display
 from jaxmoe.experiments.folder import RUNS, RunFolder, is_run, new_folder
 from jaxmoe.experiments.job import Job, check_memory, prepare
-from jaxmoe.experiments.logs import Callback, Row, open_log, step_row
+from jaxmoe.experiments.logs import Callback, Row, open_log
+from jaxmoe.experiments.loop import evaluate as evaluate
+from jaxmoe.experiments.loop import run_steps
 from jaxmoe.experiments.processes import gather, stop_requests, together
+from jaxmoe.experiments.profiling import Profiler, steps_to_trace
+from jaxmoe.experiments.replacing import delete_run, keep_history
 from jaxmoe.experiments.resuming import Position, find_position, restore
 from jaxmoe.models.files import check_writable
-from jaxmoe.models.source import write_files
-from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
+from jaxmoe.models.side_files import write_files
+from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.training.checkpoint.removal import set_aside
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,12 @@ def train(
     overwrite: bool = False,
     cpu_devices: int | None = None,
     callback: Callback | None = None,
+    profile: bool = False,
 ) -> Result:
     """Train as `jaxmoe train` does, into the folder `out`.
 
     `callback(row)` gets each row of `metrics.jsonl`, on process 0, once it is written.
+    `profile` traces a few steps of process 0 into the folder.
     """
     if out is None and (resume or overwrite or jax.distributed.is_initialized()):
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
@@ -61,7 +65,7 @@ def train(
     leader = jax.process_index() == 0
     display = Display(quiet=not leader)
 
-    with ExitStack() as stack:
+    with _naming_lack_of_memory(), ExitStack() as stack:
         # A folder that exists is claimed before the slow checks, and a new one only after them.
         with together():
             claimed = leader and folder is not None and folder.path.exists()
@@ -74,27 +78,36 @@ def train(
             job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
         _check_agreement(job)
         display.summary(job.info, job.dataset)
+        if job.info["platform"] == "gpu":
+            for note in gpu_notes(job.config.precision, resumed=bool(earlier)):
+                display.say(note)
         position = find_position(job, earlier, display.say) if earlier else Position()
-        if resume and not earlier:
-            display.say(f"{out} has no checkpoint to resume: starting from step 0.")
+        if folder and resume and not earlier:
+            display.say(_nothing_to_resume(folder))
         trainer, state = _start(job, earlier, position.step, display.say)
         if earlier and position.step == job.config.steps:
             # The folder goes on describing the run that was trained, whatever this config says.
             display.say("The run is finished. To go on, raise --steps.")
             return Result(earlier.path, trainer, state)
 
-        stopping = stack.enter_context(stop_requests())
+        poll = stack.enter_context(stop_requests(job.mesh))
         folder = folder or new_folder()
         write: Callable[[Row, bool], None] | None = None
         with together():
             if leader and not claimed:
                 stack.enter_context(folder.claimed(reuse=False))
             if leader:
+                if overwrite and not resume:
+                    delete_run(folder)
+                elif not earlier and (kept := keep_history(folder)):
+                    display.say(f"The folder's earlier metrics and config are kept in {kept}.")
                 _set_up(folder, job, fresh=not earlier)
                 write = open_log(folder, position.step)
         display.say(f"Run folder: {folder.path}")
 
-        with display.progress(position.step, job.config.steps) as show:
+        traced = steps_to_trace(position.step, job.config.steps) if profile and leader else range(0)
+        profiler = Profiler(folder.profile, traced, display.say)
+        with display.progress(position.step, job.config.steps) as show, closing(profiler):
 
             def record(row: Row, sync: bool) -> None:
                 if write:
@@ -103,7 +116,9 @@ def train(
                     if callback:
                         callback(row)
 
-            state, position, signal = _loop(job, trainer, state, position, folder, record, stopping)
+            state, position, signal = run_steps(
+                job, trainer, state, position, folder, record, poll, profiler
+            )
         if skipped := position.step - position.updates:
             display.say(f"{skipped} of {position.step} steps were skipped: non-finite gradients.")
         if signal:
@@ -128,16 +143,6 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     return job.config
 
 
-def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset) -> float:
-    """The held-out rows' cross-entropy in nats a token, without the router's losses."""
-    total = tokens = 0.0
-    for batch in dataset.eval_batches():
-        metrics = trainer.evaluate(state, batch)
-        total += float(metrics["nll"]) * float(metrics["weight"])
-        tokens += float(metrics["weight"])
-    return total / tokens if tokens else math.nan
-
-
 def _if_saved(folder: RunFolder | None) -> RunFolder | None:
     if folder and folder.checkpoints.is_symlink() and not folder.checkpoints.exists():
         raise UsageError(
@@ -145,6 +150,14 @@ def _if_saved(folder: RunFolder | None) -> RunFolder | None:
             "Mount or restore it, or delete the link to start from step 0."
         )
     return folder if folder and Checkpoints(folder.checkpoints).steps() else None
+
+
+def _nothing_to_resume(folder: RunFolder) -> str:
+    message = f"{folder.path} has no checkpoint to resume: starting from step 0."
+    for renamed in sorted(folder.checkpoints.glob("*/checkpoint.json")):
+        if renamed.parent.suffix != ".partial":
+            message += f" {renamed.parent} is left alone: only folders named step-N are resumed."
+    return message
 
 
 def _start(
@@ -161,57 +174,18 @@ def _start(
     return trainer, trainer.init(job.config.seed) if state is None else state
 
 
-def _loop(
-    job: Job,
-    trainer: Trainer,
-    state: TrainState,
-    position: Position,
-    folder: RunFolder,
-    record: Callable[[Row, bool], None],
-    stopping: Callable[[], int],
-) -> tuple[TrainState, Position, int]:
-    config, checkpoints = job.config, Checkpoints(folder.checkpoints)
-    learning_rate = jax.jit(build.schedule(config))
-    signal, failure = 0, None
-
-    def due(every: int) -> bool:
-        return position.step == config.steps or bool(every and position.step % every == 0)
-
+@contextmanager
+def _naming_lack_of_memory() -> Iterator[None]:
     try:
-        while position.step < config.steps and not (signal or failure):
-            start = time.perf_counter()
-            try:
-                state, metrics = trainer.step(state, job.dataset.batch(position.step))
-            except NonFiniteGradient as error:
-                state, metrics, failure = error.state, error.metrics, str(error)
-            row = step_row(position.step + 1, metrics)
-            row["tokens_per_second"] = round(row["tokens"] / (time.perf_counter() - start), 1)
-            row["learning_rate"] = float(learning_rate(position.updates))
-            position = Position(position.step + 1, position.updates + (not row["skipped"]))
-            if job.dataset.eval_rows and due(config.eval_every):
-                row["eval_loss"] = evaluate(trainer, state, job.dataset)
-            signal = stopping() if position.step < config.steps else 0
-            saving = bool(signal or failure) or due(config.save_every)
-            record(row, saving)
-            if saving:
-                tree, keep = trainer.to_logical(state), config.keep_checkpoints
-                checkpoints.save(tree, keep=keep, extra=position.extra(job))
-                del tree  # a second copy of the state, which the next step has no room for
+        yield
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise UsageError(
-            f"The devices ran out of memory at step {position.step + 1}. Use a higher --zero or "
-            "more microbatches; `jaxmoe plan` lists what fits."
+        cause = str(error).partition("\n")[0]
+        raise RunError(
+            f"The devices ran out of memory ({cause}). Use a higher --zero or more microbatches; "
+            "`jaxmoe plan` lists what fits."
         ) from None
-    finally:
-        # The lock must outlast the save. With a dead peer that wait would not end, though.
-        if jax.process_count() == 1:
-            checkpoints.wait()
-    checkpoints.wait()
-    if failure:
-        raise UsageError(failure)
-    return state, position, signal
 
 
 def _check_agreement(job: Job) -> None:
@@ -223,10 +197,19 @@ def _check_agreement(job: Job) -> None:
 
 
 def _set_up(folder: RunFolder, job: Job, fresh: bool) -> None:
-    if fresh:
-        folder.clear()
-    folder.describe(job.config.to_toml(), job.info)
-    if fresh and job.source:
+    """Describe the run, and if it is new copy its model's and its tokenizer's small files."""
+    if not fresh:
+        copies = folder.read_info().get("copies")
+        folder.describe(job.config.to_toml(), job.info | {"copies": copies})
+        return
+    origins = {folder.source: job.source, folder.tokenizer: job.tokenizer}
+    copies = []
+    for path, origin in origins.items():
+        if origin:
+            set_aside(path)  # anything left in it would pass for one of the model's files
+            copies += [f"{path.name}/{name}" for name, _ in origin.side_files]
+    folder.describe(job.config.to_toml(), job.info | {"copies": copies})
+    if job.source:
         job.source.save(folder.source)
-    if fresh and job.tokenizer:
+    if job.tokenizer:
         write_files(folder.tokenizer, dict(job.tokenizer.side_files))

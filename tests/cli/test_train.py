@@ -18,77 +18,17 @@ import pytest
 import tokenizers
 from flax import nnx
 
-from jaxmoe.cli import main
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError
 from jaxmoe.experiments import run
 from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.data.builtin import builtin_documents
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.job import prepare
 from jaxmoe.experiments.logs import open_log
 from jaxmoe.models import Transformer, TransformerConfig, from_hf, to_hf
 from jaxmoe.training.checkpoint import Checkpoints
+from tests.cli.reading import arrays, column, files, rows
 
 ROOT = Path(__file__).parents[2]
-TINY = """
-steps = 6
-save_every = 2
-mesh = "2x2"
-model = { d_model = 16, num_heads = 2, d_hidden = 16, num_layers = 1, num_experts = 4 }
-data = { path = "text.txt", seq_len = 16, batch_size = 8, holdout_rows = 12 }
-schedule.warmup_steps = 2
-"""
-
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("my [red]inputs")
-    (folder / "text.txt").write_text("\n".join(builtin_documents())[:20_000], "utf-8")
-    (folder / "tiny.toml").write_text(TINY)
-    return folder / "tiny.toml"
-
-
-@pytest.fixture(scope="module")
-def unbroken(tiny, tmp_path_factory):
-    heard = []
-    out = tmp_path_factory.mktemp("unbroken")
-    return run.train(load_config(tiny), out, cpu_devices=4, callback=heard.append), heard
-
-
-@pytest.fixture
-def copy(unbroken, tmp_path):
-    return shutil.copytree(unbroken[0].folder, tmp_path / "a copy")
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path):
-    """Run the command in this process, and give its status and what it said."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxmoe.experiments.caches.keep_compiled_programs", lambda: None)
-
-    def call(*args):
-        with pytest.raises(SystemExit) as ended:
-            main(["train", "--cpu-devices", "4", *map(str, args)])
-        return ended.value.code, capsys.readouterr().err
-
-    return call
-
-
-def rows(folder):
-    return list(RunFolder(Path(folder)).read_metrics())
-
-
-def column(folder, name):
-    return [row[name] for row in rows(folder)]
-
-
-def arrays(folder):
-    return Checkpoints(Path(folder) / "checkpoints").read(parts=("params", "optimizer"))
-
-
-def files(folder):
-    found = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
-    return {path: path.read_bytes() for path in found}
 
 
 def test_the_folder_describes_the_run(unbroken):
@@ -158,6 +98,7 @@ def test_a_signal_saves_and_resuming_is_exact(unbroken, tiny, tmp_path, command)
     np.testing.assert_equal(arrays(out), arrays(unbroken[0].folder))
 
 
+@pytest.mark.usefixtures("compiled")
 def test_ctrl_c_saves_though_it_also_ends_the_reader_of_the_output(tiny, tmp_path, monkeypatch):
     reader, writer = os.pipe()
 
@@ -261,6 +202,10 @@ def foreign(parent):
         ("--init ./absent", "absent"),
         ("--resume", "no run in runs/"),
         ("--resume --overwrite", "Choose one"),
+        ("--check --profile", "Choose one"),
+        ("--failure-status 2", "from 3 to 125"),
+        ("--data a --data=b", "--data is given as a and as b"),
+        ("--set data.path=a --data b", "data.path is given as a and as b"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_nothing(tiny, command, tmp_path, args, message):
@@ -285,7 +230,7 @@ def test_a_full_disk_is_named_and_keeps_the_rows(copy, monkeypatch):
 
     write = open_log(RunFolder(copy), 4)
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(UsageError, match=r"metrics\.jsonl: No space left"):
+    with pytest.raises(RunError, match=r"metrics\.jsonl: No space left"):
         write({"step": 5, "loss": 1.0}, True)
     assert column(copy, "step")[:4] == [1, 2, 3, 4]
 

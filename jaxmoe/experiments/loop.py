@@ -1,0 +1,172 @@
+"""The training loop, arranged so that the devices do not wait for the host.
+
+While a step runs, one thread reads and places the next batch and another waits for the metrics,
+which are logged once the next step is under way. The loop waits only to evaluate or save.
+"""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmoe.errors import RunError, UsageError
+from jaxmoe.experiments import build
+from jaxmoe.experiments.data import Dataset
+from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.job import Job
+from jaxmoe.experiments.logs import Row, step_row
+from jaxmoe.experiments.processes import Poll
+from jaxmoe.experiments.profiling import Profiler
+from jaxmoe.experiments.resuming import Position
+from jaxmoe.experiments.throughput import batch_flops_per_token, throughput
+from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
+from jaxmoe.training.loss import Metrics
+
+Record = Callable[[Row, bool], None]
+_RATES_AT_ONCE = 4096
+
+
+def run_steps(
+    job: Job,
+    trainer: Trainer,
+    state: TrainState,
+    position: Position,
+    folder: RunFolder,
+    record: Record,
+    poll: Poll,
+    profiler: Profiler,
+) -> tuple[TrainState, Position, int]:
+    """Train on from `position`. Gives where it ended, and the signal that stopped it, or 0."""
+    config, signal = job.config, 0
+    failure: UsageError | None = None
+
+    def due(step: int, every: int) -> bool:
+        return step == config.steps or bool(every and step % every == 0)
+
+    def read(finished: int) -> tuple[Any, float]:
+        batch = trainer.place(job.dataset.batch(finished))
+        return batch, batch_flops_per_token(job.model, batch.arrays)
+
+    with _thread("jaxmoe_batches") as reader, _thread("jaxmoe_metrics") as fetcher:
+        batch, flops = read(position.step)
+        log = _LateLog(job, position, record, fetcher)
+        try:
+            for step in range(position.step + 1, config.steps + 1):
+                if profiler.switches_at(step):
+                    log.flush()
+                    profiler.switch(step)
+                    log.restart_clock()
+                stop_signal = poll()
+                upcoming = reader.submit(read, step) if step < config.steps else None
+                try:
+                    with jax.profiler.StepTraceAnnotation("train", step_num=step):
+                        state, metrics = trainer.step(state, batch)
+                except NonFiniteGradient as error:
+                    state, metrics, failure = error.state, error.metrics, RunError(str(error))
+                log.add(step, metrics, flops)
+
+                held_out = {}
+                try:
+                    batch, flops = upcoming.result() if upcoming else (None, 0)
+                    if job.dataset.eval_rows and due(step, config.eval_every):
+                        held_out["eval_loss"] = evaluate(trainer, state, job.dataset)
+                except UsageError as error:
+                    if jax.process_count() > 1:  # the others may not know, and would not save
+                        raise
+                    failure = error  # of the data: the state is still good
+                signal = stop_signal() if step < config.steps else 0
+                saving = bool(signal or failure) or due(step, config.save_every)
+                if saving or held_out:
+                    log.flush(held_out, sync=saving)
+                    if saving:
+                        keep, extra = config.keep_checkpoints, log.position.extra(job)
+                        trainer.save(folder.checkpoints, state, keep=keep, extra=extra)
+                    log.restart_clock()
+                if signal or failure:
+                    break
+        finally:
+            # The lock must outlast the save. With a dead peer that wait would not end, though.
+            if jax.process_count() == 1:
+                trainer.wait()
+    trainer.wait()
+    if failure:
+        raise failure
+    return state, log.position, signal
+
+
+def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset) -> float:
+    """The held-out rows' cross-entropy in nats a token, without the router's losses."""
+    launched = (trainer.evaluate(state, batch) for batch in dataset.eval_batches())
+    total = tokens = 0.0
+    for nll, weight in jax.device_get(
+        [(metrics["nll"], metrics["weight"]) for metrics in launched]
+    ):
+        total += float(nll) * float(weight)
+        tokens += float(weight)
+    return total / tokens if tokens else math.nan
+
+
+class _LateLog:
+    """Records each step's row when the next step is added, or sooner on request."""
+
+    def __init__(
+        self, job: Job, position: Position, record: Record, fetcher: ThreadPoolExecutor
+    ) -> None:
+        self.position = position  # after the last recorded row
+        self._job, self._record, self._fetcher = job, record, fetcher
+        self._learning_rate = _learning_rates(build.schedule(job.config))
+        self._pending: Future[Row] | None = None
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """After `flush`: leave the time since the last step out of the next one's speed."""
+        self._last_end = time.perf_counter()
+
+    def add(self, step: int, metrics: Metrics, flops_per_token: float) -> None:
+        """Start to fetch the metrics of a step that may still be running."""
+        fetching = self._fetcher.submit(self._fetch, step, metrics, flops_per_token)
+        self.flush()
+        self._pending = fetching
+
+    def flush(self, more: Row | None = None, sync: bool = False) -> None:
+        """Wait for the last step that was added, and record its row with `more`."""
+        pending, self._pending = self._pending, None
+        if pending:
+            row, updates = pending.result(), self.position.updates
+            row |= {"learning_rate": self._learning_rate(updates), **(more or {})}
+            self.position = Position(row["step"], updates + (not row["skipped"]))
+            self._record(row, sync)
+
+    def _fetch(self, step: int, metrics: Metrics, flops_per_token: float) -> Row:
+        # Timed in this thread, as the main one may be held up launching the next step.
+        row = step_row(step, metrics)
+        start, self._last_end = self._last_end, time.perf_counter()
+        rate = row["tokens"] / (self._last_end - start)
+        return row | throughput(rate, flops_per_token, self._job.mesh, self._job.config.precision)
+
+
+def _learning_rates(schedule: Callable[[Any], Any]) -> Callable[[int], float]:
+    """`schedule` from a table, as a program launched at each step would queue behind the step."""
+    program = jax.jit(jax.vmap(schedule))
+
+    @functools.lru_cache(1)
+    def table(block: int) -> np.ndarray:
+        return np.asarray(program(block * _RATES_AT_ONCE + np.arange(_RATES_AT_ONCE)))
+
+    return lambda updates: float(table(updates // _RATES_AT_ONCE)[updates % _RATES_AT_ONCE])
+
+
+@contextmanager
+def _thread(name: str) -> Iterator[ThreadPoolExecutor]:
+    pool = ThreadPoolExecutor(1, name)
+    try:
+        yield pool
+    finally:
+        # A step whose peer has died never gives its metrics.
+        pool.shutdown(wait=jax.process_count() == 1, cancel_futures=True)

@@ -1,0 +1,92 @@
+"""Starting anew in a folder that holds a run. Only what jaxmoe wrote is deleted or moved."""
+
+import contextlib
+import shutil
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.folder import EVENT_FILES, RunFolder, numbered_folder
+from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.training.checkpoint.removal import set_aside
+
+_TRACES = "steps-*/plugins/profile/*/*"
+_STORAGE = "source/storage.json"
+# What a run could have copied, if its run.json is from before it had the key `copies`.
+_UNLISTED_COPIES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def delete_run(folder: RunFolder) -> None:
+    """For `--overwrite`. The config and `run.json` stay until the new run's replace them."""
+    _set_links_aside([*folder.contents(), folder.profile])
+    Checkpoints(folder.checkpoints).clear()
+    for path in _records(folder):
+        path.unlink()
+        _remove_empty_parents(path, folder)
+
+
+def keep_history(folder: RunFolder) -> Path | None:
+    """For `--resume` with no checkpoint: move the run to a new folder in `history/`."""
+    if not folder.info.is_file():
+        return None
+    kept = numbered_folder(folder.history)
+    # Copies, so that a run killed here is still resumed with its own config.
+    for path in filter(Path.is_file, (folder.config, folder.info)):
+        shutil.copy2(path, kept)
+    _set_links_aside([path for path in folder.contents() if path != folder.checkpoints])
+    for path in _records(folder):
+        target = kept / path.relative_to(folder.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+        _remove_empty_parents(path, folder)
+    return kept
+
+
+def _records(folder: RunFolder) -> list[Path]:
+    """The files that jaxmoe wrote, but for the checkpoints, the config and `run.json`."""
+    paths = [folder.metrics, *folder.tensorboard.glob(EVENT_FILES), *folder.profile.glob(_TRACES)]
+    paths += _copies(folder)
+    if folder.report.is_file():
+        with folder.report.open("rb") as page:
+            paths += [folder.report] if b"<title>jaxmoe: " in page.read(4096) else []
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+
+def _copies(folder: RunFolder) -> list[Path]:
+    listed = None
+    with contextlib.suppress(UsageError):
+        listed = folder.read_info().get("copies")
+
+    def is_copy(path: Path) -> bool:
+        name = path.relative_to(folder.path).as_posix()
+        if listed is not None:
+            return name in listed
+        return any(fnmatchcase(name.partition("/")[2], known) for known in _UNLISTED_COPIES)
+
+    found = [*folder.source.rglob("*"), *folder.tokenizer.rglob("*")]
+    return [*filter(is_copy, found), folder.path / _STORAGE]
+
+
+def _set_links_aside(paths: list[Path]) -> None:
+    """A link is someone else's, and what it leads to may be another run's."""
+    for path in filter(Path.is_symlink, paths):
+        set_aside(path)
+
+
+def _remove_empty_parents(path: Path, folder: RunFolder) -> None:
+    with contextlib.suppress(OSError):
+        for parent in path.relative_to(folder.path).parents[:-1]:
+            (folder.path / parent).rmdir()

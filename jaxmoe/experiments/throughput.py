@@ -1,0 +1,72 @@
+"""A run's speed: tokens, useful FLOPs, and their share of the devices' peak (MFU)."""
+
+import re
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmoe.experiments.devices import allows_tf32
+from jaxmoe.experiments.plan.hardware import PROFILES
+from jaxmoe.models import TransformerConfig
+from jaxmoe.models.flops import document_lengths, flops_per_token
+
+_TERA = 1e12
+# Nominal dense TFLOP/s in half precision with float32 sums, for cards that have no profile in the
+# planner. Their TF32 peak is half of it.
+_OTHER_CARDS = {
+    "H100 PCIE": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "GB200": 2500,
+    "H20": 148,
+    "L40S": 362,
+    "L40": 181,
+    "L4": 121,
+    "A40": 150,
+    "A30": 165,
+    "A10": 125,
+    "A10G": 70,
+    "RTX A6000": 155,
+    "RTX 3090": 71,
+    "RTX 4090": 165,
+    "RTX 5090": 210,
+}
+_SAME_CHIP = {"A800": "A100", "H800": "H100", "GH200": "H200"}
+_SLOWER_OR_FASTER = {"MIG", "LAPTOP", "TI", "D"}  # a part or a variant of the card that is named
+
+
+def peak_flops(device_kind: str, precision: str) -> float | None:
+    """A device's peak rate for matrix products, or None where it is not known."""
+    words = [_SAME_CHIP.get(word, word) for word in re.findall(r"\w+", device_kind.upper())]
+    if _SLOWER_OR_FASTER & {*words} or (precision == "fp32" and not allows_tf32()):
+        return None
+    for card, tflops in _OTHER_CARDS.items():
+        if {*card.split()} <= {*words}:
+            return tflops * _TERA / (2 if precision == "fp32" else 1)
+    for name, profile in PROFILES.items():
+        if name != "cpu" and name.upper() in words:
+            return profile.fp32_flops if precision == "fp32" else profile.flops
+    return None
+
+
+def batch_flops_per_token(model: TransformerConfig, batch: Mapping[str, jax.Array]) -> float:
+    """The useful FLOPs per token of a placed batch, from the rows that this process holds."""
+
+    def rows(name: str) -> np.ndarray:
+        shards = [np.asarray(shard.data) for shard in batch[name].addressable_shards]
+        return np.concatenate([shard.reshape(-1, shard.shape[-1]) for shard in shards])
+
+    lengths = document_lengths(rows("mask"), rows("segments") if "segments" in batch else None)
+    return flops_per_token(model, lengths).total
+
+
+def throughput(
+    tokens_per_second: float, flops_per_token: float, mesh: Mesh, precision: str
+) -> dict[str, float]:
+    """The keys of `metrics.jsonl` that tell a step's speed. `tflops` is for one device."""
+    rate = tokens_per_second * flops_per_token / mesh.size
+    speed = {"tokens_per_second": round(tokens_per_second, 1), "tflops": rate / _TERA}
+    peak = peak_flops(mesh.devices.flat[0].device_kind, precision)
+    return speed | {"mfu": rate / peak} if peak else speed
