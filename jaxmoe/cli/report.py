@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from jaxmoe.errors import printable
+
 
 def command(
     folders: Annotated[
@@ -18,4 +20,4 @@ def command(
     """Write one HTML page, which needs no network, for runs or a sweep."""
     from jaxmoe.experiments.report import report
 
-    typer.echo(f"Wrote {report(*folders, out=out)}")
+    typer.echo(printable(f"Wrote {report(*folders, out=out)}"))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, printable
 
 Values = list[str] | None
 
@@ -60,7 +60,7 @@ def command(
 
     def progress(row: Row, number: int, count: int) -> None:
         point = " ".join(f"{key}={value}" for key, value in row.settings.items())
-        typer.echo(f"[{number}/{count}] {point}: {row.status}", err=True)
+        typer.echo(printable(f"[{number}/{count}] {point}: {row.status}"), err=True)
 
     options: dict[str, Any] = {"steps": steps, "timeout": timeout, "memory": memory, "retry": retry}
     try:
@@ -72,7 +72,7 @@ def command(
         raise typer.Exit(130) from None
     lines = [format_table(result.table()), "", result.KEY, *result.reasons(), ""]
     lines += [f"Measured on {result.hardware}.", result.verdict]
-    typer.echo("\n".join([*lines, f"Wrote sweep.csv and sweep.json in {out}."]))
+    typer.echo(printable("\n".join([*lines, f"Wrote sweep.csv and sweep.json in {out}."])))
     if result.differing or all(row.step_seconds is None for row in result.rows):
         raise typer.Exit(1)
 

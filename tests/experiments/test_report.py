@@ -1,5 +1,7 @@
 import base64
+import contextlib
 import json
+import math
 import re
 from html.parser import HTMLParser
 
@@ -8,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from jaxmoe import MoE, UsageError, make_mesh
 from jaxmoe.cli import main
@@ -15,6 +19,7 @@ from jaxmoe.experiments.report import charts, report
 from jaxmoe.experiments.report.history import Loads, from_folder
 from jaxmoe.experiments.sweep import Row, Sweep
 from jaxmoe.training.loss import Metrics
+from tests.experiments.damage import damaged
 from tests.models.tiny import full_disk
 
 MARKUP = "<b onclick='x()'>$\\bad{$ &amp; 日本"
@@ -173,3 +178,57 @@ def test_mistakes_are_named(tmp_path):
     run = write_run(tmp_path / "run")
     with pytest.raises(UsageError, match="neither a folder nor"):
         report(run, out=run / "metrics.jsonl")
+
+
+def test_speed_and_the_losses_own_metrics_are_charted(tmp_path):
+    own = {MARKUP: 1.5, "text": "no number"}
+    page = Page(report(write_run(tmp_path / "run", tflops=400.0, mfu=0.4, tokens=8, **own)))
+    page.assert_inert_and_self_contained()
+    assert page.charts.keys() == {"Loss", "TFLOPS", "MFU", MARKUP}
+
+
+def test_a_page_that_is_not_a_report_is_kept(tmp_path):
+    run = write_run(tmp_path / "run")
+    (run / "report.html").write_text("<title>My notes</title>")
+    with pytest.raises(UsageError, match="not a report of jaxmoe's"):
+        report(run)
+    assert (run / "report.html").read_text() == "<title>My notes</title>"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"step": math.inf}, {"step": 10**30}, {"loss": 10**400}, {"load": [[1e308, 1e308]]}],
+    ids=["infinite step", "huge step", "huge integer", "huge load"],
+)
+def test_a_damaged_row_is_named(tmp_path, row):
+    with pytest.raises(UsageError, match=r"metrics\.jsonl, (line|step) 1"):
+        report(write_run(tmp_path / "run", **row))
+
+
+def test_numbers_at_a_floats_limits_are_drawn_or_left_as_gaps(tmp_path):
+    values = [1e308, -1e308, 9e99, 5e-324, 1.0]
+    steps = [{"loss": value, "grad_norm": abs(value)} for value in values]
+    assert Page(report(steps, out=tmp_path)).charts.keys() == {"Loss", "Gradient norm"}
+
+
+@pytest.mark.parametrize(
+    "draw", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["read", "drawn"]
+)
+def test_a_damaged_run_is_shown_or_refused(tmp_path, draw):
+    rows = [{"step": i, "loss": 1.0, "load": [[1, 2]]} for i in (1, 2)]
+    info = {"format": 1, "mesh": {"data": 1, "expert": 2}, "layers": [{"layer": 0}]}
+
+    @settings(max_examples=40 if draw else 200)
+    @given(
+        st.tuples(*map(st.just, rows), damaged(info))
+        | st.tuples(st.just(rows[0]), damaged(rows[1]), st.just(info))
+    )
+    def check(files):
+        *lines, described = (json.dumps(value) + "\n" for value in files)
+        (tmp_path / "metrics.jsonl").write_text("".join(lines))
+        (tmp_path / "run.json").write_text(described)
+        with contextlib.suppress(UsageError):
+            assert from_folder(tmp_path, "run").curves["loss"][1][0] == 1
+            assert not draw or "Loss" in Page(report(tmp_path)).charts
+
+    check()

@@ -1,9 +1,12 @@
+import contextlib
 import csv
 import functools
 import json
 import os
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +14,15 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxmoe
 from jaxmoe import UsageError
 from jaxmoe.cli import main
 from jaxmoe.cli.sweep import parse_values
+from jaxmoe.errors import RunError
+from jaxmoe.experiments import build
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.sweep import Row, Sweep, search, sweep
 from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
@@ -24,6 +31,8 @@ from jaxmoe.experiments.sweep.process import Failure, call
 from jaxmoe.experiments.sweep.steering import mesh_dependence, steered
 from jaxmoe.experiments.sweep.subjects import ConfigSubject
 from jaxmoe.experiments.workload import Workload
+from jaxmoe.models import Transformer, to_hf
+from tests.experiments.damage import damaged
 
 
 def layer(rngs, experts=4, router=jaxmoe.TopK(1)):  # noqa: B008
@@ -96,8 +105,135 @@ def test_an_interrupted_sweep_resumes(pretend, tmp_path):
     assert Sweep.load(tmp_path) == result
 
 
+def tiny_config(folder):
+    """A fine-tuning run on files in `folder`."""
+    sizes = {"d_model": 8, "d_hidden": 8, "num_layers": 1, "num_heads": 1, "num_experts": 2}
+    model = build.model_config(load_config(None, {"model": sizes}))
+    to_hf(Transformer(model, rngs=nnx.Rngs(0)), folder / "model")
+    for name in ("train", "valid", "other"):
+        np.save(folder / f"{name}.npy", np.arange(250, dtype="u1"))
+    data = {"path": folder / "train.npy", "eval_path": folder / "valid.npy"}
+    return load_config(None, {"init": folder / "model", "data": data | {"seq_len": 2}})
+
+
+def flip_last_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    return content
+
+
+def test_a_sweep_whose_files_changed_is_refused(pretend, tmp_path):
+    config, out = tiny_config(tmp_path), tmp_path / "out"
+    grid = {"mesh": "2x1", "data.path": [str(tmp_path / "other.npy")]}
+    result = sweep(config, out, grid)
+    for name in ("model/model.safetensors", "train.npy", "valid.npy", "other.npy"):
+        content = flip_last_bit(tmp_path / name)
+        with pytest.raises(UsageError, match=f"{name.partition('/')[0]} has changed since it"):
+            sweep(config, out, grid)
+        (tmp_path / name).write_bytes(content)
+    assert sweep(config, out, grid) == result and len(pretend) == 2
+
+    def change(*_):
+        flip_last_bit(tmp_path / "model/model.safetensors")
+
+    with pytest.raises(RunError, match=r"model\.safetensors was changed while in use"):
+        sweep(config, out, grid | {"zero": [1, 3]}, on_row=change)
+    assert [row.settings["zero"] for row in Sweep.load(out).rows] == [0, 0, 1]
+
+
+def test_a_sweep_of_other_weights_or_frozen_ones_is_refused(pretend, tmp_path):
+    own = workload(layer(nnx.Rngs(0)))
+    sweep(own, tmp_path, {"mesh": "2x1"})
+    for other in ({"model": layer(nnx.Rngs(1))}, {"frozen": nnx.PathContains("gate")}):
+        with pytest.raises(UsageError, match="has changed since it began"):
+            sweep(own.replace(**other), tmp_path, {"mesh": "2x1"})
+
+
+def test_a_sweep_of_the_first_release_resumes(pretend, tmp_path):
+    shutil.copy(Path(__file__).with_name("sweep_format_1.json"), tmp_path / "sweep.json")
+    rows = Sweep.load(tmp_path).rows
+    assert [row.status for row in rows] == ["ok", "unchecked"]
+    own = workload(functools.partial(layer, router=jaxmoe.TopK(1, balance="device")))
+    assert sweep(own, tmp_path, {"mesh": "2x1"}, cpu_devices=2).rows == rows and not pretend
+    assert sweep(own, tmp_path, {"mesh": ["2x1", "1x2"]}, cpu_devices=2).rows[:2] == rows
+    # Nothing says what its one-device gradients were made from, so they are made again.
+    assert [point["mesh"] for point in pretend] == ["1x1", "1x2"]
+
+
+def test_a_sweep_leaves_other_files_alone(pretend, tmp_path):
+    mine = [tmp_path / "references" / "measurements.npz", tmp_path / "logs" / "start.log"]
+    for path in mine:
+        path.parent.mkdir()
+        path.write_text("mine")
+    sweep(workload(), tmp_path, {"mesh": "2x1"})
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_settings_that_change_nothing_are_warned_of(pretend, tmp_path):
+    dense = workload(lambda rngs: nnx.Linear(4, 4, rngs=rngs))
+    with pytest.warns(UserWarning, match="routing changes nothing"):
+        sweep(dense, tmp_path, {"mesh": "2x1", "routing": "skewed"})
+    with pytest.warns(UserWarning, match="steps changes nothing"):
+        search._axes({"steps": [1, 2]}, ConfigSubject(load_config()))
+
+
+def test_tf32_is_timed_but_gives_no_false_difference(monkeypatch, tmp_path):
+    traced = []
+
+    def loss_fn(model, x):
+        exact = jax.config.values["jax_default_matmul_precision"] == "highest"
+        traced.append(exact)
+        # Like TF32's, this error is of 1e-3 and depends on the shape that a device sees.
+        return jnp.square(model(x)).mean() * (1 if exact else 1 + 1e-3 * len(x))
+
+    monkeypatch.setattr(search, "call", lambda function, *_: function())
+    own = workload(lambda rngs: nnx.Linear(4, 4, rngs=rngs)).replace(loss_fn=loss_fn)
+    one, two = sweep(own, tmp_path, {"mesh": "2x1"}, steps=1).rows
+    assert (one.status, two.status) == ("ok", "ok") and two.gradient_error < 1e-5
+    assert set(traced) == {True, False}
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_a_damaged_sweep_is_shown_or_refused(tmp_path_factory, data):
+    folder = tmp_path_factory.getbasetemp()
+    stored = json.loads(Path(__file__).with_name("sweep_format_1.json").read_text())
+    (folder / "sweep.json").write_text(json.dumps(data.draw(damaged(stored))))
+    with contextlib.suppress(UsageError):
+        result = Sweep.load(folder)
+        assert len(result.table()) == len(result.rows) and result.verdict
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("[" * 10**5, "recursion limit"), (" " * 2**25 + "{}", "too large"), ("", "damaged")],
+    ids=["deep", "large", "empty"],
+)
+def test_an_unreadable_sweep_is_refused_before_any_process_starts(
+    monkeypatch, tmp_path, content, message
+):
+    monkeypatch.setattr(search, "call", None)
+    (tmp_path / "sweep.json").write_text(content)
+    with pytest.raises(UsageError, match=message):
+        sweep(None, tmp_path)
+    assert (tmp_path / "sweep.json").stat().st_size == len(content)
+
+
+@given(st.lists(st.tuples(st.integers(1, 2), st.integers(1, 4), st.integers(1, 4))))
+def test_the_best_rows_are_those_that_none_beats(costs):
+    rows = [
+        Row(settings={"k": k}, status="ok", step_seconds=time, peak_bytes=size)
+        for k, time, size in costs
+    ]
+    beaten = [
+        any(b[0] == a[0] and b[1] <= a[1] and b[2] <= a[2] and a != b for b in costs) for a in costs
+    ]
+    best = [row for row, lost in zip(rows, beaten, strict=True) if not lost]
+    assert Sweep(fingerprint="", hardware="", rows=rows).best == best
+
+
 def test_a_sweep_over_a_list_valued_key_resumes(pretend, monkeypatch, tmp_path):
-    monkeypatch.setattr(search, "_survey", lambda *_: search.Survey("none", ["2x2"], ""))
+    monkeypatch.setattr(search, "survey", lambda *_: search.Survey("none", ["2x2"], ""))
     for _ in range(2):
         result = sweep(None, tmp_path, {"model.num_experts": [4, [0, 8]]})
     assert [row.settings["model.num_experts"] for row in result.rows] == [4, 4, [0, 8], [0, 8]]
@@ -106,7 +242,7 @@ def test_a_sweep_over_a_list_valued_key_resumes(pretend, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("zero", "status"), [("0,2", 0), ("0,3", 1)])
 def test_the_command_fails_only_if_results_differ(pretend, monkeypatch, tmp_path, zero, status):
-    monkeypatch.setattr(search, "_survey", lambda *_: search.Survey("none", ["2x2"], ""))
+    monkeypatch.setattr(search, "survey", lambda *_: search.Survey("none", ["2x2"], ""))
     with pytest.raises(SystemExit) as stop:
         main(["sweep", "--out", str(tmp_path), "--zero", zero, "--precision", "BF16"])
     assert stop.value.code == status
@@ -164,7 +300,7 @@ def test_comparison_with_one_device(tmp_path):
     def check(excuse="", **changes):
         return compare(reference | changes, path, "fp32", excuse)
 
-    assert "not checked" in check()["reason"]
+    assert check()["status"] == "unchecked"
     save_reference(path, reference)
     assert "status" not in check(zero=np.array([-1e-9]))
     doubled = check(file=reference["file"] * 2)
@@ -172,7 +308,11 @@ def test_comparison_with_one_device(tmp_path):
     assert "gradient of file" in doubled["reason"]
     assert "the loss" in check(**{LOSS: np.array(2.001)})["reason"]
     assert check(zero=np.array([np.nan]))["status"] == "differs"
-    assert "status" not in check("by design", file=reference["file"] * 2)
+    assert check("by design", file=reference["file"] * 2)["status"] == "unchecked"
+    whole = path.read_bytes()
+    for content in (b"", whole[:-9], whole.replace(reference["file"].tobytes(), bytes(16))):
+        path.write_bytes(content)
+        assert check()["status"] == "unchecked" and "is damaged" in check()["reason"]
 
 
 @pytest.mark.parametrize(
@@ -243,7 +383,7 @@ def test_a_loss_that_depends_on_the_mesh_is_caught(monkeypatch, tmp_path):
     result = sweep(own, tmp_path / "all", {"mesh": "2x1"}, steps=1)
     assert [row.gradient_error for row in result.differing] == [pytest.approx(0.5)]
     small = sweep(own, tmp_path / "small", {"mesh": "8x1"}, steps=1, memory=own.batch.nbytes)
-    assert [row.status for row in small.rows] == ["out of memory", "ok"]
+    assert [row.status for row in small.rows] == ["out of memory", "unchecked"]
     assert "not checked" in small.rows[1].reason
 
 

@@ -47,7 +47,7 @@ def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
             axes.plot(steps, values, "-" if len(steps) > 1 else ".", color=curve.colour, lw=1.2)
     everything = np.concatenate([curve.values for curve in curves])
     everything = everything[np.isfinite(everything)]
-    if log_base and everything.size and 0 < everything.min() < everything.max() / log_base**2:
+    if log_base and everything.size and 1e-100 < everything.min() < everything.max() / log_base**2:
         axes.set_yscale("log", base=log_base)
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())

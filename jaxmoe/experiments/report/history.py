@@ -1,5 +1,7 @@
 """A run's metrics as arrays, read from its folder or from what `Trainer.step` returned."""
 
+import math
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,11 +12,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import MAX_CONFIG_BYTES
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.sweep.results import imbalance
 from jaxmoe.mesh import AnyMesh, mesh_sizes
 
+MAX_METRICS = 1024
+MAX_EXPERTS = 1 << 20  # layers times the most experts in one
+MAX_DEVICES = 1 << 20
 _MAX_WINDOWS = 256
+_MAX_COUNT = 2**53  # floats count exactly up to here
+_MAX_DRAWN = 1e100  # the axes overflow near a float's limit
 
 
 @dataclass
@@ -31,8 +39,10 @@ class Loads:
         counts = tuple(map(len, layers))
         if self.seen and counts != self.counts:
             raise ValueError(f"load has {counts} experts, and had {self.counts} before")
+        if len(counts) * max(counts) > MAX_EXPERTS:
+            raise ValueError(f"load has more than {MAX_EXPERTS:,} experts")
         self.counts, load = counts, np.concatenate(layers).astype(float)
-        if load.ndim != 1 or not np.all((load >= 0) & (load < np.inf)) or 0 in counts:
+        if load.ndim != 1 or not np.all((load >= 0) & (load < _MAX_COUNT)) or 0 in counts:
             raise ValueError("load must hold a list of counts for each layer")
         if self.seen == self.width * _MAX_WINDOWS:
             pairs = zip(self.windows[::2], self.windows[1::2], strict=True)
@@ -72,10 +82,15 @@ def from_folder(path: Path, name: str) -> History:
             history.mesh = int(info["mesh"]["data"]), int(info["mesh"]["expert"])
             history.layers = [int(layer["layer"]) for layer in info["layers"]]
             history.sliced = info.get("split") == "hidden"
-        except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"{folder.info} is damaged ({error!r}). Restore it.") from None
+            if min(history.mesh) < 1 or math.prod(history.mesh) > MAX_DEVICES:
+                raise ValueError(f"a mesh has from 1 to {MAX_DEVICES:,} devices")
+            if not all(0 <= layer < MAX_EXPERTS for layer in history.layers):
+                raise ValueError("a layer's number is out of range")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise UsageError(f"{folder.info} is damaged ({error!r:.200}). Restore it.") from None
     if folder.config.is_file():
-        history.config = folder.config.read_text(encoding="utf-8-sig", errors="replace")
+        with folder.config.open(encoding="utf-8-sig", errors="replace") as file:
+            history.config = file.read(MAX_CONFIG_BYTES)  # only shown, so any text will do
     return history
 
 
@@ -99,23 +114,33 @@ def from_metrics(steps: Iterable[Mapping[str, Any]], name: str, mesh: AnyMesh | 
 
 
 def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
-    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, ...
     loads = Loads()
     for row in rows:
-        step, load = int(row.pop("step")), row.pop("load", None)
+        step, load = row.pop("step"), row.pop("load", None)
         try:
+            if not abs(step) < _MAX_COUNT:
+                raise ValueError("the step is out of range")
             if load is not None and len(load):
-                loads.add(step, load)
+                loads.add(int(step), load)
                 row["imbalance"] = max(imbalance(np.asarray(layer, float)) for layer in load)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{origin}, step {step}: {error}. Mend or delete that row.") from None
-        for key, value in row.items():
-            if value is None or isinstance(value, int | float) or getattr(value, "ndim", 1) == 0:
-                points[key].append((step, np.nan if value is None else float(value)))
+            for key, value in row.items():
+                if (
+                    value is None
+                    or isinstance(value, int | float)
+                    or getattr(value, "ndim", 1) == 0
+                ):
+                    points[str(key)].extend((int(step), np.nan if value is None else float(value)))
+            if len(points) > MAX_METRICS:
+                raise ValueError(f"more than {MAX_METRICS:,} metrics")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(
+                f"{origin}, step {step!s:.20}: {error!s:.200}. Mend or delete that row."
+            ) from None
     if "loss" not in points:
         raise UsageError(f"{origin} holds no step with a loss yet. Train first, then report.")
     curves = {}
     for key, pairs in points.items():
-        steps, values = map(np.array, zip(*pairs, strict=True))
-        curves[key] = steps, np.where(np.isfinite(values), values, np.nan)
+        steps, values = np.reshape(pairs, (-1, 2)).T
+        curves[key] = steps.astype(int), np.where(abs(values) < _MAX_DRAWN, values, np.nan)
     return History(name, curves, loads)

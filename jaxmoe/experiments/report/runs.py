@@ -6,6 +6,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 from jaxtyping import Float
 
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments.report import charts, page
 from jaxmoe.experiments.report.history import History
 from jaxmoe.mesh import DATA, EXPERT, placement
@@ -13,7 +14,9 @@ from jaxmoe.mesh import DATA, EXPERT, placement
 DEAD_SHARE = 0.01
 _RECENT = 0.1
 _MAX_LAYERS = 4
+_MAX_PLACEMENTS = 8
 _MAX_LISTED = 64
+_MAX_OTHER_CURVES = 12
 _CURVES = {
     "loss": ("Loss", "With auxiliary losses. Dots are held-out data."),
     "grad_norm": ("Gradient norm", "Before clipping. A gap is a step that was not finite."),
@@ -25,7 +28,10 @@ _CURVES = {
     "drop_rate": ("Drops", "The share of choices that capacity dropped."),
     "rounds": ("Exchange rounds", "Above 1 when skew overfills the slots."),
     "tokens_per_second": ("Tokens a second", "Over all devices."),
+    "tflops": ("TFLOPS", "The model's useful FLOPs a second on each device, in units of 1e12."),
+    "mfu": ("MFU", "Model FLOPs utilisation: their share of the device's nominal peak."),
 }
+_NOT_CHARTED = {"eval_loss", "skipped", "tokens", "weight", "dropped"}
 
 
 def run_parts(runs: Sequence[History]) -> Iterator[str]:
@@ -37,7 +43,11 @@ def run_parts(runs: Sequence[History]) -> Iterator[str]:
     yield page.heading("Training")
     if len(runs) > 1:
         yield page.legend({run.name: charts.colour(i) for i, run in enumerate(runs)})
-    yield page.grid(_curves(runs))
+    keys = dict.fromkeys(key for run in runs for key in run.curves)
+    others = [key for key in keys if key not in _CURVES.keys() | _NOT_CHARTED]
+    yield page.grid(_curves(runs, _CURVES | {key: (key, "") for key in others[:_MAX_OTHER_CURVES]}))
+    if left_out := others[_MAX_OTHER_CURVES:]:
+        yield page.note(f"Metrics with no chart here: {', '.join(left_out)}.")
     if not any("loss_scale" in run.curves for run in runs):
         yield page.note("There is no loss scale to show: only fp16 uses one.")
     for run in runs:
@@ -66,8 +76,8 @@ def _summary(run: History) -> dict[str, str]:
     }
 
 
-def _curves(runs: Sequence[History]) -> Iterator[str]:
-    for key, (title, caption) in _CURVES.items():
+def _curves(runs: Sequence[History], labels: dict[str, tuple[str, str]]) -> Iterator[str]:
+    for key, (title, caption) in labels.items():
         curves = [
             charts.Curve(*run.curves[name], charts.colour(i), marked=name == "eval_loss")
             for i, run in enumerate(runs)
@@ -118,8 +128,11 @@ def _experts(run: History) -> Iterator[str]:
 
 def _placements(run: History) -> Iterator[str]:
     if run.mesh and not run.sliced:
-        for count in sorted(set(run.loads.counts)):
-            where = placement(count, AbstractMesh(run.mesh, (DATA, EXPERT)))
+        for count in sorted(set(run.loads.counts))[:_MAX_PLACEMENTS]:
+            try:
+                where = placement(count, AbstractMesh(run.mesh, (DATA, EXPERT)))
+            except UsageError as error:
+                raise UsageError(f"The loads of {run.name} do not fit its mesh. {error}") from None
             yield page.figure(
                 "Which device holds which expert",
                 f"Layers of {count} experts. Replicas share a colour.",

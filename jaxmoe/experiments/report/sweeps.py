@@ -6,12 +6,18 @@ from jaxmoe.experiments.collectives import AXES
 from jaxmoe.experiments.report import charts, page
 from jaxmoe.experiments.sweep.results import Row, Sweep, as_text
 
+_MAX_CHARTED = 100
+
 
 def sweep_parts(sweep: Sweep) -> Iterator[str]:
     yield page.note(f"Measured on {sweep.hardware}. {sweep.verdict}")
     measured = {i: row for i, row in enumerate(sweep.rows, 1) if row.step_seconds is not None}
+    best = set(map(id, sweep.best))
+    ranked = sorted(measured, key=lambda i: (id(measured[i]) not in best, measured[i].step_seconds))
     if measured:
-        yield from _charts(measured, sweep.best)
+        yield from _charts({i: measured[i] for i in sorted(ranked[:_MAX_CHARTED])}, best)
+    if len(ranked) > _MAX_CHARTED:
+        yield page.note(f"The charts show {_MAX_CHARTED} points: the best, then the fastest.")
     yield page.heading("Points")
     yield page.table(sweep.table())
     yield page.note(sweep.KEY)
@@ -20,7 +26,7 @@ def sweep_parts(sweep: Sweep) -> Iterator[str]:
         yield from map(page.note, reasons)
 
 
-def _charts(rows: dict[int, Row], best: list[Row]) -> Iterator[str]:
+def _charts(rows: dict[int, Row], best: set[int]) -> Iterator[str]:
     works = [row.work for row in rows.values()]
     keys = dict.fromkeys(key for work in works for key in work)  # a wider grid adds keys
     varied = [key for key in keys if any(work.get(key) != works[0].get(key) for work in works)]
@@ -35,7 +41,7 @@ def _charts(rows: dict[int, Row], best: list[Row]) -> Iterator[str]:
             row.peak_bytes or 0,
             row.step_seconds or 0,
             colours[names[number]],
-            "*" if row in best else "o" if row.status == "ok" else "X",
+            "*" if id(row) in best else "X" if row.status == "differs" else "o",
         )
         for number, row in rows.items()
     ]

@@ -33,7 +33,7 @@ def report(
     """
     if not sources:
         raise UsageError("Give report a run's folder, a sweep's, or a list of metrics.")
-    given = [Path(path).expanduser() for path in sources if isinstance(path, str | os.PathLike)]
+    given = [Path(os.path.expanduser(s)) for s in sources if isinstance(s, str | os.PathLike)]
     found = {folder.resolve(): folder for path in given for folder in _folders(path)}
     names = [path.name for path in found]
     distinct = len(set(names)) == len(names)
@@ -53,14 +53,25 @@ def report(
     for name, sweep in sweeps.items():
         parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1) + list(sweep_parts(sweep))
     title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
-    target = Path(out or (given[0] if given else ".")).expanduser()
+    target = Path(os.path.expanduser(out or (given[0] if given else ".")))
     if target.is_dir():
         target /= REPORT_FILE
     elif target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{target} is neither a folder nor an .html file. Name one of those.")
+    if target.exists() and not _is_replaceable(target):
+        raise UsageError(f"{target} is not a report of jaxmoe's. Move it, or choose another --out.")
     target.parent.mkdir(parents=True, exist_ok=True)
     write_whole(target, page.page(f"jaxmoe: {title}", parts))
     return target
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Whether it is an earlier report, or holds nothing."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or b"<title>jaxmoe: " in start
 
 
 def _is_sweep(path: Path) -> bool:

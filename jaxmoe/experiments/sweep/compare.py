@@ -1,5 +1,6 @@
 """Compare a point's loss and raw gradients with those of one device."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 Arrays = dict[str, np.ndarray]
 
 LOSS = "(loss)"
+NOT_FINITE = "the one-device loss or gradients are not finite"
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2}
 # A gradient that is zero in theory, such as a key bias's, is all rounding. It is measured against
 # this share of the model's largest gradient instead of against itself.
@@ -23,17 +25,22 @@ def save_reference(path: Path, result: Arrays) -> None:
     partial.replace(path)
 
 
+def unchecked(cause: str) -> dict[str, Any]:
+    """The fields of a row that ran, but could not be held against one device."""
+    return {"status": "unchecked", "reason": f"not checked, as {cause}"}
+
+
 def compare(result: Arrays, path: Path, precision: str, excuse: str) -> dict[str, Any]:
     """The fields of a row that say how `result` stands to the reference at `path`."""
     if not path.is_file():
-        return {"reason": "not checked, as the one-device point gave no result"}
-    with np.load(path, allow_pickle=False) as file:
-        reference = {name[1:]: x for name, x in file.items()}
+        return unchecked("the one-device point gave no result")
+    if not (reference := _load_reference(path)):
+        return unchecked(f"{path.parent.name}/{path.name} is damaged. Delete it, and use --retry")
     if {n: x.shape for n, x in result.items()} != {n: x.shape for n, x in reference.items()}:
         return {"status": "differs", "reason": "its parameters are not those of one device"}
     largest = {name: float(np.abs(x).max(initial=0)) for name, x in reference.items()}
     if not np.isfinite(list(largest.values())).all():
-        return {"reason": "not checked, as the one-device loss or gradients are not finite"}
+        return unchecked(NOT_FINITE)
     floor = _FLOOR * max(size for name, size in largest.items() if name != LOSS)
     errors = {
         name: float(np.abs(result[name] - x).max(initial=0)) / (max(largest[name], floor) or 1)
@@ -47,9 +54,22 @@ def compare(result: Arrays, path: Path, precision: str, excuse: str) -> dict[str
     fields: dict[str, Any] = {"loss_error": errors[LOSS]}
     fields["gradient_error"] = max(error for name, error in errors.items() if name != LOSS)
     if excuse:
-        return fields | {"reason": f"not checked, as {excuse}"}
+        return fields | unchecked(excuse)
     if errors[worst] > tolerance:
         what = "the loss" if worst == LOSS else f"the gradient of {worst}"
         reason = f"{what} is off by {errors[worst]:.1e}, where {tolerance:.0e} is allowed"
         fields |= {"status": "differs", "reason": reason}
     return fields | {"tolerance": tolerance}
+
+
+def _load_reference(path: Path) -> Arrays | None:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            # We write none that is compressed, and one that is may expand without bound.
+            if any(entry.compress_type != zipfile.ZIP_STORED for entry in file.zip.infolist()):
+                return None
+            return {name[1:]: x for name, x in file.items()}
+    except MemoryError:
+        raise
+    except Exception:  # a damaged archive fails in zipfile and in NumPy's parser in many ways
+        return None

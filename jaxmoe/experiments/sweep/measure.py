@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import psutil
 
 from jaxmoe.experiments.collectives import AXES, collectives, peak_bytes
 from jaxmoe.experiments.devices import find_devices
-from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
+from jaxmoe.experiments.sweep.compare import LOSS, NOT_FINITE, compare, save_reference, unchecked
 from jaxmoe.experiments.sweep.process import Failure
 from jaxmoe.experiments.sweep.results import Row, imbalance
 from jaxmoe.experiments.sweep.steering import mesh_dependence
@@ -49,7 +50,10 @@ class Bench:
         self._check_memory(peak_bytes(compiled), mesh)
 
         state = trainer.init(seed)
-        loss, grads = trainer.gradients(state, batch)
+        precision = workload.options["precision"]
+        # GPUs multiply fp32 as TF32, whose rounding is above the tolerance. Timed steps keep it.
+        with jax.default_matmul_precision("highest") if precision == "fp32" else nullcontext():
+            loss, grads = trainer.gradients(state, batch)
         result = jax.device_get(flatten(grads) | {LOSS: loss})
         del grads
         if is_reference:
@@ -57,9 +61,11 @@ class Bench:
             verdict: dict[str, Any] = {
                 "reason": "the one-device result that others are compared with"
             }
+            if not all(np.isfinite(x).all() for x in result.values()):
+                verdict = unchecked(NOT_FINITE)
         else:
             excuse = mesh_dependence(workload.blueprint().model)
-            verdict = compare(result, reference, workload.options["precision"], excuse)
+            verdict = compare(result, reference, precision, excuse)
 
         seconds, stats = [], []
         for _ in range(1 + self.steps):

@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from jaxmoe.errors import UsageError
-from jaxmoe.experiments.devices import request_devices
+from jaxmoe.errors import RunError, UsageError
+from jaxmoe.experiments.devices import request_devices, use_whole_gpus
 from jaxmoe.experiments.sweep.results import Status
 
 # The path comes first, so that the child finds the modules that the caller found.
@@ -78,10 +78,13 @@ def serve(folder: str, cpu_devices: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         # First, because unpickling an array starts JAX.
+        use_whole_gpus()
         request_devices(int(cpu_devices) if cpu_devices else None)
         result = pickle.loads(Path(folder, "task").read_bytes())()
     except Failure as failure:
         result = failure
+    except RunError as error:
+        result = Failure("failed", str(error))
     except UsageError as error:
         result = Failure("invalid", str(error))
     except Exception as error:
@@ -103,5 +106,7 @@ def _died(code: int, log: Path) -> Failure:
     if code == -signal.SIGKILL:
         return Failure("out of memory", "killed by SIGKILL, which the system sends for memory")
     how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2][:200]
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - 4096, 0))
+        last = file.read().decode(errors="replace").strip().rpartition("\n")[2][:200]
     return Failure("failed", f"ended with {how}" + f": {last}" * bool(last))

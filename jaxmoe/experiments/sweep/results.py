@@ -1,23 +1,31 @@
 """A sweep's rows, and the JSON and CSV files that hold them."""
 
 import csv
+import hashlib
 import io
 import json
+import math
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import pydantic
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.folder import write_whole
+from jaxmoe.experiments.text import read_text
 from jaxmoe.experiments.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
 # These move the work about and must leave the result alone; any other setting changes the work.
 LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split")
 
-Status = Literal["ok", "differs", "invalid", "failed", "out of memory", "timed out"]
+MAX_ROWS, MAX_KEYS, MAX_CHARACTERS = 30_000, 256, 1 << 25
+
+Size = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+Sizes = Annotated[dict[str, Size], pydantic.Field(max_length=16)]
+Seconds = Annotated[float, pydantic.Field(ge=0, le=1e9)]
+Status = Literal["ok", "unchecked", "differs", "invalid", "failed", "out of memory", "timed out"]
 
 
 class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
@@ -29,15 +37,15 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     settings: dict[str, Any]
     status: Status
     reason: str = ""
-    step_seconds: float | None = None
-    step_seconds_min: float | None = None
-    step_seconds_max: float | None = None
-    compile_seconds: float | None = None
+    step_seconds: Seconds | None = None
+    step_seconds_min: Seconds | None = None
+    step_seconds_max: Seconds | None = None
+    compile_seconds: Seconds | None = None
     tokens_per_second: float | None = None
-    peak_bytes: int | None = None
-    collective_bytes: dict[str, int] = {}
-    axis_bytes: dict[str, int] = {}
-    rounds: int | None = None
+    peak_bytes: Size | None = None
+    collective_bytes: Sizes = {}
+    axis_bytes: Sizes = {}
+    rounds: Size | None = None
     balance_loss: float | None = None
     imbalance: float | None = None
     drop_rate: float | None = None
@@ -45,6 +53,14 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     loss_error: float | None = None
     gradient_error: float | None = None
     tolerance: float | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _unchecked_is_not_ok(cls, row: Any) -> Any:
+        """Release 0.1 stored these as ok."""
+        if isinstance(row, dict) and str(row.get("reason")).startswith("not checked"):
+            return row | {"status": "unchecked"}
+        return row
 
     @property
     def work(self) -> dict[str, Any]:
@@ -64,7 +80,15 @@ class Sweep(pydantic.BaseModel, frozen=True):
     format: Literal[1] = 1
     fingerprint: str
     hardware: str
-    rows: list[Row] = []
+    inputs: dict[str, str] = {}  # digests of data and weights, by name
+    rows: list[Row] = pydantic.Field([], max_length=MAX_ROWS)
+
+    @pydantic.field_validator("rows")
+    @classmethod
+    def _few_keys(cls, rows: list[Row]) -> list[Row]:
+        if len({key for row in rows for key in row.settings}) > MAX_KEYS:
+            raise ValueError(f"more than {MAX_KEYS} settings")
+        return rows
 
     @property
     def differing(self) -> list[Row]:
@@ -75,18 +99,17 @@ class Sweep(pydantic.BaseModel, frozen=True):
     def best(self) -> list[Row]:
         """The rows that no other layout of the same work beats in both time and memory."""
         costs = [
-            (row, row.step_seconds, row.peak_bytes)
+            (row, key_of(row.work), row.step_seconds, row.peak_bytes)
             for row in self.rows
-            if row.status == "ok" and row.step_seconds and row.peak_bytes
+            if row.status in ("ok", "unchecked") and row.step_seconds and row.peak_bytes
         ]
-        return [
-            row
-            for row, seconds, size in costs
-            if not any(
-                other.work == row.work and s <= seconds and b <= size and (s, b) != (seconds, size)
-                for other, s, b in costs
-            )
-        ]
+        smallest: dict[str, float] = {}
+        front = set()
+        for work, seconds, size in sorted(cost[1:] for cost in costs):
+            if size < smallest.get(work, math.inf):
+                smallest[work] = size
+                front.add((work, seconds, size))
+        return [cost[0] for cost in costs if cost[1:] in front]
 
     @property
     def verdict(self) -> str:
@@ -108,9 +131,9 @@ class Sweep(pydantic.BaseModel, frozen=True):
         keys = dict.fromkeys(key for row in self.rows for key in row.settings)
         values = {key: [as_text(row.settings.get(key, "")) for row in self.rows] for key in keys}
         shown = [key for key in keys if key == "mesh" or len(set(values[key])) > 1]
-        best = self.best
+        best = set(map(id, self.best))
         return [
-            {"#": f"{i + 1}{'*' if row in best else ''}"}
+            {"#": f"{i + 1}{'*' if id(row) in best else ''}"}
             | {key: values[key][i] for key in shown}
             | _cells(row)
             for i, row in enumerate(self.rows)
@@ -125,12 +148,12 @@ class Sweep(pydantic.BaseModel, frozen=True):
     def load(folder: Path) -> "Sweep":
         path = folder / JSON_FILE
         try:
-            return Sweep.model_validate_json(path.read_bytes())
+            return Sweep.model_validate_json(read_text(path, MAX_CHARACTERS, "Restore it."))
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the file"
             raise UsageError(
-                f"{path} is damaged or from a newer jaxmoe ({where}: {first['msg']}). "
+                f"{path} is damaged or from a newer jaxmoe ({where:.100}: {first['msg']}). "
                 "Upgrade jaxmoe, or run the sweep into another folder."
             ) from None
 
@@ -146,6 +169,11 @@ class Sweep(pydantic.BaseModel, frozen=True):
 
 def work_of(settings: dict[str, Any]) -> dict[str, Any]:
     return {k: value for k, value in settings.items() if k.partition(".")[0] not in LAYOUT_KEYS}
+
+
+def key_of(value: Any) -> str:
+    """A short name that is equal for equal JSON values."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def imbalance(load: np.ndarray) -> float:

@@ -1,41 +1,39 @@
 """Walk the grid: one process a point, each row saved as it comes."""
 
-import contextlib
 import functools
-import hashlib
 import itertools
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import numpy as np
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
-from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
+from jaxmoe.errors import RunError, UsageError, check_choice, check_count, check_positive
 from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.data.watch import Watched
 from jaxmoe.experiments.sweep.measure import Bench
 from jaxmoe.experiments.sweep.process import Failure, call
-from jaxmoe.experiments.sweep.results import CSV_FILE, JSON_FILE, Row, Sweep, work_of
+from jaxmoe.experiments.sweep.results import (
+    CSV_FILE,
+    JSON_FILE,
+    MAX_ROWS,
+    Row,
+    Sweep,
+    key_of,
+    work_of,
+)
 from jaxmoe.experiments.sweep.steering import ROUTINGS
 from jaxmoe.experiments.sweep.subjects import ConfigSubject, OwnSubject, Settings
+from jaxmoe.experiments.sweep.survey import Survey, survey
 from jaxmoe.experiments.units import parse_bytes, parse_mesh
-from jaxmoe.experiments.workload import Workload, valid_meshes
-from jaxmoe.mesh import make_mesh, mesh_sizes
+from jaxmoe.experiments.workload import Workload
 
 MAX_POINTS = 10_000
 _ONE_DEVICE = {"mesh": "1x1", "zero": 0, "transport": "auto"}
-
-
-class Survey(NamedTuple):
-    """What only a process that has started JAX can know."""
-
-    hardware: str
-    meshes: list[str]
-    fingerprint: str
 
 
 def sweep(
@@ -78,36 +76,76 @@ def sweep(
     axes = _axes(grid or {}, subject)
     if bench.memory is not None:
         check_count("memory", bench.memory)
-    folder = Path(out).expanduser()
+    folder = Path(os.path.expanduser(out))
     with _claim(folder):
+        earlier = Sweep.load(folder) if (folder / JSON_FILE).exists() else None
+        log = folder / "logs" / "sweep-survey.log"
         try:
-            look = functools.partial(_survey, bench, axes)
-            survey = call(look, max(timeout, 600), folder / "logs" / "start.log", cpu_devices)
+            found = call(
+                functools.partial(survey, bench, axes), max(timeout, 600), log, cpu_devices
+            )
         except Failure as failure:
-            log = f" See {folder / 'logs' / 'start.log'}." * (failure.status != "invalid")
-            raise UsageError(failure.reason + log) from None
-        result = _resume(folder, survey)
-        points = _distinct(_points({"mesh": []} | axes | {"mesh": survey.meshes}))
-        for number, settings in enumerate(points, 1):
-            reference = folder / "references" / f"{_digest(work_of(settings))}.npz"
-            is_reference = settings == _reference_for(settings)
-            earlier = next((row for row in result.rows if row.settings == settings), None)
-            if earlier and not _again(earlier, retry, is_reference, reference.is_file()):
+            if failure.status == "invalid":
+                raise UsageError(failure.reason) from None
+            raise RunError(f"{failure.reason} See {log}.") from None
+        for message in found.warnings:
+            warnings.warn(message, stacklevel=2)
+        result = _resume(folder, earlier, found)
+        points = _distinct(_points({"mesh": []} | axes | {"mesh": found.meshes}))
+        rows = {key_of(row.settings): row for row in result.rows}
+        if len(rows.keys() | points.keys()) > MAX_ROWS:
+            raise UsageError(f"The sweep would have over {MAX_ROWS:,} rows. Try fewer values.")
+        pending = {key for key in points if _is_pending(rows.get(key), retry)}
+        references = {key_of(_reference_for(points[key])) for key in pending}
+        for number, (key, settings) in enumerate(points.items(), 1):
+            name = f"{found.fingerprint}-{key_of(work_of(settings))}.npz"
+            reference, is_reference = folder / "references" / name, key in references
+            measured = key in rows and rows[key].step_seconds is not None
+            if is_reference and measured:
+                wanted = not reference.is_file()
+            else:
+                wanted = key in pending and (reference.is_file() or not measured)
+            if not wanted:
                 continue
-            log_file = folder / "logs" / f"{settings['mesh']}-{_digest(settings)}.log"
-            try:
-                task = functools.partial(bench.measure, settings, reference, is_reference)
-                row = call(task, timeout, log_file, cpu_devices)
-            except Failure as failure:
-                reason = failure.reason + f" (logs/{log_file.name})" * (failure.status == "failed")
-                row = Row(settings=settings, status=failure.status, reason=reason)
-            rows = [row if old is earlier else old for old in result.rows]
-            result = result.model_copy(update={"rows": rows if earlier else [*rows, row]})
+            row = _run(bench, settings, reference, folder / "logs", timeout, found.inputs.files)
+            if is_reference and measured:  # only its gradients were wanted
+                continue
+            rows[key] = row
+            result = result.model_copy(update={"rows": list(rows.values())})
             result.save(folder)
             if on_row:
                 on_row(row, number, len(points))
         result.save(folder)
     return result
+
+
+def _run(
+    bench: Bench,
+    settings: Settings,
+    reference: Path,
+    logs: Path,
+    timeout: float,
+    files: list[Watched],
+) -> Row:
+    """One point's row, unless one of `files` changed before the point ended."""
+    is_reference = settings == _reference_for(settings)
+    log = logs / f"{settings['mesh']}-{key_of(settings)}.log"
+    if is_reference:
+        reference.unlink(missing_ok=True)  # an earlier one must not stand in if this point fails
+    try:
+        task = functools.partial(bench.measure, settings, reference, is_reference)
+        row = call(task, timeout, log, bench.cpu_devices)
+    except Failure as failure:
+        reason = failure.reason + f" (logs/{log.name})" * (failure.status == "failed")
+        row = Row(settings=settings, status=failure.status, reason=reason)
+    try:
+        for file in files:
+            file.check()
+    except RunError:
+        if is_reference:
+            reference.unlink(missing_ok=True)  # made just now, from the wrong bytes
+        raise
+    return row
 
 
 def _claim(folder: Path) -> AcquireReturnProxy:
@@ -150,31 +188,6 @@ def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[
     return axes
 
 
-def _survey(bench: Bench, axes: dict[str, list[Any]]) -> Survey:
-    devices = bench.devices()
-    workload, _ = bench.subject.workload({}, plain=True)
-    model = workload.blueprint().model
-    if wanted := axes.get("mesh"):
-        meshes = [mesh_sizes(make_mesh(*parse_mesh(str(m)), devices=devices)) for m in wanted]
-    else:
-        meshes = valid_meshes(model, len(devices))
-        # Other settings may change the experts, and with them what is valid.
-        keys = axes.keys() - bench.subject.defaults().keys() - {"routing"}
-        for setting in [{key: value} for key in keys for value in axes[key]]:
-            with contextlib.suppress(UsageError):  # the point's row will give the reason
-                other, _ = bench.subject.workload(setting, plain=False)
-                meshes += valid_meshes(other.blueprint().model, len(devices))
-        meshes = sorted(set(meshes), reverse=True)
-    hardware = f"{len(devices)} x {devices[0].device_kind}"
-    if devices[0].platform == "cpu":
-        hardware = f"{len(devices)} simulated CPU devices, whose times are no guide to accelerators"
-    shapes = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(model)]
-    arrays = jax.tree.leaves(workload.batch)
-    batch = [hashlib.sha256(np.asarray(x).tobytes()).hexdigest() for x in arrays]
-    fingerprint = _digest([hardware, bench.subject.describe(), shapes, batch])
-    return Survey(hardware, [f"{data}x{expert}" for data, expert in meshes], fingerprint)
-
-
 def _points(axes: dict[str, list[Any]]) -> Iterator[Settings]:
     """Every combination, each after the one-device point that it is compared with."""
     for values in itertools.product(*axes.values()):
@@ -187,31 +200,31 @@ def _reference_for(settings: Settings) -> Settings:
     return _ONE_DEVICE | work_of(settings)
 
 
-def _distinct(points: Iterator[Settings]) -> list[Settings]:
-    return list({_digest(settings): settings for settings in points}.values())
+def _distinct(points: Iterator[Settings]) -> dict[str, Settings]:
+    return {key_of(settings): settings for settings in points}
 
 
-def _again(row: Row, retry: bool, is_reference: bool, have_reference: bool) -> bool:
-    if row.step_seconds is None:
-        return retry
-    if is_reference:
-        return not have_reference
-    return retry and have_reference and row.status == "ok" and row.gradient_error is None
+def _is_pending(row: Row | None, retry: bool) -> bool:
+    """Whether a point has yet to run, or is to be retried for want of a result or of a check."""
+    if row is None:
+        return True
+    uncompared = row.status == "unchecked" and row.gradient_error is None
+    return retry and (row.step_seconds is None or uncompared)
 
 
-def _resume(folder: Path, survey: Survey) -> Sweep:
-    if not (folder / JSON_FILE).exists():
-        for stale in (folder / "references").glob("?" * 12 + ".npz"):
-            stale.unlink()
-        return Sweep(fingerprint=survey.fingerprint, hardware=survey.hardware)
-    earlier = Sweep.load(folder)
-    if earlier.fingerprint != survey.fingerprint:
+def _resume(folder: Path, earlier: Sweep | None, found: Survey) -> Sweep:
+    digests = found.inputs.digests
+    if earlier is None:
+        return Sweep(fingerprint=found.fingerprint, hardware=found.hardware, inputs=digests)
+    for name, digest in digests.items():
+        if earlier.inputs.get(name, digest) != digest:
+            raise UsageError(
+                f"Cannot resume the sweep in {folder}: {name} has changed since it began. "
+                "Restore that, or choose another folder."
+            )
+    if earlier.fingerprint != found.fingerprint:
         raise UsageError(
             f"{folder} holds a sweep of another config, model, batch or hardware. Repeat that "
             "command to resume it, or choose another folder."
         )
-    return earlier
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return earlier.model_copy(update={"inputs": earlier.inputs | digests})

@@ -2,9 +2,13 @@
 
 import dataclasses
 import functools
+import hashlib
 import inspect
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +17,27 @@ from flax import nnx
 from jaxmoe.errors import UsageError, check_choice, either
 from jaxmoe.experiments import build
 from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.job import prepare
+from jaxmoe.experiments.data.watch import Watched
+from jaxmoe.experiments.job import Job, prepare
+from jaxmoe.experiments.sweep.results import key_of
 from jaxmoe.experiments.sweep.steering import TRANSPORTS, steered
 from jaxmoe.experiments.workload import TRAINER_OPTIONS, Workload, from_config
 from jaxmoe.models import from_hf
+from jaxmoe.models.files import list_tensors
 from jaxmoe.training import Zero
 from jaxmoe.training.precision import DTYPES
 
 Settings = dict[str, Any]
+
+_PATH_KEYS = {"init", "data", "data.path", "data.eval_path", "data.tokenizer"}
+_RUN_KEYS = ("steps", "eval_every", "save_every", "keep_checkpoints")
+
+
+class Inputs(NamedTuple):
+    """What a sweep reads besides its settings: digests by name, and the files behind them."""
+
+    digests: dict[str, str]
+    files: list[Watched]
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,11 @@ class ConfigSubject:
         """Refuse a value that the key cannot take, and spell it as the config does."""
         if key == "memory":
             raise UsageError("memory is a limit, not a setting to sweep. Give it with --memory.")
+        if key in _RUN_KEYS:
+            hint = " The timed steps are set by --steps." * (key == "steps")
+            warnings.warn(
+                f"A sweep times single steps, so {key} changes nothing.{hint}", stacklevel=2
+            )
         changed = ConfigSubject(self.config.replace({key: value}))
         spelt = (changed.config.flat() | changed.defaults()).get(key, value)
         # A row must equal itself once read back from JSON, which has no tuples.
@@ -47,12 +69,28 @@ class ConfigSubject:
         """What must stay the same for a sweep to resume."""
         return self.config.replace({"mesh": None}).flat()
 
+    def inputs(self, variants: Sequence[Settings]) -> Inputs:
+        """The files of the config, and of those of `variants` that name others."""
+        groups: dict[str, Sequence[Watched]] = {}
+        for settings in [{}, *(variant for variant in variants if variant.keys() & _PATH_KEYS)]:
+            job = self._job(settings, plain=True)
+            groups |= {corpus.name: corpus.tokens.files for corpus in job.dataset.corpora}
+            init, tokenizer = job.config.init, job.config.data.tokenizer
+            if init and (name := f"the model {init}") not in groups:
+                weights = sorted({tensor.file for tensor in list_tensors(init).values()})
+                beside = [weights[0].with_name(f"{stem}.json") for stem in ("config", "tokenizer")]
+                groups[name] = [Watched.now(path) for path in weights + beside if path.is_file()]
+            if tokenizer and job.tokenizer:
+                paths = Path(tokenizer), Path(tokenizer, "tokenizer.json")
+                groups[f"the tokenizer {tokenizer}"] = [
+                    Watched.now(p) for p in paths if p.is_file()
+                ]
+        digests = {name: key_of([file.digest for file in files]) for name, files in groups.items()}
+        return Inputs(digests, [file for files in groups.values() for file in files])
+
     def workload(self, settings: Settings, plain: bool) -> tuple[Workload, int]:
         """The point's workload and seed. `plain` leaves out the ZeRO and transport options."""
-        config = self.config.replace({"zero": None, "transport": None} if plain else {})
-        overrides = {key: value for key, value in settings.items() if key != "routing"}
-        # The compiled step is held against the memory later, which says more than a floor does.
-        job = prepare(config.replace({"mesh": "1x1"} | overrides | {"memory": "1000PB"}))
+        job = self._job(settings, plain)
         model: Any = job.model
         if job.source and job.config.init:
             options = build.model_options(job.config, job.source.config)
@@ -60,6 +98,12 @@ class ConfigSubject:
         workload = from_config(job.config, model, jax.tree.map(np.asarray, job.dataset.batch(0)))
         model = steered(workload.model, settings.get("routing", "real"), None)
         return workload.replace(model=model), job.config.seed
+
+    def _job(self, settings: Settings, plain: bool) -> Job:
+        config = self.config.replace({"zero": None, "transport": None} if plain else {})
+        overrides = {key: value for key, value in settings.items() if key != "routing"}
+        # The compiled step is held against the memory later, which says more than a floor does.
+        return prepare(config.replace({"mesh": "1x1"} | overrides | {"memory": "1000PB"}))
 
 
 @dataclass(frozen=True)
@@ -94,6 +138,13 @@ class OwnSubject:
         # A filter's text holds its address, which differs between processes.
         return {name: repr(value) for name, value in self.own.options.items() if name != "frozen"}
 
+    def inputs(self, variants: Sequence[Settings]) -> Inputs:
+        digests = {"the set of trained parameters": key_of(sorted(self.own.blueprint().trainable))}
+        if isinstance(self.own.model, nnx.Module):
+            state = nnx.state(self.own.model, nnx.Not(nnx.RngKey))
+            digests["the model's state"] = key_of(list(map(digest_of, jax.tree.leaves(state))))
+        return Inputs(digests, [])
+
     def workload(self, settings: Settings, plain: bool) -> tuple[Workload, int]:
         settings = self.defaults() | settings
         stage, transport = settings.pop("zero"), settings.pop("transport")
@@ -106,3 +157,7 @@ class OwnSubject:
 
 
 Subject = ConfigSubject | OwnSubject
+
+
+def digest_of(array: Any) -> str:
+    return hashlib.sha256(np.asarray(array).tobytes()).hexdigest()
