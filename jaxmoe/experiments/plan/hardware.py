@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import warnings
 from dataclasses import dataclass
 
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, either
@@ -49,6 +50,7 @@ class Hardware:
 
 _NUMBERS = [field.name for field in dataclasses.fields(Hardware) if field.name != "name"]
 _WHOLE = ("memory", "devices_per_host")
+_BANDWIDTHS = ("memory_bandwidth", "link", "network", "offload")
 
 # Round nominal figures for SXM cards with one network adapter each. None was measured.
 PROFILES = {
@@ -65,18 +67,28 @@ PROFILES = {
 
 def parse_hardware(text: str) -> Hardware:
     """A profile's name, with any changes after it: `h100,network=25GB,efficiency=0.5`."""
-    if bits := re.search(r"(?:link|network|offload|bandwidth)\s*=\s*([\d.\s]+[MGT]i?b)", text):
-        raise UsageError(f"{bits[1]} is in bits. Give bandwidths in bytes: 400Gb/s is 50GB.")
-    name, *changes = (part.strip() for part in text.lower().split(","))
+    name, *changes = (part.strip() for part in text.split(","))
+    name = name.lower()
     check_choice("The hardware", name, PROFILES)
     values: dict = {}
     for change in changes:
         key, _, value = (part.strip() for part in change.partition("="))
-        if key not in _NUMBERS:
+        if (key := key.lower()) not in _NUMBERS:
             raise UsageError(f"The hardware has no {key!r}. Set {either(_NUMBERS)}.")
+        if key in _BANDWIDTHS:
+            _check_not_bits(key, value)
         try:
             number = float(value)
         except ValueError:
-            number = float(parse_bytes(value.removesuffix("/s")))
+            number = float(parse_bytes(value.lower().removesuffix("/s")))
         values[key] = int(number) if key in _WHOLE and number.is_integer() else number
     return dataclasses.replace(PROFILES[name], **values)
+
+
+def _check_not_bits(key: str, value: str) -> None:
+    """Networks are sold in bits, and a mistake would make one eight times too fast."""
+    advice = "Give bandwidths in bytes, with a capital B: 400Gb/s is 50GB."
+    if bits := re.fullmatch(r"([\d.\s]+(?i:[kmgtp]i?)?(?:b|(?i:bits?)))(?i:/s|ps)?", value):
+        raise UsageError(f"{bits[1]} is in bits. {advice}")
+    if key == "network" and value.lower().removesuffix("/s").endswith(tuple("kmgtp")):
+        warnings.warn(f"network={value} is read as bytes a second. {advice}", stacklevel=3)

@@ -67,22 +67,22 @@ def _weights(held: Holdings, cpu: bool) -> float:
 def _gradients(held: Holdings, microbatches: int) -> float:
     """During the backward pass."""
     outside, *stacks = held.blocks
-    zero, trained = held.zero, [t for t in held.tensors if t.trained]
+    zero, trained = held.zero.for_microbatches(microbatches), [t for t in held.tensors if t.trained]
     shards = 4 * sum(t.shard for t in trained)
     # Of the weights around the stacks, about half come after them and have their gradients by now.
     size = 4 * sum(t.whole for t in outside.tensors if t.trained) / (2 if stacks else 1)
     size += max((_one(block, trained=True) for block in stacks), default=0)
     if zero.reduces_in_backward:
-        return size + shards * min(microbatches, 2)
+        return size + shards
+    if microbatches > 1 and zero.stage < 2:  # each block's joins its sum at once
+        return size + 4 * sum(t.whole for t in trained)
     size += sum(_one(block, trained=True) * block.depth for block in stacks)
-    if microbatches > 1:
-        size += shards if zero.stage == 2 else 4 * sum(t.whole for t in trained)
-    return size
+    return size + shards * (microbatches > 1)
 
 
 def _reduction(held: Holdings, microbatches: int) -> float:
     """While the gradients are summed over their replicas, and applied."""
-    zero, trained = held.zero, [t for t in held.tensors if t.trained]
+    zero, trained = held.zero.for_microbatches(microbatches), [t for t in held.tensors if t.trained]
     shards = 4 * sum(t.shard for t in trained)
     if zero.reduces_in_backward:
         return shards

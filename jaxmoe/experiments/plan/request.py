@@ -2,17 +2,20 @@
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments import build
 from jaxmoe.experiments.config import Config, flatten, format_override, load_config
+from jaxmoe.experiments.data.tokenizer import BYTES
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.units import format_mesh
 from jaxmoe.experiments.workload import Workload, from_config
-from jaxmoe.models import read_config
+from jaxmoe.models import TransformerConfig, read_config
+from jaxmoe.models.files import CONFIG, INDEX, WEIGHTS
 
 What = Config | str | os.PathLike[str] | None
 
@@ -21,6 +24,7 @@ _PUBLISHED = {"precision": "bf16", "data.seq_len": 4096}
 _PUBLISHED_ROWS = 4
 _PLANNED = ("mesh", "zero", "zero.stage", "microbatches")
 _FLAGS = ("init", "precision")
+_NO_FOLDER = "MODEL_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -33,49 +37,81 @@ class Request:
     workload: Workload
     notes: list[str]
 
-    def command(self, row: Estimate, cpu: bool) -> str:
-        settings = {key: value for key, value in self.settings.items() if key not in _PLANNED}
+    def command(self, row: Estimate, cpu: bool, usable_bytes: float) -> str:
+        # `zero=` still has to remove the file's other ZeRO options.
+        settings = {k: v for k, v in self.settings.items() if k not in _PLANNED or v is None}
         # The default depends on the stage, and all rows were planned with one.
         remat = build.resolve(self.config).remat
         if build.resolve(self.config.replace({"zero.stage": row.zero})).remat != remat:
             settings["remat"] = remat
-        if (row.microbatches, self.config.microbatches) != (1, 1):
+        if (row.microbatches, self.config.microbatches) != (1, 1) or "microbatches" in self.settings:
             settings["microbatches"] = row.microbatches
-        words = ["jaxmoe", "train", *([str(self.file)] if self.file else [])]
+        if self.config.memory and self.config.memory < usable_bytes:
+            settings["memory"] = int(usable_bytes)  # or the config's would refuse the run
+        words = ["jaxmoe", "train", *([_as_argument(self.file)] if self.file else [])]
         words += ["--mesh", format_mesh(row.data, row.expert), "--zero", str(row.zero)]
         for key, value in settings.items():
             flag = key in _FLAGS and value
             words += [f"--{key}", str(value)] if flag else ["--set", format_override(key, value)]
-        return shlex.join(words + ["--cpu-devices", str(row.data * row.expert)] * cpu)
+        return " ".join(map(_quote, words + ["--cpu-devices", str(row.data * row.expert)] * cpu))
 
 
-def read_request(what: What, overrides: Mapping[str, Any], devices: int) -> Request:
-    file = None if what is None or isinstance(what, Config) else Path(what).expanduser()
-    settings, published = dict(flatten(overrides)), None
+def read_request(what: What, overrides: Mapping[str, Any], devices: int, cpu: bool = False) -> Request:
+    file = None if what is None or isinstance(what, Config) else Path(os.path.expanduser(what))
+    settings, published, notes = dict(flatten(overrides)), None, []
+    if chosen := [key for key in _PLANNED if settings.get(key) is not None]:
+        notes.append(f"The plan chooses {' and '.join(chosen)}, whatever was set.")
     if isinstance(what, Config):
         defaults = load_config(None, {"init": what.init}).flat() | {"init": None}
         settings = {k: v for k, v in what.flat().items() if v != defaults.get(k)} | settings
     elif file and (file.suffix.lower() == ".json" or (file / "config.json").is_file()):
         published = read_config(file)
         folder = file if file.is_dir() else file.parent
+        if not (file.is_dir() or file.name == CONFIG):  # its folder may hold another model
+            folder = Path(_NO_FOLDER)
+        if not any((folder / name).is_file() for name in (WEIGHTS, INDEX)):
+            notes.append(f"To train, --init needs a folder with the weights beside {CONFIG}.")
         defaults = _PUBLISHED | {"data.batch_size": devices * _PUBLISHED_ROWS}
         file, settings = None, {"init": str(folder), **defaults, **settings}
     config = what.replace(overrides) if isinstance(what, Config) else load_config(file, settings)
-    notes = []
     if config.data.batch_size % devices and "batch_size" not in config.data.model_fields_set:
         settings["data.batch_size"] = config.data.batch_size + -config.data.batch_size % devices
         config = config.replace({"data.batch_size": settings["data.batch_size"]})
         notes.append("The default batch was rounded up to suit the devices.")
-    if published:
-        notes.append("To train, --init needs the model's weights beside its config.json.")
-    elif config.init:
+    if config.init and not published:
         published = read_config(config.init)
     resolved, data = build.resolve(config), config.data
-    workload = from_config(
-        resolved, build.model_config(resolved, published), build.batch_shapes(config)
-    )
+    if cpu and config.transport.kind == "ragged_all_to_all":
+        raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
+    model = build.model_config(resolved, published)
+    workload = from_config(resolved, model, build.batch_shapes(config))
+    notes += _unmet_needs(config, model)
     assumed = (
         f"A batch is {data.batch_size:,} rows of {data.seq_len:,} tokens, in {config.precision} "
         f'with remat "{resolved.remat}".'
     )
     return Request(config, file, settings, workload, [assumed, *notes])
+
+
+def _unmet_needs(config: Config, model: TransformerConfig) -> Iterator[str]:
+    """These are notes and not errors, as a plan often comes before the data."""
+    data = config.data
+    tokenizer = None if data.tokenizer == "bytes" else data.tokenizer
+    for path in (data.path, data.eval_path, tokenizer):
+        if path and not os.path.exists(path):
+            yield f"To train, the command needs {path}, which is not here."
+    if not (data.path or tokenizer or config.init) and model.vocab_size < BYTES.vocab_size:
+        yield f"To train, the command needs --data with tokens below {model.vocab_size}."
+
+
+def _as_argument(path: Path) -> str:
+    """A name that starts with a dash would be read as a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _quote(word: str) -> str:
+    """For a shell. Control codes are spelled out, in a form that it reads back."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\{b:03o}" for b in os.fsencode(word))
+    return f"$'{''.join(plain)}'"

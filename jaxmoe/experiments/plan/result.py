@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from jaxmoe.errors import printable
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.hardware import Hardware
 from jaxmoe.experiments.table import format_table
@@ -22,6 +23,7 @@ class Plan:
         recommended: The row to use; None if none fits.
         command: The shell command that runs it, or for a `Workload` the trainer's arguments.
         notes: What was assumed, and what would fit if nothing does.
+        memory_fraction: The share of a device's memory that JAX will take.
     """
 
     devices: int
@@ -31,9 +33,10 @@ class Plan:
     recommended: Estimate | None
     command: str | None
     notes: list[str]
+    memory_fraction: float = 1.0
 
     def fits(self, row: Estimate) -> bool:
-        return row.peak_bytes <= self.hardware.memory
+        return row.peak_bytes <= self.hardware.memory * self.memory_fraction
 
     def to_dict(self) -> dict[str, Any]:
         """What `jaxmoe plan --json` prints."""
@@ -45,6 +48,7 @@ class Plan:
             "format": 1,
             "devices": self.devices,
             "hardware": dataclasses.asdict(self.hardware),
+            "memory_fraction": self.memory_fraction,
             "parameters": self.parameters,
             "rows": list(map(described, self.rows)),
             "recommended": self.recommended and described(self.recommended),
@@ -70,7 +74,7 @@ class Plan:
                 f"and an estimated {_seconds(best.estimated_seconds)} a step.",
                 f"  {self.command}",
             ]
-        return "\n".join(lines)
+        return printable("\n".join(lines))
 
     def _cells(self, row: Estimate) -> dict[str, str]:
         def short(size: float) -> str:

@@ -3,10 +3,12 @@
 import bisect
 import dataclasses
 import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxmoe.errors import UsageError, check_count
+from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
 from jaxmoe.experiments.plan.estimate import Estimate, estimate
 from jaxmoe.experiments.plan.hardware import Hardware, parse_hardware
 from jaxmoe.experiments.plan.request import What, read_request
@@ -22,6 +24,9 @@ MAX_DEVICES = 2**17
 MAX_TOKENS = 2**24  # a device, in a step
 # Peak memory is known to about this factor, so a recommendation leaves that much room if it can.
 _ROOM = 1.2
+_JAX_FRACTION = 0.75
+# With one of these set, `jaxmoe train` leaves the fraction to JAX.
+_ALLOCATOR_SETTINGS = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR")
 
 
 def plan(
@@ -48,12 +53,18 @@ def plan(
     if devices > MAX_DEVICES:
         raise UsageError(f"A plan takes at most {MAX_DEVICES:,} devices, not {devices:,}.")
     hardware = parse_hardware(hardware) if isinstance(hardware, str) else hardware
+    cpu = hardware.name == "cpu"
     if isinstance(what, Workload):
         if overrides:
             raise UsageError("overrides are for configs. Give the Workload its options instead.")
         request, workload, notes = None, what, []
     else:
-        request = read_request(what, overrides or {}, devices)
+        if cpu and devices > MAX_CPU_DEVICES:
+            raise UsageError(
+                f"`jaxmoe train` simulates at most {MAX_CPU_DEVICES} CPU devices, not {devices:,}. "
+                "Plan for fewer, or for other hardware."
+            )
+        request = read_request(what, overrides or {}, devices, cpu)
         workload, notes = request.workload, list(request.notes)
         memory = request.config.memory if memory is None else memory
     if memory is not None:
@@ -73,23 +84,47 @@ def plan(
             f"{workload.tokens // devices:,}. Use a smaller batch."
         )
 
+    fraction, note = (1.0, None) if cpu else _memory_fraction(by_command=request is not None)
+    notes += [note] if note else []
+    usable = hardware.memory * fraction
     planner = Planner(workload, hardware, workload.rows // devices)
     rows = sorted(planner.rows(devices), key=lambda row: (row.estimated_seconds, row.peak_bytes))
-    roomy = (row for row in rows if row.peak_bytes * _ROOM <= hardware.memory)
+    roomy = (row for row in rows if row.peak_bytes * _ROOM <= usable)
     smallest = min(rows, key=lambda row: row.peak_bytes)
-    best = next(roomy, smallest if smallest.peak_bytes <= hardware.memory else None)
+    best = next(roomy, smallest if smallest.peak_bytes <= usable else None)
     command = None
     if best is None:
-        notes += _what_would_fit(planner, devices, smallest)
+        notes += _what_would_fit(planner, devices, smallest, fraction)
     else:
-        if best.peak_bytes * _ROOM > hardware.memory:
+        if best.peak_bytes * _ROOM > usable:
             notes.append("The fit is tight: peak memory is an estimate, good to about 20%.")
-        if request and devices > hardware.devices_per_host:
+        if request and not cpu and devices > hardware.devices_per_host:
             notes.append("Start the command on every host, with a launcher and one --out.")
-        cpu = hardware.name == "cpu"
-        command = request.command(best, cpu) if request else _arguments(best, workload.zero)
+        if request:
+            command = request.command(best, cpu, usable)
+        else:
+            command = _arguments(best, workload.zero)
     parameters = sum(math.prod(p.shape) for p in planner.blueprint.params.values())
-    return Plan(devices, hardware, parameters, rows, best, command, notes)
+    return Plan(devices, hardware, parameters, rows, best, command, notes, fraction)
+
+
+def _memory_fraction(by_command: bool) -> tuple[float, str]:
+    """The share of a GPU that the run will have, given this environment, and a note on it."""
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        if text := os.environ.get(name):
+            try:
+                fraction = float(text)
+            except ValueError:
+                fraction = math.nan
+            if not 0 < fraction < math.inf:
+                raise UsageError(f"{name} must be a number above 0, such as 0.9, not {text!r}.")
+            return min(fraction, 1), f"A layout must fit in {fraction:.0%} of a device: see {name}."
+    if by_command and not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
+        return GPU_MEMORY_FRACTION, f"`jaxmoe train` takes {GPU_MEMORY_FRACTION:.0%} of a device."
+    return _JAX_FRACTION, (
+        f"JAX takes {_JAX_FRACTION:.0%} of a device. For more, plan and train with "
+        f"XLA_CLIENT_MEM_FRACTION={GPU_MEMORY_FRACTION}."
+    )
 
 
 class Planner:
@@ -124,10 +159,12 @@ class Planner:
         ]
 
 
-def _what_would_fit(planner: Planner, devices: int, smallest: Estimate) -> Iterator[str]:
-    memory, workload = planner.hardware.memory, planner.workload
+def _what_would_fit(
+    planner: Planner, devices: int, smallest: Estimate, fraction: float
+) -> Iterator[str]:
+    memory, workload = planner.hardware.memory * fraction, planner.workload
     yield f"\nNothing fits in {format_bytes(memory)}. What would:"
-    yield f"- {format_bytes(smallest.peak_bytes)} a device, for {describe(smallest)}."
+    yield f"- {format_bytes(smallest.peak_bytes / fraction)} a device, for {describe(smallest)}."
     counts, sharded = [1, planner.local_rows], Zero(3, offload=workload.zero.offload)
 
     def least(count: int, zero: Zero) -> Estimate:
@@ -138,7 +175,8 @@ def _what_would_fit(planner: Planner, devices: int, smallest: Estimate) -> Itera
     if (row := least(devices, Zero(3, offload=1.0))).peak_bytes <= memory:
         host = format_bytes(row.host_bytes)
         yield f"- zero.offload = 1 and {host} of host memory a device, for {describe(row)}."
-    doublings = [devices << i for i in range(1, (MAX_DEVICES // devices).bit_length())]
+    most = MAX_CPU_DEVICES if planner.hardware.name == "cpu" else MAX_DEVICES
+    doublings = [devices << i for i in range(1, (most // devices).bit_length())]
     first = bisect.bisect_left(
         doublings, True, key=lambda n: least(n, sharded).peak_bytes <= memory
     )
@@ -149,7 +187,7 @@ def _what_would_fit(planner: Planner, devices: int, smallest: Estimate) -> Itera
         yield f"- {count:,} devices and a batch of {rows:,} rows, for {layout}."
     else:
         half = ", bf16" * (workload.options["precision"] == "fp32")
-        yield f"More devices would not: try shorter sequences{half}, full remat or smaller layers."
+        yield f"More devices would not: try shorter sequences{half}, more remat or smaller layers."
 
 
 def _arguments(row: Estimate, zero: Zero) -> str:

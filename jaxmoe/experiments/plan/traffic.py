@@ -85,7 +85,7 @@ def token_transfers(moves: Exchange, devices: int, microbatches: int) -> Iterato
 
 
 def weight_transfers(held: Holdings, devices: int, microbatches: int) -> Iterator[Transfer]:
-    zero = held.zero
+    zero = held.zero.for_microbatches(microbatches)
     reductions = microbatches if zero.reduces_in_backward or zero.stage == 2 else 1
     for block in held.blocks:
         if zero.stage < 3:

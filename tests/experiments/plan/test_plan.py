@@ -1,8 +1,10 @@
 import dataclasses
 import json
 import math
+import os
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import jax
@@ -16,6 +18,7 @@ from jaxmoe import UsageError
 from jaxmoe.cli import main
 from jaxmoe.experiments import build
 from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION
 from jaxmoe.experiments.plan import PROFILES, plan
 from jaxmoe.experiments.plan.hardware import parse_hardware
 from jaxmoe.experiments.plan.program import flatten
@@ -110,7 +113,7 @@ def test_what_would_fit_does_fit():
 
 
 @pytest.mark.parametrize(
-    ("remat", "sends", "products"), [("full", 6, 6), ("matmuls", 6, 3), ("none", 3, 3)]
+    ("remat", "sends", "products"), [("everything", 6, 6), ("full", 6, 6), ("matmuls", 6, 3), ("none", 3, 3)]
 )
 def test_recomputation_is_read_from_the_trace(remat, sends, products):
     def model(rngs):
@@ -185,6 +188,57 @@ def test_the_command_gives_the_planned_config(tmp_path):
     assert config.router.capacity.given() == {"factor": 2, "eval_factor": math.inf}
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "options"),
+    [
+        ("./-x.toml", "", []),
+        ("\x1b[2J it's 1.toml", "", []),
+        ("a.toml", "memory = '1kB'", ["--memory", "1GB"]),
+        ("a.toml", "microbatches = 7\nmesh = '9x9'", ["--set", "microbatches=1"]),
+        ("a.toml", "zero = {stage = 3, prefetch = 1}", ["--set", "zero="]),
+    ],
+    ids=["dash", "escape", "memory", "overridden", "removed"],
+)
+def test_train_takes_the_printed_command(tmp_path, monkeypatch, capsys, name, text, options):
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("words " * 999)
+    Path(name).write_text(f"{text}\ndata = 'a.txt'\nmodel.num_layers = 1\n")
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", name, "--devices", "2", "--hardware", "cpu,latency=1", *options])
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed
+    echo = ["bash", "-c", f"printf '%s\\n' {printed.splitlines()[-1]}"]
+    _, *words = subprocess.check_output(echo, text=True).splitlines()
+    with pytest.raises(SystemExit, match="0"):
+        main([*words, "--check"])
+
+
+@pytest.mark.parametrize(
+    ("devices", "overrides", "message"),
+    [
+        (128, {}, "at most 64 CPU devices"),
+        (2, {"transport": "ragged_all_to_all"}, "no ragged all-to-all for CPUs"),
+    ],
+)
+def test_what_train_would_refuse_is_not_planned(devices, overrides, message):
+    with pytest.raises(UsageError, match=message):
+        plan(devices=devices, hardware="cpu", overrides=overrides)
+
+
+def test_a_layout_must_fit_in_the_share_of_a_gpu_that_jax_takes(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("XLA_") and "CLIENT" in name]:
+        monkeypatch.delenv(name)
+    options = {"devices": 1, "overrides": {"model.num_layers": 1, "data.batch_size": 1}}
+    least = min(row.peak_bytes for row in plan(**options).rows)
+    assert plan(**options, memory=least + 1).recommended is None
+    enough = math.ceil(least / GPU_MEMORY_FRACTION) + 1
+    assert plan(**options, memory=enough).recommended
+    assert plan(own(), devices=1).memory_fraction == 0.75  # one's own script gets JAX's default
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
+    result = plan(**options, memory=enough)
+    assert result.recommended is None and not any(map(result.fits, result.rows))
+
+
 def test_a_model_without_experts():
     dense = own().replace(
         model=lambda rngs: nnx.Linear(WIDTH, 8, rngs=rngs), loss_fn=lambda m, x: m(x).mean()
@@ -204,6 +258,9 @@ def test_a_model_without_experts():
         ({"hardware": "tpu"}, "'h100'"),
         ({"hardware": "h100,speed=1"}, "has no 'speed'"),
         ({"hardware": "h100,network=400Gb/s"}, "400Gb is in bits"),
+        ({"hardware": "h100,network=400gb/s"}, "400gb is in bits"),
+        ({"hardware": "h100,LINK = 3.2 Tbps"}, "3.2 Tb is in bits"),
+        ({"hardware": "h100,network=400GBit/s"}, "400GBit is in bits"),
         ({"hardware": "h100,flops=nan"}, "flops must be"),
         ({"overrides": {"zero": 1}}, "for configs"),
     ],
