@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments import build
 from jaxmoe.experiments.config import Config, flatten, format_override, load_config
 from jaxmoe.experiments.data.tokenizer import BYTES
+from jaxmoe.experiments.freezing import count_parameters
+from jaxmoe.experiments.idle import idle_keys
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.units import format_mesh
 from jaxmoe.experiments.workload import Workload, from_config
@@ -44,7 +47,10 @@ class Request:
         remat = build.resolve(self.config).remat
         if build.resolve(self.config.replace({"zero.stage": row.zero})).remat != remat:
             settings["remat"] = remat
-        if (row.microbatches, self.config.microbatches) != (1, 1) or "microbatches" in self.settings:
+        if (row.microbatches, self.config.microbatches) != (
+            1,
+            1,
+        ) or "microbatches" in self.settings:
             settings["microbatches"] = row.microbatches
         if self.config.memory and self.config.memory < usable_bytes:
             settings["memory"] = int(usable_bytes)  # or the config's would refuse the run
@@ -56,7 +62,9 @@ class Request:
         return " ".join(map(_quote, words + ["--cpu-devices", str(row.data * row.expert)] * cpu))
 
 
-def read_request(what: What, overrides: Mapping[str, Any], devices: int, cpu: bool = False) -> Request:
+def read_request(
+    what: What, overrides: Mapping[str, Any], devices: int, cpu: bool = False
+) -> Request:
     file = None if what is None or isinstance(what, Config) else Path(os.path.expanduser(what))
     settings, published, notes = dict(flatten(overrides)), None, []
     if chosen := [key for key in _PLANNED if settings.get(key) is not None]:
@@ -84,6 +92,10 @@ def read_request(what: What, overrides: Mapping[str, Any], devices: int, cpu: bo
     if cpu and config.transport.kind == "ragged_all_to_all":
         raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
     model = build.model_config(resolved, published)
+    if config.frozen:
+        count_parameters(model, config.frozen)
+    for message in idle_keys(config, model, resolved.loss.balance_coef):
+        warnings.warn(message, stacklevel=3)
     workload = from_config(resolved, model, build.batch_shapes(config))
     notes += _unmet_needs(config, model)
     assumed = (
@@ -113,5 +125,7 @@ def _quote(word: str) -> str:
     """For a shell. Control codes are spelled out, in a form that it reads back."""
     if word.isprintable():
         return shlex.quote(word)
-    plain = (chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\{b:03o}" for b in os.fsencode(word))
+    plain = (
+        chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\{b:03o}" for b in os.fsencode(word)
+    )
     return f"$'{''.join(plain)}'"

@@ -84,8 +84,10 @@ def plan(
             f"{workload.tokens // devices:,}. Use a smaller batch."
         )
 
-    fraction, note = (1.0, None) if cpu else _memory_fraction(by_command=request is not None)
-    notes += [note] if note else []
+    fraction = 1.0
+    if not cpu and (request or memory is None):  # a workload's `memory` is what its script has
+        fraction, note = _memory_fraction(by_command=request is not None)
+        notes.append(note)
     usable = hardware.memory * fraction
     planner = Planner(workload, hardware, workload.rows // devices)
     rows = sorted(planner.rows(devices), key=lambda row: (row.estimated_seconds, row.peak_bytes))

@@ -113,7 +113,8 @@ def test_what_would_fit_does_fit():
 
 
 @pytest.mark.parametrize(
-    ("remat", "sends", "products"), [("everything", 6, 6), ("full", 6, 6), ("matmuls", 6, 3), ("none", 3, 3)]
+    ("remat", "sends", "products"),
+    [("everything", 6, 6), ("full", 6, 6), ("matmuls", 6, 3), ("none", 3, 3)],
 )
 def test_recomputation_is_read_from_the_trace(remat, sends, products):
     def model(rngs):
@@ -217,6 +218,7 @@ def test_train_takes_the_printed_command(tmp_path, monkeypatch, capsys, name, te
     ("devices", "overrides", "message"),
     [
         (128, {}, "at most 64 CPU devices"),
+        (2, {"frozen": "nothing"}, "matches no parameter"),
         (2, {"transport": "ragged_all_to_all"}, "no ragged all-to-all for CPUs"),
     ],
 )
@@ -228,7 +230,7 @@ def test_what_train_would_refuse_is_not_planned(devices, overrides, message):
 def test_a_layout_must_fit_in_the_share_of_a_gpu_that_jax_takes(monkeypatch):
     for name in [name for name in os.environ if name.startswith("XLA_") and "CLIENT" in name]:
         monkeypatch.delenv(name)
-    options = {"devices": 1, "overrides": {"model.num_layers": 1, "data.batch_size": 1}}
+    options = {"devices": 1, "overrides": {"model.num_experts": 0, "data.batch_size": 1}}
     least = min(row.peak_bytes for row in plan(**options).rows)
     assert plan(**options, memory=least + 1).recommended is None
     enough = math.ceil(least / GPU_MEMORY_FRACTION) + 1
