@@ -1,5 +1,6 @@
 """From a config, or a Hugging Face `config.json`, to a workload and the command that trains it."""
 
+import dataclasses
 import os
 import shlex
 import warnings
@@ -27,6 +28,8 @@ _PUBLISHED = {"precision": "bf16", "data.seq_len": 4096}
 _PUBLISHED_ROWS = 4
 _PLANNED = ("mesh", "zero", "zero.stage", "microbatches")
 _FLAGS = ("init", "precision")
+# Kernels with the same buffers, which can be traced for any device, present or not.
+_TRACED_AS = {"tokamax": "xla", "triton": "auto"}
 _NO_FOLDER = "MODEL_FOLDER"
 
 
@@ -96,6 +99,8 @@ def read_request(
         count_parameters(model, config.frozen)
     for message in idle_keys(config, model, resolved.loss.balance_coef):
         warnings.warn(message, stacklevel=3)
+    if not cpu and (kernel := _TRACED_AS.get(config.kernel)):
+        model = dataclasses.replace(model, kernel=kernel)
     workload = from_config(resolved, model, build.batch_shapes(config))
     notes += _unmet_needs(config, model)
     assumed = (

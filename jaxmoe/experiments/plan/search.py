@@ -102,10 +102,7 @@ def plan(
             notes.append("The fit is tight: peak memory is an estimate, good to about 20%.")
         if request and not cpu and devices > hardware.devices_per_host:
             notes.append("Start the command on every host, with a launcher and one --out.")
-        if request:
-            command = request.command(best, cpu, usable)
-        else:
-            command = _arguments(best, workload.zero)
+        command = request.command(best, cpu, usable) if request else _arguments(best, workload.zero)
     parameters = sum(math.prod(p.shape) for p in planner.blueprint.params.values())
     return Plan(devices, hardware, parameters, rows, best, command, notes, fraction)
 
@@ -135,7 +132,7 @@ class Planner:
     def __init__(self, workload: Workload, hardware: Hardware, local_rows: int):
         self.workload, self.hardware, self.local_rows = workload, hardware, local_rows
         self.blueprint = workload.blueprint()
-        self.trace = trace(workload, self.blueprint, local_rows)
+        self.trace = trace(workload, self.blueprint, local_rows, hardware.name == "cpu")
 
     def rows(self, devices: int) -> list[Estimate]:
         """Every layout, but for stages that the workload's other ZeRO options rule out."""

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh
 from jaxtyping import Array
 
 from jaxmoe.dispatch import LocalExperts, Tokens, Transport
-from jaxmoe.experiments.plan.program import Operation, flatten
+from jaxmoe.experiments.plan.program import Operation, Program, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
@@ -28,6 +28,8 @@ from jaxmoe.training.loss import across_devices
 from jaxmoe.training.precision import DTYPES, cast_floats
 
 _MARK = "jaxmoe.plan"
+_GPU = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
+_CPU = AbstractDevice(device_kind="cpu", num_cores=None, platform="cpu")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Call:
         shapes: Of one expert's weights.
         transport: The layer's own choice, if it has one.
         sliced: Whether the experts are split along their hidden width.
+        fused: Whether their kernel reads and sums the tokens itself, with no copy for each row.
         layers: How often it runs in the forward pass.
         sends: How often tokens travel to the experts, recomputation included.
         products: How often the experts run.
@@ -58,6 +61,7 @@ class Call:
     shapes: tuple[tuple[int, ...], ...]
     transport: Transport | None
     sliced: bool
+    fused: bool
     layers: int = 0
     sends: int = 0
     products: int = 0
@@ -75,8 +79,8 @@ class Trace:
     calls: list[Call]
 
 
-def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
-    """`rows` is about what a device will see."""
+def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Trace:
+    """`rows` is about what a device will see. Unless it is a `cpu`, it has the GPU kernels."""
     params = blueprint.params.values()
     weight_sizes = {math.prod(p.shape[i:]) for p in params for i in range(stacked_axes(p) + 1)}
     # With this many rows no activation has the size of a weight, or of its gradient.
@@ -87,7 +91,9 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
         (count, width), k = tokens.x.shape, tokens.experts.shape[1]
         shapes = tuple(w.shape[1:] for w in jax.tree.leaves(local.params))
         sizes = count / rows, k, width, tokens.x.dtype.itemsize, layer.num_experts
-        calls.append(Call(*sizes, shapes, transport, layer.split == "hidden"))
+        calls.append(
+            Call(*sizes, shapes, transport, layer.split == "hidden", local.mix is not None)
+        )
         weight = sum(w.sum() for w in jax.tree.leaves(local.params)) + tokens.weights.sum(1)
         return _experts(len(calls) - 1, tokens.x, weight), jnp.int32(1)
 
@@ -107,8 +113,16 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
     }
     trained = {name: weights.pop(name) for name in blueprint.trainable}
     arguments = trained, weights, blueprint.rest_shapes(), jax.tree.map(resized, workload.batch)
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), nnx.use_eager_sharding(False):
-        program = flatten(jax.make_jaxpr(jax.value_and_grad(objective))(*arguments))
+
+    def program_for(device: AbstractDevice) -> Program:
+        mesh = AbstractMesh((), (), abstract_device=device)
+        with jax.sharding.use_abstract_mesh(mesh), nnx.use_eager_sharding(False):
+            return flatten(jax.make_jaxpr(jax.value_and_grad(objective))(*arguments))
+
+    program = program_for(_CPU if cpu else _GPU)
+    # A GPU kernel's FLOPs cannot be seen from outside, so its portable form's stand for them.
+    opaque = not cpu and any(operation.name == "pallas_call" for operation, _ in program.walk())
+    flops = (program_for(_CPU) if opaque else program).flops()
 
     marks: Counter[tuple[int, str]] = Counter()
     scopes = {}
@@ -136,7 +150,7 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int) -> Trace:
     alive = list(program.alive(size))
     most = max((held for _, held in alive), default=0)
     at_experts = max((held for op, held in alive if _mark_of(op)[1:] == ["layers"]), default=0)
-    return Trace(most / rows, at_experts / rows, program.flops() / rows, counted)
+    return Trace(most / rows, at_experts / rows, flops / rows, counted)
 
 
 def _mark_of(operation: Operation) -> list[str]:
