@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -101,6 +102,13 @@ class MoE(nnx.Module):
         if experts is None:
             options: dict[str, Any] = {"activation": activation, "bias": bias, "kernel": kernel}
             experts = FeedForward(d_model, d_hidden, num_experts, **options, rngs=rngs)
+        else:
+            dense = shared_hidden is not None or residual
+            _warn_of_idle_options(
+                kernel=kernel != "auto",
+                activation=activation != "swiglu" and not dense,
+                bias=bias and not dense,
+            )
         check_experts(experts, num_experts)
         self.experts = experts
         if split == "hidden":
@@ -130,7 +138,8 @@ class MoE(nnx.Module):
         self._check_shapes(x, mask, routes)
         real = jnp.ones(x.shape[:-1], bool) if mask is None else jnp.asarray(mask, bool)
         mesh = jax.sharding.get_abstract_mesh()
-        if not mesh.manual_axes and math.prod(mesh_sizes(mesh)) > 1:
+        # `mesh_sizes` refuses unknown axes, along which tokens would be counted twice.
+        if math.prod(mesh_sizes(mesh)) > 1 and not mesh.manual_axes:
             return call_on_mesh(self, mesh, x, real, routes)
 
         tokens, real = varying((x.reshape(-1, self.d_model), real.ravel()))
@@ -229,6 +238,15 @@ class MoE(nnx.Module):
             mix = nnx.sigmoid(logits - logits[:, ::-1])
             y = mix[:, :1] * y + mix[:, 1:] * self.residual(x)
         return y
+
+
+def _warn_of_idle_options(**given: bool) -> None:
+    if idle := [name for name in given if given[name]]:
+        warnings.warn(
+            f"With your own experts, MoE ignores {' and '.join(idle)}. Set such options on the "
+            "experts themselves.",
+            stacklevel=2,
+        )
 
 
 def _project(

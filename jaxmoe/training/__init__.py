@@ -4,6 +4,7 @@ from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.layout import param_shardings
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.loss_scale import LossScale
+from jaxmoe.training.optimizers import per_block, whole_stacks
 from jaxmoe.training.packing import Buckets, Chunks, PerTensor
 from jaxmoe.training.storage import TrainState
 from jaxmoe.training.trainer import NonFiniteGradient, Trainer
@@ -22,4 +23,6 @@ __all__ = [
     "Trainer",
     "Zero",
     "param_shardings",
+    "per_block",
+    "whole_stacks",
 ]

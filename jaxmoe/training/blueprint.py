@@ -1,7 +1,7 @@
 """The user's model without its arrays: their names, shapes and roles, and how to put them back."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param, Stack
+from jaxmoe.layers.params import RouterBias, RouterLoad
 from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, split_params, variables
 from jaxmoe.training.adapt import adapt
 from jaxmoe.training.precision import is_float
@@ -27,6 +28,7 @@ class Blueprint:
         params: Its parameters, in the order of their definition.
         dtypes: Each parameter's working dtype.
         trainable: The names of those that get gradients.
+        frozen_statistics: The batch statistics and selection biases that no step changes.
         stacks: For each outermost `Stack`, its block's parameters in their state's order.
     """
 
@@ -63,6 +65,8 @@ class Blueprint:
         self.trainable = list(flatten(self._trained))
         if not self.trainable:
             raise UsageError("The model has no parameter to train: none, or all frozen.")
+
+        self.frozen_statistics = _frozen_statistics(self.model, fixed.values())
 
         names = {id(p): name for name, p in self.params.items()}
         self.stacks: dict[Path, list[str]] = {}
@@ -121,6 +125,17 @@ def leaf_name(path: tuple) -> str:
 
 def _fill(template: nnx.State, values: Tensors) -> nnx.State:
     return jax.tree.map_with_path(lambda path, _: values[leaf_name(path)], template)
+
+
+def _frozen_statistics(model: nnx.Module, frozen: Iterable[nnx.Variable]) -> set[Path]:
+    """Those in a module whose parameters are all frozen."""
+    fixed, kinds, found = set(map(id, frozen)), (nnx.BatchStat, RouterBias, RouterLoad), set()
+    statistics = variables(model, kinds)
+    for _, module in nnx.iter_modules(model) if fixed and statistics else ():
+        params = variables(module, nnx.Param).values()
+        if params and fixed.issuperset(map(id, params)):
+            found.update(map(id, variables(module, kinds).values()))
+    return {path for path, variable in statistics.items() if id(variable) in found}
 
 
 def _check_param(path: Path, param: nnx.Variable, frozen: bool) -> None:

@@ -24,8 +24,7 @@ class Loss:
     """One device's loss on one microbatch. The objective is the weighted mean of all of them.
 
     Attributes:
-        value: A mean over this device's examples. There may be none, and the gradient of 0 / 0
-            is NaN, so divide by `jnp.maximum(count, 1)`.
+        value: A mean over this device's examples. If there are none it may be 0 / 0.
         weight: How many examples that was.
         stats: The MoE layers' statistics, or a list of them, for the step's metrics.
         metrics: Further scalars to report, averaged like `value`.

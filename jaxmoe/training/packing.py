@@ -4,6 +4,7 @@ Per-tensor gathers, DDP's and Megatron's buckets and Elixir's chunks are three w
 plan. A plan governs communication only: it changes neither storage nor results.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -65,8 +66,8 @@ class Chunks:
 
     Attributes:
         search: "simple" cuts the tensors into `split_number` runs of equal count. "minimum_waste"
-            takes the size that leaves the least room unused. "optimal" takes the size that gathers
-            the fewest bytes over a forward and a backward pass, given the cache.
+            takes the size that leaves the least room unused. "optimal" packs in order of first use,
+            at the size that gathers the fewest bytes over a forward and a backward pass.
         split_number: The number of chunks in the simple search.
         min_bytes: The other two searches double this until the largest tensor fits, then try
             sizes from there to three times as much.
@@ -86,6 +87,14 @@ class Chunks:
         check_count("The chunks' min_bytes", self.min_bytes)
         if self.step_bytes is not None:
             check_count("The chunks' step_bytes", self.step_bytes)
+        idle = ("min_bytes", "step_bytes") if self.search == "simple" else ("split_number",)
+        for name in idle:
+            if getattr(self, name) != getattr(Chunks, name):
+                warnings.warn(
+                    f'The chunks\' {name} changes nothing in the "{self.search}" search. Leave it '
+                    "out, or choose another search.",
+                    stacklevel=3,
+                )
 
     @property
     def by_first_use(self) -> bool:

@@ -24,8 +24,10 @@ from jaxmoe.training.accumulation import Sums, divert
 from jaxmoe.training.blueprint import Blueprint, leaf_name
 from jaxmoe.training.cache import Allowance, first_use
 from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
+from jaxmoe.training.padding import keeping_zeros
 from jaxmoe.training.precision import carried, cast_floats
 from jaxmoe.training.reduction import Reducer, Tensors
+from jaxmoe.training.sums import with_float32_sums
 
 LossFn = Callable[[Any, Any], Loss | Array]
 
@@ -98,7 +100,7 @@ class Passes:
         with _naming_varying():
             _, pull, (loss, changed) = jax.vjp(objective, sinks, has_aux=True)
             sums, share = self._admit(sums, loss)
-            (grads,) = pull((scale * share, sums.grads))
+            (grads,) = keeping_zeros(pull)((scale * share, sums.grads))
         return sums._replace(grads=grads), loss, changed
 
     def _add_afterwards(
@@ -116,7 +118,7 @@ class Passes:
         with _naming_varying():
             _, pull, (loss, changed) = jax.vjp(objective, local, has_aux=True)
             sums, share = self._admit(sums, loss)
-            (grads,) = pull(scale * share)
+            (grads,) = keeping_zeros(pull)(scale * share)
         if self.reducer.zero.stage == 2:
             grads = self.reducer.reduce(lax.optimization_barrier(grads))
         grads = cast_floats(grads, jnp.float32)
@@ -135,6 +137,7 @@ class Passes:
         return self.reducer.gather(weights) if self.reducer.zero.overlap_param_gather else weights
 
     def _each_microbatch(self, one: Callable, carry: Any, batch: Any) -> tuple[Any, Loss]:
+        one = with_float32_sums(one)
         if self.microbatches == 1:
             return one(carry, jnp.int32(0), batch)
 
@@ -193,6 +196,8 @@ class Passes:
         changed = changes(model, before)
         for path in variables(model, nnx.RngState):
             changed.pop(path, None)  # keys follow from the step, so they need no carrying
+        for path in self.blueprint.frozen_statistics:
+            changed.pop(path, None)
         new = {}
         for path, value in changed.items():
             for (at, old), leaf in zip(
@@ -214,7 +219,8 @@ class Passes:
         for _, module in nnx.iter_modules(model):
             if isinstance(module, MoE):
                 module.end_step()
-        return rest | {path_name(path): v for path, v in changes(model, before).items()}
+        changed, frozen = changes(model, before), self.blueprint.frozen_statistics
+        return rest | {path_name(path): v for path, v in changed.items() if path not in frozen}
 
     def _ordered_by_use(self, weights: Tensors, rest: Tensors, step: Array, batch: Any) -> "Passes":
         part = batch if self.microbatches == 1 else _microbatch(batch, 0)

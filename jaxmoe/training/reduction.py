@@ -75,11 +75,11 @@ class Reducer:
             if name in tensors and layout.replicas:
                 kinds[layout.replicas, bool(layout.cut), tensors[name].dtype].append(name)
         for (_, _, dtype), names in kinds.items():
+            # No cache_bytes: the cache keeps whole blocks, so it favours no size of chunk.
             plan = self.zero.packing.plan(
                 [size(tensors[name], self.layouts[name]) for name in names],
                 itemsize=dtype.itemsize,
                 group_size=self.layouts[names[0]].copies,
-                cache_bytes=self.zero.cache_bytes,
             )
             yield from ([names[i] for i in group] for group in plan.groups)
 

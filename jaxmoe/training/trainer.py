@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,10 @@ from jaxmoe.mesh import AnyMesh, make_mesh
 from jaxmoe.training import logical
 from jaxmoe.training.batch import PlacedBatch, batch_shapes, place_batch, put
 from jaxmoe.training.blueprint import Blueprint, ModelSource
-from jaxmoe.training.cache import spend
+from jaxmoe.training.cache import Allowance, spend
 from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.compiler import compiler_options
+from jaxmoe.training.depth_check import check_depth_axes
 from jaxmoe.training.host import in_parts
 from jaxmoe.training.layout import model_layouts
 from jaxmoe.training.loss import Metrics
@@ -62,7 +64,8 @@ class Trainer:
         clip_norm: The largest global gradient norm.
         loss_scale: A `LossScale` or a constant. fp16 has a dynamic one by default.
         reduce_dtype: Sum gradients across devices in "fp32", or in "half", the working dtype.
-        frozen: An NNX filter for the parameters that get no gradient and no optimizer state.
+        frozen: An NNX filter for the parameters that get no gradient and no optimizer state. A
+            module with only such parameters also keeps its batch statistics and selection bias.
         on_nonfinite: After skipping a step, carry on ("skip") or "raise" `NonFiniteGradient`.
     """
 
@@ -106,8 +109,9 @@ class Trainer:
         reducer = Reducer(layouts, self.zero.for_microbatches(microbatches), wire)
         allowances = spend(self.zero, blueprint, layouts)
         passes = Passes(blueprint, loss_fn, reducer, allowances, dtype, microbatches)
-        optimizer = optax.with_extra_args_support(optimizer)
         storage = Storage(blueprint, optimizer, reducer, self._mesh)
+        check_depth_axes(optimizer, blueprint.trainable_tree(storage.master_shapes))
+        optimizer = optax.with_extra_args_support(optimizer)
         programs = Programs(passes, storage, optimizer, clip_norm, scale)
 
         with jax.set_mesh(self._mesh):
@@ -115,6 +119,7 @@ class Trainer:
         placed, whole = storage.shardings(shapes), NamedSharding(self._mesh, P())
         self._shapes = _with_shardings(shapes, placed)
         self._outline = _outline(shapes)
+        _warn_of_idle_options(self.zero, blueprint, allowances, placed)
         self._transfer = Transfer(storage, self._shapes)
         self._spread = spread = logical.logical_shardings(storage)
         self._start = programs.start
@@ -285,6 +290,29 @@ def _with_shardings(shapes: Any, shardings: Any) -> Any:
     return jax.tree.map(
         lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
     )
+
+
+def _warn_of_idle_options(
+    zero: Zero, blueprint: Blueprint, allowances: dict[Any, Allowance], placed: TrainState
+) -> None:
+    idle = []
+    if (zero.cache_bytes or zero.prefetch) and not blueprint.stacks:
+        idle.append(
+            "cache_bytes and prefetch change nothing: they act on the blocks of a jaxmoe.Stack, "
+            "and this model has none. Stack its layers, or leave them out."
+        )
+    elif zero.cache_bytes and allowances and not any(map(any, allowances.values())):
+        idle.append(
+            f"cache_bytes={zero.cache_bytes} changes nothing: it is less than one gathered block "
+            "of a Stack. Raise it, or leave it out."
+        )
+    if zero.offload and all(s.memory_kind != "pinned_host" for s in jax.tree.leaves(placed)):
+        idle.append(
+            f"offload={zero.offload} changes nothing: no master or array of the optimizer fits "
+            "within that share of them. Raise it, or leave it out."
+        )
+    for message in idle:
+        warnings.warn(message, stacklevel=3)
 
 
 def _check_precision(

@@ -51,7 +51,7 @@ def test_per_tensor_shares_nothing(sizes):
 
 @given(SIZES, st.sampled_from(SEARCHES), st.integers(1, 8), st.integers(1, 99), st.integers(0, 999))
 def test_chunks_hold_every_tensor_once_and_split_evenly(sizes, search, devices, least, cache):
-    chunks = Chunks(search, split_number=4, min_bytes=least)
+    chunks = Chunks(search, **{"split_number": 4} if search == "simple" else {"min_bytes": least})
     plan = chunks.plan(sizes, itemsize=4, group_size=devices, cache_bytes=cache)
     assert [i for group in plan.groups for i in group] == list(range(len(sizes)))
     assert all(sum(sizes[i] for i in group) <= plan.chunk_size for group in plan.groups)
