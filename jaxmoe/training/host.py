@@ -33,20 +33,6 @@ def region(x: jax.Array | np.ndarray, index: Index) -> np.ndarray:
     raise IndexError(f"No local shard holds {index} of an array of shape {x.shape}.")
 
 
-def assemble(
-    shape: tuple[int, ...], sharding: NamedSharding, read: Callable[[Index], np.ndarray]
-) -> jax.Array:
-    """The array whose shards are `read(index)`. They are copied one at a time."""
-    shards = [
-        jax.device_put(
-            np.asarray(read(index)),
-            jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind),
-        )
-        for device, index in sharding.addressable_devices_indices_map(shape).items()
-    ]
-    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
-
-
 def unsharded(x: jax.Array, room: int) -> np.ndarray:
     """All of `x`. Other processes' shards pass through at most `room` bytes of each device."""
     if x.is_fully_addressable:

@@ -82,7 +82,7 @@ class Transfer:
             high = host.unsharded(weight, self._room)
             low = layout.logical(host.unsharded(stored, self._room))
             return np.asarray(join_bits(layout.logical(high) if zero.stores_shards else high, low))
-        return host.assemble(
+        return jax.make_array_from_callback(
             stored.shape,
             host.pinned(self.shapes.masters[name].sharding),
             lambda at: join_bits(host.region(weight, at), host.region(stored, at)),
@@ -114,7 +114,7 @@ class Transfer:
                     like.dtype
                 )
 
-            return host.assemble(like.shape, like.sharding, read)
+            return jax.make_array_from_callback(like.shape, like.sharding, read)
 
         shards = source if zero.stores_shards else stored(param)
         return convert(source, weight, half=0), convert(shards, master, half=1)
@@ -142,5 +142,5 @@ def _raw(like: Any) -> jax.ShapeDtypeStruct:
 
 def _place(x: Any, like: Any) -> jax.Array:
     if isinstance(x, np.ndarray):
-        return host.assemble(like.shape, like.sharding, x.__getitem__)
+        return jax.make_array_from_callback(like.shape, like.sharding, x.__getitem__)
     return jax.device_put(jax.random.wrap_key_data(x), like.sharding) if is_key(like) else x

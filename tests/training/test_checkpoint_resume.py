@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxmoe
 from jaxmoe.cli import main
 from jaxmoe.experiments.job import open_run
-from jaxmoe.training import host
 from jaxmoe.training.checkpoint import Checkpoints
 from tests.reference import assert_identical
 from tests.training.dense import dense_trainer, points
@@ -135,7 +134,11 @@ def test_saving_and_restoring_make_no_copy_on_the_devices(
 
         monkeypatch.setattr(owner, name, watched)
 
-    for owner, name in [(Checkpoints, "save"), (Checkpoints, "restore"), (host, "assemble")]:
+    for owner, name in [
+        (Checkpoints, "save"),
+        (Checkpoints, "restore"),
+        (jax, "make_array_from_callback"),
+    ]:
         watch(owner, name)
     trainer.save(tmp_path, state, wait=True)
     stored, places = jax.tree.map(np.array, state), jax.tree.map(lambda x: x.sharding, state)
