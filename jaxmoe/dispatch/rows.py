@@ -68,4 +68,4 @@ combine.defvjp(lambda *args: (combine(*args), args), _combine_backward)
 def routes_of(weights: Float[Array, "T K"], moves: Moves) -> Routes:
     """`moves` for a kernel that spreads and combines by itself."""
     choice = moves.choice_of_row
-    return Routes(choice // weights.shape[1], _take(weights.ravel(), choice))
+    return Routes(choice // weights.shape[1], _take(weights.ravel(), choice), moves.row_of_choice)

@@ -44,11 +44,13 @@ def enqueue(experts: Int[Array, "T K"], peers: int, local_experts: int) -> Queue
     ids = jnp.where((experts >= 0) & (experts < count), experts, count).ravel()
     order = jnp.argsort(ids, stable=True)
     place = jnp.zeros_like(order).at[order].set(jnp.arange(ids.size), unique_indices=True)
+    # Choices that go nowhere are not counted: on a GPU, most would wait for that one counter.
+    counts = jnp.zeros_like(ids, shape=count).at[ids].add(1, mode="drop")
     return Queue(
         peer=ids.reshape(experts.shape) // local_experts,
         place=place.reshape(experts.shape),
         order=order,
-        counts=jnp.bincount(ids, length=count + 1)[:count].reshape(peers, local_experts),
+        counts=counts.reshape(peers, local_experts),
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +12,18 @@ from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.rounds import sum_rounds
 from jaxmoe.dispatch.rows import collect, combine, routes_of, spread
-from jaxmoe.dispatch.sorting import Moves, by_expert, counts_in_round, enqueue
-from jaxmoe.errors import UsageError
+from jaxmoe.dispatch.sorting import Moves, Queue, by_expert, counts_in_round, enqueue
+from jaxmoe.errors import UsageError, check_count
 from jaxmoe.kernels import Routes
+from jaxmoe.kernels.device import device_kind
 from jaxmoe.mesh import Axes, batch_axes, group_size, rank, varying
 
 # Uniformly random routing overfills a slot this many deviations wide about once in 50,000.
 _DEVIATIONS = 4.25
+# More parts hide more of the exchange, but each leaves every expert a half-empty block of rows.
+_MAX_PARTS, _LEAST_ROWS_PER_EXPERT = 4, 2048
+# Released routers give the busiest of 8 devices about 1.6 times the mean.
+_SKEWED_MARGIN = 1.0
 
 
 class LocalExperts(NamedTuple):
@@ -48,52 +53,76 @@ Result = tuple[Float[Array, "T D"], Int[Array, ""]]  # the mixed outputs, and th
 def slot_rows(rows: int, ep: int, margin: float) -> int:
     """Room for one of `ep` equal shares of `rows`, plus a margin that covers chance."""
     share = rows / ep
-    return min(rows, math.ceil(share + max(margin * share, _DEVIATIONS * math.sqrt(share))))
+    return math.ceil(min(rows, share + max(margin * share, _DEVIATIONS * math.sqrt(share))))
 
 
 @dataclass(frozen=True)
 class _Transport:
     margin: float = 0.25
+    _: KW_ONLY
+    parts: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.margin < math.inf:
             raise UsageError(f"margin must be a finite number of at least 0, not {self.margin}.")
+        if self.parts is not None:
+            check_count("parts", self.parts)
+
+    def count_parts(self, tokens: int, rows_per_expert: float) -> int:
+        """How many independent parts a device's tokens travel in."""
+        if self.parts is None and device_kind() == "cpu":
+            return 1  # nothing overlaps there
+        parts = self.parts or min(_MAX_PARTS, int(rows_per_expert // _LEAST_ROWS_PER_EXPERT))
+        return max(1, min(parts, tokens))
+
+    def _split(self, tokens: Tokens, local: LocalExperts) -> list[Tokens]:
+        parts = self.count_parts(len(tokens.x), tokens.experts.size / local.number)
+        pieces = (jnp.array_split(array, parts) for array in tokens)
+        return [Tokens(*part) for part in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True)
 class AllToAll(_Transport):
     """Send each row to its expert's device, in rounds of one fixed slot for each peer.
 
-    `margin` is the slot's room above a balanced load, as a share of it.
+    `margin` is the slot's room above a balanced load, as a share of it. The tokens go in `parts`
+    independent parts, so that one travels while another computes: by default up to 4 on GPUs.
     """
 
     def __call__(self, tokens: Tokens, local: LocalExperts) -> Result:
         axes, peers = local.axes, group_size(local.axes)
         if peers == 1:
-            return _serve(tokens, local, tokens.experts.size)
-        slot = slot_rows(tokens.experts.size, peers, self.margin)
-        queue = enqueue(tokens.experts, peers, local.number)
-        incoming = lax.all_to_all(queue.counts, axes, 0, 0, tiled=True)
+            return _stay(tokens, local)
+        parts = self._split(tokens, local)
+        slot = slot_rows(parts[0].experts.size, peers, self.margin)
+        queues = [enqueue(part.experts, peers, local.number) for part in parts]
+        counts = jnp.stack([queue.counts for queue in queues])
+        incoming = lax.all_to_all(counts, axes, 1, 1, tiled=True)
         run = _weighted(local)
 
         def one_round(index: Int[Array, ""], inputs: tuple, fixed: tuple) -> Array:
-            (x, weights, params), (queue, incoming, state) = inputs, fixed
-            moves = queue.window(index, slot)
-            sent = counts_in_round(queue.counts, index, slot).sum(1)
-            arrived = counts_in_round(incoming, index, slot)
-            # Weights travel with their rows, so that the backward pass needs nothing that came
-            # back: it is neither kept nor, under rematerialisation, sent again.
-            outgoing = spread(x, moves), routes_of(weights, moves).weight[:, None]
-            rows, weights = (self.exchange(v, sent, arrived.sum(1), axes) for v in outgoing)
-            rows = run(
-                params, state, rows, weights, by_expert(arrived, slot), arrived.sum(0), index
-            )
-            return collect(self.exchange(rows.astype(x.dtype), arrived.sum(1), sent, axes), moves)
+            (pieces, params), (queues, incoming, state) = inputs, fixed
+            outputs = []
+            for n, ((x, weights), queue) in enumerate(zip(pieces, queues, strict=True)):
+                with jax.named_scope("dispatch"):
+                    moves = queue.window(index, slot)
+                    sent = counts_in_round(queue.counts, index, slot).sum(1)
+                    arrived = counts_in_round(incoming[n], index, slot)
+                    # Weights travel with their rows, so that the backward pass needs nothing
+                    # that came back: it is neither kept nor, under rematerialisation, sent again.
+                    outgoing = spread(x, moves), routes_of(weights, moves).weight[:, None]
+                    rows, weights = (self.exchange(v, sent, arrived.sum(1), axes) for v in outgoing)
+                regroup, call = by_expert(arrived, slot), index * len(pieces) + n
+                rows = run(params, state, rows, weights, regroup, arrived.sum(0), call)
+                with jax.named_scope("combine"):
+                    rows = self.exchange(rows.astype(x.dtype), arrived.sum(1), sent, axes)
+                    outputs.append(collect(rows, moves))
+            return jnp.concatenate(outputs)
 
-        rounds = _agree(queue.rounds(slot))
-        inputs, fixed = (tokens.x, tokens.weights, local.params), (queue, incoming, local.state)
-        count = rounds if slot < tokens.experts.size else None
-        return sum_rounds(one_round, count, inputs, fixed), rounds
+        rounds = _agree([queue.rounds(slot) for queue in queues]).max()
+        inputs = [(part.x, part.weights) for part in parts], local.params
+        count = rounds if slot < parts[0].experts.size else None
+        return sum_rounds(one_round, count, inputs, (queues, incoming, local.state)), rounds
 
     def exchange(
         self, rows: Float[Array, "N D"], sent: Int[Array, " P"], arrived: Array, axes: Axes
@@ -127,59 +156,93 @@ class RaggedAllToAll(AllToAll):
 
 @dataclass(frozen=True)
 class AllGather(_Transport):
-    """Show every token to every peer, and sum their answers. Tokens move once, not `k` times."""
+    """Show every token to every peer, and sum their answers. Tokens move once, not `k` times.
+
+    `margin` and `parts` are as in `AllToAll`. Further rounds send nothing more.
+    """
 
     def __call__(self, tokens: Tokens, local: LocalExperts) -> Result:
         axes, peers = local.axes, group_size(local.axes)
         if peers == 1:
-            return _serve(tokens, local, tokens.experts.size)
-        everyone = jax.tree.map(lambda v: lax.all_gather(v, axes, tiled=True), tokens)
-        room = everyone.experts.size
-        if not local.sliced:
-            everyone = everyone._replace(experts=everyone.experts - rank(axes) * local.number)
-            room = slot_rows(room, peers, self.margin)
-        y, rounds = _serve(everyone, local, room)
-        return lax.psum_scatter(y.astype(tokens.x.dtype), axes, tiled=True), rounds
+            return _stay(tokens, local)
+        parts = self._split(tokens, local)
+        choices = parts[0].experts.size * peers
+        room = choices if local.sliced else slot_rows(choices, peers, self.margin)
+        first = 0 if local.sliced else rank(axes) * local.number
+
+        def gather(array: Array) -> Array:
+            return lax.all_gather(array, axes, tiled=True)
+
+        with jax.named_scope("dispatch"):
+            queues = [enqueue(gather(part.experts) - first, 1, local.number) for part in parts]
+            rounds = _agree([queue.rounds(room) for queue in queues]) if room < choices else None
+            everyone = [(gather(part.x), gather(part.weights)) for part in parts]
+        outputs = []
+        for n, (queue, (x, weights)) in enumerate(zip(queues, everyone, strict=True)):
+            count = None if rounds is None else rounds[n]
+            y = _serve(x, weights, queue, local, room, count, (n, len(parts)))
+            with jax.named_scope("combine"):
+                outputs.append(lax.psum_scatter(y.astype(x.dtype), axes, tiled=True))
+        return jnp.concatenate(outputs), jnp.int32(1) if rounds is None else rounds.max()
 
 
 Transport = AllToAll | AllGather
 
 
-def choose_transport(k: int, ep: int) -> Transport:
-    """The transport that sends fewer bytes; with `k >= ep` its buffers are no larger either."""
-    return AllGather() if k >= ep else AllToAll()
+def choose_transport(k: int, ep: int, fused: bool = False) -> Transport:
+    """The transport that sends fewer bytes; with `k >= ep` its buffers are no larger either.
+
+    The `fused` GPU kernel spends no time on spare rows, so it gets room for a real router's skew.
+    """
+    if k < ep:
+        return AllToAll()
+    return AllGather(_SKEWED_MARGIN) if fused and device_kind() != "cpu" else AllGather()
 
 
 def _weighted(local: LocalExperts) -> Callable[..., Float[Array, "T D"]]:
     """Copy tokens to rows by `moves`, run the experts, and sum each token's rows by weight."""
     apply, mix = local.apply, local.mix
 
+    @jax.named_scope("experts")
     def run(
-        params: Any, state: Any, x: Array, weights: Array, moves: Moves, sizes: Array, index: Array
+        params: Any, state: Any, x: Array, weights: Array, moves: Moves, sizes: Array, call: Array
     ) -> Array:
         if mix is not None:
             return mix(params, x, sizes, routes_of(weights, moves))
-        return combine(apply(params, state, spread(x, moves), sizes, index), weights, moves)
+        return combine(apply(params, state, spread(x, moves), sizes, call), weights, moves)
 
     return run
 
 
-def _serve(tokens: Tokens, local: LocalExperts, room: int) -> Result:
-    """Run this device's experts on the choices that are theirs, `room` rows a round."""
-    queue, run = enqueue(tokens.experts, 1, local.number), _weighted(local)
+def _stay(tokens: Tokens, local: LocalExperts) -> Result:
+    """With every expert on this device, one round holds all rows."""
+    with jax.named_scope("dispatch"):
+        queue = enqueue(tokens.experts, 1, local.number)
+    return _serve(tokens.x, tokens.weights, queue, local, tokens.experts.size), jnp.int32(1)
+
+
+def _serve(
+    x: Float[Array, "T D"],
+    weights: Float[Array, "T K"],
+    queue: Queue,
+    local: LocalExperts,
+    room: int,
+    rounds: Int[Array, ""] | None = None,
+    part: tuple[int, int] = (0, 1),
+) -> Float[Array, "T D"]:
+    """Run this device's experts on the choices in `queue`, `room` rows a round."""
+    run, (n, parts) = _weighted(local), part
 
     def one_round(index: Int[Array, ""], inputs: tuple, fixed: tuple) -> Array:
         (x, weights, params), (queue, state) = inputs, fixed
         moves = queue.window(index, room)
         sizes = counts_in_round(queue.counts, index, room)[0]
-        return run(params, state, x, weights, moves, sizes, index)
+        return run(params, state, x, weights, moves, sizes, index * parts + n)
 
-    count = _agree(queue.rounds(room)) if room < tokens.experts.size else None
-    y = sum_rounds(one_round, count, (tokens.x, tokens.weights, local.params), (queue, local.state))
-    return y, jnp.int32(1) if count is None else count
+    return sum_rounds(one_round, rounds, (x, weights, local.params), (queue, local.state))
 
 
-def _agree(rounds: Int[Array, ""]) -> Int[Array, ""]:
+def _agree(rounds: list[Int[Array, ""]]) -> Int[Array, " parts"]:
     # Over all devices, not just the peers: the report wants one number, and the slowest
     # group sets the pace anyway.
-    return jnp.maximum(lax.pmax(rounds, batch_axes()), 1)
+    return jnp.maximum(lax.pmax(jnp.stack(rounds), batch_axes()), 1)

@@ -1,19 +1,23 @@
 """The heavy arithmetic: grouped matmuls, attention and the language-model loss."""
 
 from jaxmoe.kernels.attention import attention
-from jaxmoe.kernels.choice import KERNELS, choose_grouped
-from jaxmoe.kernels.cross_entropy import cross_entropy
+from jaxmoe.kernels.choice import KERNELS, choose_attention, choose_grouped
+from jaxmoe.kernels.common import ATTENTION_OUTPUT
+from jaxmoe.kernels.cross_entropy import cross_entropy, summed_cross_entropy
 from jaxmoe.kernels.grouped import grouped_matmul, grouped_network
 from jaxmoe.kernels.network import MATMUL_OUTPUT, Affine, Routes
 
 __all__ = [
+    "ATTENTION_OUTPUT",
     "KERNELS",
     "MATMUL_OUTPUT",
     "Affine",
     "Routes",
     "attention",
+    "choose_attention",
     "choose_grouped",
     "cross_entropy",
     "grouped_matmul",
     "grouped_network",
+    "summed_cross_entropy",
 ]

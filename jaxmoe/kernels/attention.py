@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxmoe.errors import UsageError, check_choice, check_count
-from jaxmoe.kernels.choice import KERNELS, cudnn_applies
+from jaxmoe.errors import UsageError, check_count
+from jaxmoe.kernels.choice import choose_attention
 from jaxmoe.kernels.common import ceil_div, vary_together, wide
 from jaxmoe.kernels.unchecked import unchecked
 
@@ -21,6 +21,7 @@ _MIN_BLOCK, _MAX_BLOCKS = 128, 4
 _SLICE = 256
 
 
+@jax.named_scope("attention")
 def attention(
     q: Float[Array, "B S H D"],
     k: Float[Array, "B S Hkv D"],
@@ -37,7 +38,6 @@ def attention(
     It sees only positions with its own number in `segments`, and only the last `window`, itself
     included. `sinks` are logits, one a head, that take a share of the softmax and give no value.
     """
-    check_choice("kernel", kernel, KERNELS)
     if window is not None:
         check_count("window", window)
     if q.shape[2] % k.shape[2]:
@@ -45,9 +45,14 @@ def attention(
             f"{q.shape[2]} query heads cannot share {k.shape[2]} key heads. "
             "Use a number of key heads that divides the query heads."
         )
-    if kernel == "auto" and cudnn_applies(q, v, segments is not None, sinks is not None):
-        return _cudnn(scale, window, *vary_together((q, k, v, segments)))
     segments = None if segments is None else jnp.asarray(segments)
+    chosen = choose_attention(kernel, q, v, segments=segments is not None, sinks=sinks is not None)
+    if chosen == "triton":
+        from jaxmoe.kernels.triton.attention import flash_attention
+
+        return flash_attention(q, k, v, segments, sinks, scale=scale, window=window)
+    if chosen == "cudnn":
+        return _cudnn(scale, window, *vary_together((q, k, v, segments)))
     return _portable(q, k, v, segments, sinks, scale, window)
 
 

@@ -5,6 +5,7 @@ is padded to whole tiles and their greatest possible number is multiplied, `G` a
 about 1.25 times the rows, or one tile of 128 more for each group, however they are routed.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -47,12 +48,15 @@ def _take(x: Array, index: Array) -> Array:
     return x.at[index].get(mode="fill", fill_value=0)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="transposed")
 def rows_by_weights(
-    rows: Float[Array, "N K"], weights: Float[Array, "G K M"], sizes: Int[Array, " G"]
+    rows: Float[Array, "N K"],
+    weights: Float[Array, "G _ _"],
+    sizes: Int[Array, " G"],
+    transposed: bool = False,
 ) -> Float[Array, "N M"]:
     """Each row times its group's weights."""
-    tiling = _tiling(sizes, len(rows))
+    tiling, weights = _tiling(sizes, len(rows)), weights.mT if transposed else weights
 
     def step(tiles: tuple[Array, Array]) -> Array:
         x, w = _take(rows, tiles[0]), _take(weights, tiles[1])

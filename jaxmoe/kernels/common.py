@@ -12,6 +12,9 @@ from jaxmoe.mesh import varies_over, varying
 
 Tree = TypeVar("Tree")
 
+# The `checkpoint_name` of what a fused attention kernel hands to its backward pass.
+ATTENTION_OUTPUT = "attention_output"
+
 
 def contract(
     a: Float[Array, "_ _"], b: Float[Array, "_ _"], a_axis: int = 1, b_axis: int = 0

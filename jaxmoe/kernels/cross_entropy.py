@@ -6,12 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.kernels.common import ceil_div, contract, vary_together, wide, zeros
+from jaxmoe.kernels.device import device_kind
 
 # A chunk holds about 4 MiB of logits, but enough rows to pay for its pass over the head.
-_CHUNK_LOGITS, _MIN_ROWS, _MAX_CHUNKS = 2**20, 128, 16
+_CHUNK_LOGITS, _MIN_ROWS_CPU, _MIN_ROWS, _MAX_CHUNKS = 2**20, 128, 1024, 16
+# Stands in for the loss scale, not yet known, so that small probabilities survive in fp16.
+_HEADROOM = 2.0**14
 
 
 def cross_entropy(
@@ -26,22 +29,62 @@ def cross_entropy(
     Logits exist one chunk at a time and are recomputed in the backward pass. A label outside the
     vocabulary gives NaN, which a `where` on the result removes from value and gradient alike.
     """
-    dtype = jnp.result_type(hidden, head)
-    tokens = labels.size
-    most = max(_MIN_ROWS, _CHUNK_LOGITS // head.shape[1], ceil_div(tokens, _MAX_CHUNKS))
+    nll = _nll(logit_scale, *_in_chunks(hidden, head, labels.astype(jnp.int32)))
+    return nll.reshape(-1)[: labels.size].reshape(labels.shape)
+
+
+@jax.named_scope("loss")
+def summed_cross_entropy(
+    hidden: Float[Array, "*batch D"],
+    head: Float[Array, "D V"],
+    labels: Int[Array, "*batch"],
+    scored: Bool[Array, "*batch"],
+    *,
+    logit_scale: float = 1.0,
+) -> Float[Array, ""]:
+    """The sum of `cross_entropy` where `scored`.
+
+    A sum's gradient is known up to one factor, so it is taken with the value, while the logits
+    are at hand: three products with the head in place of four.
+    """
+    labels = jnp.where(scored, labels.astype(jnp.int32), 0)
+    return _summed(logit_scale, *_in_chunks(hidden, head, labels, scored))
+
+
+def _in_chunks(hidden: Array, head: Array, *by_token: Array) -> tuple[Array, ...]:
+    """The arguments, with the tokens cut into equal chunks and the last one padded with zeros."""
+    dtype, tokens = jnp.result_type(hidden, head), by_token[0].size
+    least = _MIN_ROWS_CPU if device_kind() == "cpu" else _MIN_ROWS
+    most = max(least, _CHUNK_LOGITS // head.shape[1], ceil_div(tokens, _MAX_CHUNKS))
     chunks = max(1, ceil_div(tokens, most))
     rows = ceil_div(tokens, chunks)
 
     def chunked(x: Array) -> Array:
+        x = x.reshape(tokens, *x.shape[by_token[0].ndim :])
         padding = [(0, chunks * rows - tokens)] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding).reshape(chunks, rows, *x.shape[1:])
 
-    inputs = (
-        chunked(hidden.astype(dtype).reshape(tokens, hidden.shape[-1])),
-        head.astype(dtype),
-        chunked(labels.astype(jnp.int32).reshape(tokens)),
-    )
-    return _nll(logit_scale, *vary_together(inputs)).reshape(-1)[:tokens].reshape(labels.shape)
+    hidden, *others = map(chunked, (hidden.astype(dtype), *by_token))
+    return vary_together((hidden, head.astype(dtype), *others))
+
+
+def _score(logits: Float[Array, "N V"], labels: Int[Array, " N"]) -> tuple[Array, Array]:
+    """Each label's negative log-likelihood, and the logarithm of the softmax's denominator."""
+    top = logits.max(-1, keepdims=True)
+    log_total = top + jnp.log(jnp.exp(logits - top).sum(-1, keepdims=True))
+    chosen = jnp.take_along_axis(logits, labels[:, None], -1, mode="clip")
+    known = (labels >= 0) & (labels < logits.shape[1])
+    return jnp.where(known, (log_total - chosen)[:, 0], jnp.nan), log_total
+
+
+def _pull(
+    x: Array, head: Array, logits: Array, log_total: Array, labels: Array, factor: Array
+) -> tuple[Array, Array]:
+    """The float32 gradients of `x` and `head`, with each row's multiplied by `factor`."""
+    chosen = labels[:, None] == jnp.arange(head.shape[1])
+    d_logits = ((jnp.exp(logits - log_total) - chosen) * factor[:, None]).astype(x.dtype)
+    d_logits = lax.optimization_barrier(d_logits)  # or XLA computes it inside both products
+    return contract(d_logits, head, 1, 1), contract(x, d_logits, 0, 0)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -51,13 +94,7 @@ def _nll(scale: float, hidden: Array, head: Array, labels: Array) -> Array:
 
 def _nll_fwd(scale: float, hidden: Array, head: Array, labels: Array) -> tuple[Array, Any]:
     def chunk(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        x, label = inputs
-        logits = contract(x, head) * scale
-        top = logits.max(-1, keepdims=True)
-        log_total = top + jnp.log(jnp.exp(logits - top).sum(-1, keepdims=True))
-        chosen = jnp.take_along_axis(logits, label[:, None], -1, mode="clip")
-        known = (label >= 0) & (label < head.shape[1])
-        return jnp.where(known, (log_total - chosen)[:, 0], jnp.nan), log_total
+        return _score(contract(inputs[0], head) * scale, inputs[1])
 
     nll, log_totals = lax.map(chunk, (hidden, labels))
     return nll, (hidden, head, labels, log_totals)
@@ -66,16 +103,41 @@ def _nll_fwd(scale: float, hidden: Array, head: Array, labels: Array) -> tuple[A
 def _nll_bwd(scale: float, saved: Any, d_nll: Array) -> tuple[Array, Array, None]:
     hidden, head, labels, log_totals = saved
 
-    def chunk(d_head: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+    def chunk(total: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         x, label, log_total, d = inputs
-        probs = jnp.exp(contract(x, head) * scale - log_total)
-        chosen = label[:, None] == jnp.arange(head.shape[1])
-        d_logits = ((probs - chosen) * (d * scale)[:, None]).astype(x.dtype)
-        return d_head + contract(x, d_logits, 0, 0), contract(d_logits, head, 1, 1).astype(x.dtype)
+        d_x, d_head = _pull(x, head, contract(x, head) * scale, log_total, label, d * scale)
+        return total + d_head, d_x.astype(x.dtype)
 
     d_head = zeros(head.shape, wide(head.dtype), like=head)
     d_head, d_hidden = lax.scan(chunk, d_head, (hidden, labels, log_totals, d_nll))
     return d_hidden, d_head.astype(head.dtype), None
 
 
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _summed(scale: float, hidden: Array, head: Array, labels: Array, scored: Array) -> Array:
+    return jnp.where(scored, _nll_fwd(scale, hidden, head, labels)[0], 0).sum()
+
+
+def _summed_fwd(
+    scale: float, hidden: Array, head: Array, labels: Array, scored: Array
+) -> tuple[Array, Any]:
+    def chunk(total: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        x, label, counts = inputs
+        logits = contract(x, head) * scale
+        nll, log_total = _score(logits, label)
+        d_x, d_head = _pull(x, head, logits, log_total, label, jnp.where(counts, _HEADROOM, 0))
+        return total + d_head, (nll, d_x)
+
+    d_head = zeros(head.shape, wide(head.dtype), like=head)
+    d_head, (nll, d_hidden) = lax.scan(chunk, d_head, (hidden, labels, scored))
+    return jnp.where(scored, nll, 0).sum(), (d_hidden, d_head, head[:0])
+
+
+def _summed_bwd(scale: float, saved: Any, d_sum: Array) -> tuple[Array, Array, None, None]:
+    (d_hidden, d_head, no_head), factor = saved, d_sum * (scale / _HEADROOM)
+    d_hidden, d_head = ((d * factor).astype(no_head.dtype) for d in (d_hidden, d_head))
+    return d_hidden, d_head, None, None
+
+
 _nll.defvjp(_nll_fwd, _nll_bwd)
+_summed.defvjp(_summed_fwd, _summed_bwd)

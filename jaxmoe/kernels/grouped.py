@@ -1,5 +1,6 @@
 """Grouped matmuls: rows sorted by group, each multiplied by its own group's weights."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.kernels import batched, mosaic
 from jaxmoe.kernels.choice import choose_grouped
 from jaxmoe.kernels.common import vary_together, wide
 from jaxmoe.kernels.network import MATMUL_OUTPUT, Activation, Affine, Layers, Routes
@@ -30,8 +30,8 @@ def grouped_matmul(
     Rows past `sum(sizes)` give zero and take no gradient, whatever they hold. Sums accumulate in
     float32. Only reverse-mode differentiation is defined.
 
-    `kernel` is "auto" (the best for the device and dtype), "portable" (plain XLA operations only)
-    or "xla" (`lax.ragged_dot`, whose work grows with the number of groups; for comparison).
+    `kernel` is "auto" (the best for the device and dtype), "triton", "tokamax", "portable" (plain
+    XLA operations only) or "xla" (`lax.ragged_dot`, whose work grows with the number of groups).
     """
     return grouped_network(rows, ((Affine(weights),),), sizes, jnp.asarray, kernel=kernel)
 
@@ -48,7 +48,7 @@ def grouped_network(
     """`grouped_matmul` for several layers at once, with `activation` between them.
 
     With `routes`, `rows` holds tokens: sorted row `i` is token `routes.token[i]`, and the result
-    is each token's weighted float32 sum. Only the "tiles" kernel does this.
+    is each token's weighted sum. Only the "tiles" and "triton" kernels do this.
     """
     sizes = jnp.asarray(sizes)
     _check_shapes(rows, layers[0][0].weight, sizes)
@@ -59,10 +59,16 @@ def grouped_network(
     if not len(rows):
         return jnp.zeros_like(rows, shape=(0, layers[-1][0].weight.shape[-1]))
     if name == "tiles":
-        return tiled_network(activation, rows, layers, sizes, routes)
+        return tiled_network(activation, rows, layers, sizes, routes and Routes(*routes[:2]))
+    if name == "triton" and routes is not None and routes.rows is not None:
+        from jaxmoe.kernels.triton.experts import fused_experts
+
+        return fused_experts(activation, rows, layers, sizes, routes)
     if routes is not None:
-        raise UsageError(f"The {name} kernel takes sorted rows, not tokens and routes.")
-    matmul = _ragged_dot if name == "ragged_dot" else partial(_matmul, _PRODUCTS[name])
+        raise UsageError(f"The {name} kernel takes sorted rows, not tokens and these routes.")
+    if name == "ragged_dot":
+        return _layer_by_layer(_ragged_dot, activation, rows, layers, sizes)
+    matmul = partial(_matmul, importlib.import_module(f"jaxmoe.kernels.{_PRODUCTS[name]}"))
     return _layer_by_layer(matmul, activation, rows, layers, sizes)
 
 
@@ -76,7 +82,7 @@ def _check_shapes(rows: Array, weights: Array, sizes: Array) -> None:
 
 
 # Each has `rows_by_weights` and `rows_by_rows`, which between them give value and gradients.
-_PRODUCTS = {"tokamax": mosaic, "batched": batched}
+_PRODUCTS = {"triton": "triton.products", "tokamax": "mosaic", "batched": "batched"}
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -90,7 +96,7 @@ def _matmul_fwd(products: Any, *inputs: Array) -> tuple[Array, Any]:
 
 def _matmul_bwd(products: Any, inputs: Any, dy: Array) -> tuple[Array, Array, None]:
     rows, weights, sizes = inputs
-    d_rows = products.rows_by_weights(dy, weights.mT, sizes)
+    d_rows = products.rows_by_weights(dy, weights, sizes, transposed=True)
     return d_rows, products.rows_by_rows(rows, dy, sizes), None
 
 

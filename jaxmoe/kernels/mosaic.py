@@ -1,17 +1,13 @@
-"""The grouped matmul for Hopper GPUs: Tokamax's Mosaic GPU kernels, with their edges guarded."""
+"""Tokamax's Mosaic GPU grouped matmul for Hopper, with its edges guarded. It needs no Triton."""
 
-import contextlib
 import functools
 import logging
 from typing import Any
-from unittest import mock
 
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import backend
 from jaxtyping import Array, Float, Int
 
-from jaxmoe.kernels.choice import device_kind
 from jaxmoe.kernels.unchecked import unchecked
 
 # The kernels drop the end of a contraction that does not fill a block, and give no error.
@@ -21,9 +17,13 @@ _BY_ROWS = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
 
 
 def rows_by_weights(
-    rows: Float[Array, "N K"], weights: Float[Array, "G K M"], sizes: Int[Array, " G"]
+    rows: Float[Array, "N K"],
+    weights: Float[Array, "G _ _"],
+    sizes: Int[Array, " G"],
+    transposed: bool = False,
 ) -> Float[Array, "N M"]:
     """Each row times its group's weights. Rows past the last group are left unwritten."""
+    weights = weights.mT if transposed else weights
     product = unchecked(
         functools.partial(ragged_dot, _BY_WEIGHTS), _pad(rows), _pad(weights), sizes
     )
@@ -46,8 +46,7 @@ def _pad(x: Array) -> Array:
 
 def ragged_dot(dims: lax.RaggedDotDimensionNumbers, a: Array, b: Array, sizes: Array) -> Array:
     """The bare kernel. Naming the implementation keeps Tokamax from falling back to a dense one."""
-    with _as_default_device(device_kind()):
-        return _tokamax().ragged_dot_general(a, b, sizes, dims, implementation="mosaic")
+    return _tokamax().ragged_dot_general(a, b, sizes, dims, implementation="mosaic")
 
 
 @functools.cache
@@ -62,11 +61,3 @@ def _tokamax() -> Any:
     # A page of text for every shape that has no tuned block sizes.
     logging.getLogger("absl").addFilter(lambda log: "Autotuning cache miss" not in str(log.msg))
     return tokamax
-
-
-def _as_default_device(kind: str) -> contextlib.AbstractContextManager:
-    """Tokamax builds for the default device, which is not the target when that is absent."""
-    if backend.get_default_device().device_kind == kind:
-        return contextlib.nullcontext()
-    hopper = mock.NonCallableMock(platform="gpu", device_kind=kind, compute_capability="9.0")
-    return mock.patch.object(backend, "get_default_device", lambda: hopper)

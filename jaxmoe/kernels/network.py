@@ -23,10 +23,14 @@ class Affine(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """For each sorted row, the token it copies and its weight in that token's result."""
+    """For each sorted row, the token it copies and its weight in that token's result.
+
+    `rows` is the other direction, for a kernel that sums by gathering. Out of range means none.
+    """
 
     token: Int[Array, " N"]
     weight: Float[Array, " N"]
+    rows: Int[Array, "T K"] | None = None
 
 
 # A layer is several maps of one input, such as gate and up. An activation joins their outputs,

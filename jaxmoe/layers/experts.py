@@ -14,6 +14,7 @@ from jaxmoe.layers.params import ExpertParam
 
 # GPT-OSS's constants: where it clamps, and the slope that makes a sigmoid resemble GELU.
 SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
+_FUSED = ("tiles", "triton")  # the kernels that copy and sum rows themselves
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class FeedForward(_TwoLayers):
     def mixes(self) -> bool:
         """Whether `mix` is available: on this device, and as long as `__call__` is this one."""
         overridden = type(self).__call__ is not FeedForward.__call__
-        return not overridden and choose_grouped(self.kernel, self.w_up.dtype) == "tiles"
+        return not overridden and choose_grouped(self.kernel, self.w_up.dtype) in _FUSED
 
     def mix(
         self, tokens: Float[Array, "T D"], sizes: Int[Array, " E"], routes: Routes

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxmoe.errors import UsageError
-from jaxmoe.kernels import cross_entropy
+from jaxmoe.kernels import summed_cross_entropy
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
@@ -43,11 +43,10 @@ def lm_loss(
     x, stats = model.features(*inputs)
     labels = labels.astype(jnp.int32)
     scored = (labels >= 0) & (True if mask is None else mask.astype(bool))
-    nll = cross_entropy(
-        x, model.head_matrix, jnp.where(scored, labels, 0), logit_scale=model.config.logit_scale
-    )
+    scale = model.config.logit_scale
+    nll = summed_cross_entropy(x, model.head_matrix, labels, scored, logit_scale=scale)
     count = scored.sum()
-    mean = jnp.where(scored, nll, 0).sum() / jnp.maximum(count, 1)
+    mean = nll / jnp.maximum(count, 1)
     balance = _pooled_balance(stats) if pooled else stats.balance_loss
     value = mean + balance_coef * balance + z_coef * stats.z_loss
     metrics = {"nll": mean, "pooled_balance_loss": balance} if pooled else {"nll": mean}

@@ -2,13 +2,14 @@
 
 from jaxmoe.routing.balance import balance_loss, update_bias, z_loss
 from jaxmoe.routing.capacity import Capacity
-from jaxmoe.routing.context import Context, Router, Routing
+from jaxmoe.routing.context import ROUTER_CHOICES, Context, Router, Routing
 from jaxmoe.routing.noise import Gaussian, Jitter
 from jaxmoe.routing.sinkhorn import Sinkhorn
 from jaxmoe.routing.stats import LayerStats, Stats
 from jaxmoe.routing.topk import TopK
 
 __all__ = [
+    "ROUTER_CHOICES",
     "Capacity",
     "Context",
     "Gaussian",

@@ -53,6 +53,7 @@ class Capacity:
         factor = self.factor if training or self.eval_factor is None else self.eval_factor
         if factor == math.inf:
             return tokens
+        factor = min(factor, 2**31)  # far past serving every token, and safe to round
         # Each upstream's own order of operations, since it decides the rounding.
         if self.rule == "megatron":
             size = math.ceil(k * tokens / num_experts * factor)

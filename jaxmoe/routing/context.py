@@ -6,10 +6,14 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxmoe.errors import UsageError
 from jaxmoe.mesh import Axes, total
+
+# The `checkpoint_name` of the choices: kept, a recomputed block routes as it first did.
+ROUTER_CHOICES = "router_choices"
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +89,7 @@ class Context:
     def choose(self, scores: Float[Array, "T E"], k: int) -> Int[Array, "T K"]:
         """Each token's `k` best experts, the lowest index on ties, or else the replayed ones."""
         if self.replay is None:
-            return lax.top_k(lax.stop_gradient(scores), k)[1]
+            return checkpoint_name(lax.top_k(lax.stop_gradient(scores), k)[1], ROUTER_CHOICES)
         if self.replay.shape[-1] != k:
             raise UsageError(f"The routes hold {self.replay.shape[-1]} experts a token, not {k}.")
         self.used.add("replay")

@@ -60,7 +60,7 @@ def test_the_call_to_cudnn_means_the_same(monkeypatch):
         asked.append(implementation)
         return fused(*args, **options)
 
-    monkeypatch.setattr(module, "cudnn_applies", lambda *_: True)
+    monkeypatch.setattr(module, "choose_attention", lambda *_, **__: "cudnn")
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     *inputs, cotangent = normal(1, (4, 10, 4, 8), (4, 10, 2, 8), (4, 10, 2, 8), (4, 10, 4, 8))
     segments, split = scattered_segments(4, 10), P(("data", "expert"))

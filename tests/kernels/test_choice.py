@@ -4,66 +4,84 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from jaxmoe.errors import UsageError
-from jaxmoe.kernels import choice, choose_grouped
+from jaxmoe.kernels import choice, choose_attention, choose_grouped, device
 
-H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
+H100, A100, B200, V100 = (
+    SimpleNamespace(device_kind=f"NVIDIA {name}", compute_capability=capability)
+    for name, capability in [("H100", "9.0"), ("A100", "8.0"), ("B200", "10.0"), ("V100", "7.0")]
+)
+CPU = SimpleNamespace(device_kind="cpu")
 
 
-@pytest.fixture(autouse=True)
-def nothing_said_yet():
+@pytest.fixture
+def running_on(monkeypatch):
     choice._say_once.cache_clear()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
 
+    def pretend(card, has_triton=True):
+        monkeypatch.setattr(device, "backend", SimpleNamespace(get_default_device=lambda: card))
+        monkeypatch.setattr(jax, "__version_info__", (0, 12, 1 if has_triton else 2))
 
-def compiling_for(kind):
-    device = AbstractDevice(device_kind=kind, num_cores=None, platform="cuda")
-    return jax.sharding.use_abstract_mesh(AbstractMesh((2,), ("data",), abstract_device=device))
+    return pretend
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "kernel", "installed", "chosen", "notice"),
+    ("card", "has_triton", "dtype", "kernel", "chosen", "notice"),
     [
-        ("cpu", "bfloat16", "auto", True, "tiles", None),
-        (H100, "bfloat16", "auto", True, "tokamax", None),
-        ("NVIDIA GH200 480GB", "float16", "auto", True, "tokamax", None),
-        (H100, "bfloat16", "portable", True, "batched", None),
-        (H100, "bfloat16", "xla", True, "ragged_dot", None),
-        (H100, "float32", "auto", True, "batched", "not float32"),
-        (A100, "bfloat16", "auto", True, "batched", A100),
-        (H100, "bfloat16", "auto", False, "batched", "jaxmoe[cuda12]"),
+        (CPU, True, "bfloat16", "auto", "tiles", None),
+        (H100, True, "bfloat16", "auto", "triton", None),
+        (A100, True, "float32", "auto", "triton", None),
+        (B200, True, "float16", "auto", "triton", None),
+        (H100, True, "bfloat16", "tokamax", "tokamax", None),
+        (H100, True, "bfloat16", "portable", "batched", None),
+        (H100, True, "bfloat16", "xla", "ragged_dot", None),
+        (V100, True, "float16", "auto", "batched", "Ampere"),
+        (H100, True, "float64", "auto", "batched", "not float64"),
+        (H100, False, "bfloat16", "auto", "tokamax", "jax<0.12.2"),
+        (A100, False, "bfloat16", "auto", "batched", "jax<0.12.2"),
     ],
 )
-def test_the_target_and_dtype_choose_and_a_fallback_is_said_once(
-    kind, dtype, kernel, installed, chosen, notice, caplog, monkeypatch
+def test_the_card_and_dtype_choose_and_a_fallback_is_said_once(
+    card, has_triton, dtype, kernel, chosen, notice, caplog, running_on
 ):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: installed or None)
-    with compiling_for(kind):
-        assert [choose_grouped(kernel, dtype) for _ in range(2)] == [chosen] * 2
+    running_on(card, has_triton)
+    assert [choose_grouped(kernel, dtype) for _ in range(2)] == [chosen] * 2
     assert [notice in message for message in caplog.messages] == ([True] if notice else [])
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "widths", "sinks", "notice"),
+    ("card", "change", "chosen", "notice"),
     [
-        ("9.0", "bfloat16", (256, 256), False, None),
-        ("8.0", "float16", (64, 64), False, None),
-        ("7.0", "float16", (64, 64), False, "Ampere"),
-        ("8.0", "bfloat16", (256, 256), False, "up to 128"),
-        ("9.0", "bfloat16", (192, 128), False, "one head size"),
-        ("9.0", "float32", (64, 64), False, "not float32"),
-        ("9.0", "bfloat16", (64, 64), True, "sinks"),
+        (H100, {}, "cudnn", None),
+        (H100, {"kernel": "xla"}, "cudnn", None),
+        (H100, {"kernel": "portable"}, "portable", None),
+        (H100, {"segments": True}, "triton", None),
+        (H100, {"sinks": True}, "triton", None),
+        (H100, {"widths": (192, 128)}, "triton", None),
+        (H100, {"dtype": "float32"}, "triton", None),
+        (H100, {"length": 1}, "triton", None),
+        (A100, {"widths": (256, 256)}, "triton", None),
+        (H100, {"widths": (512, 512)}, "portable", "up to 256"),
+        (V100, {}, "portable", "Ampere"),
+        (H100, {"segments": True, "has_triton": False}, "cudnn", "dense mask"),
+        (CPU, {}, "portable", None),
     ],
 )
-def test_where_cudnn_applies(capability, dtype, widths, sinks, notice, caplog, monkeypatch):
-    device = SimpleNamespace(device_kind="NVIDIA card", compute_capability=capability)
-    monkeypatch.setattr(choice, "backend", SimpleNamespace(get_default_device=lambda: device))
-    q, v = (jax.ShapeDtypeStruct((1, 8, 2, width), jnp.dtype(dtype)) for width in widths)
-    assert choice.cudnn_applies(q, v, False, sinks) == (notice is None)
+def test_which_attention_runs(card, change, chosen, notice, caplog, running_on):
+    case = {"kernel": "auto", "dtype": "bfloat16", "widths": (64, 64), "length": 8} | change
+    running_on(card, case.get("has_triton", True))
+    shapes = [(1, case["length"], 2, width) for width in case["widths"]]
+    q, v = (jax.ShapeDtypeStruct(shape, jnp.dtype(case["dtype"])) for shape in shapes)
+    flags = {name: name in case for name in ("segments", "sinks")}
+    assert choose_attention(case["kernel"], q, v, **flags) == chosen
     assert [notice in message for message in caplog.messages] == ([True] if notice else [])
 
 
-def test_an_unknown_kernel_is_refused():
-    with pytest.raises(UsageError, match="'auto', 'portable' or 'xla'"):
-        choose_grouped("triton", "float32")
+def test_a_kernel_that_was_asked_for_is_never_replaced(running_on):
+    running_on(A100)
+    with pytest.raises(UsageError, match="Hopper"):
+        choose_grouped("tokamax", "bfloat16")
+    with pytest.raises(UsageError, match="'portable' or 'xla'"):
+        choose_grouped("cutlass", "float32")

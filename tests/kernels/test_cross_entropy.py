@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxmoe.kernels import cross_entropy
+from jaxmoe.kernels import cross_entropy, summed_cross_entropy
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
 
@@ -39,3 +39,29 @@ def test_the_whole_batch_s_logits_never_exist():
     step = jax.value_and_grad(lambda *x: cross_entropy(*x).mean(), (0, 1))
     compiled = jax.jit(step).lower(*shapes, jax.ShapeDtypeStruct((tokens,), "int32")).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < tokens * vocab * 4 / 4
+
+
+@pytest.mark.parametrize(("length", "vocab"), [(5, 11), (101, 9001)])
+def test_the_sum_takes_its_gradient_with_its_value(length, vocab):
+    hidden, head = normal(0, (5, length, 4), (4, vocab))
+    labels = np.random.default_rng(0).integers(-vocab // 3, vocab, size=(5, length))
+
+    def plain(hidden, head):
+        nll = optax.softmax_cross_entropy_with_integer_labels(hidden @ head * 0.7, abs(labels))
+        return (nll * (labels >= 0)).sum()
+
+    def ours(hidden, head):
+        return summed_cross_entropy(hidden, head, labels, labels >= 0, logit_scale=0.7)
+
+    assert_close(*(value_and_gradients(f, np.float32(0.3), hidden, head) for f in (ours, plain)))
+    assert_close(jax.jit(ours)(hidden, head), plain(hidden, head))
+    assert jax.jit(jax.grad(ours, (0, 1))).lower(hidden, head).as_text().count("dot_general") == 3
+
+
+def test_unlikely_tokens_keep_their_gradient_in_fp16():
+    hidden, head = np.ones((1, 1), np.float16), np.array([[18, 0]], np.float16)
+
+    def scaled(head):
+        return 2.0**20 * summed_cross_entropy(hidden, head, np.array([0]), np.array([True]))
+
+    assert jax.grad(scaled)(head)[0, 1] == pytest.approx(2**20 * np.exp(-18), rel=2e-3)

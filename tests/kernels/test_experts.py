@@ -87,7 +87,7 @@ def test_mixing_equals_copying_rows_and_summing_them():
     def mixed(state, tokens, weights):
         return nnx.merge(graph, state).mix(tokens, SIZES, Routes(token, weights))
 
-    expected = value_and_gradients(plain, cotangent, state, tokens, weights)
+    expected = jax.device_get(value_and_gradients(plain, cotangent, state, tokens, weights))
     tokens[39] = weights[296:] = cotangent[39] = np.nan
     assert_close(value_and_gradients(mixed, cotangent, state, tokens, weights), expected)
 

@@ -1,0 +1,296 @@
+"""FlashAttention-2 (arXiv 2307.08691) for packed documents, windows, sinks and unequal heads.
+
+A program visits only the blocks that its own can see, so the work follows the documents'
+lengths, whatever their number, and no mask is ever stored.
+"""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.kernels.common import ATTENTION_OUTPUT, vary_together
+from jaxmoe.kernels.device import compute_capability, shared_memory
+from jaxmoe.kernels.triton.launch import Ref, Span, atomic_add, dot, launch, load, span, store
+from jaxmoe.kernels.visibility import Visits, keys_to_visit, queries_to_visit
+
+_LOG2_E = math.log2(math.e)  # scores are kept in base 2, which the hardware exponentiates
+_FAR_BELOW = -1e30  # a running maximum before any score; minus infinity would give NaN
+
+
+class Blocks(NamedTuple):
+    """A program holds `held` positions, and meets the other side `met` positions at a time.
+
+    With `one_pass`, the backward pass adds the queries' gradients atomically, in no fixed order.
+    Without, a second kernel computes the scores again, for 7 products in place of 5.
+    """
+
+    held: int = 128
+    met: int = 64
+    met_backward: int = 64
+    warps: int = 8
+    stages: int = 3
+    stages_backward: int = 2
+    one_pass: bool = True
+
+    @classmethod
+    def default(cls, dtype: DTypeLike, head: int) -> "Blocks":
+        """Blocks that fit the card's registers and shared memory, for heads of this size."""
+        # Only from Hopper on does one atomic add four values.
+        ordered = "xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
+        blocks = cls(one_pass=compute_capability() >= 9 and not ordered)
+        row = head * jnp.dtype(dtype).itemsize * (1 if shared_memory() > 150_000 else 2)
+        if row <= 256:
+            return blocks
+        if row <= 512:
+            return blocks._replace(held=64, met=32, met_backward=32, stages=2)
+        return blocks._replace(
+            held=32, met=16, met_backward=16, warps=4, stages=2, stages_backward=1
+        )
+
+
+class _Setting(NamedTuple):
+    scale: float
+    window: int
+    blocks: Blocks
+
+
+@partial(jax.jit, static_argnames=("scale", "window", "blocks"))
+def flash_attention(
+    q: Float[Array, "B S H D"],
+    k: Float[Array, "B S Hkv D"],
+    v: Float[Array, "B S Hkv Dv"],
+    segments: Int[Array, "B S"] | None,
+    sinks: Float[Array, " H"] | None,
+    *,
+    scale: float,
+    window: int | None,
+    blocks: Blocks | None = None,
+) -> Float[Array, "B S H Dv"]:
+    """`kernels.attention`, fused."""
+    (batch, length, _, width), value_width = q.shape, v.shape[-1]
+    blocks = blocks or Blocks.default(q.dtype, max(width, value_width))
+    # Positions added at the end are seen by no earlier one.
+    spare = -length % blocks.held
+
+    def pad(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0), (0, spare), (0, 0), (0, -x.shape[-1] % 32)])
+
+    segments = jnp.zeros((batch, length), jnp.int32) if segments is None else segments
+    segments = jnp.pad(segments.astype(jnp.int32), [(0, 0), (0, spare)], "edge")
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    setting = _Setting(scale, min(window or length + spare, length + spare), blocks)
+    inputs = vary_together((pad(q), pad(k), pad(v), segments, sinks))
+    return _attention(setting, *inputs)[:, :length, :, :value_width]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(setting: _Setting, *inputs: Any) -> Array:
+    return _forward(setting, *inputs)[0]
+
+
+def _forward(
+    setting: _Setting, q: Array, k: Array, v: Array, segments: Array, sinks: Array | None
+) -> tuple[Array, Any]:
+    (batch, length, heads, _), blocks = q.shape, setting.blocks
+    visits = keys_to_visit(segments, setting.window, blocks.held, blocks.met)
+    shapes = (
+        jax.ShapeDtypeStruct((batch, length, heads, v.shape[-1]), v.dtype),
+        jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
+    )
+    outputs = launch(
+        partial(_forward_kernel, setting),
+        (q, k, v, segments, sinks, visits),
+        shapes,
+        name=f"attention_forward_{blocks.held}_{blocks.met}",
+        grid=(heads, batch, length // blocks.held),
+        warps=blocks.warps,
+        stages=blocks.stages,
+    )
+    out, log_totals = (checkpoint_name(x, ATTENTION_OUTPUT) for x in outputs)
+    return out, (q, k, v, segments, sinks, out, log_totals)
+
+
+def _backward(setting: _Setting, saved: Any, d_out: Array) -> tuple:
+    q, k, v, segments, sinks, out, log_totals = saved
+    (batch, length, heads, _), blocks = q.shape, setting.blocks
+    # The softmax's gradient subtracts this from each score's.
+    means = (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
+    inputs = q, k, v, segments, d_out, log_totals, means
+    one_pass = blocks.one_pass and q.size < 2**31  # its offsets have 32 bits
+    run = partial(launch, warps=blocks.warps, stages=blocks.stages_backward)
+    sizes = f"{blocks.held}_{blocks.met_backward}"
+
+    d_q = jnp.zeros_like(q, jnp.float32, shape=q.size) if one_pass else None
+    d_k, d_v, d_q = run(
+        partial(_key_gradients_kernel, setting),
+        (*inputs, queries_to_visit(segments, setting.window, blocks.met_backward, blocks.held)),
+        (jax.ShapeDtypeStruct(k.shape, k.dtype), jax.ShapeDtypeStruct(v.shape, v.dtype), d_q),
+        name=f"attention_{'all' if one_pass else 'key'}_gradients_{sizes}",
+        grid=(k.shape[2], batch, length // blocks.held),
+    )
+    if not one_pass:
+        d_q = run(
+            partial(_query_gradients_kernel, setting),
+            (*inputs, keys_to_visit(segments, setting.window, blocks.held, blocks.met_backward)),
+            jax.ShapeDtypeStruct(q.shape, q.dtype),
+            name=f"attention_query_gradients_{sizes}",
+            grid=(heads, batch, length // blocks.held),
+        )
+    d_sinks = None
+    if sinks is not None:
+        d_sinks = -(jnp.exp2(sinks[:, None] * _LOG2_E - log_totals) * means).sum((0, 2))
+    return d_q.reshape(q.shape).astype(q.dtype), d_k, d_v, None, d_sinks
+
+
+_attention.defvjp(_forward, _backward)
+
+
+def _forward_kernel(setting: _Setting, inputs: tuple, outputs: tuple[Ref, Ref]) -> None:
+    (q, k, v, segments, sinks, visits), (out, log_totals) = inputs, outputs
+    held, met = setting.blocks.held, setting.blocks.met
+    head, row, block = _latest_first()
+    kv_head = lax.div(head, q.shape[2] // k.shape[2])
+    queries = span(block * held, held)
+    q_pieces, ids = _read(q, row, queries, head), load(segments, row, queries)
+
+    def meet(other: Array, carry: tuple, masked: bool) -> tuple:
+        (top, total, mixed), keys = carry, span(other * met, met)
+        scores = _inner(q_pieces, _read(k, row, keys, kv_head)) * (setting.scale * _LOG2_E)
+        if masked:
+            seen = _visible(setting, queries, keys, ids, load(segments, row, keys), 0)
+            scores = jnp.where(seen, scores, -jnp.inf)
+        new_top = jnp.maximum(top, scores.max(1))
+        weights, fade = jnp.exp2(scores - new_top[:, None]), jnp.exp2(top - new_top)
+        mixed = [piece * fade[:, None] for piece in mixed]
+        mixed = _add_products(mixed, weights, _read(v, row, keys, kv_head))
+        return new_top, total * fade + weights.sum(1), mixed
+
+    # A sink is a score that is there from the start, and has no value.
+    top = jnp.full(held, _FAR_BELOW if sinks is None else sinks[head] * _LOG2_E, jnp.float32)
+    total = jnp.full(held, sinks is not None, jnp.float32)
+    top, total, mixed = _each_visit(visits, row, block, meet, (top, total, _zeros(v, held)))
+    _write(out, row, queries, head, [piece / total[:, None] for piece in mixed])
+    store(log_totals, row, head, queries, value=top + jnp.log(total) * _LOG2_E)
+
+
+def _key_gradients_kernel(setting: _Setting, inputs: tuple, outputs: tuple) -> None:
+    """Scores are `[keys, queries]` here, so that the sums over queries need no transposes."""
+    (q, k, v, segments, d_out, log_totals, means, visits), (d_k, d_v, d_q) = inputs, outputs
+    held, met = setting.blocks.held, setting.blocks.met_backward
+    kv_head, row, block = (pl.program_id(axis) for axis in range(3))
+    keys, (_, length, heads, width) = span(block * held, held), q.shape
+    k_pieces, v_pieces = _read(k, row, keys, kv_head), _read(v, row, keys, kv_head)
+    ids, sharing = load(segments, row, keys), heads // k.shape[2]
+
+    def meet(head: Array, other: Array, sums: tuple, masked: bool) -> tuple:
+        queries = span(other * met, met)
+        q_pieces, d_pieces = _read(q, row, queries, head), _read(d_out, row, queries, head)
+        scores = _inner(k_pieces, q_pieces) * (setting.scale * _LOG2_E)
+        weights = jnp.exp2(scores - load(log_totals, row, head, queries)[None])
+        if masked:
+            seen = _visible(setting, queries, keys, load(segments, row, queries), ids, 1)
+            weights = jnp.where(seen, weights, 0)
+        v_sums = _add_products(sums[1], weights, d_pieces)
+        d_weights = _inner(v_pieces, d_pieces) - load(means, row, head, queries)[None]
+        d_scores = (weights * d_weights * setting.scale).astype(q.dtype)
+        if d_q is not None:
+            start = (((row * length + queries.index) * heads + head) * width)[:, None]
+            for features, piece in zip(_pieces(q), k_pieces, strict=True):
+                atomic_add(d_q, start + features.index[None], dot(d_scores, piece, 0, 0))
+        return _add_products(sums[0], d_scores, q_pieces), v_sums
+
+    def each_head(n: Array, sums: tuple) -> tuple:
+        return _each_visit(visits, row, block, partial(meet, kv_head * sharing + n), sums)
+
+    k_sums, v_sums = lax.fori_loop(0, sharing, each_head, (_zeros(k, held), _zeros(v, held)))
+    _write(d_k, row, keys, kv_head, k_sums)
+    _write(d_v, row, keys, kv_head, v_sums)
+
+
+def _query_gradients_kernel(setting: _Setting, inputs: tuple, d_q: Ref) -> None:
+    q, k, v, segments, d_out, log_totals, means, visits = inputs
+    held, met = setting.blocks.held, setting.blocks.met_backward
+    head, row, block = _latest_first()
+    kv_head = lax.div(head, q.shape[2] // k.shape[2])
+    queries = span(block * held, held)
+    q_pieces, d_pieces = _read(q, row, queries, head), _read(d_out, row, queries, head)
+    log_total, mean = (load(ref, row, head, queries)[:, None] for ref in (log_totals, means))
+    ids = load(segments, row, queries)
+
+    def meet(other: Array, sums: list[Array], masked: bool) -> list[Array]:
+        keys = span(other * met, met)
+        k_pieces = _read(k, row, keys, kv_head)
+        weights = jnp.exp2(_inner(q_pieces, k_pieces) * (setting.scale * _LOG2_E) - log_total)
+        if masked:
+            seen = _visible(setting, queries, keys, ids, load(segments, row, keys), 0)
+            weights = jnp.where(seen, weights, 0)
+        d_weights = _inner(d_pieces, _read(v, row, keys, kv_head)) - mean
+        return _add_products(sums, weights * d_weights * setting.scale, k_pieces)
+
+    _write(d_q, row, queries, head, _each_visit(visits, row, block, meet, _zeros(q, held)))
+
+
+def _latest_first() -> tuple[Array, Array, Array]:
+    """This program's head, row and block of queries. The latest have most to do, so they start."""
+    return pl.program_id(0), pl.program_id(1), pl.num_programs(2) - 1 - pl.program_id(2)
+
+
+def _each_visit(visits: Visits, row: Array, block: Array, meet: Callable, carry: Any) -> Any:
+    """`carry = meet(other, carry, masked)` for the blocks that need no mask, then for the rest."""
+    start, clear, unclear, stop = (ref[row, block] for ref in visits)
+    carry = lax.fori_loop(clear, unclear, partial(meet, masked=False), carry)
+    done = unclear - clear
+
+    def edge(n: Array, carry: Any) -> Any:
+        return meet(jnp.where(n < clear, n, n + done), carry, masked=True)
+
+    return lax.fori_loop(start, stop - done, edge, carry)
+
+
+def _visible(
+    setting: _Setting, queries: Span, keys: Span, q_ids: Array, k_ids: Array, query_axis: int
+) -> Bool[Array, "_ _"]:
+    of_query = partial(jnp.expand_dims, axis=1 - query_axis)
+    of_key = partial(jnp.expand_dims, axis=query_axis)
+    distance = of_query(queries.index) - of_key(keys.index)
+    return (distance >= 0) & (distance < setting.window) & (of_query(q_ids) == of_key(k_ids))
+
+
+def _pieces(ref: Ref) -> list[Span]:
+    """A head's features in powers of two, as Triton needs: 192 is 128 and 64."""
+    width = ref.shape[-1]
+    sizes = [size for size in (256, 128, 64, 32) if width & size]
+    return [span(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+
+
+def _read(ref: Ref, row: Array, positions: Span, head: Array) -> list[Array]:
+    return [load(ref, row, positions, head, features) for features in _pieces(ref)]
+
+
+def _write(ref: Ref, row: Array, positions: Span, head: Array, pieces: list[Array]) -> None:
+    for features, piece in zip(_pieces(ref), pieces, strict=True):
+        store(ref, row, positions, head, features, value=piece)
+
+
+def _zeros(ref: Ref, positions: int) -> list[Array]:
+    return [jnp.zeros((positions, len(piece.index)), jnp.float32) for piece in _pieces(ref)]
+
+
+def _inner(a: list[Array], b: list[Array]) -> Array:
+    first, *others = (dot(x, y, 1, 1) for x, y in zip(a, b, strict=True))
+    return sum(others, first)
+
+
+def _add_products(sums: list[Array], weights: Array, pieces: list[Array]) -> list[Array]:
+    weights = weights.astype(pieces[0].dtype)
+    return [total + dot(weights, piece) for total, piece in zip(sums, pieces, strict=True)]

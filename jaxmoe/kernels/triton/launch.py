@@ -1,0 +1,118 @@
+"""What the Triton kernels share: launching one, and reading and writing its blocks."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.kernels.device import device_kind
+from jaxmoe.kernels.triton.extensions import relaxed_add
+from jaxmoe.kernels.unchecked import unchecked
+
+Ref = Any  # an array in the device's memory, as a kernel sees it
+
+
+class Span(NamedTuple):
+    """A block's positions along one axis, and which of them exist, if not all do."""
+
+    index: Int[Array, " n"]
+    exists: Bool[Array, " n"] | None = None
+
+
+def span(start: Any, size: int, limit: int | None = None) -> Span:
+    """`size` positions from `start`, a multiple of `size`, on an axis of length `limit`."""
+    index = start + lax.iota(jnp.int32, size)
+    return Span(index, None if limit is None or limit % size == 0 else index < limit)
+
+
+def load(ref: Ref, *where: Any) -> Array:
+    """The block at these spans and single positions, with zeros where it does not exist."""
+    index, mask = _locate(where)
+    return plt.load(ref.at[index], mask=mask, other=None if mask is None else 0)
+
+
+def store(ref: Ref, *where: Any, value: Array) -> None:
+    """Write as much of the block as exists."""
+    index, mask = _locate(where)
+    plt.store(ref.at[index], value.astype(ref.dtype), mask=mask)
+
+
+def atomic_add(flat: Ref, offsets: Int[Array, "M N"], values: Float[Array, "M N"]) -> None:
+    """Add to a flat array that other programs add to as well."""
+    if _interpreted():  # then they run in turn
+        flat[offsets] += values
+    else:
+        relaxed_add(flat, offsets, values)
+
+
+def dot(
+    a: Float[Array, "_ _"], b: Float[Array, "_ _"], a_axis: int = 1, b_axis: int = 0
+) -> Float[Array, "_ _"]:
+    """A product of blocks on the tensor cores, in float32."""
+    dims = (((a_axis,), (b_axis,)), ((), ()))
+    return lax.dot_general(a, b, dims, preferred_element_type=jnp.float32)
+
+
+def fitted(block: int, size: int) -> int:
+    """`block`, or a smaller power of two that covers `size`. Tensor cores need 16."""
+    return max(16, min(block, 1 << (size - 1).bit_length()))
+
+
+def launch(
+    kernel: Callable[[Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    warps: int,
+    stages: int,
+) -> Any:
+    """Run `kernel(inputs, outputs)` once for each point of `grid`, with refs for the arrays.
+
+    An output given as a shape starts unwritten, and one given as an array is updated in place.
+    """
+    given, structure = jax.tree.flatten(inputs)
+    results, result_structure = jax.tree.flatten(outputs)
+    updated = [i for i, x in enumerate(results) if not isinstance(x, jax.ShapeDtypeStruct)]
+
+    def flat_kernel(*refs: Ref) -> None:
+        read, written = refs[: len(given)], refs[-len(results) :]
+        kernel(structure.unflatten(read), result_structure.unflatten(written))
+
+    plain = jax.sharding.ManualAxisType()  # `unchecked` says how the results vary
+    call = pl.pallas_call(
+        flat_kernel,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype, manual_axis_type=plain) for x in results],
+        grid=grid,
+        input_output_aliases={len(given) + n: i for n, i in enumerate(updated)},
+        name=name,
+        interpret=_interpreted(),
+        compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
+    )
+    return result_structure.unflatten(unchecked(call, *given, *(results[i] for i in updated)))
+
+
+def _interpreted() -> bool:
+    return device_kind() == "cpu"
+
+
+def _locate(where: tuple) -> tuple[tuple, Array | None]:
+    """An index with one axis for each span, and its mask."""
+    shape = tuple(len(axis.index) for axis in where if isinstance(axis, Span))
+    index, masks, dims = [], [], iter(range(len(shape)))
+    for axis in where:
+        if isinstance(axis, Span):
+            dim = (next(dims),)
+            index.append(lax.broadcast_in_dim(axis.index, shape, dim))
+            masks += [] if axis.exists is None else [lax.broadcast_in_dim(axis.exists, shape, dim)]
+        else:
+            index.append(axis)
+    return tuple(index), functools.reduce(operator.and_, masks) if masks else None

@@ -1,0 +1,234 @@
+"""Grouped matmuls that gather their rows as they read, and finish their results as they write.
+
+Each does work only for the rows that the groups hold, so a buffer's spare rows cost no time.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.kernels.common import ceil_div
+from jaxmoe.kernels.device import shared_memory
+from jaxmoe.kernels.triton.launch import Ref, Span, dot, fitted, launch, load, span, store
+
+
+class Blocks(NamedTuple):
+    """One program makes `rows x columns` of the results, `depth` terms of their sums at a time."""
+
+    rows: int = 128
+    columns: int = 256
+    depth: int = 64
+    warps: int = 8
+    stages: int = 3
+
+    @classmethod
+    def default(cls, dtype: DTypeLike) -> "Blocks":
+        """The largest blocks whose stages fit the card's shared memory."""
+        blocks = cls() if shared_memory() > 150_000 else cls(columns=128, depth=32, stages=4)
+        return blocks._replace(depth=blocks.depth * 2 // jnp.dtype(dtype).itemsize)
+
+
+def grouped_products(
+    inputs: Sequence[Float[Array, "_ K"]],
+    weights: Sequence[Sequence[Float[Array, "G _ _"]]],
+    sizes: Int[Array, " G"],
+    finish: Callable[..., Any],
+    blocks: Blocks,
+    *,
+    token: Int[Array, " N"] | None = None,
+    transposed: bool = False,
+    by_row: Any = None,
+    by_group: Any = None,
+) -> Any:
+    """`finish(products, by_row, by_group)`, where `products[j] = sum(inputs[i] @ weights[i][j])`.
+
+    Args:
+        inputs: Rows sorted by group; or with `token`, the tokens that those rows copy.
+        weights: `[G, K, M]` each, or `[G, M, K]` if `transposed`.
+        sizes: The rows of each group. Results for any further rows are left unwritten.
+        finish: Works on one block, in float32. It returns blocks of `[N, M]` arrays, or single
+            columns, of which the result has one for each block of columns.
+        blocks: The sizes to work in.
+        token: Which row of `inputs` each sorted row is.
+        transposed: Whether to multiply by the weights' transposes, which are never made.
+        by_row: Arrays `[N]` or `[N, M]` whose blocks `finish` gets.
+        by_group: Arrays `[G, M]` whose blocks `finish` gets.
+    """
+    count, inner = len(inputs[0] if token is None else token), inputs[0].shape[1]
+    outer = weights[0][0].shape[1 if transposed else 2]
+    height = fitted(blocks.rows, ceil_div(count, len(sizes)))
+    depth = fitted(blocks.depth // len(inputs), inner)
+    width = fitted(blocks.columns // len(weights[0]), outer)
+    across, tasks = ceil_div(outer, width), _tasks(sizes, count, height)
+
+    def kernel(refs: tuple, outputs: Any) -> None:
+        inputs, weights, token, by_row, by_group, tasks = refs
+        # Neighbouring programs share their rows, which then come from the cache.
+        task, column = lax.div(pl.program_id(0), across), lax.rem(pl.program_id(0), across)
+        group, start, end = (ref[task] for ref in tasks)
+
+        @pl.when(start < end)
+        def _() -> None:
+            index, columns = span(start, height).index, span(column * width, width, outer)
+            rows = Span(jnp.minimum(index, end - 1))  # repeating the last is cheaper than a mask
+            source = rows if token is None else Span(load(token, rows))
+
+            def add(step: Array, sums: list[Array]) -> list[Array]:
+                terms = span(step * depth, depth, inner)
+                at = (columns, terms) if transposed else (terms, columns)
+                for x, matrices in zip(inputs, weights, strict=True):
+                    a = load(x, source, terms)
+                    sums = [
+                        total + dot(a, load(w, group, *at), 1, int(transposed))
+                        for total, w in zip(sums, matrices, strict=True)
+                    ]
+                return sums
+
+            zeros = [jnp.zeros((height, width), jnp.float32)] * len(weights[0])
+            products = lax.fori_loop(0, ceil_div(inner, depth), add, zeros)
+
+            def row_block(ref: Ref) -> Array:
+                return load(ref, rows)[:, None] if ref.ndim == 1 else load(ref, rows, columns)
+
+            def write(ref: Ref, value: Array) -> None:
+                along = span(column, 1) if value.shape[1] == 1 else columns
+                store(ref, Span(index, index < end), along, value=value)
+
+            group_blocks = jax.tree.map(lambda ref: load(ref, group, columns)[None], by_group)
+            results = finish(products, jax.tree.map(row_block, by_row), group_blocks)
+            jax.tree.map(write, outputs, results)
+
+    def block(x: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((height, 1 if x.ndim == 1 else width), x.dtype)
+
+    products = [jax.ShapeDtypeStruct((height, width), jnp.float32)] * len(weights[0])
+    outputs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((count, across if x.shape[1] == 1 else outer), x.dtype),
+        jax.eval_shape(finish, products, *jax.tree.map(block, (by_row, by_group))),
+    )
+    return launch(
+        kernel,
+        (inputs, weights, token, by_row, by_group, tasks),
+        outputs,
+        name=f"grouped_products_{height}",
+        grid=(len(tasks[0]) * across,),
+        warps=_warps(blocks, height * width * len(weights[0])),
+        stages=blocks.stages,
+    )
+
+
+def grouped_outer_products(
+    left: Float[Array, "_ K"],
+    rights: Sequence[Float[Array, "_ M"]],
+    sizes: Int[Array, " G"],
+    blocks: Blocks,
+    *,
+    left_token: Int[Array, " N"] | None = None,
+    right_token: Int[Array, " N"] | None = None,
+) -> list[Float[Array, "G K M"]]:
+    """`left.T @ right` over each group's rows, for each of `rights`: the weights' gradients."""
+    count = len(left if left_token is None else left_token)
+    inner, outer = left.shape[1], rights[0].shape[1]
+    height, width = fitted(blocks.rows, inner), fitted(blocks.columns // len(rights), outer)
+    depth = blocks.depth
+
+    def kernel(refs: tuple, outputs: list[Ref]) -> None:
+        left, rights, left_token, right_token, (starts, ends) = refs
+        columns = span(pl.program_id(0) * width, width, outer)
+        features, group = span(pl.program_id(1) * height, height, inner), pl.program_id(2)
+        start, end = starts[group], ends[group]
+
+        def add(step: Array, sums: list) -> list:
+            index = span(start + step * depth, depth).index
+            rows = Span(index, index < end)
+            of_left, of_right = (
+                rows if token is None else Span(load(token, rows), rows.exists)
+                for token in (left_token, right_token)
+            )
+            a = load(left, of_left, features)
+            return [
+                total + dot(a, load(b, of_right, columns), 0, 0)
+                for total, b in zip(sums, rights, strict=True)
+            ]
+
+        zeros = [jnp.zeros((height, width), jnp.float32)] * len(rights)
+        sums = lax.fori_loop(0, lax.div(end - start + depth - 1, depth), add, zeros)
+        for ref, total in zip(outputs, sums, strict=True):
+            store(ref, group, features, columns, value=total)
+
+    return launch(
+        kernel,
+        (left, rights, left_token, right_token, _bounds(sizes, count)),
+        [jax.ShapeDtypeStruct((len(sizes), inner, outer), left.dtype)] * len(rights),
+        name=f"grouped_outer_products_{depth}",
+        grid=(ceil_div(outer, width), ceil_div(inner, height), len(sizes)),
+        warps=_warps(blocks, height * width * len(rights)),
+        stages=blocks.stages,
+    )
+
+
+def sum_rows(rows: Float[Array, "N D"], chosen: Int[Array, "T K"]) -> Float[Array, "T D"]:
+    """Sum each token's rows in float32. A choice that is out of range reads nothing."""
+    (count, features), (tokens, k) = rows.shape, chosen.shape
+    width = fitted(512, features)
+    height = 4096 // width
+
+    def kernel(refs: tuple[Ref, Ref], output: Ref) -> None:
+        rows, chosen = refs
+        mine = span(pl.program_id(0) * height, height, tokens)
+        columns = span(pl.program_id(1) * width, width, features)
+        total = jnp.zeros((height, width), jnp.float32)
+        for choice in range(k):
+            row = load(chosen, mine, choice)
+            total += load(rows, Span(row, row < count), columns).astype(jnp.float32)
+        store(output, mine, columns, value=total)
+
+    output = jax.ShapeDtypeStruct((tokens, features), rows.dtype)
+    grid = ceil_div(tokens, height), ceil_div(features, width)
+    return launch(kernel, (rows, chosen), output, name="sum_rows", grid=grid, warps=4, stages=1)
+
+
+def rows_by_weights(
+    rows: Float[Array, "N K"],
+    weights: Float[Array, "G _ _"],
+    sizes: Int[Array, " G"],
+    transposed: bool = False,
+) -> Float[Array, "N M"]:
+    """Each row times its group's weights. Rows past the last group are left unwritten."""
+
+    def finish(products: list[Array], *_: None) -> Array:
+        return products[0].astype(rows.dtype)
+
+    blocks = Blocks.default(rows.dtype)
+    return grouped_products([rows], [[weights]], sizes, finish, blocks, transposed=transposed)
+
+
+def rows_by_rows(
+    a: Float[Array, "N K"], b: Float[Array, "N M"], sizes: Int[Array, " G"]
+) -> Float[Array, "G K M"]:
+    """`a.T @ b` over each group's rows."""
+    return grouped_outer_products(a, [b], sizes, Blocks.default(a.dtype))[0]
+
+
+def _bounds(sizes: Int[Array, " G"], rows: int) -> tuple[Array, Array]:
+    ends = sizes.cumsum()
+    return jnp.minimum(ends - sizes, rows), jnp.minimum(ends, rows)
+
+
+def _tasks(sizes: Int[Array, " G"], rows: int, height: int) -> tuple[Array, Array, Array]:
+    """Each block's group, first row and group's end. Blocks past the last have no rows."""
+    starts, ends = _bounds(sizes, rows)
+    counts = ceil_div(ends - starts, height)
+    task = jnp.arange(rows // height + len(sizes), dtype=jnp.int32)
+    group = (task[:, None] >= counts.cumsum()[:-1]).sum(1, dtype=jnp.int32)
+    return group, starts[group] + (task - (counts.cumsum() - counts)[group]) * height, ends[group]
+
+
+def _warps(blocks: Blocks, results: int) -> int:
+    return blocks.warps if results >= 128 * 64 else min(blocks.warps, 4)
