@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxmoe.experiments import hlo
+
 Groups = tuple[tuple[int, ...], ...]
 
 AXES = ("data", "expert", "both")
@@ -16,11 +18,6 @@ _KIND = re.compile(
     r"(all-reduce|all-gather|reduce-scatter|all-to-all|ragged-all-to-all"
     r"|collective-permute|collective-broadcast)(?:-start)?"
 )
-_COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
-_INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)$", re.M)
-_ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
-_NAME = re.compile(r"%([\w.\-]+)")
-_CALLEES = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computations?)=(\{.*?\}|%[\w.\-]+)")
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
 
 
@@ -69,33 +66,31 @@ class Collective:
 
 def collectives(compiled: jax.stages.Compiled | str) -> list[Collective]:
     """Every collective of a compiled program, or of its HLO text, in the order of execution."""
-    text = compiled if isinstance(compiled, str) else compiled.as_text() or ""
-    computations = _COMPUTATION.findall(text)
-    entries = [name for is_entry, name, _ in computations if is_entry]
-    if not entries:
-        raise ValueError("Expected the HLO of a compiled program, but found no ENTRY computation.")
-    bodies = {name: body for _, name, body in computations}
-    devices = math.prod(map(int, re.findall(r"(?:num_partitions|replica_count)=(\d+)", text)))
+    program = hlo.parse(compiled if isinstance(compiled, str) else compiled.as_text() or "")
 
     def walk(name: str, trips: int, dynamic: bool) -> Iterator[Collective]:
-        instructions = _INSTRUCTION.findall(bodies[name])
-        types = {name: result for name, result, _, _ in instructions}
-        for _, _, opcode, rest in instructions:
-            operands, _, attributes = rest.partition(")")
-            if kind := _KIND.fullmatch(opcode):
-                names = _NAME.findall(operands)[: 1 if kind[1] == "ragged-all-to-all" else None]
-                arrays = _ARRAY.findall(" ".join(types[name] for name in names))
-                dtype = "+".join(sorted({dtype for dtype, _ in arrays}))
-                size = sum(_array_bytes(*array) for array in arrays)
-                yield Collective(kind[1], dtype, size, _groups(attributes, devices), trips, dynamic)
-            elif not opcode.endswith(("-done", "-update")):  # these repeat their start's callee
-                known = re.search(r'"known_trip_count":\{"n":"(\d+)"', attributes)
-                undecided = opcode in ("while", "conditional") and not known
-                for callee in _NAME.findall(" ".join(_CALLEES.findall(attributes))):
-                    repeats = int(known[1]) if known else 1
+        for op in program.computations[name]:
+            if found := as_collective(op, program.devices):
+                yield dataclasses.replace(found, trips=trips, dynamic=dynamic)
+            elif not op.opcode.endswith(("-done", "-update")):  # these repeat their start's callee
+                undecided = op.opcode in ("while", "conditional") and op.trips is None
+                for callee in op.callees:
+                    repeats = 1 if op.trips is None else op.trips
                     yield from walk(callee, trips * repeats, dynamic or undecided)
 
-    return list(walk(entries[0], 1, False))
+    return list(walk(program.entry, 1, False))
+
+
+def as_collective(op: hlo.Instruction, devices: int) -> Collective | None:
+    """What one run of `op` sends, if it is a collective or starts one."""
+    kind = _KIND.fullmatch(op.opcode)
+    if not kind:
+        return None
+    operands = op.operands[: 1 if kind[1] == "ragged-all-to-all" else None]
+    arrays = [array for operand in operands for array in operand.arrays]
+    dtype = "+".join(sorted({array.dtype for array in arrays}))
+    size = sum(array.bytes for array in arrays)
+    return Collective(kind[1], dtype, size, _groups(op.attributes, devices))
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
@@ -114,11 +109,6 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 
 def _integers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)]
-
-
-def _array_bytes(dtype: str, shape: str) -> int:
-    bits = 8 if dtype == "pred" else _integers(dtype)[0]
-    return math.ceil(math.prod(_integers(shape)) * bits / 8)
 
 
 def _iota(shape: str, order: str | None) -> np.ndarray:

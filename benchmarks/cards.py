@@ -1,0 +1,55 @@
+"""GPUs to compile for, on a machine that has none. It takes JAX's CUDA plugin, but no driver."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+from jax.experimental import topologies
+
+from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION
+
+
+class Card(NamedTuple):
+    """What XLA needs to know of a GPU."""
+
+    name: str
+    capability: str
+    cores: int
+    shared_memory: int
+    memory: int
+    bandwidth: float
+
+
+CARDS = {
+    "a100": Card("NVIDIA A100-SXM4-80GB", "major: 8", 108, 166_912, 85_097_971_712, 2.039e12),
+    "l40s": Card("NVIDIA L40S", "major: 8 minor: 9", 142, 101_376, 47_677_177_856, 0.864e12),
+    "h100": Card("NVIDIA H100 80GB HBM3", "major: 9", 132, 232_448, 84_942_979_072, 3.35232e12),
+    "b200": Card("NVIDIA B200", "major: 10", 148, 232_448, 191_495_471_104, 8e12),
+}
+
+
+@functools.cache
+def absent_devices(card: str, count: int) -> list[jax.Device]:
+    """`count` devices, 8 to a host, that programs can be compiled for but not run on."""
+    name, capability, cores, shared, memory, bandwidth = CARDS[card]
+    if capability in ("major: 9", "major: 10"):
+        capability += " feature_extension: ACCELERATED_FEATURES"
+    # XLA schedules for the allocator's limit, and with no allocator to ask, for 80% of this.
+    memory = int(memory * GPU_MEMORY_FRACTION / 0.8)
+    description = f"""
+    gpu_device_info {{
+      threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+      shared_memory_per_block: 49152  shared_memory_per_block_optin: {shared}
+      shared_memory_per_core: {shared + 1024}  core_count: {cores}  fpus_per_core: 128
+      block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+      memory_bandwidth: {int(bandwidth)}  l2_cache_size: 52428800  clock_rate_ghz: 1.98
+      device_memory_size: {memory}  cuda_compute_capability {{ {capability} }}
+      registers_per_core_limit: 65536  registers_per_block_limit: 65536
+    }}
+    platform_name: "CUDA"
+    device_description_str: "{name}"
+    """
+    shape = f"1x{max(count // 8, 1)}x{min(count, 8)}"
+    return topologies.get_topology_desc(
+        "", "cuda", target_config=description, topology=shape
+    ).devices

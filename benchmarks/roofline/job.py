@@ -1,0 +1,91 @@
+"""The reference job, and the step that `jaxmoe train` would run for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from benchmarks.cards import absent_devices
+from jaxmoe.dispatch import AllGather, choose_transport, slot_rows
+from jaxmoe.experiments import build
+from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.units import parse_mesh
+from jaxmoe.mesh import make_mesh, mesh_sizes
+from jaxmoe.models import TransformerConfig
+
+CONFIG = Path(__file__).with_name("qwen3-30b-a3b.toml")
+DOCUMENT = 4096  # every row packs documents of this length
+VARIANTS: dict[str, dict[str, Any]] = {
+    "4k": {},
+    # One row is twice the microbatch of 4k, and its activations need the moments' room.
+    "32k": {
+        "data.seq_len": 32768,
+        "data.batch_size": 64,
+        "microbatches": 8,
+        "optimizer.moments": "bf16",
+    },
+}
+# The busiest of 8 devices over the mean, in each layer of ibm-granite/granite-3.1-1b-a400m-instruct
+# on 4,096 tokens of Python's documentation.
+REAL_SKEW = (
+    *(1.36, 1.62, 2.53, 1.54, 1.23, 1.85, 1.54, 1.65, 1.76, 1.89, 1.32, 1.29),
+    *(1.60, 1.57, 1.44, 1.71, 1.32, 1.52, 1.20, 1.57, 1.88, 1.97, 1.79, 1.62),
+)
+
+
+class Exchange(NamedTuple):
+    """One part of a layer's tokens: a device's rows if balanced, and a round's room."""
+
+    rows: int
+    room: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config, and the sizes that follow from it."""
+
+    config: Config
+
+    @classmethod
+    def reference(cls, variant: str, overrides: Mapping[str, Any] | None = None) -> "Job":
+        return cls(load_config(CONFIG, VARIANTS[variant] | dict(overrides or {})))
+
+    @cached_property
+    def model(self) -> TransformerConfig:
+        return build.model_config(self.config)
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        """Of H100s that need not be there."""
+        data, expert = parse_mesh(self.config.mesh or "1x1")
+        return make_mesh(data, expert, devices=absent_devices("h100", data * expert))
+
+    @property
+    def tokens(self) -> int:
+        """For one device, in one step."""
+        return self.config.data.batch_size * self.config.data.seq_len // self.mesh.size
+
+    @property
+    def document(self) -> int:
+        return min(DOCUMENT, self.config.data.seq_len)
+
+    @cached_property
+    def exchange(self) -> Exchange:
+        k, peers = self.config.router.k, mesh_sizes(self.mesh)[1]
+        tokens = self.tokens // self.config.microbatches
+        local_experts = self.model.layers[0].num_experts // peers
+        with jax.set_mesh(self.mesh):
+            transport = self.model.dispatch or choose_transport(k, peers, fused=True)
+            parts = transport.count_parts(tokens, tokens * k / local_experts) if peers > 1 else 1
+        rows = tokens * k // parts
+        if isinstance(transport, AllGather):
+            return Exchange(rows, slot_rows(rows * peers, peers, transport.margin))
+        return Exchange(rows, peers * slot_rows(rows, peers, transport.margin))
+
+    def compile(self) -> jax.stages.Compiled:
+        trainer = build.trainer(self.config, self.model, self.mesh)
+        return trainer.compile(build.batch_shapes(self.config))

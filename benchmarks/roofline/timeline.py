@@ -1,0 +1,142 @@
+"""A step's kernels and collectives in their scheduled order, each at given rates."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from benchmarks.roofline.job import Job
+from benchmarks.roofline.work import Data, inside, work
+from jaxmoe.experiments.collectives import as_collective
+from jaxmoe.experiments.hlo import Instruction, Program
+
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_FREE |= {"after-all", "partition-id", "replica-id", "add-dependency"}
+_SCOPES = re.compile(r"\b(attention|route|dispatch|experts|combine|loss|gather|reduce|update)\)*/")
+
+
+class Rates(NamedTuple):
+    """FLOPs and bytes a second, and fixed costs in seconds."""
+
+    dense: float
+    experts: float
+    attention: float
+    fp32: float
+    memory: float
+    link: float
+    launch: float = 0
+    latency: float = 0
+    host_wait: float = 0
+
+
+# An H100 SXM's data sheet.
+PEAK = Rates(989e12, 989e12, 989e12, 67e12, 3.35e12, 450e9)
+# Assumptions, until `make gpu-check` has measured them.
+ASSUMED = Rates(680e12, 450e12, 400e12, 45e12, 2.8e12, 350e9, 2e-6, 15e-6, 50e-6)
+
+
+@dataclass
+class Event:
+    """All runs of one instruction in a step. `seconds` is what it adds to the step's time."""
+
+    kind: str  # "matmul", "memory", "collective" or "host wait"
+    scope: str
+    op: Instruction
+    runs: float
+    seconds: float = 0
+    flops: float = 0
+    bytes: float = 0
+    link_seconds: float = 0
+
+
+@dataclass
+class Timeline:
+    """One stream computes and another communicates, on a device with `skew` times the mean load."""
+
+    program: Program
+    job: Job
+    rates: Rates
+    skew: float = 1
+    events: list[Event] = field(default_factory=list)
+
+    def run(self) -> list[Event]:
+        self._walk(self.program.entry, 1, 0)
+        return self.events
+
+    def _walk(self, computation: str, runs: float, round: int) -> float:
+        """Record `runs` runs of a computation, and give the seconds of one."""
+        clock = link_free = 0.0
+        started: dict[Instruction, tuple[float, Event]] = {}
+        for op in self.program.computations[computation]:
+            if op.opcode in _FREE or op.attribute("custom_call_target") == "AllocateBuffer":
+                continue
+            if op.opcode in ("while", "call", "conditional"):
+                clock += self._control_flow(op, runs, round)
+            elif op.opcode.endswith("-done"):
+                end, event = started.pop(op.operands[0], (clock, None))
+                if event and end > clock:
+                    event.seconds, clock = (end - clock) * runs, end
+            elif event := self._collective(op, runs):
+                link_free = max(clock, link_free) + event.link_seconds / runs
+                if op.opcode.endswith("-start") and '"is_sync":true' not in op.attributes:
+                    started[op] = link_free, event
+                else:
+                    event.seconds, clock = (link_free - clock) * runs, link_free
+            else:
+                clock += self._kernel(op, runs, round)
+        return clock
+
+    def _control_flow(self, op: Instruction, runs: float, round: int) -> float:
+        if op.opcode == "conditional":
+            raise ValueError(f"The account cannot tell which branch {op.name} takes.")
+        body = op.attribute("body") or op.attribute("to_apply")
+        if op.opcode == "call" or op.trips is not None:
+            trips = 1 if op.trips is None else op.trips
+            return trips * self._walk(body, runs * trips, round)
+        # The only loops of unknown length are further rounds. The host decides on each turn.
+        rounds = math.ceil(self._routed_rows / self._room)
+        wait = rounds * self.rates.host_wait
+        self.events.append(Event("host wait", "rounds", op, runs * rounds, wait * runs))
+        return wait + sum(self._walk(body, runs, later) for later in range(1, rounds))
+
+    def _collective(self, op: Instruction, runs: float) -> Event | None:
+        wrapped = self.program.computations[op.callees[0]] if op.opcode == "async-start" else []
+        for candidate in (op, *wrapped):
+            if found := as_collective(candidate, self.program.devices):
+                event = Event(
+                    "collective", self._scope(candidate), op, runs, bytes=found.sent * runs
+                )
+                event.link_seconds = runs * (found.sent / self.rates.link + self.rates.latency)
+                self.events.append(event)
+                return event
+        return None
+
+    def _kernel(self, op: Instruction, runs: float, round: int) -> float:
+        if op.opcode == "async-start":  # a kernel on another stream still takes the card's time
+            return self._walk(op.callees[0], runs, round)
+        rows = min(self._routed_rows - round * self._room, self._room)
+        done, scope = work(op, self.program, Data(rows, self.job.document)), self._scope(op)
+        rates = self.rates
+        own = {"experts": rates.experts, "attention": rates.attention}
+        rate = rates.fp32 if done.fp32 else own.get(scope, rates.dense)
+        seconds = max(done.flops / rate, done.bytes / rates.memory) + rates.launch
+        kind = "matmul" if done.flops else "memory"
+        totals = (runs * x for x in (seconds, done.flops, done.bytes))
+        self.events.append(Event(kind, scope, op, runs, *totals))
+        return seconds
+
+    def _scope(self, op: Instruction) -> str:
+        """The innermost named scope that the instruction, or the end of its fusion, came from."""
+        for part in (op, *reversed(list(inside(op, self.program)))):
+            if name := part.attribute("op_name"):
+                return next(reversed(_SCOPES.findall(name)), "other")
+        return "other"
+
+    @property
+    def _routed_rows(self) -> float:
+        """In one part of one layer's exchange."""
+        return self.skew * self.job.exchange.rows
+
+    @property
+    def _room(self) -> int:
+        return self.job.exchange.room
