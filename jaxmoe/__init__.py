@@ -41,6 +41,8 @@ if TYPE_CHECKING:
         Trainer,
         TrainState,
         Zero,
+        per_block,
+        whole_stacks,
     )
 
 __all__ = [
@@ -83,12 +85,14 @@ __all__ = [
     "grouped_matmul",
     "lm_loss",
     "make_mesh",
+    "per_block",
     "placement",
     "start_distributed",
     "to_hf",
     "total",
     "upcycle",
     "varying",
+    "whole_stacks",
 ]
 
 # Imported at first use, so that the command line can take care of Ctrl-C before JAX loads.

@@ -9,6 +9,7 @@ from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from jaxmoe.errors import printable
 from jaxmoe.experiments.data import Dataset
@@ -92,10 +93,13 @@ class Display:
     def progress(self, start: int, steps: int) -> Iterator[Callback]:
         """A function to call with each row."""
         live = self.console.is_terminal and not self.console.quiet
-        columns = BarColumn(bar_width=None), MofNCompleteColumn(), TimeRemainingColumn()
+        # On a narrow terminal the status wraps, and the count and the time stay whole.
         bar = Progress(
-            *columns,
-            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            TimeRemainingColumn(table_column=Column(no_wrap=True)),
+            TextColumn("{task.description}", markup=False, table_column=Column(ratio=4)),
+            expand=True,
             console=self.console,
             disable=not live,
             refresh_per_second=2,

@@ -177,6 +177,16 @@ def test_a_failure_at_run_time_can_have_a_status_of_its_own(
     assert command(tiny, "--failure-status", 75, "--steps", -1)[0] == 2
 
 
+def test_the_bar_keeps_its_numbers_on_a_narrow_terminal(monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    row = {"step": 1234, "loss": 2.5, "tokens_per_second": 96000, "tflops": 277.0, "mfu": 0.28}
+    with Display().progress(0, 100_000) as show:
+        show(row | {"skipped": False, "load": [[1, 3]]})
+    shown = capsys.readouterr().err
+    assert all(part in shown for part in ("1234/100000", "96,000", "277", "28.0%", "1.50"))
+
+
 def test_escape_codes_do_not_reach_the_terminal(tiny, command, monkeypatch):
     name = "a\x1b]0;title\x07\x9b2J\r.txt"
     spelled = r"a\x1b]0;title\x07\x9b2J\r.txt"

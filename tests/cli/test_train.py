@@ -293,7 +293,7 @@ def test_fine_tuning(tmp_path, command):
     config = TransformerConfig(vocab_size=32, d_model=16, num_heads=2, d_hidden=16, num_experts=4)
     to_hf(nnx.jit(lambda: Transformer(config, rngs=nnx.Rngs(0)))(), model := tmp_path / "model")
     settings = json.loads((model / "config.json").read_text())
-    settings |= {"eos_token_id": 30, "router_aux_loss_coef": 0.02}
+    settings |= {"eos_token_id": 30, "router_aux_loss_coef": 0.02, "output_router_logits": True}
     (model / "config.json").write_text(json.dumps(settings))
     vocabulary = {word: i for i, word in enumerate([*words, "</s>"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
@@ -322,6 +322,13 @@ def test_fine_tuning(tmp_path, command):
     logs = jax.nn.log_softmax(jax.jit(lambda: nnx.merge(graph, state)(ids[:, :-1])[0])())
     alone = -np.take_along_axis(logs, ids[:, 1:, None], -1).mean()
     assert rows("out")[-1]["eval_loss"] == pytest.approx(float(alone), rel=1e-5)
+
+    again = shutil.copytree("out", tmp_path / "again")
+    (again / "source" / "notes.md").write_text("mine")
+    with pytest.warns(UserWarning, match="is kept as source.kept"):
+        assert command(again / "config.toml", "--overwrite", "--out", again, "--steps", 1)[0] == 0
+    assert os.listdir(again / "source.kept") == ["notes.md"]
+    assert sorted(os.listdir(again / "source")) == sorted(os.listdir("out/source"))
 
     shutil.rmtree(model)
     assert "changes init" in command("--resume", "--out", "out", "--init", "other")[1]
