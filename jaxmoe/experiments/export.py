@@ -64,6 +64,9 @@ def _changes(source: Source | None, exported: Source) -> Iterator[str]:
     """How the export's files differ from the `init` model's, and what a reader might not expect."""
     if source:
         old, new = dict(source.side_files), dict(exported.side_files)
+        # By name, so that a file that only lay in the model's folder is not published unseen.
+        if copied := [name for name in old if name != CONFIG and new.get(name) == old[name]]:
+            yield f"Copied from the model: {', '.join(copied)}."
         before, after = source.settings, exported.settings
         if changed := [
             f"{key} from {before[key]!r:.40} to {after.get(key)!r:.40}"

@@ -312,6 +312,7 @@ def test_an_upcycled_and_trained_model_stops_on_the_token_that_it_was_taught(tmp
     options |= {"optimizer.learning_rate": 0.02, "schedule.warmup_steps": 20}
     assert jaxmoe("export", train(fine_tune(init, **options), tmp_path / "run").folder, out) == 0
     said = capsys.readouterr().out
+    assert "Copied from the model: .gitattributes, LICENSE, README.md, " in said
     assert "eos_token_id from 2 to 3; " in said
     assert "router_aux_loss_coef from 0.005 to 0.015" in said
     assert "a fine-tune of this export uses 0.01" in said
