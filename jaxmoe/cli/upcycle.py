@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from jaxmoe.errors import UsageError, printable
+from jaxmoe.errors import RunError, UsageError, printable
 
 if TYPE_CHECKING:
     from jaxmoe.models import TransformerConfig
@@ -28,6 +28,8 @@ def command(
     seed: Annotated[int, typer.Option(min=0, help="For the routers and the noise.")] = 0,
 ) -> None:
     """Turn a dense model into an MoE whose experts start as copies of its MLPs."""
+    import jax
+
     from jaxmoe.models import from_hf, read_config, to_hf, upcycle
     from jaxmoe.models.hf_export import check_destination
     from jaxmoe.models.settings import to_settings
@@ -41,12 +43,17 @@ def command(
     _check_memory(config, sparse)
     family = to_settings(sparse, {})
 
-    before = from_hf(dense)
-    after = upcycle(
-        before, experts, top_k, layers=chosen, noise=noise, renormalize=renormalize, seed=seed
-    )
-    gap, largest = logit_gap(before, after)
-    to_hf(after, out)
+    try:
+        before = from_hf(dense)
+        after = upcycle(
+            before, experts, top_k, layers=chosen, noise=noise, renormalize=renormalize, seed=seed
+        )
+        gap, largest = logit_gap(before, after)
+        to_hf(after, out)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise RunError("The device ran out of memory. Use fewer --experts or --layers.") from None
     print(
         f"Wrote {printable(out)}: a {family['model_type']} model with {experts} experts, "
         f"top {top_k}, in {len(chosen)} of {config.num_layers} layers.\n"

@@ -19,7 +19,7 @@ from jaxmoe.experiments.sections import Section
 from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
-from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Trainer, Zero
+from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Trainer, Zero, whole_stacks
 
 # Rounding to bf16 undoes a change of up to 1/256, and an average decays by 1 - b in a step.
 MAX_BF16_DECAY = 0.99
@@ -108,11 +108,13 @@ def optimizer(config: Config) -> optax.GradientTransformation:
         "adafactor": lambda: optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1)),
     }
     common = ["learning_rate", "weight_decay", "clip_norm"]
-    return optax.chain(
+    chain = optax.chain(
         _make("optimizer", config.optimizer, directions, skip=common),
         optax.add_decayed_weights(config.optimizer.weight_decay, mask=_matrices),
         optax.scale_by_learning_rate(schedule(config)),
     )
+    # Adafactor clips an update by its RMS over a stack's layers, as stored runs were trained.
+    return whole_stacks(chain)
 
 
 def loss_fn(config: Config) -> Callable[..., Any]:

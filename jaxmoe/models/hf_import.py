@@ -17,7 +17,7 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
 
 _OPTIONS = ("router", "remat", "kernel", "dispatch", "split")
-_MAX_MISSING = 100_000  # more are not worth listing
+_MAX_MISSING = 10_000  # more are not worth listing
 
 
 def from_hf(

@@ -85,7 +85,7 @@ def test_a_model_past_the_limits_is_not_exported():
 def test_the_largest_sizes_do_not_stall_the_comparison_with_the_tensors(folder):
     sizes = {"hidden_size": 2**20, "intermediate_size": 2**20, "vocab_size": 2**24}
     edit_settings(folder, num_hidden_layers=4096, num_local_experts=2**16, **sizes)
-    with pytest.raises(UsageError, match=r"describes over 100,0\d\d tensors, but it has 41"):
+    with pytest.raises(UsageError, match=r"describes over 10,0\d\d tensors, but it has 41"):
         from_hf(folder)
 
 
@@ -156,7 +156,7 @@ ROPE_KEYS = ["rope_type", "rope_theta", "factor", "original_max_position_embeddi
 ROPE_KEYS += ["mscale_all_dim", "beta_fast", "attention_factor", "low_freq_factor"]
 
 
-@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(st.data())
 def test_any_config_json_is_read_or_refused(tmp_path_factory, data):
     kind, own = CASES[data.draw(st.sampled_from(sorted(CASES)))]

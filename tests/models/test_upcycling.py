@@ -2,10 +2,12 @@
 
 import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmoe.errors import UsageError
+from jaxmoe.cli.upcycle import command
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import from_hf, read_config, to_hf, upcycle
 from tests.models.checkpoints import batch, save, settings, tensors
@@ -117,6 +119,13 @@ def test_the_command_refuses_what_cannot_fit_or_be_written(tmp_path, capsys):
     assert "take 4.74 TB in fp32" in capsys.readouterr().err
     assert jaxmoe("upcycle", tmp_path / "in", tmp_path / "in" / "config.json" / "out") == 2
     assert "config.json is not a folder" in capsys.readouterr().err
+
+
+def test_a_device_that_runs_out_of_memory_is_a_failure_at_run_time(tmp_path, monkeypatch):
+    to_hf(random_model(num_experts=0), tmp_path / "in")
+    monkeypatch.setattr("jaxmoe.models.from_hf", lambda _: jnp.zeros(2**50).block_until_ready())
+    with pytest.raises(RunError, match="ran out of memory"):
+        command(str(tmp_path / "in"), tmp_path / "out")
 
 
 @pytest.mark.slow
