@@ -56,7 +56,8 @@ def read_side_files(folder: Path) -> tuple[tuple[str, bytes], ...]:
     """The name and content of each file in `folder` that travels with a model."""
     needed = (path for pattern in _NEEDED for path in folder.glob(pattern))
     found = {path: read_file(path) for path in needed if path.is_file()}
-    room, left_out = MAX_FILE_BYTES, []
+    room = MAX_FILE_BYTES
+    left_out: list[str] = []
     for count, path in enumerate(path for path in _extras(folder) if path not in found):
         if count == MAX_EXTRAS:
             left_out.insert(0, f"all after the first {MAX_EXTRAS:,}")
