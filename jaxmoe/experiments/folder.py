@@ -41,7 +41,7 @@ class _Info(BaseModel, strict=True):
     devices: list[Any]
     devices_found: int
     data: _Data
-    copies: Annotated[list[str], Field(fail_fast=True)] | None = None
+    copies: list[Any] | None = None
 
 
 class _CheckedInfo(dict[str, Any]):

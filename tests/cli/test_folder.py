@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmoe import UsageError
-from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.folder import RunFolder, is_run
 from jaxmoe.experiments.replacing import delete_run
 from jaxmoe.experiments.resuming import saved_config
 from jaxmoe.training.checkpoint import Checkpoints
@@ -53,6 +53,7 @@ def test_resuming_with_no_checkpoint_keeps_the_history_and_the_renamed_weights(c
     assert [(copy / name).read_text() for name in MINE] == MINE
     assert (copy / "history/001/metrics.jsonl").read_bytes() == metrics
     assert column(copy, "step") == [1]
+    assert is_run(copy / "history/001")
 
 
 def test_overwrite_deletes_the_run_and_nothing_else(copy, tiny, command):
