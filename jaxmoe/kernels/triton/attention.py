@@ -115,6 +115,7 @@ def _forward(
         grid=(heads, batch, length // blocks.held),
         warps=blocks.warps,
         stages=blocks.stages,
+        bytes=2 * q.nbytes,  # at the least: the documents' lengths decide the rest
     )
     out, log_totals = (checkpoint_name(x, ATTENTION_OUTPUT) for x in outputs)
     return out, (q, k, v, segments, sinks, out, log_totals)
@@ -127,7 +128,7 @@ def _backward(setting: _Setting, saved: Any, d_out: Array) -> tuple:
     means = (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
     inputs = q, k, v, segments, d_out, log_totals, means
     one_pass = blocks.one_pass and q.size < 2**31  # its offsets have 32 bits
-    run = partial(launch, warps=blocks.warps, stages=blocks.stages_backward)
+    run = partial(launch, warps=blocks.warps, stages=blocks.stages_backward, bytes=4 * q.nbytes)
     sizes = f"{blocks.held}_{blocks.met_backward}"
 
     d_q = jnp.zeros_like(q, jnp.float32, shape=q.size) if one_pass else None

@@ -1,6 +1,7 @@
 """What the Triton kernels share: launching one, and reading and writing its blocks."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.kernels.device import device_kind
@@ -17,6 +19,8 @@ from jaxmoe.kernels.triton.extensions import relaxed_add
 from jaxmoe.kernels.unchecked import unchecked
 
 Ref = Any  # an array in the device's memory, as a kernel sees it
+# An H100's peaks. Too long an estimate would leave communication exposed; too short does no harm.
+_FLOPS_PER_NANOSECOND, _BYTES_PER_NANOSECOND = 1e6, 3e3
 
 
 class Span(NamedTuple):
@@ -74,10 +78,14 @@ def launch(
     grid: tuple[int, ...],
     warps: int,
     stages: int,
+    flops: float = 0,
+    bytes: float = 0,
 ) -> Any:
     """Run `kernel(inputs, outputs)` once for each point of `grid`, with refs for the arrays.
 
     An output given as a shape starts unwritten, and one given as an array is updated in place.
+    XLA's scheduler cannot see into a kernel, and needs its rough `flops` or `bytes` to know how
+    much communication to put beside it.
     """
     given, structure = jax.tree.flatten(inputs)
     results, result_structure = jax.tree.flatten(outputs)
@@ -97,7 +105,13 @@ def launch(
         interpret=_interpreted(),
         compiler_params=plt.CompilerParams(num_warps=warps, num_stages=stages),
     )
-    return result_structure.unflatten(unchecked(call, *given, *(results[i] for i in updated)))
+
+    def timed_call(*arrays: Array) -> list[Array]:
+        nanoseconds = max(flops / _FLOPS_PER_NANOSECOND, bytes / _BYTES_PER_NANOSECOND)
+        with set_xla_metadata(latency_metadata=math.ceil(nanoseconds)):
+            return call(*arrays)
+
+    return result_structure.unflatten(unchecked(timed_call, *given, *(results[i] for i in updated)))
 
 
 def _interpreted() -> bool:

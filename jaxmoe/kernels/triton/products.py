@@ -17,6 +17,8 @@ from jaxmoe.kernels.common import ceil_div
 from jaxmoe.kernels.device import shared_memory
 from jaxmoe.kernels.triton.launch import Ref, Span, dot, fitted, launch, load, span, store
 
+_FILLED = 0.5  # about the least share of a buffer that holds rows
+
 
 class Blocks(NamedTuple):
     """One program makes `rows x columns` of the results, `depth` terms of their sums at a time."""
@@ -119,6 +121,7 @@ def grouped_products(
         name=f"grouped_products_{height}",
         grid=(len(tasks[0]) * across,),
         warps=_warps(blocks, height * width * len(weights[0])),
+        flops=_FILLED * 2 * count * inner * outer * len(jax.tree.leaves(weights)),
         stages=blocks.stages,
     )
 
@@ -169,6 +172,7 @@ def grouped_outer_products(
         name=f"grouped_outer_products_{depth}",
         grid=(ceil_div(outer, width), ceil_div(inner, height), len(sizes)),
         warps=_warps(blocks, height * width * len(rights)),
+        flops=_FILLED * 2 * count * inner * outer * len(rights),
         stages=blocks.stages,
     )
 
@@ -191,7 +195,8 @@ def sum_rows(rows: Float[Array, "N D"], chosen: Int[Array, "T K"]) -> Float[Arra
 
     output = jax.ShapeDtypeStruct((tokens, features), rows.dtype)
     grid = ceil_div(tokens, height), ceil_div(features, width)
-    return launch(kernel, (rows, chosen), output, name="sum_rows", grid=grid, warps=4, stages=1)
+    options: dict[str, Any] = {"warps": 4, "stages": 1, "bytes": _FILLED * rows.nbytes}
+    return launch(kernel, (rows, chosen), output, name="sum_rows", grid=grid, **options)
 
 
 def rows_by_weights(
