@@ -11,7 +11,14 @@ from benchmarks.gpu_check.findings import Report
 from benchmarks.gpu_check.programs import check_fast_kernels, largest_error
 from benchmarks.gpu_check.sizes import Sizes
 from benchmarks.gpu_check.timing import seconds
-from jaxmoe.kernels import attention, grouped_matmul
+from jaxmoe.dispatch.rows import combine, routes_of, spread
+from jaxmoe.dispatch.sorting import enqueue
+from jaxmoe.kernels import Affine, attention, grouped_matmul, grouped_network
+from jaxmoe.kernels.choice import tokamax_obstacle
+from jaxmoe.kernels.triton import attention as flash
+from jaxmoe.kernels.triton import products
+from jaxmoe.kernels.triton.experts import fused_experts
+from jaxmoe.layers.experts import ACTIVATIONS
 
 # Of a tensor's largest value: a few roundings.
 TOLERANCE = {"bfloat16": 2**-5, "float16": 2**-8}
@@ -42,50 +49,98 @@ class Problem(NamedTuple):
 
 def check(report: Report) -> None:
     sizes = report.session.sizes
-    for problem in (*_grouped_matmuls(sizes), *_attentions(sizes)):
+    for problem in (*_experts(sizes), *_attentions(sizes), *_grouped_matmuls()):
         with report.attempt(problem.name):
             _solve(report, problem)
 
 
-def _grouped_matmuls(sizes: Sizes) -> Iterator[Problem]:
-    portable, auto = partial(grouped_matmul, kernel="portable"), Candidate("auto", grouped_matmul)
-    rows, rng = sizes.tokens * sizes.k, np.random.default_rng(0)
-    # About as uneven as a trained router's loads.
-    loads = rng.multinomial(rows, rng.dirichlet([2.0] * sizes.experts))
-    inner, outer = sizes.d_model, 2 * sizes.d_hidden
-    shapes = (rows, inner), (sizes.experts, inner, outer)
-    yield Problem("grouped matmul", shapes, [loads], portable, [auto], 6 * rows * inner * outer)
+def _experts(sizes: Sizes) -> Iterator[Problem]:
+    """From tokens to their weighted sums. The other block sizes are there to be tuned by."""
+    swiglu, d, hidden = ACTIVATIONS["swiglu"], sizes.d_model, sizes.d_hidden
+    # About as uneven as a trained router's choices.
+    rng = np.random.default_rng(0)
+    scores = rng.gumbel(size=(sizes.tokens, sizes.experts)) + 0.7 * rng.normal(size=sizes.experts)
 
-    # Sizes that fill no block, empty groups, and rows past the last group.
-    dense = Candidate("ragged_dot", partial(grouped_matmul, kernel="xla"), fast=False)
+    def layer(kernel: str | products.Blocks, *inputs: jax.Array) -> jax.Array:
+        x, weights, gate, up, down, chosen = inputs
+        layers = (Affine(gate), Affine(up)), (Affine(down),)
+        queue = enqueue(chosen, 1, sizes.experts)
+        moves, loads, weights = queue.window(0, chosen.size), queue.counts[0], weights.astype("f4")
+        if isinstance(kernel, products.Blocks):
+            return fused_experts(swiglu, x, layers, loads, routes_of(weights, moves), kernel)
+        rows = grouped_network(spread(x, moves), layers, loads, swiglu, kernel=kernel)
+        return combine(rows, weights, moves).astype(x.dtype)
+
+    default = products.Blocks.default("bfloat16")
+    kernels: dict[str, str | products.Blocks] = {
+        "fused (the default)": default,
+        "fused, one more stage": default._replace(stages=default.stages + 1),
+        "fused, half the columns": default._replace(columns=default.columns // 2),
+    }
+    if tokamax_obstacle("bfloat16") is None:
+        kernels["tokamax"] = "tokamax"
+    shapes = [(sizes.tokens, d), (sizes.tokens, sizes.k), *[(sizes.experts, d, hidden)] * 2]
+    yield Problem(
+        "experts",
+        [*shapes, (sizes.experts, hidden, d)],
+        [np.argsort(-scores, 1)[:, : sizes.k].astype(np.int32)],
+        partial(layer, "portable"),
+        [Candidate(name, partial(layer, kernel)) for name, kernel in kernels.items()],
+        sizes.layer_flops,
+    )
+
+
+def _grouped_matmuls() -> Iterator[Problem]:
+    """Sizes that fill no block, empty groups, and rows past the last group."""
+    kernels = ["triton", "xla"] + ["tokamax"] * (tokamax_obstacle("float16") is None)
+    candidates = [Candidate(k, partial(grouped_matmul, kernel=k), k != "xla") for k in kernels]
     shapes, loads = ((1001, 200), (5, 200, 72)), np.array([0, 513, 1, 0, 390])
-    yield Problem("odd grouped matmul", shapes, [loads], portable, [auto, dense], dtype="float16")
+    portable = partial(grouped_matmul, kernel="portable")
+    yield Problem("odd grouped matmul", shapes, [loads], portable, candidates, dtype="float16")
 
 
 def _attentions(sizes: Sizes) -> Iterator[Problem]:
-    def attend(kernel: str, window: int | None, q: Any, k: Any, v: Any, segments: Any) -> Any:
-        scale = q.shape[-1] ** -0.5
-        return attention(q, k, v, scale=scale, segments=segments, window=window, kernel=kernel)
+    def attend(kernel: str | flash.Blocks, window: int | None, *inputs: Any) -> jax.Array:
+        q, k, v, *sinks, segments = inputs
+        options: dict[str, Any] = {"scale": q.shape[-1] ** -0.5, "window": window}
+        sink = sinks[0] if sinks else None
+        if isinstance(kernel, flash.Blocks):
+            return flash.flash_attention(q, k, v, segments, sink, blocks=kernel, **options)
+        return attention(q, k, v, segments=segments, sinks=sink, kernel=kernel, **options)
 
+    def problem(name: str, shapes: list, segments: Any, window: Any, kernels: dict) -> Problem:
+        candidates = [Candidate(n, partial(attend, k, window)) for n, k in kernels.items()]
+        return Problem(name, shapes, [segments], partial(attend, "portable", window), candidates)
+
+    def flops(starts: np.ndarray) -> float:
+        position = np.arange(sizes.length)
+        pairs = position - np.maximum.accumulate(position * starts, axis=1) + 1
+        return 12.0 * pairs.sum() * sizes.heads * sizes.head_dim
+
+    default = flash.Blocks.default("bfloat16", sizes.head_dim)
     heads = sizes.heads, sizes.kv_heads, sizes.kv_heads
     shapes = [(sizes.rows, sizes.length, count, sizes.head_dim) for count in heads]
-    position = np.arange(sizes.length)
     starts = np.random.default_rng(0).random((sizes.rows, sizes.length)) < 4 / sizes.length
-    for name, segments, window in [
-        ("causal attention", None, None),
-        ("packed attention", starts.cumsum(1), None),
-        ("windowed attention", None, sizes.length // 4),
-    ]:
-        first = np.maximum.accumulate(position * starts * (segments is not None), axis=1)
-        pairs = np.minimum(position - first + 1, window or sizes.length).sum()
-        flops = 12.0 * pairs * sizes.heads * sizes.head_dim
-        portable, auto = (partial(attend, kernel, window) for kernel in ("portable", "auto"))
-        yield Problem(name, shapes, [segments], portable, [Candidate("auto", auto)], flops)
+    tuning = {
+        "auto": "auto",
+        "triton, one pass": default._replace(one_pass=True),
+        "triton, two passes": default._replace(one_pass=False),
+        "triton, half the backward block": default._replace(met_backward=default.met_backward // 2),
+    }
+    yield problem("causal attention", shapes, None, None, tuning)._replace(flops=flops(0 * starts))
+    packed = problem("packed attention", shapes, starts.cumsum(1), None, {"triton": "triton"})
+    yield packed._replace(flops=flops(starts))
+
+    # gpt-oss's sinks and window with DeepSeek's heads, on a length that fills no block.
+    shapes = [(2, 125, 4, 192), (2, 125, 2, 192), (2, 125, 2, 128), (4,)]
+    segments = np.arange(250).reshape(2, 125) // 90
+    yield problem("attention with sinks and MLA", shapes, segments, 70, {"triton": "triton"})
 
 
 def _solve(report: Report, problem: Problem) -> None:
     def normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
-        return jax.random.normal(jax.random.key(seed), shape, problem.dtype)
+        scale = shape[1] ** -0.5 if len(shape) == 3 else 1  # a weight keeps its input's size
+        return scale * jax.random.normal(jax.random.key(seed), shape, problem.dtype)
 
     inputs = [normal(seed, shape) for seed, shape in enumerate(problem.shapes, 1)]
     fixed = jax.device_put(list(problem.fixed))

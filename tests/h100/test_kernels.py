@@ -1,39 +1,47 @@
 """The GPU kernels one by one: compiled for H100, or interpreted on the CPU."""
 
 import importlib
+import re
+from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend import backend
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe.dispatch import RaggedAllToAll
 from jaxmoe.experiments.collectives import collectives
-from jaxmoe.kernels import attention, batched, choice, grouped_matmul, mosaic
+from jaxmoe.kernels import attention, grouped_matmul, mosaic
 from jaxmoe.layers import MoE
-from tests.h100.topology import h100_devices, h100_mesh
+from tests.h100.topology import h100_mesh
 from tests.kernels import reference
 
 pytestmark = pytest.mark.h100
 SPLIT = P(("data", "expert"))
 
 
-def lower_gradients(function, dtype, *shapes):
+def lower_gradients(function, dtype, *shapes, card="h100"):
     """Of `function` on each of 2x2 devices' own arrays."""
-    mesh = h100_mesh(2, 2)
+    mesh = h100_mesh(2, 2, card)
     sharded = jax.shard_map(function, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT)
     placed = NamedSharding(mesh, SPLIT)
     inputs = [jax.ShapeDtypeStruct((4 * n, *rest), dtype, sharding=placed) for n, *rest in shapes]
     return jax.jit(jax.value_and_grad(lambda x: jnp.square(sharded(*x)).sum())).lower(inputs)
 
 
+def triton_calls(text):
+    return re.findall(r'custom_call_target="[^"]*triton[^"]*".*name = "(\w+)"', text)
+
+
 @pytest.mark.parametrize(
     ("dtype", "kernel", "calls"),
-    [("float16", "auto", 3), ("bfloat16", "portable", 0), ("float32", "auto", 0)],
+    [("float16", "auto", 3), ("bfloat16", "portable", 0), ("float32", "auto", 3)],
 )
 def test_sizes_that_fit_no_tile_compile_with_work_that_follows_the_rows(dtype, kernel, calls):
     rows, groups, inner, outer = 16001, 16, 200, 1000
@@ -43,32 +51,93 @@ def test_sizes_that_fit_no_tile_compile_with_work_that_follows_the_rows(dtype, k
 
     compiled = lower_gradients(matmul, dtype, (rows, inner), (groups, inner, outer)).compile()
     text = compiled.as_text()
-    assert text.count('custom_call_target="mosaic_gpu') == calls
+    assert len(triton_calls(text)) == calls
     # A loop of unknown length would make the GPU wait for the host.
     assert text.count(" while(") == text.count("known_trip_count")
     dense = groups * rows * outer * jnp.dtype(dtype).itemsize
     assert compiled.memory_analysis().temp_size_in_bytes < dense / 2
 
 
-def test_tokamax_s_numbers_in_interpret_mode(monkeypatch):
-    kind = h100_devices(1)[0].device_kind
+@pytest.mark.parametrize(
+    ("card", "dtype", "activation"),
+    [
+        ("a100", "bfloat16", "clamped_swiglu"),
+        ("l40s", "float32", "gelu"),
+        ("h100", "float32", "swiglu"),
+        ("b200", "bfloat16", "relu"),
+    ],
+)
+def test_the_fused_experts_fit_each_card(card, dtype, activation):
+    """XLA refuses a kernel that needs more shared memory than the card has."""
+    mesh = h100_mesh(1, 1, card)
+    moe = nnx.eval_shape(
+        lambda: MoE(520, 512, 4, activation=activation, bias=True, rngs=nnx.Rngs(0))
+    )
+    placed = partial(jax.ShapeDtypeStruct, dtype=dtype, sharding=NamedSharding(mesh, P()))
+    inputs = jax.tree.map(lambda w: placed(w.shape), moe), placed((1024, 520))
+    with (
+        jax.set_mesh(mesh),
+        jax.default_matmul_precision(None if dtype == "float32" else "highest"),
+    ):
+        step = jax.jit(jax.value_and_grad(lambda moe, x: moe(x)[0].sum(), (0, 1)))
+        calls = triton_calls(step.lower(*inputs).compile().as_text())
+    assert sum(name.startswith("grouped_products") for name in calls) == 4
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "widths"),
+    [
+        ("a100", "bfloat16", (128, 128)),
+        ("a100", "bfloat16", (256, 256)),
+        ("l40s", "float16", (64, 64)),
+        ("l40s", "bfloat16", (128, 128)),
+        ("l40s", "float32", (128, 128)),
+        ("h100", "bfloat16", (192, 128)),
+        ("h100", "float32", (24, 24)),
+        ("h100", "float32", (128, 128)),
+        ("b200", "bfloat16", (128, 128)),
+    ],
+)
+def test_packed_attention_with_sinks_fits_each_card_and_needs_no_mask(card, dtype, widths):
+    def attend(q, k, v):
+        segments, sinks = q[..., 0, 0].astype(int), q[0, 0, :, 0]
+        return attention(q, k, v, scale=0.1, segments=segments, sinks=sinks, window=1000)
+
+    length, (d, dv) = 16384, widths
+    shapes = (1, length, 2, d), (1, length, 1, d), (1, length, 1, dv)
+    compiled = lower_gradients(attend, dtype, *shapes, card=card).compile()
+    assert len(triton_calls(compiled.as_text())) == (2 if card in ("h100", "b200") else 3)
+    assert compiled.memory_analysis().temp_size_in_bytes < length * length / 2
+
+
+@pytest.mark.parametrize("product", ["rows_by_weights", "rows_by_rows"])
+def test_tokamax_s_numbers_in_interpret_mode(product, monkeypatch):
+    pytest.importorskip("tokamax")
+    if product == "rows_by_rows" and jax.__version_info__ < (0, 12):
+        pytest.skip("below JAX 0.12 the interpreter cannot run the weight gradient's kernel")
     params = pytest.importorskip("jax._src.pallas.mosaic_gpu.interpret.params")
     # The interpreter lacks this hint about registers, which leaves the values as they are.
     hints = pytest.importorskip("jax._src.pallas.mosaic_gpu.core")
     mlir.register_lowering(hints.layout_cast_p, lambda _, x, **__: [x], platform="cpu")
-    if jax.__version_info__ < (0, 12):  # its interpreter cannot run the weight gradient's kernel
-        monkeypatch.setattr(mosaic, "rows_by_rows", batched.rows_by_rows)
-    for module in (choice, mosaic):
-        monkeypatch.setattr(module, "device_kind", lambda: kind)
+    # Tokamax builds for the default device.
+    hopper = mock.NonCallableMock(
+        platform="gpu",
+        device_kind="NVIDIA H100 80GB HBM3",
+        compute_capability="9.0",
+        core_count=132,
+    )
+    monkeypatch.setattr(backend, "get_default_device", lambda: hopper)
     shapes = (100, 130), (3, 130, 20), (100, 20)
     rows, weights, cotangent = reference.normal(0, *shapes, dtype=jnp.bfloat16)
-    sizes = np.array([70, 0, 21])
-    expected = reference.grouped_matmul(rows, weights, sizes, cotangent)
-    rows[91:] = cotangent[91:] = np.nan
+    sizes = np.array([70, 0, 21], np.int32)
+    value, d_rows, d_weights = reference.grouped_matmul(rows, weights, sizes, cotangent)
     with params.force_gpu_interpret_mode():
-        ours = reference.value_and_gradients(
-            lambda *x: grouped_matmul(*x, sizes), cotangent, rows, weights
-        )
+        if product == "rows_by_rows":
+            ours, expected = jax.jit(mosaic.rows_by_rows)(rows, cotangent, sizes), d_weights
+        else:
+            run = jax.jit(mosaic.rows_by_weights, static_argnums=3)
+            ours = run(rows, weights, sizes, False)[:91], run(cotangent, weights, sizes, True)[:91]
+            expected = value[:91], d_rows[:91]
     reference.assert_close(ours, expected, 2**-8)
 
 
@@ -80,7 +149,7 @@ def test_cudnn_attention_lowers_inside_a_checked_shard_map(packed, monkeypatch):
     for name in ("check_compute_capability", "is_cuda_compute_capability_equal"):
         monkeypatch.setattr(fused, name, lambda capability: capability in ("8.0", "9.0"))
     module = importlib.import_module("jaxmoe.kernels.attention")
-    monkeypatch.setattr(module, "cudnn_applies", lambda *_: True)
+    monkeypatch.setattr(module, "choose_attention", lambda *_, **__: "cudnn")
 
     def attend(q, k, v):
         segments = q[..., 0, 0].astype(int) if packed else None

@@ -7,6 +7,7 @@ import jax
 import optax
 import pytest
 
+from jaxmoe.experiments import hlo
 from jaxmoe.experiments.collectives import collectives, peak_bytes
 from jaxmoe.models import Transformer, TransformerConfig, lm_loss
 from jaxmoe.routing import TopK
@@ -53,17 +54,18 @@ def step(request):
     return config, data, expert, lowered.as_text(), lowered.compile()
 
 
-def kernel_results(compiled):
-    calls = re.findall(r'= \(?bf16\[([\d,]+)\][^\n]*_target="mosaic_gpu', compiled.as_text())
-    return [tuple(map(int, shape.split(","))) for shape in calls]
-
-
-def test_the_grouped_kernels_give_the_value_and_both_gradients(step):
+def test_the_fused_kernels_give_the_value_and_both_gradients(step):
     config, _, expert, _, compiled = step
-    results = kernel_results(compiled)
+    program = hlo.parse(compiled.as_text())
+    ops = [op for ops in program.computations.values() for op in ops]
+    kernels = [op for op in ops if "triton" in op.attribute("custom_call_target")]
+    results = {
+        array.shape for op in kernels if "grouped" in op.attribute("name") for array in op.arrays
+    }
     local, d, f = config.num_experts // expert, config.d_model, config.d_hidden
     assert {shape for shape in results if len(shape) == 3} == {(local, d, f), (local, f, d)}
-    assert {shape[1] for shape in results if len(shape) == 2} == {d, f}
+    assert {shape[1] for shape in results if len(shape) == 2} >= {d, f}
+    assert sum("attention_forward" in op.attribute("name") for op in kernels) == 1  # not recomputed
 
 
 def test_no_expert_matmul_is_left_to_xla(step):

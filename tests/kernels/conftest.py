@@ -19,8 +19,6 @@ def rough_kernel(dims, a, b, sizes):
 @pytest.fixture(params=["tiles", "batched", "tokamax", "triton"])
 def form(request, monkeypatch):
     """Runs the test with each form of the grouped matmul, the GPUs' forms included."""
-    if request.param == "triton":
-        pytest.importorskip("jax.experimental.pallas.triton", reason="JAX 0.12.2 removed Triton")
     monkeypatch.setattr(grouped, "choose_grouped", lambda *_: request.param)
     monkeypatch.setattr(mosaic, "ragged_dot", rough_kernel)
     return request.param

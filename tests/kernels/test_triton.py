@@ -9,8 +9,6 @@ import optax
 import pytest
 from flax import nnx
 
-pytest.importorskip("jax.experimental.pallas.triton", reason="JAX 0.12.2 removed Triton")
-
 import jaxmoe
 from jaxmoe.kernels import Routes
 from jaxmoe.kernels.triton import attention, products
