@@ -74,7 +74,6 @@ def _experts(sizes: Sizes) -> Iterator[Problem]:
     default = products.Blocks.default("bfloat16")
     kernels: dict[str, str | products.Blocks] = {
         "fused (the default)": default,
-        "fused, one more stage": default._replace(stages=default.stages + 1),
         "fused, half the columns": default._replace(columns=default.columns // 2),
     }
     if tokamax_obstacle("bfloat16") is None:
@@ -125,7 +124,6 @@ def _attentions(sizes: Sizes) -> Iterator[Problem]:
         "auto": "auto",
         "triton, one pass": default._replace(one_pass=True),
         "triton, two passes": default._replace(one_pass=False),
-        "triton, half the backward block": default._replace(met_backward=default.met_backward // 2),
     }
     yield problem("causal attention", shapes, None, None, tuning)._replace(flops=flops(0 * starts))
     packed = problem("packed attention", shapes, starts.cumsum(1), None, {"triton": "triton"})

@@ -17,7 +17,8 @@ class Linear(nnx.Linear):
     """Adds its bias in fp32, or the bias's gradient would be summed in half precision."""
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
-        y = x @ self.kernel[...]
+        # As one matrix: over two batch axes, XLA:CPU 0.11.2 sums the kernel's gradient in bf16.
+        y = (x.reshape(-1, x.shape[-1]) @ self.kernel[...]).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else (y + self.bias[...].astype(jnp.float32)).astype(y.dtype)
 
 

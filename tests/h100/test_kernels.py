@@ -106,7 +106,7 @@ def test_packed_attention_with_sinks_fits_each_card_and_needs_no_mask(card, dtyp
     length, (d, dv) = 16384, widths
     shapes = (1, length, 2, d), (1, length, 1, d), (1, length, 1, dv)
     compiled = lower_gradients(attend, dtype, *shapes, card=card).compile()
-    assert len(triton_calls(compiled.as_text())) == (2 if card in ("h100", "b200") else 3)
+    assert len(triton_calls(compiled.as_text())) == (2 if card == "h100" else 3)
     assert compiled.memory_analysis().temp_size_in_bytes < length * length / 2
 
 

@@ -45,9 +45,9 @@ class Blocks(NamedTuple):
     @classmethod
     def default(cls, dtype: DTypeLike, head: int) -> "Blocks":
         """Blocks that fit the card's registers and shared memory, for heads of this size."""
-        # Only from Hopper on does one atomic add four values.
+        # Ampere's atomics add one value at a time, and Blackwell's tensor memory is too small.
         ordered = "xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
-        blocks = cls(one_pass=compute_capability() >= 9 and not ordered)
+        blocks = cls(one_pass=compute_capability() == 9 and not ordered)
         row = head * jnp.dtype(dtype).itemsize * (1 if shared_memory() > 150_000 else 2)
         if row <= 256:
             return blocks

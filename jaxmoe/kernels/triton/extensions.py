@@ -1,4 +1,4 @@
-"""Two operations that Triton has and Pallas does not expose.
+"""Operations that Triton has and Pallas does not expose.
 
 They use Pallas's private lowering, which no longer changes: it ends with JAX 0.12.1.
 """
@@ -12,7 +12,8 @@ from jax._src.state import WriteEffect
 from jax.extend import core
 from jaxtyping import Array, Float, Int
 
-# The exact GELU.
+# For the exact GELU.
+lowering.triton_lowering_rules.setdefault(lax.copy_p, lambda _, x: x)
 lowering.triton_lowering_rules.setdefault(
     lax.erfc_p,
     lowering._make_dispatch_table(
