@@ -20,6 +20,7 @@ from jaxmoe.experiments.job import Job, check_memory, prepare
 from jaxmoe.experiments.logs import Callback, Row, open_log
 from jaxmoe.experiments.loop import evaluate as evaluate
 from jaxmoe.experiments.loop import run_steps
+from jaxmoe.experiments.preflight import check_kernels
 from jaxmoe.experiments.processes import gather, stop_requests, together
 from jaxmoe.experiments.profiling import Profiler, steps_to_trace
 from jaxmoe.experiments.replacing import delete_run, keep_history
@@ -165,6 +166,10 @@ def _start(
 ) -> tuple[Trainer, TrainState]:
     """Files are read before compiling, to show their faults early; new weights are made after."""
     trainer = job.trainer()
+    if step < job.config.steps:
+        with together():
+            if kernels := check_kernels(job.model, job.config.precision, job.mesh.local_devices[0]):
+                say(kernels)
     state = restore(job, trainer, earlier, step) if earlier else job.imported_state()
     if step < job.config.steps:
         say("Compiling...")

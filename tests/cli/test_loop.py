@@ -177,6 +177,16 @@ def test_a_failure_at_run_time_can_have_a_status_of_its_own(
     assert command(tiny, "--failure-status", 75, "--steps", -1)[0] == 2
 
 
+def test_a_wrong_kernel_stops_the_run_before_it_writes(tiny, command, monkeypatch, tmp_path):
+    def wrong(*_):
+        raise RunError("The kernel differs.")
+
+    monkeypatch.setattr(run, "check_kernels", wrong)
+    status, said = command(tiny)
+    assert (status, said.splitlines()[-1]) == (2, "Error: The kernel differs.")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_bar_keeps_its_numbers_on_a_narrow_terminal(monkeypatch, capsys):
     for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
         monkeypatch.setenv(name, value)

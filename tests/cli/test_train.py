@@ -288,6 +288,15 @@ def test_skipped_steps_are_logged_as_strict_json_and_can_stop_the_run(tiny, copy
 
 
 @pytest.mark.slow
+def test_fast_kernels_are_checked_and_named_and_train_alike(unbroken, tiny, command):
+    status, said = command(tiny, "--set", "kernel=triton")
+    assert status == 0
+    assert said.index("Kernels: triton") < said.index("Compiling")
+    expected = column(unbroken[0].folder, "loss")
+    np.testing.assert_allclose(column("runs/001", "loss"), expected, rtol=1e-4)
+
+
+@pytest.mark.slow
 def test_fine_tuning(tmp_path, command):
     words = [f"w{i}" for i in range(30)]
     config = TransformerConfig(vocab_size=32, d_model=16, num_heads=2, d_hidden=16, num_experts=4)
