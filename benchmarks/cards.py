@@ -22,7 +22,7 @@ class Card(NamedTuple):
 
 CARDS = {
     "a100": Card("NVIDIA A100-SXM4-80GB", "major: 8", 108, 166_912, 85_097_971_712, 2.039e12),
-    "l40s": Card("NVIDIA L40S", "major: 8 minor: 9", 142, 101_376, 47_677_177_856, 0.864e12),
+    "l40": Card("NVIDIA L40", "major: 8 minor: 9", 142, 101_376, 47_677_177_856, 0.864e12),
     "h100": Card("NVIDIA H100 80GB HBM3", "major: 9", 132, 232_448, 84_942_979_072, 3.35232e12),
     "b200": Card("NVIDIA B200", "major: 10", 148, 232_448, 191_495_471_104, 8e12),
 }

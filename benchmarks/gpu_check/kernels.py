@@ -130,9 +130,9 @@ def _attentions(sizes: Sizes) -> Iterator[Problem]:
     yield packed._replace(flops=flops(starts))
 
     # gpt-oss's sinks and window with DeepSeek's heads, on a length that fills no block.
-    shapes = [(2, 125, 4, 192), (2, 125, 2, 192), (2, 125, 2, 128), (4,)]
+    odd = [(2, 125, 4, 192), (2, 125, 2, 192), (2, 125, 2, 128), (4,)]
     segments = np.arange(250).reshape(2, 125) // 90
-    yield problem("attention with sinks and MLA", shapes, segments, 70, {"triton": "triton"})
+    yield problem("attention with sinks and MLA", odd, segments, 70, {"triton": "triton"})
 
 
 def _solve(report: Report, problem: Problem) -> None:

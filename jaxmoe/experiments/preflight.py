@@ -72,7 +72,7 @@ def _experts(model: TransformerConfig, dtype: Any, kernel: str) -> Any:
     routes = np.random.default_rng(0).choice([0, 0, 0, 1, 3], (_LENGTH, 2))  # uneven; one is idle
 
     def layer(weights: nnx.State, x: jax.Array) -> jax.Array:
-        return nnx.merge(graph, weights)(x, routes=routes)[0]
+        return nnx.merge(graph, weights)(x, routes=jnp.asarray(routes))[0]
 
     return _value_and_gradients(layer, weights, _normal((_LENGTH, width), dtype))
 

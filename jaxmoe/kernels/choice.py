@@ -43,6 +43,9 @@ def choose_attention(kernel: str, q: Array, v: Array, *, segments: bool, sinks: 
     no_triton = triton_obstacle(q.dtype)
     if max(q.shape[-1], v.shape[-1]) > _WIDEST_HEAD:
         no_triton = f"takes heads of up to {_WIDEST_HEAD} features"
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size > 1 and not mesh.manual_axes:
+        no_triton = "runs on one device at a time, as in a Trainer or a shard_map"
     if kernel == "triton":
         if no_triton:
             raise UsageError(f'Attention with kernel="triton" {no_triton}. Use kernel="auto".')

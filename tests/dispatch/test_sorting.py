@@ -38,3 +38,7 @@ def test_uniform_routing_takes_one_round():
     for share in (16, 128, 2048):
         loads = rng.multinomial(8 * share, np.full(8, 1 / 8), size=(200, 8))
         assert (loads.max((1, 2)) > slot_rows(8 * share, 8, 0.25)).mean() <= 0.01
+
+
+def test_a_huge_margin_gives_room_for_every_row():
+    assert slot_rows(1000, 4, 1e308) == 1000

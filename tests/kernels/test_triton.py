@@ -114,3 +114,16 @@ def test_half_precision_is_within_its_rounding():
     wide = [x.astype(np.float32) for x in (cotangent, *inputs)]
     expected = value_and_gradients(textbook, *wide)
     assert_close(value_and_gradients(ours, cotangent, *inputs), expected, 2**-6)
+
+
+@pytest.mark.slow
+def test_the_kernels_under_vmap_in_a_checked_shard_map():
+    *inputs, cotangent = normal(4, *[(2, 2, 1, 9, 2, 8)] * 4)
+    split = jax.sharding.PartitionSpec(("data", "expert"))
+
+    @jax.shard_map(mesh=jaxmoe.make_mesh(1, 2), in_specs=split, out_specs=split)
+    def ours(*x):
+        return jax.vmap(jax.vmap(partial(jaxmoe.kernels.attention, scale=0.3, kernel="triton")))(*x)
+
+    plain = jax.vmap(jax.vmap(textbook))
+    assert_close(*(value_and_gradients(f, cotangent, *inputs) for f in (ours, plain)))

@@ -102,3 +102,8 @@ def test_memory_does_not_grow_with_the_capacity():
     compiled = jax.jit(TopK(2, capacity=Capacity(1.0))).lower(logits).compile()
     # A mask of tokens x experts x capacity would be 64 times the logits' bytes.
     assert compiled.memory_analysis().temp_size_in_bytes < 8 * logits.size * 4
+
+
+@pytest.mark.parametrize("rule", ["megatron", "colossalai"])
+def test_a_huge_factor_serves_every_token(rule):
+    assert Capacity(1e308, rule=rule).size(100, 2, 8) >= 100

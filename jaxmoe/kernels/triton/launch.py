@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plt
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -111,7 +112,9 @@ def launch(
         with set_xla_metadata(latency_metadata=math.ceil(nanoseconds)):
             return call(*arrays)
 
-    return result_structure.unflatten(unchecked(timed_call, *given, *(results[i] for i in updated)))
+    # Under `vmap` it runs once for each element: the kernels address their arrays from the start.
+    run = sequential_vmap(functools.partial(unchecked, timed_call))
+    return result_structure.unflatten(run(*given, *(results[i] for i in updated)))
 
 
 def _interpreted() -> bool:
