@@ -1,7 +1,8 @@
 """The grouped network for CPUs: a loop over groups, and within each over the tiles it fills.
 
 A tile is a window on the sorted rows at any offset, so rows are never padded or moved. It passes
-through every layer while it is in cache, and loop counts follow the group sizes.
+through every layer while it is in cache, and loop counts follow the group sizes. Each tile reads
+all of its group's weights and writes all their gradients, so most groups get just one.
 """
 
 import math
@@ -21,6 +22,10 @@ from jaxmoe.kernels.network import MATMUL_OUTPUT, Activation, Affine, Layers, Ro
 Carry = TypeVar("Carry")
 Hidden = list[list[Array]]  # for each layer, the output of each of its maps
 _NO_WRAP: dict[str, Any] = {"wrap_negative_indices": False}
+# In rows: the most that a tile holds, and what its passes over the group's weights cost.
+_LONGEST, _TILE_COST = 1280, 32
+# With fewer weights than this in a group, a third tile length saves less than it takes to compile.
+_SMALL_GROUP = 2**17
 
 
 class Window(NamedTuple):
@@ -48,14 +53,21 @@ class Window(NamedTuple):
         )
 
 
-def tile_sizes(rows: int, groups: int) -> tuple[int, ...]:
-    """Tile lengths, longest first. Long tiles multiply faster, short ones waste fewer rows."""
-    mean = rows // groups
-    if mean < 64:
-        return (min(rows, 16),)  # one loop, which halves the time to compile
-    long = min(1024, 1 << mean.bit_length() - 1)
-    # Group sizes scatter about the mean by its root: this margin spares most a nearly empty tile.
-    return min(rows, long + math.isqrt(long) // 8 * 8), max(long // 8, min(long // 4, 64))
+def tile_sizes(rows: int, layers: Layers) -> tuple[int, ...]:
+    """Tile lengths, longest first. Each is a loop to compile, so there are few."""
+    groups = len(layers[0][0].weight)
+    mean = rows / groups
+    most = mean + 1.5 * math.sqrt(mean)  # group sizes scatter about the mean by its root
+    long = most / math.ceil(most / _LONGEST)
+    # By default, an exchange of tokens leaves a fifth of its rows unused.
+    usual, short = 0.8 * long, max(long / 8, min(0.4 * long, 64))
+    if mean < 2 * _TILE_COST:
+        lengths = [max(long, 16)]  # it costs much the same however full it is
+    elif sum(weight.size for weight in jax.tree.leaves(layers)) < groups * _SMALL_GROUP:
+        lengths = [usual, short]
+    else:
+        lengths = [long, usual, short]
+    return tuple(dict.fromkeys(min(rows, 8 * math.ceil(length / 8)) for length in lengths))
 
 
 def _each_tile(
@@ -63,11 +75,10 @@ def _each_tile(
     carry: Carry,
     span: tuple[Array, Array],
     rows: int,
-    groups: int,
+    lengths: tuple[int, ...],
 ) -> Carry:
-    """Cover the rows in `span` with tiles, taking a long one wherever it is mostly full."""
+    """Cover the rows in `span` with tiles, taking a long one wherever shorter ones cost more."""
     position, end = span
-    lengths = tile_sizes(rows, groups)
 
     def step(length: int, state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         position, carry = state
@@ -79,10 +90,37 @@ def _each_tile(
         return end - state[0] > least
 
     state = (position, carry)
-    for length in lengths:
-        least = 0 if length == lengths[-1] else length * 3 // 4
+    for length, shorter in zip(lengths, (*lengths[1:], 0), strict=True):
+        least = shorter * ((length + _TILE_COST) // (shorter + _TILE_COST))
         state = lax.while_loop(partial(more_than, least), partial(step, length), state)
     return state[1]
+
+
+class _Sums(NamedTuple):
+    """A group's weight gradients, over the tiles so far.
+
+    A tile's products go straight into `last`, so a group of one tile clears and adds nothing.
+    """
+
+    tiles: Int[Array, ""]
+    last: Layers
+    several: Layers
+
+    def add(self, gradients: Layers, alone: Bool[Array, ""]) -> "_Sums":
+        def more(_: Array, several: Layers) -> Layers:
+            return jax.tree.map(
+                lambda a, b: jnp.where(self.tiles > 0, a, 0) + b, several, gradients
+            )
+
+        # A loop of at most one turn works in place, where `lax.cond` would copy.
+        several = lax.fori_loop(0, jnp.where(alone, 0, 1), more, self.several)
+        return _Sums(self.tiles + 1, gradients, several)
+
+    def total(self) -> Layers:
+        def choose(last: Array, several: Array) -> Array:
+            return jnp.where(self.tiles > 1, several, jnp.where(self.tiles == 1, last, 0))
+
+        return jax.tree.map(choose, self.last, self.several)
 
 
 def _spans(sizes: Int[Array, " G"], rows: int) -> tuple[Array, Array]:
@@ -133,7 +171,7 @@ def _forward(
             hidden = jax.tree.map(window.write, hidden, outputs[: len(hidden)])
             return _give(window, out, y, routes), hidden
 
-        return _each_tile(tile, carry, span, count, len(sizes)), None
+        return _each_tile(tile, carry, span, count, tile_sizes(count, layers)), None
 
     hidden = [
         [_blank((count, affine.weight.shape[-1]), x.dtype, x) for affine in layer]
@@ -164,21 +202,20 @@ def _network_fwd(activation: Activation, *inputs: Any) -> tuple[Array, Any]:
     return out, (*inputs, hidden)
 
 
-def _add_gradient(total: Affine, x: Array, dy: Array) -> Affine:
-    bias = None if total.bias is None else total.bias + dy.sum(0, dtype=total.bias.dtype)
-    return Affine(total.weight + contract_rows(x, dy), bias)
+def _gradient(affine: Affine, x: Array, dy: Array) -> Affine:
+    bias = None if affine.bias is None else dy.sum(0, dtype=wide(dy.dtype))
+    return Affine(contract_rows(x, dy), bias)
 
 
 def _tile_gradients(
     activation: Activation,
     weights: Layers,
-    totals: Layers,
     inputs: Hidden,
     dy: Array,
     scale: Array | None,
 ) -> tuple[Layers, Array, Array | None]:
-    """Add to the weights' gradients; return those of the rows and of the output's `scale`."""
-    sums, dys, d_scale = list(totals), (dy,), None
+    """Those of the weights, of the rows and of the output's `scale`."""
+    d_weights, dys, d_scale = list(weights), (dy,), None
     for i in reversed(range(len(weights))):
         x, pull = jax.vjp(activation if i else jnp.asarray, *inputs[i])
         parts = [contract(dy, a.weight, 1, 1) for a, dy in zip(weights[i], dys, strict=True)]
@@ -188,9 +225,9 @@ def _tile_gradients(
             bias = weights[i][0].bias
             d_scale = (dx * x).sum(1) + (0 if bias is None else (dy.astype(dx.dtype) * bias).sum(1))
             dx, dys = dx * scale[:, None], ((dy * scale[:, None]).astype(dy.dtype),)
-        sums[i] = tuple(_add_gradient(t, x, dy) for t, dy in zip(sums[i], dys, strict=True))
+        d_weights[i] = tuple(_gradient(a, x, dy) for a, dy in zip(weights[i], dys, strict=True))
         dys = pull(dx.astype(x.dtype))
-    return tuple(sums), dys[0], d_scale
+    return tuple(d_weights), dys[0], d_scale
 
 
 def _network_bwd(activation: Activation, saved: Any, d_out: Array) -> tuple:
@@ -201,20 +238,26 @@ def _network_bwd(activation: Activation, saved: Any, d_out: Array) -> tuple:
         weights, span = inputs
 
         def tile(window: Window, carry: Any) -> Any:
-            (d_x, d_scales), totals = carry
+            d_x, d_scales, sums = carry
             inputs = [[_take(window, x, routes)], *jax.tree.map(window.read, hidden)]
             dy = _take(window, d_out, routes).astype(x.dtype)
             scale = None if routes is None else window.read(routes.weight)
-            totals, dx, d_scale = _tile_gradients(activation, weights, totals, inputs, dy, scale)
+            d_weights, dx, d_scale = _tile_gradients(activation, weights, inputs, dy, scale)
             d_scales = jax.tree.map(window.write, d_scales, d_scale)
-            return (_give(window, d_x, dx, routes), d_scales), totals
+            sums = sums.add(d_weights, alone=window.mine.sum() == span[1] - span[0])
+            return _give(window, d_x, dx, routes), d_scales, sums
 
-        totals = jax.tree.map(lambda w: zeros(w.shape, wide(w.dtype), like=x), weights)
-        carry, totals = _each_tile(tile, (carry, totals), span, count, len(sizes))
-        return carry, jax.tree.map(lambda total, w: total.astype(w.dtype), totals, weights)
+        d_x, d_scales, sums = _each_tile(tile, carry, span, count, tile_sizes(count, layers))
+        d_weights = jax.tree.map(lambda total, w: total.astype(w.dtype), sums.total(), weights)
+        return (d_x, d_scales, sums._replace(tiles=jnp.zeros_like(sums.tiles))), d_weights
 
-    start = _blank(x.shape, _sum_type(x, routes), d_out), routes and jnp.zeros_like(routes.weight)
-    (d_x, d_scales), d_layers = lax.scan(group, start, (layers, _spans(sizes, count)))
+    nothing = jax.tree.map(lambda w: zeros(w.shape[1:], wide(w.dtype), like=x), layers)
+    start = (
+        _blank(x.shape, _sum_type(x, routes), d_out),
+        routes and jnp.zeros_like(routes.weight),
+        _Sums(jnp.zeros_like(sizes[0]), nothing, nothing),
+    )
+    (d_x, d_scales, _), d_layers = lax.scan(group, start, (layers, _spans(sizes, count)))
     return d_x.astype(x.dtype), d_layers, None, routes and Routes(None, d_scales)  # type: ignore[arg-type]
 
 
