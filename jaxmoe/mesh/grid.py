@@ -63,4 +63,5 @@ def mesh_sizes(mesh: AnyMesh) -> tuple[int, int]:
 
 def divisors(n: int) -> list[int]:
     """The divisors of `n`, ascending."""
-    return [d for d in range(1, n + 1) if n % d == 0]
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})

@@ -5,7 +5,7 @@ import jax
 import pytest
 
 from jaxmoe import UsageError, make_mesh, placement
-from jaxmoe.mesh import expert_axes, refine
+from jaxmoe.mesh import divisors, expert_axes, refine
 
 CASES = json.loads(Path(__file__).with_name("placements.json").read_text())["cases"]
 
@@ -54,3 +54,12 @@ def test_refining_keeps_the_devices_and_spans_each_size():
 def test_impossible_requests_name_the_fix(attempt, message):
     with pytest.raises(UsageError, match=message):
         attempt()
+
+
+def test_divisors_of_small_and_huge_numbers():
+    assert [divisors(n) for n in (1, 12, 36)] == [
+        [1],
+        [1, 2, 3, 4, 6, 12],
+        [1, 2, 3, 4, 6, 9, 12, 18, 36],
+    ]
+    assert divisors(2**31 - 1) == [1, 2**31 - 1]
