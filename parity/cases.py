@@ -229,7 +229,7 @@ def _chunks() -> Iterator[Case]:
 
 # Wide enough that a GPU takes its fast kernels for both the experts and attention.
 TRANSFORMER = Recipe(
-    LanguageSpec(vocab=256, length=128, width=128, heads=2, depth=1, experts=4), steps=2, rows=2
+    LanguageSpec(vocab=256, length=128, width=128, heads=2, depth=1, experts=4), steps=8, rows=2
 )
 
 

@@ -85,7 +85,9 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs))
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        return _add(x @ self.kernel[...], self.bias[...])
+        # As one matrix: over two batch axes, XLA:CPU 0.11.2 sums the kernel's gradient in half.
+        y = x.reshape(-1, x.shape[-1]) @ self.kernel[...]
+        return _add(y.reshape(*x.shape[:-1], -1), self.bias[...])
 
 
 class Block(nnx.Module):

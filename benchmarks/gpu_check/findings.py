@@ -31,7 +31,7 @@ class Machine(NamedTuple):
     """The devices: their name, their number, and the bytes that JAX may use on each."""
 
     card: str
-    count: int
+    devices: int
     memory: int
     versions: dict[str, str]
 

@@ -59,7 +59,7 @@ def stages(session: Session, only: Collection[str]) -> Iterator[Stage]:
         yield Stage(seconds, tuple(part for part in parts if not only or part.group in only))
     if only and "collectives" not in only:
         return
-    if machine.count > 1:
+    if machine.devices > 1:
         yield SEVERAL_GPUS
     else:
         name, reason = "dispatchers and ZeRO over NCCL", "They need two GPUs."

@@ -18,7 +18,7 @@ def summarise(session: Session, only: Collection[str]) -> str:
     if machine := session.machine:
         versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
         memory = "" if session.rehearsal else f", {machine.memory / 1e9:.0f} GB for JAX"
-        lines += [f"{machine.count} x {machine.card}{memory}; {versions}."]
+        lines += [f"{machine.devices} x {machine.card}{memory}; {versions}."]
         lines += [f"Sizes, in bf16: {session.sizes}."]
     if session.rehearsal:
         lines += ["A rehearsal on the CPU: it says nothing about any GPU."]
