@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import MATMUL_OUTPUT
+from jaxmoe.kernels.choice import device_kind
 from jaxmoe.layers.feed import Feed, take
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.state import (
@@ -156,9 +157,13 @@ class Stack(nnx.Module):
         # Unrolled neighbours' gathers do not depend on each other's results, so XLA may start
         # them early: that is the prefetch.
         unroll = min(1 + feed.prefetch, length)
+        recomputes = self.remat != "none" or (feed.gathers and not keep)
+        if length == 2 and not recomputes and device_kind() == "cpu":
+            # Both blocks share their kernels, and a loop would add two for each value it keeps.
+            unroll = 2
 
         def remat(f: Callable) -> Callable:
-            if self.remat == "none" and (keep or not feed.gathers):
+            if not recomputes:
                 return f
             policy = self.remat if callable(self.remat) else _POLICIES[self.remat]
             # Outside a real loop, XLA would merge the recomputation with the forward pass.

@@ -23,7 +23,7 @@ from jaxmoe.training.cache import Allowance, spend
 from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.compiler import compiler_options
 from jaxmoe.training.depth_check import check_depth_axes
-from jaxmoe.training.host import in_parts
+from jaxmoe.training.initialisation import in_parts, run_once_options
 from jaxmoe.training.layout import model_layouts
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
@@ -124,7 +124,9 @@ class Trainer:
         self._spread = spread = logical.logical_shardings(storage)
         self._start = programs.start
         self._init = jax.jit(
-            lambda key: programs.start(*blueprint.values(key)), out_shardings=placed
+            lambda key: programs.start(*blueprint.values(key)),
+            out_shardings=placed,
+            compiler_options=run_once_options(self._mesh),
         )
         self._step = jax.jit(
             programs.step,
