@@ -210,7 +210,8 @@ class MoE(nnx.Module):
     ) -> tuple[Float[Array, "T D"], Int[Array, ""]]:
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
-        default = choose_transport(kept.shape[1], 1 if local.sliced else group_size(local.axes))
+        peers = 1 if local.sliced else group_size(local.axes)
+        default = choose_transport(kept.shape[1], peers, fused=local.mix is not None)
         experts = routing.experts
         if (copies := group_size(local.axes) * local.number // self.num_experts) > 1 and not hidden:
             # Each expert stands on several peers, which share its tokens.

@@ -11,7 +11,7 @@ from flax import errors, nnx
 from jax import lax
 
 from jaxmoe.errors import UsageError, check_choice, check_count
-from jaxmoe.kernels import MATMUL_OUTPUT
+from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
 from jaxmoe.kernels.choice import device_kind
 from jaxmoe.layers.feed import Feed, take
 from jaxmoe.layers.params import stacked_axes
@@ -26,7 +26,7 @@ from jaxmoe.layers.state import (
     variables,
 )
 from jaxmoe.mesh import varying
-from jaxmoe.routing import Stats
+from jaxmoe.routing import ROUTER_CHOICES, Stats
 
 Remat = str | Callable[..., bool]
 
@@ -50,7 +50,7 @@ _WEIGHT_LOADING = frozenset(
     ]
 )
 # Small to keep, and dear to compute again.
-_KEPT = ("attention_output", "router_choices")
+_KEPT = (ATTENTION_OUTPUT, ROUTER_CHOICES)
 _POLICIES = {
     "everything": jax.checkpoint_policies.nothing_saveable,
     "full": jax.checkpoint_policies.save_only_these_names(*_KEPT),
