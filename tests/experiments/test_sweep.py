@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -353,6 +354,15 @@ def test_how_a_process_ended_is_told(tmp_path, function, timeout, status, reason
     with pytest.raises(Failure) as failure:
         call(function, timeout, tmp_path / "log")
     assert failure.value.status == status and reason in failure.value.reason
+
+
+@pytest.mark.slow
+def test_a_points_warning_reaches_the_user(tmp_path):
+    with pytest.warns(UserWarning, match="changes nothing"):
+        assert (
+            call(lambda: warnings.warn("changes nothing", stacklevel=1) or 3, 600, tmp_path / "log")
+            == 3
+        )
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from jaxmoe.experiments.collectives import AXES
 from jaxmoe.experiments.plan.hardware import Hardware
 from jaxmoe.experiments.plan.memory import passing
 from jaxmoe.experiments.plan.tensors import Holdings
-from jaxmoe.experiments.plan.trace import Trace
+from jaxmoe.experiments.plan.trace import Trace, choosing_for
 from jaxmoe.experiments.plan.traffic import exchange, token_transfers, weight_transfers
 from jaxmoe.experiments.workload import Workload
 
@@ -58,8 +58,10 @@ def estimate(
 ) -> Estimate:
     """`rows` is the size of one device's microbatch."""
     (data, expert), devices = mesh, math.prod(mesh)
-    exchanges = [exchange(call, rows, expert) for call in traced.calls]
-    extra = passing(held, traced, exchanges, rows, microbatches, hardware.name == "cpu")
+    cpu = hardware.name == "cpu"
+    with choosing_for(cpu):
+        exchanges = [exchange(call, rows, expert) for call in traced.calls]
+    extra = passing(held, traced, exchanges, rows, microbatches, cpu)
     memory = {
         "weights": held.weight_bytes + extra.weights,
         "gradients": extra.gradients,

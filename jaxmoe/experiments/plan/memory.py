@@ -30,7 +30,10 @@ def passing(
     microbatches: int,
     cpu: bool,
 ) -> Passing:
-    backward = Passing(_weights(held, cpu), _gradients(held, microbatches))
+    transposes = not cpu and not any(moves.call.fused for moves in exchanges)
+    backward = Passing(
+        _weights(held, cpu, transposes, microbatches), _gradients(held, microbatches)
+    )
     kept, working = _dispatch(exchanges, cpu)
     moments = [
         backward._replace(activations=traced.activation_bytes * rows, dispatch=kept),
@@ -48,7 +51,7 @@ def _one(block: Block, trained: bool = False) -> float:
     return sum(t.whole * t.itemsize for t in tensors) / block.depth
 
 
-def _weights(held: Holdings, cpu: bool) -> float:
+def _weights(held: Holdings, cpu: bool, transposes: bool, microbatches: int) -> float:
     outside, *stacks = held.blocks
     zero = held.zero
     # The running block is sliced or gathered, and then laid out again for the backward pass.
@@ -59,7 +62,9 @@ def _weights(held: Holdings, cpu: bool) -> float:
         return size + sum(_one(block) * block.allowance.keep for block in stacks)
     if zero.overlap_param_gather:
         size += sum(t.whole * t.itemsize for t in held.tensors)
-    if not cpu:  # one of the experts' matrices is transposed for all blocks at once
+    if cpu and microbatches > 1:  # about a copy of the stacks' weights lasts through their loop
+        size += sum(_one(block) * block.depth for block in stacks)
+    if transposes:  # one of the experts' matrices is transposed for all blocks at once
         size += sum(max(t.whole * t.itemsize for t in block.tensors) for block in stacks)
     return size
 
@@ -103,7 +108,10 @@ def _dispatch(exchanges: Sequence[Exchange], cpu: bool) -> tuple[float, float]:
         hidden = row * (sum(shape[-1] for shape in call.shapes if len(shape) > 1) - call.width)
         hidden = max(hidden, 0) / (moves.peers if call.sliced else 1)
         gathered = moves.tokens * moves.peers * call.width * moves.gathers
-        if not cpu:
+        if not cpu and call.fused:
+            exchanged = 0 if moves.gathers or moves.peers == 1 else tokens
+            residuals, most = exchanged + hidden, 3 * exchanged + tokens + 2.5 * hidden
+        elif not cpu:
             residuals = 2.5 * tokens + 1.75 * hidden
             most = max(2 * tokens + 3 * hidden, 6 * tokens + hidden)
         elif moves.gathers or moves.peers == 1:  # the tiles read and write the tokens themselves

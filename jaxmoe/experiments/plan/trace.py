@@ -7,6 +7,7 @@ leaves marks in the trace: how often each layer runs, and whether it is recomput
 import itertools
 import math
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -79,6 +80,12 @@ class Trace:
     calls: list[Call]
 
 
+def choosing_for(cpu: bool) -> AbstractContextManager:
+    """Within this, kernels and transports are chosen as on a CPU, or else as on a GPU."""
+    mesh = AbstractMesh((), (), abstract_device=_CPU if cpu else _GPU)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
 def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Trace:
     """`rows` is about what a device will see. Unless it is a `cpu`, it has the GPU kernels."""
     params = blueprint.params.values()
@@ -114,15 +121,14 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Tra
     trained = {name: weights.pop(name) for name in blueprint.trainable}
     arguments = trained, weights, blueprint.rest_shapes(), jax.tree.map(resized, workload.batch)
 
-    def program_for(device: AbstractDevice) -> Program:
-        mesh = AbstractMesh((), (), abstract_device=device)
-        with jax.sharding.use_abstract_mesh(mesh), nnx.use_eager_sharding(False):
+    def program_for(cpu: bool) -> Program:
+        with choosing_for(cpu), nnx.use_eager_sharding(False):
             return flatten(jax.make_jaxpr(jax.value_and_grad(objective))(*arguments))
 
-    program = program_for(_CPU if cpu else _GPU)
+    program = program_for(cpu)
     # A GPU kernel's FLOPs cannot be seen from outside, so its portable form's stand for them.
     opaque = not cpu and any(operation.name == "pallas_call" for operation, _ in program.walk())
-    flops = (program_for(_CPU) if opaque else program).flops()
+    flops = (program_for(cpu=True) if opaque else program).flops()
 
     marks: Counter[tuple[int, str]] = Counter()
     scopes = {}

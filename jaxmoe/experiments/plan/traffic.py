@@ -19,6 +19,7 @@ class Exchange(NamedTuple):
     gathers: bool  # or else it is an all-to-all
     rows: int  # in the buffer that the experts work on
     padded: bool  # whether empty rows travel too
+    parts: int  # that the tokens travel in; the other counts are of all together
 
     @property
     def local_experts(self) -> float:
@@ -52,26 +53,31 @@ def exchange(call: Call, rows: int, expert: int) -> Exchange:
     """For a microbatch of `rows` rows a device, on an `expert` axis of that size."""
     peers = expert if call.sliced else min(call.experts, expert)
     tokens = math.ceil(call.tokens * rows)
-    transport = call.transport or choose_transport(call.k, 1 if call.sliced else peers)
-    gathers, choices = isinstance(transport, AllGather), tokens * call.k
+    transport = call.transport or choose_transport(call.k, 1 if call.sliced else peers, call.fused)
+    gathers, padded = isinstance(transport, AllGather), not isinstance(transport, RaggedAllToAll)
+    held = call.experts if call.sliced else call.experts / peers
+    parts = transport.count_parts(tokens, tokens * call.k / held) if peers > 1 else 1
+    choices = math.ceil(tokens / parts) * call.k
     if call.sliced:
         room = choices * peers
     elif gathers:
         room = slot_rows(choices * peers, peers, transport.margin)
     else:
         room = peers * slot_rows(choices, peers, transport.margin)
-    return Exchange(call, peers, tokens, gathers, room, not isinstance(transport, RaggedAllToAll))
+    return Exchange(call, peers, tokens, gathers, room * parts, padded, parts)
 
 
 def token_transfers(moves: Exchange, devices: int, microbatches: int) -> Iterator[Transfer]:
     call, peers = moves.call, range(moves.peers)
     row = call.width * call.itemsize
 
-    def transfer(kind: str, group: range, size: float, times: int) -> Transfer:
-        return Transfer(kind, group, size * times * microbatches, times * microbatches)
+    def transfer(
+        kind: str, group: range, size: float, times: int, parts: int = moves.parts
+    ) -> Transfer:
+        return Transfer(kind, group, size * times * microbatches, times * microbatches * parts)
 
     # Loads and mean probabilities, for the balance loss and the statistics.
-    yield transfer("all-reduce", range(devices), 3 * 4 * call.experts, call.sends)
+    yield transfer("all-reduce", range(devices), 3 * 4 * call.experts, call.sends, parts=1)
     if moves.gathers:
         rows, weights = moves.tokens * row, moves.tokens * call.k * 4
         yield transfer("all-gather", peers, rows + 2 * weights, call.sends)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ class Failure(Exception):
 def call(
     function: Callable[[], Any], timeout: float, log: Path, cpu_devices: int | None = None
 ) -> Any:
-    """`function()`, whose output goes to `log`. Raises `Failure`."""
+    """`function()`, or a `Failure`. Its output goes to `log`, and its warnings are repeated."""
     try:
         task = cloudpickle.dumps(function)
     except (pickle.PicklingError, TypeError) as error:
@@ -67,7 +68,9 @@ def call(
         answer = Path(folder, "answer")
         if code or not answer.exists():
             raise _died(code, log)
-        result = pickle.loads(answer.read_bytes())
+        result, messages = pickle.loads(answer.read_bytes())
+    for message in messages:
+        warnings.warn(message, stacklevel=1)  # from one place, so that each is shown once
     if isinstance(result, Failure):
         raise result
     return result
@@ -76,6 +79,15 @@ def call(
 def serve(folder: str, cpu_devices: str) -> None:
     """The child's side of `call`."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    messages: list[str] = []
+    show = warnings.showwarning
+
+    def keep(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+        if category is UserWarning:
+            messages.append(str(message))
+        show(message, category, *where, **more)
+
+    warnings.showwarning = keep
     try:
         # First, because unpickling an array starts JAX.
         use_whole_gpus()
@@ -92,7 +104,7 @@ def serve(folder: str, cpu_devices: str) -> None:
         full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
         result = Failure("out of memory" if full else "failed", reason)
-    Path(folder, "answer").write_bytes(pickle.dumps(result))
+    Path(folder, "answer").write_bytes(pickle.dumps((result, messages)))
     sys.stdout.flush()
     os._exit(0)  # a device thread that is stuck must not cost the answer
 

@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -88,8 +87,6 @@ def sweep(
             if failure.status == "invalid":
                 raise UsageError(failure.reason) from None
             raise RunError(f"{failure.reason} See {log}.") from None
-        for message in found.warnings:
-            warnings.warn(message, stacklevel=2)
         result = _resume(folder, earlier, found)
         points = _distinct(_points({"mesh": []} | axes | {"mesh": found.meshes}))
         rows = {key_of(row.settings): row for row in result.rows}

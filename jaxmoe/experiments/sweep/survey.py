@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,19 +22,9 @@ class Survey(NamedTuple):
     meshes: list[str]
     fingerprint: str
     inputs: Inputs = Inputs({}, [])
-    warnings: Sequence[str] = ()
 
 
 def survey(bench: Bench, axes: dict[str, list[Any]]) -> Survey:
-    """Warnings are handed back, as this process's output goes to a log."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        found = _look(bench, axes)
-    messages = (str(warning.message) for warning in caught if warning.category is UserWarning)
-    return found._replace(warnings=list(dict.fromkeys(messages)))
-
-
-def _look(bench: Bench, axes: dict[str, list[Any]]) -> Survey:
     subject, devices = bench.subject, bench.devices()
     workload, _ = subject.workload({}, plain=True)
     models, variants = [workload.blueprint().model], []

@@ -22,6 +22,7 @@ from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION
 from jaxmoe.experiments.plan import PROFILES, plan
 from jaxmoe.experiments.plan.hardware import parse_hardware
 from jaxmoe.experiments.plan.program import flatten
+from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.plan.search import Planner
 from jaxmoe.experiments.plan.traffic import Transfer
 from jaxmoe.experiments.rough import least_bytes
@@ -122,6 +123,17 @@ def test_recomputation_is_read_from_the_trace(remat, sends, products):
 
     (call,) = Planner(own().replace(model=model), PROFILES["h100"], 1).trace.calls
     assert (call.layers, call.sends, call.products, call.tokens) == (3, sends, products, LENGTH)
+
+
+def test_on_gpus_full_remat_keeps_the_output_of_attention():
+    def activations(remat):
+        model = {"num_layers": 32, "num_experts": 0, "d_model": 64, "num_heads": 2}
+        settings = {"remat": remat, "model": model, "data": {"batch_size": 3, "seq_len": 128}}
+        workload = read_request(None, settings, 1).workload
+        return Planner(workload, PROFILES["h100"], 3).trace.activation_bytes
+
+    outputs = 32 * 128 * 64 * 4
+    assert activations("full") - activations("everything") == pytest.approx(outputs, rel=0.1)
 
 
 def test_fused_and_dead_values_take_no_memory():
