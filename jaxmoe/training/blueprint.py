@@ -129,7 +129,8 @@ def _fill(template: nnx.State, values: Tensors) -> nnx.State:
 
 def _frozen_statistics(model: nnx.Module, frozen: Iterable[nnx.Variable]) -> set[Path]:
     """Those in a module whose parameters are all frozen."""
-    fixed, kinds, found = set(map(id, frozen)), (nnx.BatchStat, RouterBias, RouterLoad), set()
+    fixed, kinds = set(map(id, frozen)), (nnx.BatchStat, RouterBias, RouterLoad)
+    found: set[int] = set()
     statistics = variables(model, kinds)
     for _, module in nnx.iter_modules(model) if fixed and statistics else ():
         params = variables(module, nnx.Param).values()

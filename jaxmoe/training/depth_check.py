@@ -81,9 +81,9 @@ def _examine(optimizer: optax.GradientTransformation, params: nnx.State) -> Find
         return optax.with_extra_args_support(optimizer).update(grads, state, params, value=1.0)
 
     jaxpr = jax.make_jaxpr(update)(params, params, jax.eval_shape(optimizer.init, params)).jaxpr
-    origins: list[Origin | None] = [Origin(name, False) for name in flatten(params)] * 2
+    origins = [Origin(name, False) for name in flatten(params)] * 2
     findings = Findings()
-    _follow(jaxpr, origins + [None] * (len(jaxpr.invars) - len(origins)), findings)
+    _follow(jaxpr, [*origins, *[None] * (len(jaxpr.invars) - len(origins))], findings)
     return findings
 
 

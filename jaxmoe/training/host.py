@@ -2,13 +2,13 @@
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-Index = tuple[slice, ...]
+Index = tuple[slice, ...] | None
 
 
-def pinned(sharding: NamedSharding) -> NamedSharding:
+def pinned(sharding: Sharding) -> Sharding:
     """The same partitioning, in host memory."""
     return sharding.with_memory_kind("pinned_host")
 
@@ -16,7 +16,7 @@ def pinned(sharding: NamedSharding) -> NamedSharding:
 def region(x: jax.Array | np.ndarray, index: Index) -> np.ndarray:
     """`x[index]`, which must lie within one of this process's shards."""
     if isinstance(x, np.ndarray):
-        return np.asarray(x[index])
+        return np.asarray(x[index or ()])
     wanted = _ranges(index, x.shape)
     for shard in x.addressable_shards:
         pairs = list(zip(wanted, _ranges(shard.index, x.shape), strict=True))
@@ -47,4 +47,4 @@ def unsharded(x: jax.Array, room: int) -> np.ndarray:
 
 
 def _ranges(index: Index, shape: tuple[int, ...]) -> list[range]:
-    return [range(size)[part] for part, size in zip(index, shape, strict=True)]
+    return [range(size)[part] for part, size in zip(index or (), shape, strict=True)]

@@ -30,7 +30,8 @@ def in_parts(program: Callable[..., Tree], args: tuple, shapes: Tree) -> Tree:
     sizes = [leaves[i].size * leaves[i].dtype.itemsize for i in on_host]
     groups = Buckets(sum(sizes) // _PARTS + 1).plan(sizes, itemsize=1, group_size=1).groups
     parts = [[on_host[i] for i in group] for group in groups]
-    traced_once, results = jax.jit(program), {}
+    traced_once = jax.jit(program)
+    results: dict[int, jax.Array] = {}
     for part in [*parts, sorted(set(range(len(leaves))) - set(on_host))]:
 
         def some(*args: Any, part: list[int] = part) -> list[jax.Array]:

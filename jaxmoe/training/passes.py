@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE, Stack
@@ -48,7 +48,7 @@ class Passes:
         weights = self._at_hand(weights)
 
         def one(_: None, index: Int[Array, ""], part: Any) -> tuple[None, Loss]:
-            model, _ = self._model(self.blueprint.eval_graph, weights, {}, rest)
+            model = self._model(self.blueprint.eval_graph, weights, {}, rest)[0]
             return None, self._run(model, step, index, part)[0]
 
         return self._each_microbatch(one, None, batch)[1]
@@ -90,17 +90,16 @@ class Passes:
     ) -> tuple[Sums, Loss, Tensors]:
         """Each gradient joins its sum as it appears: the sums are the cotangent of the sinks."""
 
-        def objective(sinks: Tensors) -> tuple[tuple[Array, Tensors], tuple[Loss, Tensors]]:
+        def objective(sinks: Tensors) -> tuple[tuple, tuple[Loss, Tensors]]:
             model, feeds = self._model(self.blueprint.train_graph, weights, sinks, rest)
             loss, changed = run(model)
             outlets = {name: x for feed in feeds for name, x in feed.outlet().items()}
             return (loss.value, sinks | outlets), (loss, changed)
 
         sinks = self.reducer.zeros(self.reducer.zero.reduces_in_backward)
-        with _naming_varying():
-            _, pull, (loss, changed) = jax.vjp(objective, sinks, has_aux=True)
-            sums, share = self._admit(sums, loss)
-            (grads,) = keeping_zeros(pull)((scale * share, sums.grads))
+        pull, loss, changed = _forward(objective, sinks)
+        sums, share = self._admit(sums, loss)
+        grads = _backward(pull, (scale * share, sums.grads))
         return sums._replace(grads=grads), loss, changed
 
     def _add_afterwards(
@@ -108,17 +107,16 @@ class Passes:
     ) -> tuple[Sums, Loss, Tensors]:
         """All gradients wait for the end of the backward pass."""
 
-        def objective(local: Tensors) -> tuple[Array, tuple[Loss, Tensors]]:
+        def objective(local: Tensors) -> tuple[ArrayLike, tuple[Loss, Tensors]]:
             model, _ = self._model(self.blueprint.train_graph, weights | local, {}, rest)
             loss, changed = run(model)
             return loss.value, (loss, changed)
 
         # Varying inputs give local gradients: nothing is summed unless the reducer does it.
         local = {name: varying(weights[name]) for name in self.blueprint.trainable}
-        with _naming_varying():
-            _, pull, (loss, changed) = jax.vjp(objective, local, has_aux=True)
-            sums, share = self._admit(sums, loss)
-            (grads,) = keeping_zeros(pull)(scale * share)
+        pull, loss, changed = _forward(objective, local)
+        sums, share = self._admit(sums, loss)
+        grads = _backward(pull, scale * share)
         if self.reducer.zero.stage == 2:
             grads = self.reducer.reduce(lax.optimization_barrier(grads))
         grads = cast_floats(grads, jnp.float32)
@@ -232,6 +230,19 @@ class Passes:
         whole = self.reducer.gather(weights) if self.reducer.zero.stores_shards else weights
         layouts = {name: self.reducer.layouts[name] for name in first_use(forward, varying(whole))}
         return dataclasses.replace(self, reducer=dataclasses.replace(self.reducer, layouts=layouts))
+
+
+def _forward(objective: Callable, inputs: Tensors) -> tuple[Callable, Loss, Tensors]:
+    """The backward pass to come, the loss, and the state that changed."""
+    with _naming_varying():
+        result: tuple = jax.vjp(objective, inputs, has_aux=True)  # type: ignore[call-overload]
+    _, pull, (loss, changed) = result
+    return pull, loss, changed
+
+
+def _backward(pull: Callable, cotangent: Any) -> Tensors:
+    with _naming_varying():
+        return keeping_zeros(pull)(cotangent)[0]
 
 
 @contextlib.contextmanager

@@ -47,8 +47,8 @@ def expand(rule: Rule, equation: core.JaxprEqn, enter: Collection[str]) -> list[
     inner = jax.make_jaxpr(replacement)(*(v.aval for v in equation.invars)).jaxpr
     ends = zip([*inner.invars, *inner.outvars], [*equation.invars, *equation.outvars], strict=True)
     # New variables for the rest too, as JAX may hand out one trace twice.
-    outer = {id(v): core.Var(v.aval) for step in inner.eqns for v in step.outvars}
-    outer |= {id(own): var for own, var in ends}
+    outer: dict[int, Any] = {id(v): core.Var(v.aval) for step in inner.eqns for v in step.outvars}
+    outer.update((id(own), var) for own, var in ends)
     return [
         step.replace(
             invars=[outer.get(id(v), v) for v in step.invars],

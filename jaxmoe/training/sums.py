@@ -4,7 +4,6 @@ Autodiff turns a broadcast into a sum, a lookup into a scatter and a loop's weig
 total, all in the weight's own dtype. In bf16 such a sum stops growing after 256 equal terms.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -32,9 +31,12 @@ def _widen(equation: core.JaxprEqn) -> Callable | None:
     if name in ("reduce_sum", "cumsum", "reduce_window_sum"):
         return lambda x: equation.primitive.bind(_wide(x), **params).astype(x.dtype)
     if name == "scatter-add" and not params["unique_indices"]:
-        options = {key: params[key] for key in ("dimension_numbers", "indices_are_sorted", "mode")}
-        scatter = functools.partial(lax.scatter_add, **options)
-        return lambda x, at, terms: scatter(_wide(x), at, _wide(terms)).astype(x.dtype)
+        axes, mode = params["dimension_numbers"], params["mode"]
+
+        def scatter(x: Array, at: Array, terms: Array) -> Array:
+            return lax.scatter_add(_wide(x), at, _wide(terms), axes, mode=mode).astype(x.dtype)
+
+        return scatter
     return None
 
 

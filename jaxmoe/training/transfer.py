@@ -94,7 +94,7 @@ class Transfer:
     def _request_param(self, name: str) -> jax.ShapeDtypeStruct:
         layout, weight = self.storage.layouts[name], self.shapes.working[name]
         if name not in self.shapes.masters and weight.shape == layout.shape:
-            return weight
+            return _raw(weight)
         sharding = None if _in_numpy(layout) else host.pinned(weight.sharding)
         dtype = self.storage.master_shapes[name].dtype
         return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding)
