@@ -82,14 +82,14 @@ def test_half_precision_sums_are_taken_in_float32(name, precision, devices):
 
 MEANS = {
     "sum / count": lambda x, mask: (x * mask).sum() / mask.sum(),
-    "mean": lambda x, mask: jnp.mean(x, where=mask > 0),
+    "average": lambda x, mask: jnp.average(x, weights=mask),
     "shares": lambda x, mask: (x * (mask / mask.sum())).sum(),
 }
 
 
 @pytest.mark.parametrize(
     ("mean", "mesh", "microbatches"),
-    [("sum / count", (2, 2), 1), ("mean", (1, 1), 2), ("shares", (2, 1), 1)],
+    [("sum / count", (2, 2), 1), ("average", (1, 1), 2), ("shares", (2, 1), 1)],
 )
 def test_a_part_with_only_padding_adds_nothing(mean, mesh, microbatches):
     def build(rngs):
