@@ -5,7 +5,7 @@ import numpy as np
 
 from benchmarks.gpu_check import job
 from benchmarks.gpu_check.findings import Report
-from jaxmoe import make_mesh
+from jaxmoe import Checkpoints, make_mesh
 from jaxmoe.experiments import build
 from jaxmoe.experiments.config import load_config
 
@@ -23,13 +23,17 @@ def _round_trip(report: Report, name: str, offload: float) -> None:
     settings = job.settings(report.session.sizes) | {"zero": {"offload": offload}}
     config = build.resolve(load_config(None, settings))
     trainer = build.trainer(config, build.model_config(config, None), make_mesh())
-    folder, rng = report.session.scratch / f"offload-{offload}", np.random.default_rng(0)
+    first, second = (report.session.scratch / f"offload-{offload}-{n}" for n in (1, 2))
 
-    # From the host, as `init` would leave a peak of its own.
-    tree = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), trainer.logical_shapes())
+    # Written from the host, as `init` or `from_logical` would leave a peak of its own.
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trainer.logical_shapes()
+    )
+    tree, rng = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), np.random.default_rng(0)
     tree["params"] = {path: rng.random(x.shape, np.float32) for path, x in tree["params"].items()}
-    trainer.save(folder, trainer.from_logical(tree), wait=True)
-    state = jax.block_until_ready(trainer.restore(folder))
+    Checkpoints(first).save(tree, wait=True)
+    state = trainer.restore(first)
+    trainer.save(second, state, wait=True)
 
     leaves = jax.tree.leaves(state)
     whole = sum(x.nbytes for x in leaves)
@@ -40,10 +44,9 @@ def _round_trip(report: Report, name: str, offload: float) -> None:
     if not report.needs_a_gpu(f"{name}: the peak of saving and restoring"):
         extra = (_peak() - resident) / whole
         report.within(f"{name}: saving and restoring", extra, _EXTRA, "Extra share of the state")
-    if not offload:  # last of all, as this copy raises the peak
-        restored = jax.device_get(trainer.to_logical(state)["params"])
-        same = all(np.array_equal(restored[path], x) for path, x in tree["params"].items())
-        report.check(f"{name}: the weights come back", same)
+    saved = Checkpoints(second).restore(shapes)["params"]  # into NumPy, as they have no shardings
+    same = all(np.array_equal(saved[path], x) for path, x in tree["params"].items())
+    report.check(f"{name}: the weights come back", same)
 
 
 def _peak() -> int:
