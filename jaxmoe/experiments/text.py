@@ -60,7 +60,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
 def _read(path: Path, named: str | None, read: Callable[[IO[str]], str]) -> Iterator[str]:
     """The first four bytes choose among UTF-8, -16 and -32. `named` overrules all but a mark."""
     with open_bytes(path) as raw:
-        encoding = json.detect_encoding(raw.read(4))
+        encoding: str = json.detect_encoding(raw.read(4))
         raw.seek(0)
         if named and encoding not in ("utf-8-sig", "utf-16", "utf-32"):
             encoding = encoding if encoding.startswith(named) else named

@@ -81,7 +81,7 @@ class Sweep(pydantic.BaseModel, frozen=True):
     fingerprint: str
     hardware: str
     inputs: dict[str, str] = {}  # digests of data and weights, by name
-    rows: list[Row] = pydantic.Field([], max_length=MAX_ROWS)
+    rows: list[Row] = pydantic.Field(default=[], max_length=MAX_ROWS)
 
     @pydantic.field_validator("rows")
     @classmethod
