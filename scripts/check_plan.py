@@ -1,7 +1,7 @@
 """Compare `jaxmoe plan` with the compiler, and print the table in docs/experiments.md.
 
 python -m scripts.check_plan cpu     # simulated devices
-python -m scripts.check_plan h100    # compiled only; needs the CUDA plugin and Tokamax, no GPU
+python -m scripts.check_plan h100    # compiled only; needs the CUDA plugin, no GPU
 """
 
 import math
