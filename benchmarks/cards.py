@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION
+from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION
 
 
 class Card(NamedTuple):

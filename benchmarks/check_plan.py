@@ -1,7 +1,7 @@
 """Compare `jaxmoe plan` with the compiler, and print the table in docs/experiments.md.
 
-python -m scripts.check_plan cpu     # simulated devices
-python -m scripts.check_plan h100    # compiled only; needs the CUDA plugin, no GPU
+python -m benchmarks.check_plan cpu     # simulated devices
+python -m benchmarks.check_plan h100    # compiled only; needs the CUDA plugin, no GPU
 """
 
 import math
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmoe.experiments.collectives import collectives, peak_bytes
 from jaxmoe.experiments.plan import plan
 from jaxmoe.experiments.plan.request import read_request
-from jaxmoe.experiments.units import format_bytes, parse_mesh
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import make_mesh
+from jaxmoe.utils.collectives import collectives, peak_bytes
+from jaxmoe.utils.units import format_bytes, parse_mesh
 
 LIMITS = {"state": 0.02, "collectives": 0.05, "peak": 0.20}
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+    from jaxmoe.distributed import start_distributed
     from jaxmoe.errors import RunError, UsageError
     from jaxmoe.kernels import grouped_matmul
     from jaxmoe.layers import (
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
         PerBlock,
         Stack,
     )
-    from jaxmoe.mesh import Placement, make_mesh, placement, start_distributed, total, varying
+    from jaxmoe.mesh import Placement, make_mesh, placement, total, varying
     from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, to_hf, upcycle
     from jaxmoe.routing import (
         Capacity,
@@ -96,7 +97,17 @@ __all__ = [
 ]
 
 # Imported at first use, so that the command line can take care of Ctrl-C before JAX loads.
-_PACKAGES = ("errors", "mesh", "kernels", "routing", "dispatch", "layers", "training", "models")
+_PACKAGES = (
+    "errors",
+    "mesh",
+    "distributed",
+    "kernels",
+    "routing",
+    "dispatch",
+    "layers",
+    "training",
+    "models",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -58,3 +58,8 @@ def either(options: Collection[object]) -> str:
     """`1, 2 or 4`."""
     *rest, last = map(str, options)
     return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def some(items: Collection[str]) -> str:
+    """The first few, and how many more there are."""
+    return "; ".join(list(items)[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

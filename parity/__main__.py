@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from jaxmoe.errors import UsageError
-from parity import model, speed
+from parity import speed
+from parity.pretrained import command as model
 from parity.reference.launch import TIMEOUT, RankError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -44,7 +45,8 @@ def suite(
         raise UsageError(f"--timeout must be between 0 and a million seconds, not {timeout:g}.")
     if not only_list:
         _require_torch()
-    from parity import cases, machine, report
+    from parity.compare import machine
+    from parity.suite import cases, report
 
     chosen = cases.select(case or (), mesh or (), dtype or (), scenario or (), full)
     if only_list:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import jax
 
-from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.checkpoint import Checkpoints
 
 # Small, but with every kind of state: masters, moments, a moving loss scale, a bias and keys.
 CONFIG = """

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmoe import UsageError, make_mesh
 from jaxmoe.testing import assert_differs_across, assert_equal_across
-from tests.multihost.job import two_processes
+from tests.distributed.job import two_processes
 
 
 def placed(values, spec):

@@ -8,10 +8,10 @@ import optax
 from benchmarks.gpu_check.findings import Report
 from benchmarks.gpu_check.programs import check_fast_kernels
 from jaxmoe import Trainer, make_mesh
-from parity import cases
-from parity.checks.trajectory import make_batches
-from parity.machine import Machine
-from parity.twins import loss_fn, make_model
+from parity.compare.machine import Machine
+from parity.suite import cases
+from parity.suite.checks.trajectory import make_batches
+from parity.suite.models import loss_fn, make_model
 
 
 def fp32(report: Report) -> None:

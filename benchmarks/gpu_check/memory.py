@@ -6,8 +6,7 @@ import numpy as np
 from benchmarks.gpu_check import job
 from benchmarks.gpu_check.findings import Report
 from jaxmoe import Checkpoints, make_mesh
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments.config import build, load_config
 
 _EXTRA = 0.1  # of the whole state's bytes
 

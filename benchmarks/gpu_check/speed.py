@@ -15,7 +15,7 @@ from benchmarks.gpu_check.findings import Report
 from benchmarks.gpu_check.programs import check_fast_kernels
 from benchmarks.gpu_check.timing import seconds
 from jaxmoe import MoE, TopK, Trainer, from_hf, lm_loss, make_mesh
-from parity.results import relative_error
+from parity.compare.results import relative_error
 
 SPEEDUP, LAYER_TFLOPS = 1.3, 350
 _WEIGHTS = ("w_gate", "w_up", "w_down")

@@ -10,10 +10,10 @@ import typer
 from benchmarks.roofline import account
 from benchmarks.roofline.job import REAL_SKEW, VARIANTS, Job
 from jaxmoe.errors import UsageError, check_choice
-from jaxmoe.experiments import hlo
-from jaxmoe.experiments.collectives import peak_bytes
 from jaxmoe.experiments.config import parse_override
-from jaxmoe.experiments.table import format_table
+from jaxmoe.utils import hlo
+from jaxmoe.utils.collectives import peak_bytes
+from jaxmoe.utils.table import format_table
 
 _SHOWN = {
     "flops_ratio": ("FLOPs over useful", "{:.2f}", 1),

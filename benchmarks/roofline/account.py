@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.roofline.job import Job
 from benchmarks.roofline.timeline import ASSUMED, PEAK, Event, Rates, Timeline
-from jaxmoe.experiments.hlo import Program
-from jaxmoe.experiments.table import format_table
 from jaxmoe.models.flops import flops_per_token
+from jaxmoe.utils.hlo import Program
+from jaxmoe.utils.table import format_table
 
 _EXCHANGE = ("dispatch", "combine")
 

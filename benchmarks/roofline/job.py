@@ -11,11 +11,10 @@ from jax.sharding import Mesh
 
 from benchmarks.cards import absent_devices
 from jaxmoe.dispatch import AllGather, choose_transport, slot_rows
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config, load_config
-from jaxmoe.experiments.units import parse_mesh
+from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.mesh import make_mesh, mesh_sizes
 from jaxmoe.models import TransformerConfig
+from jaxmoe.utils.units import parse_mesh
 
 CONFIG = Path(__file__).with_name("qwen3-30b-a3b.toml")
 DOCUMENT = 4096  # every row packs documents of this length

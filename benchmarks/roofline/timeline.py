@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from benchmarks.roofline.job import Job
 from benchmarks.roofline.work import Data, inside, work
-from jaxmoe.experiments.collectives import as_collective
-from jaxmoe.experiments.hlo import Instruction, Program
+from jaxmoe.utils.collectives import as_collective
+from jaxmoe.utils.hlo import Instruction, Program
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _FREE |= {"after-all", "partition-id", "replica-id", "add-dependency"}

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxmoe.experiments.hlo import Instruction, Program
 from jaxmoe.kernels.visibility import keys_to_visit, queries_to_visit
+from jaxmoe.utils.hlo import Instruction, Program
 
 # An attention kernel's products with the queries' and keys' features, and with the values'.
 _ATTENTION_PRODUCTS = {"forward": (1, 1), "all": (3, 2), "key": (2, 2), "query": (2, 1)}

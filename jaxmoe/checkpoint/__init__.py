@@ -1,5 +1,5 @@
 """Checkpoints that know no layout, written in the background and checked before use."""
 
-from jaxmoe.training.checkpoint.folder import Checkpoints
+from jaxmoe.checkpoint.folder import Checkpoints
 
 __all__ = ["Checkpoints"]

@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 
-from jaxmoe.errors import RunError, UsageError, check_count, either
-from jaxmoe.training.checkpoint import arrays, background, removal
-from jaxmoe.training.checkpoint.manifest import (
+from jaxmoe.checkpoint import arrays, background, removal
+from jaxmoe.checkpoint.manifest import (
     MAX_BYTES,
     NAME,
     DamagedError,
@@ -22,6 +21,7 @@ from jaxmoe.training.checkpoint.manifest import (
     fingerprints,
     flush,
 )
+from jaxmoe.errors import RunError, UsageError, check_count, either
 
 # While a step is saved a second time, its first copy stands by as `.old`.
 _STEP = re.compile(r"step-([0-9]+)(\.old)?")

@@ -8,7 +8,7 @@ import shutil
 import warnings
 from pathlib import Path
 
-from jaxmoe.training.checkpoint.manifest import NAME
+from jaxmoe.checkpoint.manifest import NAME
 
 _OWN_FOLDER = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})(\.old|\.partial)?")
 _OWN_ENTRY = re.compile(rf"{re.escape(NAME)}|arrays(\.orbax-.*)?")

@@ -49,7 +49,7 @@ def command(
     """
     from jaxmoe.experiments.config import load_config
     from jaxmoe.experiments.sweep import Row, sweep
-    from jaxmoe.experiments.table import format_table
+    from jaxmoe.utils.table import format_table
 
     flags = {"zero": zero, "precision": precision, "transport": transport, "routing": routing}
     texts = [f"{key}={text}" for key, given in flags.items() for text in given or ()]
@@ -79,7 +79,8 @@ def command(
 
 def parse_values(text: str) -> tuple[str, list[Any]]:
     """`router.k=1,2` as a key and its values. Quotes and brackets keep their commas."""
-    from jaxmoe.experiments.config import parse_override, parse_toml
+    from jaxmoe.experiments.config import parse_override
+    from jaxmoe.experiments.config.loading import parse_toml
 
     key, values = (part.strip() for part in text.partition("=")[::2])
     if not (key and values):

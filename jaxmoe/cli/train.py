@@ -70,7 +70,7 @@ def command(
     With no arguments: a small byte-level one, on Python's own documentation and source.
     """
     from jaxmoe.experiments.config import load_config, parse_override
-    from jaxmoe.experiments.folder import RunFolder, is_run, latest_folder
+    from jaxmoe.experiments.run.folder import RunFolder, is_run, latest_folder
 
     if resume and overwrite:
         raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")
@@ -92,10 +92,10 @@ def command(
             config, overrides = folder.config, {"mesh": None} | overrides
     loaded = load_config(config, overrides)
 
+    from jaxmoe.distributed.devices import use_whole_gpus
+    from jaxmoe.distributed.processes import is_run_failure, join_processes
     from jaxmoe.experiments import run
-    from jaxmoe.experiments.caches import keep_compiled_programs
-    from jaxmoe.experiments.devices import use_whole_gpus
-    from jaxmoe.experiments.processes import is_run_failure, join_processes
+    from jaxmoe.utils.caches import keep_compiled_programs
 
     use_whole_gpus()
     try:

@@ -31,8 +31,8 @@ def command(
     import jax
 
     from jaxmoe.models import from_hf, read_config, to_hf, upcycle
-    from jaxmoe.models.hf_export import check_destination
-    from jaxmoe.models.settings import to_settings
+    from jaxmoe.models.hf.save import check_destination
+    from jaxmoe.models.hf.settings import to_settings
     from jaxmoe.models.upcycling import logit_gap, upcycled_config
 
     # Whatever can be refused is refused before any weight is fetched.
@@ -62,10 +62,10 @@ def command(
 
 
 def _check_memory(*configs: "TransformerConfig") -> None:
-    from jaxmoe.experiments.devices import device_memory
-    from jaxmoe.experiments.units import format_bytes
+    from jaxmoe.distributed.devices import device_memory
     from jaxmoe.mesh import make_mesh
     from jaxmoe.models.weights import abstract_model, weight_shapes
+    from jaxmoe.utils.units import format_bytes
 
     shapes = (shape for c in configs for shape in weight_shapes(abstract_model(c)).values())
     need, have = 4 * sum(map(math.prod, shapes)), device_memory(make_mesh(1, 1))

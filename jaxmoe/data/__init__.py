@@ -1,5 +1,5 @@
 """From users' files to batches that depend only on the seed and the step."""
 
-from jaxmoe.experiments.data.batches import Dataset, load_dataset
+from jaxmoe.data.batches import Dataset, load_dataset
 
 __all__ = ["Dataset", "load_dataset"]

@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxmoe.errors import UsageError
-from jaxmoe.experiments.data.builtin import builtin_documents
-from jaxmoe.experiments.data.documents import find_files, format_of, is_npy, read_documents
-from jaxmoe.experiments.data.shuffle import shuffled
-from jaxmoe.experiments.data.store import (
+from jaxmoe.data.builtin import builtin_documents
+from jaxmoe.data.documents import find_files, format_of, is_npy, read_documents
+from jaxmoe.data.shuffle import shuffled
+from jaxmoe.data.store import (
     BOUNDARY,
     Tokens,
     npy_tokens,
     text_tokens,
     vocabulary_advice,
 )
-from jaxmoe.experiments.data.tokenizer import Tokenizer
-from jaxmoe.experiments.sections import DataConfig
+from jaxmoe.data.tokenizer import Tokenizer
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config.sections import DataConfig
 
 PADDING = -1  # the number of a row that only fills up the last evaluation batch
 

@@ -23,12 +23,12 @@ import pydantic
 from filelock import FileLock
 from jaxtyping import Int
 
+from jaxmoe.data.documents import PIECE, Document, pieces
+from jaxmoe.data.text import is_gzip, open_bytes
+from jaxmoe.data.tokenizer import Tokenizer
+from jaxmoe.data.watch import Stamp, Watched, stamp
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments.caches import cache_dir
-from jaxmoe.experiments.data.documents import PIECE, Document, pieces
-from jaxmoe.experiments.data.tokenizer import Tokenizer
-from jaxmoe.experiments.data.watch import Stamp, Watched, stamp
-from jaxmoe.experiments.text import is_gzip, open_bytes
+from jaxmoe.utils.caches import cache_dir
 
 BOUNDARY = -1  # stands between documents in what `Tokens.read` returns
 BLOCK = 1 << 20  # tokens held at once in a pass over the corpus

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.text import read_text
 from jaxmoe.models import Source
-from jaxmoe.models.files import MAX_FILE_BYTES, read_file
-from jaxmoe.models.side_files import SETTINGS, TEMPLATES, TOKENIZER, VOCABULARIES
+from jaxmoe.models.hf.files import MAX_FILE_BYTES, read_file
+from jaxmoe.models.hf.side_files import SETTINGS, TEMPLATES, TOKENIZER, VOCABULARIES
 
 _STAND_IN = 2**32 - 1
 

@@ -1,6 +1,6 @@
 """Moving tokens to their experts and back, without dropping any."""
 
-from jaxmoe.dispatch.transports import (
+from jaxmoe.dispatch.dispatchers import (
     AllGather,
     AllToAll,
     LocalExperts,

@@ -10,8 +10,8 @@ import psutil
 from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.units import parse_mesh
 from jaxmoe.mesh import divisors, make_mesh
+from jaxmoe.utils.units import parse_mesh
 
 DEFAULT_CPU_DEVICES = 4
 MAX_CPU_DEVICES = 64  # each is a thread, and all must meet at every collective

@@ -17,9 +17,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmoe.distributed.start import start_distributed
 from jaxmoe.errors import RunError, UsageError, error_line, printable
-from jaxmoe.experiments.caches import autotune_separately
-from jaxmoe.mesh.distributed import start_distributed
+from jaxmoe.utils.caches import autotune_separately
 
 # Asks all processes whether they were told to stop. The function that it gives has the answer.
 Poll = Callable[[], Callable[[], int]]

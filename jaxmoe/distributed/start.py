@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import jax
 from jaxlib import version as jaxlib
 
+from jaxmoe.distributed.launchers import Launch, detect
 from jaxmoe.errors import UsageError, check_count
-from jaxmoe.mesh.launchers import Launch, detect
 
 _RAGGED_FALLBACK = "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
 

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass
 
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, either
-from jaxmoe.experiments.units import parse_bytes
+from jaxmoe.utils.units import parse_bytes
 
 _GB, _TERA = 10**9, 1e12
 

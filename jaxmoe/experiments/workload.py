@@ -13,15 +13,14 @@ from flax import nnx
 from jax.sharding import AbstractMesh
 
 from jaxmoe.errors import UsageError, check_choice, either
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.config import Config, build
 from jaxmoe.layers import MoE
 from jaxmoe.mesh import DATA, EXPERT, divisors
 from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.sharding.layout import model_layouts
 from jaxmoe.training import Trainer, Zero
-from jaxmoe.training.blueprint import Blueprint
-from jaxmoe.training.layout import model_layouts
-from jaxmoe.training.precision import DTYPES
+from jaxmoe.training.abstract_model import Blueprint
+from jaxmoe.utils.dtypes import DTYPES
 
 TRAINER_OPTIONS = {
     name: parameter.default

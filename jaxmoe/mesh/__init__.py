@@ -11,7 +11,6 @@ from jaxmoe.mesh.axes import (
     varies_over,
     varying,
 )
-from jaxmoe.mesh.distributed import start_distributed
 from jaxmoe.mesh.grid import DATA, EXPERT, divisors, make_mesh, mesh_sizes
 from jaxmoe.mesh.placement import Placement, expert_axes, placement, refine
 
@@ -31,7 +30,6 @@ __all__ = [
     "rank",
     "refine",
     "split_axes",
-    "start_distributed",
     "total",
     "varies_over",
     "varying",

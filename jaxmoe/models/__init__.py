@@ -1,11 +1,11 @@
 """The transformer, its Hugging Face import and export, and upcycling."""
 
 from jaxmoe.models.config import Latent, TransformerConfig
-from jaxmoe.models.hf_export import to_hf
-from jaxmoe.models.hf_import import from_hf
+from jaxmoe.models.hf.load import from_hf
+from jaxmoe.models.hf.save import to_hf
+from jaxmoe.models.hf.source import Source, read_config, read_source
 from jaxmoe.models.loss import lm_loss
 from jaxmoe.models.rope import Rope
-from jaxmoe.models.source import Source, read_config, read_source
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.upcycling import upcycle
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +16,6 @@ from jaxmoe.models.attention import GroupedQueryAttention, LatentAttention
 from jaxmoe.models.config import LayerKind, TransformerConfig
 from jaxmoe.models.rope import Angles
 from jaxmoe.routing import Stats
-
-if TYPE_CHECKING:
-    from jaxmoe.models.source import Source
 
 Hidden = Float[Array, "batch seq d"]
 Routes = Sequence[Int[Array, "batch seq k"]]
@@ -148,7 +145,7 @@ class Transformer(nnx.Module):
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.source: Source | None = None
+        self.source: Any = None
         vocab, d = config.vocab_size, config.d_model
         # A small head starts the loss near log(vocab). A table that is not also the head starts
         # as large as the layers' outputs, or they drown out the token.

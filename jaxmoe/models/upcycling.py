@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.files import DTYPES
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, checked_config, weight_reader
 from jaxmoe.routing import TopK
+from jaxmoe.utils.dtypes import DTYPES
 
 
 def upcycle(

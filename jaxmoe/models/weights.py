@@ -12,12 +12,11 @@ from flax import nnx
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, some
 from jaxmoe.layers import Fp32Param, MoE, RouterBias
 from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.state import Path, assign, path_name, variables
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.files import some
 from jaxmoe.models.transformer import Transformer, runs
 from jaxmoe.training import param_shardings
 

@@ -18,8 +18,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmoe.mesh import Axes, batch_axes, rank, total, varying
-from jaxmoe.training.layout import Layout, Shape
-from jaxmoe.training.zero import Zero
+from jaxmoe.sharding.layout import Layout, Shape
+from jaxmoe.sharding.zero import Zero
 
 Tensors = dict[str, Array]
 

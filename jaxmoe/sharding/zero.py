@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from jaxmoe.errors import UsageError, check_choice, check_count
-from jaxmoe.training.packing import Buckets, Packing
+from jaxmoe.sharding.bucketing import Buckets, Packing
 
 
 @dataclass(frozen=True)

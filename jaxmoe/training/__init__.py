@@ -1,14 +1,14 @@
 """The trainer and its options: ZeRO, packing, precision and checkpoints."""
 
-from jaxmoe.training.checkpoint import Checkpoints
-from jaxmoe.training.layout import param_shardings
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.optim import per_block, whole_stacks
+from jaxmoe.sharding.bucketing import Buckets, Chunks, PerTensor
+from jaxmoe.sharding.layout import param_shardings
+from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.loss_scale import LossScale
-from jaxmoe.training.optimizers import per_block, whole_stacks
-from jaxmoe.training.packing import Buckets, Chunks, PerTensor
-from jaxmoe.training.storage import TrainState
+from jaxmoe.training.state import TrainState
 from jaxmoe.training.trainer import NonFiniteGradient, Trainer
-from jaxmoe.training.zero import Zero
 
 __all__ = [
     "Buckets",

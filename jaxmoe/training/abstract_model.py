@@ -13,9 +13,9 @@ from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param, Stack
 from jaxmoe.layers.params import RouterBias, RouterLoad
 from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, split_params, variables
+from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.adapt import adapt
 from jaxmoe.training.precision import is_float
-from jaxmoe.training.reduction import Tensors
 
 ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 

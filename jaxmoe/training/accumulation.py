@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.loss import per_weight
-from jaxmoe.training.reduction import Tensors
 
 Collect = Callable[[Tensors], Tensors]
 

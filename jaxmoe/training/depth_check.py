@@ -15,8 +15,8 @@ from flax import nnx
 from jax.extend import core
 
 from jaxmoe.layers.state import entries
-from jaxmoe.training.blueprint import flatten
-from jaxmoe.training.optimizers import PerBlockState, WholeStacks, depth_of
+from jaxmoe.optim import PerBlockState, WholeStacks, depth_of
+from jaxmoe.training.abstract_model import flatten
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "dot_general", "sign")
 

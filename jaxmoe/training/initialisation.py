@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import Mesh
 
-from jaxmoe.training.packing import Buckets
+from jaxmoe.sharding.bucketing import Buckets
 
 Tree = TypeVar("Tree")
 _PARTS = 12

@@ -6,8 +6,8 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmoe.training.reduction import Tensors
-from jaxmoe.training.storage import Storage, TrainState
+from jaxmoe.sharding.reduction import Tensors
+from jaxmoe.training.state import Storage, TrainState
 
 Logical = dict[str, Any]
 

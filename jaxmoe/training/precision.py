@@ -10,7 +10,6 @@ from jaxtyping import Array, BFloat16, Float32, UInt16
 
 from jaxmoe.errors import UsageError
 
-DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 Bits = Any  # a JAX array in a step, a NumPy one on the way to a checkpoint
 _HALF_STEP = 0x8000
 

@@ -8,10 +8,10 @@ import jax
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.state import Path
-from jaxmoe.training.blueprint import Blueprint
-from jaxmoe.training.layout import Layout
-from jaxmoe.training.reduction import Tensors
-from jaxmoe.training.zero import Zero
+from jaxmoe.sharding.layout import Layout
+from jaxmoe.sharding.reduction import Tensors
+from jaxmoe.sharding.zero import Zero
+from jaxmoe.training.abstract_model import Blueprint
 
 
 class Allowance(NamedTuple):

@@ -13,8 +13,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from jaxmoe.layers.params import Split
-from jaxmoe.training.blueprint import Blueprint, leaf_name
-from jaxmoe.training.layout import Layout, lay_out
+from jaxmoe.sharding.layout import Layout, lay_out
+from jaxmoe.sharding.reduction import Reducer, Tensors
+from jaxmoe.training.abstract_model import Blueprint, leaf_name
 from jaxmoe.training.precision import (
     cast_floats,
     computed_once,
@@ -23,7 +24,6 @@ from jaxmoe.training.precision import (
     split_bits,
     strongly_typed,
 )
-from jaxmoe.training.reduction import Reducer, Tensors
 
 # Optimizer state that mirrors no parameter is sharded only from this size.
 _SMALL = 1024

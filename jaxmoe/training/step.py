@@ -11,14 +11,14 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from jaxmoe.kernels.choice import device_kind
+from jaxmoe.sharding.reduction import Tensors
+from jaxmoe.training.abstract_model import flatten
 from jaxmoe.training.batch import batch_spec
-from jaxmoe.training.blueprint import flatten
+from jaxmoe.training.forward_backward import Passes
 from jaxmoe.training.loss import Loss, Metrics, report
 from jaxmoe.training.loss_scale import LossScale
-from jaxmoe.training.passes import Passes
 from jaxmoe.training.precision import carried, strongly_typed
-from jaxmoe.training.reduction import Tensors
-from jaxmoe.training.storage import Storage, TrainState
+from jaxmoe.training.state import Storage, TrainState
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,26 +14,26 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.mesh import AnyMesh, make_mesh
+from jaxmoe.sharding.layout import model_layouts
+from jaxmoe.sharding.reduction import Reducer
+from jaxmoe.sharding.zero import Zero
 from jaxmoe.training import logical
+from jaxmoe.training.abstract_model import Blueprint, ModelSource
 from jaxmoe.training.batch import PlacedBatch, batch_shapes, place_batch, put
-from jaxmoe.training.blueprint import Blueprint, ModelSource
-from jaxmoe.training.cache import Allowance, spend
-from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.compiler import compiler_options
 from jaxmoe.training.depth_check import check_depth_axes
+from jaxmoe.training.forward_backward import LossFn, Passes
 from jaxmoe.training.initialisation import in_parts, run_once_options
-from jaxmoe.training.layout import model_layouts
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
-from jaxmoe.training.passes import LossFn, Passes
-from jaxmoe.training.precision import DTYPES
-from jaxmoe.training.reduction import Reducer
+from jaxmoe.training.prefetch import Allowance, spend
+from jaxmoe.training.state import Storage, TrainState
 from jaxmoe.training.step import Programs
-from jaxmoe.training.storage import Storage, TrainState
 from jaxmoe.training.transfer import Transfer
-from jaxmoe.training.zero import Zero
+from jaxmoe.utils.dtypes import DTYPES
 
 
 class NonFiniteGradient(FloatingPointError):

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmoe.sharding.layout import Layout
 from jaxmoe.training import host
-from jaxmoe.training.layout import Layout
 from jaxmoe.training.logical import Logical, is_key, unwrap_keys
 from jaxmoe.training.precision import join_bits, split_bits
-from jaxmoe.training.storage import Storage, TrainState
+from jaxmoe.training.state import Storage, TrainState
 
 # The share of a device's state that arrays may take on their way between processes.
 _ROOM = 0.05

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxmoe.experiments import hlo
+from jaxmoe.utils import hlo
 
 Groups = tuple[tuple[int, ...], ...]
 

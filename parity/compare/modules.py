@@ -13,10 +13,10 @@ from flax import nnx
 from numpy.typing import ArrayLike
 
 from jaxmoe.errors import UsageError, check_positive
-from parity.machine import device_names
-from parity.names import Arrays, flatten
-from parity.results import Result, relative_error
-from parity.tolerances import TOLERANCES
+from parity.compare.machine import device_names
+from parity.compare.results import Result, relative_error
+from parity.compare.tolerances import TOLERANCES
+from parity.suite.names import Arrays, flatten
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from parity.tolerances import COLOSSALAI, ROUNDING, TOLERANCES
+from parity.compare.tolerances import COLOSSALAI, ROUNDING, TOLERANCES
 
 # Stands for a NaN, an infinity or a wrong shape, which JSON could not hold.
 HOPELESS = sys.float_info.max

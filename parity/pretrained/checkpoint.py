@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from jaxmoe.layers.state import assign, variables
 from jaxmoe.models import Source, Transformer, from_hf
-from jaxmoe.models.hf_export import hf_tensors
+from jaxmoe.models.hf.save import hf_tensors
 from jaxmoe.models.transformer import runs
 from jaxmoe.routing import Context
 from parity.reference.pretrained import Trace, trace

@@ -18,8 +18,8 @@ def command(
     json_file: Annotated[Path | None, typer.Option("--json", help="Write every case.")] = None,
 ) -> None:
     """Compare a checkpoint's layers, routes, logits and gradients with transformers, in fp32."""
-    from jaxmoe.experiments.devices import choose_mesh, find_devices, request_devices
-    from parity.checkpoint import compare
+    from jaxmoe.distributed.devices import choose_mesh, find_devices, request_devices
+    from parity.pretrained.checkpoint import compare
 
     check_positive("--tolerance", tolerance)
     grid = None

@@ -25,7 +25,7 @@ def command(
     report: Annotated[Path | None, typer.Option("--json", help="Write every time here.")] = None,
 ) -> None:
     """Time jaxmoe and its rivals in turn. Fails if results disagree, not if a target is missed."""
-    from parity.speed.races import RACES, Options, prepare
+    from parity.speed.benchmarks import RACES, Options, prepare
     from parity.speed.table import show
 
     check_count("--repeats", repeats)

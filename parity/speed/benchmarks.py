@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from parity.machine import Machine, detect
-from parity.speed import ours
+from parity.compare.machine import Machine, detect
+from parity.speed import jax_side as ours
 from parity.speed.timing import (
     LOSS_TOLERANCE,
     TOLERANCE,
@@ -55,7 +55,7 @@ def prepare(cpu: bool) -> Machine:
 
 def layer(work: LayerWork, targets: dict[str, float], options: Options) -> list[Row]:
     """Forward and backward through one layer, against each of the rivals named in `targets`."""
-    from parity.speed import theirs
+    from parity.speed import baselines as theirs
 
     work = work.shrunk() if options.tiny else work
     arrays, dtype = work.arrays(), DTYPES[options.precision]
@@ -95,7 +95,7 @@ def layer(work: LayerWork, targets: dict[str, float], options: Options) -> list[
 
 def step(devices: int, target: float, options: Options) -> list[Row]:
     """A whole AdamW step. The losses of the first steps must agree, which covers the update."""
-    from parity.speed import theirs
+    from parity.speed import baselines as theirs
 
     if options.machine.devices < devices:
         print(f"Left out: the expert-parallel step needs {devices} devices.", file=sys.stderr)

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from jaxmoe.kernels import choose_grouped
 from jaxmoe.kernels.choice import device_kind
-from parity.speed.races import DTYPES, Options
+from parity.speed.benchmarks import DTYPES, Options
 from parity.speed.timing import Row
 
 

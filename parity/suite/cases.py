@@ -10,12 +10,10 @@ from typing import Any
 import jax
 
 from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments.units import parse_mesh
 from jaxmoe.training import Buckets, Chunks, PerTensor, Zero
-from parity.checks.layer import check_layer, check_random, check_transformers
-from parity.checks.placement import check_against_local, check_groups, check_mixed
-from parity.checks.training import check_training
-from parity.machine import Machine, Setting
+from jaxmoe.utils.units import parse_mesh
+from parity.compare.machine import Machine, Setting
+from parity.compare.results import Result
 from parity.reference.specs import (
     CapacitySpec,
     ClassifierSpec,
@@ -24,7 +22,9 @@ from parity.reference.specs import (
     Recipe,
     RouterSpec,
 )
-from parity.results import Result
+from parity.suite.checks.layer import check_layer, check_random, check_transformers
+from parity.suite.checks.placement import check_against_local, check_groups, check_mixed
+from parity.suite.checks.training import check_training
 
 
 class MixedDevices(UsageError):

@@ -10,11 +10,11 @@ from typing import Any
 import jax
 
 from jaxmoe.errors import UsageError
-from parity.cases import Case, MixedDevices
-from parity.machine import Machine
+from parity.compare.machine import Machine
+from parity.compare.results import HOPELESS, Result
+from parity.compare.tolerances import TOLERANCES
 from parity.reference.launch import RankError
-from parity.results import HOPELESS, Result
-from parity.tolerances import TOLERANCES
+from parity.suite.cases import Case, MixedDevices
 
 _ROW = "{:<38} {:>8} {:>8} {:>9}  {:<10} {:<6} {}"
 _VERDICTS = {True: "pass", False: "FAIL", None: "-"}

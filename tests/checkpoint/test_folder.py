@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe import RunError, UsageError, make_mesh
-from jaxmoe.training.checkpoint import Checkpoints, background, manifest
+from jaxmoe.checkpoint import Checkpoints, background, manifest
 from tests.damage import JSON, damaged_bytes, replaced
 
 asynchronous = pytest.mark.skipif(not background.SURVIVES_EXIT, reason="saves block on this Python")
@@ -321,7 +321,7 @@ FULL_DISK_THEN_EXIT = """
 import resource, sys
 import numpy as np
 from jaxmoe import UsageError
-from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.checkpoint import Checkpoints
 
 checkpoints, weight = Checkpoints(sys.argv[1]), np.random.default_rng(0).normal(size=10**5)
 limits = resource.getrlimit(resource.RLIMIT_FSIZE)

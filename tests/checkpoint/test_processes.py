@@ -9,7 +9,7 @@ import pytest
 
 import jaxmoe
 from jaxmoe import Zero
-from tests.multihost.job import two_processes
+from tests.distributed.job import two_processes
 from tests.reference import assert_identical
 from tests.training.dense import dense_trainer, points
 

@@ -14,14 +14,14 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmoe
+from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.cli import main
-from jaxmoe.experiments.job import open_run
-from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.experiments.run.job import open_run
 from tests.reference import assert_identical
 from tests.training.dense import dense_trainer, points
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-FORMAT_1 = Path(__file__).with_name("format_1")
+FORMAT_1 = Path(__file__).parents[1] / "training" / "format_1"
 
 
 def model(rngs):

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from jaxmoe.cli import main
+from jaxmoe.data.builtin import builtin_documents
 from jaxmoe.experiments import run
 from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.data.builtin import builtin_documents
 
 TINY = """
 steps = 6
@@ -47,7 +47,7 @@ def command(capsys, monkeypatch, tmp_path):
     """Run the command in this process, and give its status and what it said."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))  # the command sets JAX's variables
-    monkeypatch.setattr("jaxmoe.experiments.caches.keep_compiled_programs", lambda: None)
+    monkeypatch.setattr("jaxmoe.utils.caches.keep_compiled_programs", lambda: None)
 
     def call(*args):
         with pytest.raises(SystemExit) as ended:
@@ -71,4 +71,4 @@ def default_signals(monkeypatch):
 @pytest.fixture
 def compiled(unbroken, monkeypatch):
     """Let runs of the tiny config share one trainer, and so one compilation."""
-    monkeypatch.setattr("jaxmoe.experiments.job.Job.trainer", lambda _: unbroken[0].trainer)
+    monkeypatch.setattr("jaxmoe.experiments.run.job.Job.trainer", lambda _: unbroken[0].trainer)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.experiments.run.folder import RunFolder
 
 
 def rows(folder):

@@ -8,7 +8,8 @@ import jax
 import pytest
 
 from jaxmoe.cli import main
-from jaxmoe.experiments import caches, devices
+from jaxmoe.distributed import devices
+from jaxmoe.utils import caches
 
 # Ctrl-C arrives inside an import that would swallow it, as a garbage-collection callback does.
 INTERRUPTED_IMPORT = """

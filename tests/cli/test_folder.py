@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmoe import UsageError
-from jaxmoe.experiments.folder import RunFolder, is_run
-from jaxmoe.experiments.replacing import delete_run
-from jaxmoe.experiments.resuming import saved_config
-from jaxmoe.training.checkpoint import Checkpoints
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.experiments.run.folder import RunFolder, is_run
+from jaxmoe.experiments.run.replacing import delete_run
+from jaxmoe.experiments.run.resuming import saved_config
 from tests.cli.reading import column, files
 from tests.damage import JSON, damaged_bytes, replaced
 

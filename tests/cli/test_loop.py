@@ -12,17 +12,18 @@ import numpy as np
 import pytest
 
 from jaxmoe import RunError, Trainer, UsageError
-from jaxmoe.experiments import build, run, throughput
-from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.data import Dataset
-from jaxmoe.experiments.display import Display
-from jaxmoe.experiments.job import Job, prepare
-from jaxmoe.experiments.logs import step_row
-from jaxmoe.experiments.processes import stop_requests
-from jaxmoe.experiments.profiling import steps_to_trace
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.data import Dataset
+from jaxmoe.distributed.processes import stop_requests
+from jaxmoe.experiments import run
+from jaxmoe.experiments.config import build, load_config
+from jaxmoe.experiments.run import throughput
+from jaxmoe.experiments.run.display import Display
+from jaxmoe.experiments.run.job import Job, prepare
+from jaxmoe.experiments.run.logs import step_row
+from jaxmoe.experiments.run.profiling import steps_to_trace
 from jaxmoe.models.flops import flops_per_token
 from jaxmoe.routing import Stats
-from jaxmoe.training.checkpoint import Checkpoints
 from jaxmoe.training.loss import Metrics
 from tests.cli.reading import column, rows
 

@@ -18,14 +18,14 @@ import pytest
 import tokenizers
 from flax import nnx
 
+from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import RunError
 from jaxmoe.experiments import run
 from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.job import prepare
-from jaxmoe.experiments.logs import open_log
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import prepare
+from jaxmoe.experiments.run.logs import open_log
 from jaxmoe.models import Transformer, TransformerConfig, from_hf, to_hf
-from jaxmoe.training.checkpoint import Checkpoints
 from tests.cli.reading import arrays, column, files, rows
 
 ROOT = Path(__file__).parents[2]

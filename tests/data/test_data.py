@@ -18,12 +18,11 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jaxmoe.data import documents, load_dataset, store, text
+from jaxmoe.data.shuffle import shuffled
+from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments import text
-from jaxmoe.experiments.data import documents, load_dataset, store
-from jaxmoe.experiments.data.shuffle import shuffled
-from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
-from jaxmoe.experiments.sections import DataConfig
+from jaxmoe.experiments.config.sections import DataConfig
 from tests.models.tiny import full_disk
 
 DOCS = [

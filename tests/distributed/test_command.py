@@ -6,10 +6,10 @@ import signal
 import numpy as np
 import pytest
 
+from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.run import train
-from jaxmoe.training.checkpoint import Checkpoints
-from tests.multihost.job import two_processes
+from tests.distributed.job import two_processes
 
 CONFIG = """
 steps = 100_000

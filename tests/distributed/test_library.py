@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from jaxmoe import make_mesh
-from tests.multihost import program
-from tests.multihost.job import two_processes
+from tests.distributed import program
+from tests.distributed.job import two_processes
 
 
 @pytest.mark.slow

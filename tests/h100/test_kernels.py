@@ -16,9 +16,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe.dispatch import RaggedAllToAll
-from jaxmoe.experiments.collectives import collectives
-from jaxmoe.kernels import attention, grouped_matmul, mosaic
+from jaxmoe.kernels import attention, grouped_matmul
+from jaxmoe.kernels.grouped import mosaic
 from jaxmoe.layers import MoE
+from jaxmoe.utils.collectives import collectives
 from tests.h100.topology import h100_mesh
 from tests.kernels import reference
 

@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.roofline.__main__ import main
 from benchmarks.roofline.work import Data, work
-from jaxmoe.experiments import hlo
 from jaxmoe.kernels import attention, grouped_matmul
+from jaxmoe.utils import hlo
 from tests.h100.topology import h100_devices, h100_mesh
 
 pytestmark = pytest.mark.h100

@@ -7,11 +7,11 @@ import jax
 import optax
 import pytest
 
-from jaxmoe.experiments import hlo
-from jaxmoe.experiments.collectives import collectives, peak_bytes
 from jaxmoe.models import Transformer, TransformerConfig, lm_loss
 from jaxmoe.routing import TopK
 from jaxmoe.training import Trainer
+from jaxmoe.utils import hlo
+from jaxmoe.utils.collectives import collectives, peak_bytes
 from tests.h100.topology import MEMORY, h100_mesh
 
 pytestmark = pytest.mark.h100

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import pytest
 
-from jaxmoe.kernels import grouped, mosaic
+from jaxmoe.kernels.grouped import matmul, mosaic
 
 
 def rough_kernel(dims, a, b, sizes):
@@ -19,6 +19,6 @@ def rough_kernel(dims, a, b, sizes):
 @pytest.fixture(params=["tiles", "batched", "tokamax", "triton"])
 def form(request, monkeypatch):
     """Runs the test with each form of the grouped matmul, the GPUs' forms included."""
-    monkeypatch.setattr(grouped, "choose_grouped", lambda *_: request.param)
+    monkeypatch.setattr(matmul, "choose_grouped", lambda *_: request.param)
     monkeypatch.setattr(mosaic, "ragged_dot", rough_kernel)
     return request.param

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxmoe.kernels import Affine, Routes
-from jaxmoe.kernels.tiles import tile_sizes, tiled_network
+from jaxmoe.kernels.grouped.tiles import tile_sizes, tiled_network
 from tests.kernels.reference import assert_close, normal
 
 ROWS, TOKENS, GROUPS, WIDTH = 600, 50, 5, 256

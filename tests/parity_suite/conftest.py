@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from parity.machine import detect
+from parity.compare.machine import detect
 
 
 @pytest.fixture(scope="session")

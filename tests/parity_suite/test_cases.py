@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from jaxmoe import UsageError
-from parity.cases import CASES, select
-from parity.checks import layer
-from parity.machine import Setting
+from parity.compare.machine import Setting
 from parity.reference.specs import LayerSpec
+from parity.suite.cases import CASES, select
+from parity.suite.checks import layer
 
 FAST = {
     "layer-2x4-fp32",

@@ -8,10 +8,10 @@ import pytest
 
 from jaxmoe import UsageError
 from parity import __main__ as command
-from parity import cases, report
-from parity import machine as machines
+from parity.compare import machine as machines
+from parity.compare.results import NearTie, Result
 from parity.reference.launch import RankError
-from parity.results import NearTie, Result
+from parity.suite import cases, report
 
 WITHOUT_TORCH = """
 import runpy, sys

@@ -10,9 +10,9 @@ from jax import lax
 from jaxmoe.layers import moe
 from jaxmoe.mesh import Placement, batch_axes, rank
 from jaxmoe.routing import Capacity, Gaussian, topk
-from jaxmoe.training import reduction
-from jaxmoe.training.storage import Storage
-from parity.cases import select
+from jaxmoe.sharding import reduction
+from jaxmoe.training.state import Storage
+from parity.suite.cases import select
 
 TRAINING = "router-bias-update-2x2-fp32"
 

@@ -11,8 +11,8 @@ pytest.importorskip("transformers")
 import typer
 
 from jaxmoe.models import from_hf, to_hf, upcycle
-from parity import checkpoint
-from parity.model import command
+from parity.pretrained import checkpoint
+from parity.pretrained.command import command
 from tests.models.checkpoints import edit_tensors, save
 
 pytestmark = pytest.mark.slow

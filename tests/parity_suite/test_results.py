@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parity.results import Result
-from parity.tolerances import TOLERANCES
+from parity.compare.results import Result
+from parity.compare.tolerances import TOLERANCES
 
 
 def test_an_error_is_a_share_of_the_largest_value_and_the_first_failure_is_named():

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxmoe.errors import UsageError
-from jaxmoe.training.packing import Buckets, Chunks, PerTensor
+from jaxmoe.sharding.bucketing import Buckets, Chunks, PerTensor
 
-UPSTREAM = json.loads(Path(__file__).with_name("upstream.json").read_text())["chunks"]
+UPSTREAM = json.loads((Path(__file__).parents[1] / "training" / "upstream.json").read_text())[
+    "chunks"
+]
 SIZES = st.lists(st.integers(0, 60), max_size=30)
 SEARCHES = ["simple", "minimum_waste", "optimal"]
 

@@ -12,12 +12,12 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe.dispatch import AllGather, AllToAll, choose_transport
-from jaxmoe.experiments.collectives import collectives
 from jaxmoe.layers import MoE
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Transformer, TransformerConfig, lm_loss
 from jaxmoe.routing import TopK
 from jaxmoe.training import Trainer
+from jaxmoe.utils.collectives import collectives
 from tests.speed.layers import lower_layer, temporary_bytes
 
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import jaxmoe
 from jaxmoe import Buckets, PerTensor, Trainer, Zero, make_mesh
-from jaxmoe.experiments.collectives import collectives
 from jaxmoe.layers.params import Split
-from jaxmoe.training.layout import lay_out
+from jaxmoe.sharding.layout import lay_out
+from jaxmoe.utils.collectives import collectives
 from tests.reference import assert_close, assert_identical
 from tests.training.dense import Weights, dense_trainer, points, train
 

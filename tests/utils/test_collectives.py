@@ -6,7 +6,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmoe.experiments.collectives import Collective, collectives, peak_bytes
+from jaxmoe.utils.collectives import Collective, collectives, peak_bytes
 
 ROWS = ((0, 1, 2, 3), (4, 5, 6, 7))
 COLUMNS = ((0, 4), (1, 5), (2, 6), (3, 7))

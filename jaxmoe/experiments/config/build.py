@@ -14,8 +14,8 @@ from flax import nnx
 
 from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.sections import Section
+from jaxmoe.experiments.config.loading import Config
+from jaxmoe.experiments.config.sections import Section
 from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from flax import nnx
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.build import is_frozen
+from jaxmoe.experiments.config.build import is_frozen
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.models.weights import abstract_model, places

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.config.loading import Config, load_config
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Sinkhorn, TopK

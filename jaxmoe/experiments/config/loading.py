@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal, get_args
 import tomli_w
 from pydantic import AfterValidator, Field, ValidationError
 
+from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments.sections import (
+from jaxmoe.experiments.config.sections import (
     Bytes,
     Count,
     DataConfig,
@@ -30,8 +31,7 @@ from jaxmoe.experiments.sections import (
     Whole,
     ZeroConfig,
 )
-from jaxmoe.experiments.text import read_text
-from jaxmoe.experiments.units import format_mesh, parse_mesh
+from jaxmoe.utils.units import format_mesh, parse_mesh
 
 MAX_CONFIG_BYTES = 1 << 20
 # tomllib's time and memory grow with the square of a key's parts. Our keys have up to three.

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.units import parse_bytes
+from jaxmoe.utils.units import parse_bytes
 
 MAX_ENTRIES = 1 << 14
 

@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from jaxmoe.experiments.collectives import AXES
-from jaxmoe.experiments.plan.hardware import Hardware
+from jaxmoe.experiments.hardware import Hardware
 from jaxmoe.experiments.plan.memory import passing
 from jaxmoe.experiments.plan.tensors import Holdings
 from jaxmoe.experiments.plan.trace import Trace, choosing_for
 from jaxmoe.experiments.plan.traffic import exchange, token_transfers, weight_transfers
 from jaxmoe.experiments.workload import Workload
+from jaxmoe.utils.collectives import AXES
 
 
 @dataclass(frozen=True)

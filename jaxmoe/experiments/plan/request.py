@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxmoe.data.tokenizer import BYTES
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config, flatten, format_override, load_config
-from jaxmoe.experiments.data.tokenizer import BYTES
-from jaxmoe.experiments.freezing import count_parameters
-from jaxmoe.experiments.idle import idle_keys
+from jaxmoe.experiments.config import Config, build, format_override, load_config
+from jaxmoe.experiments.config.freezing import count_parameters
+from jaxmoe.experiments.config.idle import idle_keys
+from jaxmoe.experiments.config.loading import flatten
 from jaxmoe.experiments.plan.estimate import Estimate
-from jaxmoe.experiments.units import format_mesh
 from jaxmoe.experiments.workload import Workload, from_config
 from jaxmoe.models import TransformerConfig, read_config
-from jaxmoe.models.files import CONFIG, INDEX, WEIGHTS
+from jaxmoe.models.hf.files import CONFIG, INDEX, WEIGHTS
+from jaxmoe.utils.units import format_mesh
 
 What = Config | str | os.PathLike[str] | None
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxmoe.errors import printable
+from jaxmoe.experiments.hardware import Hardware
 from jaxmoe.experiments.plan.estimate import Estimate
-from jaxmoe.experiments.plan.hardware import Hardware
-from jaxmoe.experiments.table import format_table
-from jaxmoe.experiments.units import format_bytes
+from jaxmoe.utils.table import format_table
+from jaxmoe.utils.units import format_bytes
 
 
 @dataclass(frozen=True)

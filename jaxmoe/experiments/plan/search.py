@@ -7,18 +7,18 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
 from jaxmoe.errors import UsageError, check_count
-from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
+from jaxmoe.experiments.hardware import Hardware, parse_hardware
 from jaxmoe.experiments.plan.estimate import Estimate, estimate
-from jaxmoe.experiments.plan.hardware import Hardware, parse_hardware
 from jaxmoe.experiments.plan.request import What, read_request
 from jaxmoe.experiments.plan.result import Plan, describe
 from jaxmoe.experiments.plan.tensors import holdings
 from jaxmoe.experiments.plan.trace import trace
-from jaxmoe.experiments.units import format_bytes, parse_bytes
 from jaxmoe.experiments.workload import Workload, valid_meshes
 from jaxmoe.mesh import divisors
 from jaxmoe.training import Zero
+from jaxmoe.utils.units import format_bytes, parse_bytes
 
 MAX_DEVICES = 2**17
 MAX_TOKENS = 2**24  # a device, in a step

@@ -24,9 +24,10 @@ from jaxmoe.experiments.plan.program import Operation, Program, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
-from jaxmoe.training.blueprint import Blueprint
+from jaxmoe.training.abstract_model import Blueprint
 from jaxmoe.training.loss import across_devices
-from jaxmoe.training.precision import DTYPES, cast_floats
+from jaxmoe.training.precision import cast_floats
+from jaxmoe.utils.dtypes import DTYPES
 
 _MARK = "jaxmoe.plan"
 _GPU = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")

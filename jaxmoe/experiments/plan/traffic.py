@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxmoe.dispatch import AllGather, RaggedAllToAll, choose_transport, slot_rows
-from jaxmoe.experiments.collectives import sent_bytes
 from jaxmoe.experiments.plan.tensors import Holdings
 from jaxmoe.experiments.plan.trace import Call
+from jaxmoe.utils.collectives import sent_bytes
 
 
 class Exchange(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import MAX_CONFIG_BYTES
-from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.config.loading import MAX_CONFIG_BYTES
+from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.sweep.results import imbalance
 from jaxmoe.mesh import AnyMesh, mesh_sizes
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from jaxmoe.experiments.collectives import AXES
 from jaxmoe.experiments.report import charts, page
 from jaxmoe.experiments.sweep.results import Row, Sweep, as_text
+from jaxmoe.utils.collectives import AXES
 
 _MAX_CHARTED = 100
 

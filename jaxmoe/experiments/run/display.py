@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
+from jaxmoe.data import Dataset
 from jaxmoe.errors import printable
-from jaxmoe.experiments.data import Dataset
-from jaxmoe.experiments.logs import Callback, Row, imbalance
+from jaxmoe.experiments.run.logs import Callback, Row, imbalance
 from jaxmoe.mesh import Placement
 
 LINE_SECONDS = 10

@@ -9,27 +9,26 @@ from pathlib import Path
 
 import jax
 
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.checkpoint.removal import set_aside
+from jaxmoe.distributed.devices import find_devices, gpu_notes, request_devices
+from jaxmoe.distributed.processes import gather, stop_requests, together
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.collectives import peak_bytes
-from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.devices import find_devices, gpu_notes, request_devices
-from jaxmoe.experiments.display import Display
-from jaxmoe.experiments.folder import RUNS, RunFolder, is_run, new_folder
-from jaxmoe.experiments.job import Job, check_memory, prepare
-from jaxmoe.experiments.logs import Callback, Row, open_log
-from jaxmoe.experiments.loop import evaluate as evaluate
-from jaxmoe.experiments.loop import run_steps
-from jaxmoe.experiments.preflight import check_kernels
-from jaxmoe.experiments.processes import gather, stop_requests, together
-from jaxmoe.experiments.profiling import Profiler, steps_to_trace
-from jaxmoe.experiments.replacing import delete_run, keep_history
-from jaxmoe.experiments.resuming import Position, find_position, restore
-from jaxmoe.models.files import check_writable
-from jaxmoe.models.side_files import write_files
+from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.run.display import Display
+from jaxmoe.experiments.run.folder import RUNS, RunFolder, is_run, new_folder
+from jaxmoe.experiments.run.job import Job, check_memory, prepare
+from jaxmoe.experiments.run.logs import Callback, Row, open_log
+from jaxmoe.experiments.run.loop import evaluate as evaluate
+from jaxmoe.experiments.run.loop import run_steps
+from jaxmoe.experiments.run.preflight import check_kernels
+from jaxmoe.experiments.run.profiling import Profiler, steps_to_trace
+from jaxmoe.experiments.run.replacing import delete_run, keep_history
+from jaxmoe.experiments.run.resuming import Position, find_position, restore
+from jaxmoe.models.hf.files import check_writable
+from jaxmoe.models.hf.side_files import write_files
 from jaxmoe.training import Trainer, TrainState
-from jaxmoe.training.checkpoint import Checkpoints
-from jaxmoe.training.checkpoint.removal import set_aside
+from jaxmoe.utils.collectives import peak_bytes
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments.export_files import trained_source
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.job import open_run
-from jaxmoe.experiments.resuming import saved_config
+from jaxmoe.experiments.run.export_files import trained_source
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import open_run
+from jaxmoe.experiments.run.resuming import saved_config
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, to_hf
-from jaxmoe.models.files import CONFIG
-from jaxmoe.models.hf_export import check_destination
-from jaxmoe.models.side_files import read_side_files
+from jaxmoe.models.hf.files import CONFIG
+from jaxmoe.models.hf.save import check_destination
+from jaxmoe.models.hf.side_files import read_side_files
 from jaxmoe.models.weights import WEIGHT, abstract_model
-from jaxmoe.training.checkpoint import Checkpoints
 
 
 def export_run(

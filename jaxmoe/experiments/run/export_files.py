@@ -6,15 +6,15 @@ from typing import Any
 
 import tokenizers
 
+from jaxmoe.data.tokenizer import BYTES
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.data.tokenizer import BYTES
-from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.models import Source, TransformerConfig
-from jaxmoe.models.files import CONFIG, MAX_FILE_BYTES, dump_json, parse_json
-from jaxmoe.models.hf_export import PLAIN_TOKENIZER
-from jaxmoe.models.settings import as_family, to_settings, with_length
-from jaxmoe.models.side_files import (
+from jaxmoe.models.hf.files import CONFIG, MAX_FILE_BYTES, dump_json, parse_json
+from jaxmoe.models.hf.save import PLAIN_TOKENIZER
+from jaxmoe.models.hf.settings import as_family, to_settings, with_length
+from jaxmoe.models.hf.side_files import (
     GENERATION,
     SETTINGS,
     SPECIAL_TOKENS,
@@ -25,7 +25,7 @@ from jaxmoe.models.side_files import (
     matches,
     read_side_files,
 )
-from jaxmoe.models.source import token_ids, token_text
+from jaxmoe.models.hf.source import token_ids, token_text
 from jaxmoe.routing import TopK
 
 _END = "<|endoftext|>"

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments.units import format_mesh
+from jaxmoe.utils.units import format_mesh
 
 FORMAT = 1
 RUNS = Path("runs")

@@ -14,24 +14,23 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxmoe.data import Dataset, load_dataset
+from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
+from jaxmoe.distributed.devices import choose_mesh, device_memory, find_devices, request_devices
 from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config, load_config
-from jaxmoe.experiments.data import Dataset, load_dataset
-from jaxmoe.experiments.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
-from jaxmoe.experiments.devices import choose_mesh, device_memory, find_devices, request_devices
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.freezing import count_parameters
-from jaxmoe.experiments.idle import idle_keys
-from jaxmoe.experiments.notices import balance_notice, token_notices, warn_about_export
-from jaxmoe.experiments.rough import least_bytes
-from jaxmoe.experiments.units import format_bytes, format_mesh
+from jaxmoe.experiments.config import Config, build, load_config
+from jaxmoe.experiments.config.freezing import count_parameters
+from jaxmoe.experiments.config.idle import idle_keys
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.lower_bound import least_bytes
+from jaxmoe.experiments.run.notices import balance_notice, token_notices, warn_about_export
 from jaxmoe.kernels import choose_grouped
 from jaxmoe.mesh import Placement, mesh_sizes, placement
 from jaxmoe.models import Source, TransformerConfig, from_hf, read_source
-from jaxmoe.models.side_files import SETTINGS
+from jaxmoe.models.hf.side_files import SETTINGS
 from jaxmoe.training import Trainer, TrainState
-from jaxmoe.training.precision import DTYPES
+from jaxmoe.utils.dtypes import DTYPES
+from jaxmoe.utils.units import format_bytes, format_mesh
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmoe.data import Dataset
+from jaxmoe.distributed.processes import Poll
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.data import Dataset
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.job import Job
-from jaxmoe.experiments.logs import Row, step_row
-from jaxmoe.experiments.processes import Poll
-from jaxmoe.experiments.profiling import Profiler
-from jaxmoe.experiments.resuming import Position
-from jaxmoe.experiments.throughput import batch_flops_per_token, throughput
+from jaxmoe.experiments.config import build
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import Job
+from jaxmoe.experiments.run.logs import Row, step_row
+from jaxmoe.experiments.run.profiling import Profiler
+from jaxmoe.experiments.run.resuming import Position
+from jaxmoe.experiments.run.throughput import batch_flops_per_token, throughput
 from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
 from jaxmoe.training.loss import Metrics
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config
 from jaxmoe.models import Source, TransformerConfig
-from jaxmoe.models.files import CONFIG
-from jaxmoe.models.settings import to_settings, with_defaults
-from jaxmoe.models.side_files import TOKENIZER, TOKENIZER_CONFIG
+from jaxmoe.models.hf.files import CONFIG
+from jaxmoe.models.hf.settings import to_settings, with_defaults
+from jaxmoe.models.hf.side_files import TOKENIZER, TOKENIZER_CONFIG
 
 
 def balance_notice(config: Config, source: Source | None) -> str:

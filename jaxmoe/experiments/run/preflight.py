@@ -16,7 +16,8 @@ from jaxmoe.layers import MoE
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import TransformerConfig
 from jaxmoe.routing import TopK
-from jaxmoe.training.precision import DTYPES, cast_floats
+from jaxmoe.training.precision import cast_floats
+from jaxmoe.utils.dtypes import DTYPES
 
 # Of a tensor's largest value: a few roundings, which in fp32 are TF32's.
 TOLERANCE = {"fp32": 2**-7, "bf16": 2**-5, "fp16": 2**-7}

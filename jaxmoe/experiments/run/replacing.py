@@ -5,10 +5,10 @@ import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.checkpoint.removal import set_aside
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.folder import EVENT_FILES, RunFolder, numbered_folder
-from jaxmoe.training.checkpoint import Checkpoints
-from jaxmoe.training.checkpoint.removal import set_aside
+from jaxmoe.experiments.run.folder import EVENT_FILES, RunFolder, numbered_folder
 
 _TRACES = "steps-*/plugins/profile/*/*"
 _STORAGE = "source/storage.json"

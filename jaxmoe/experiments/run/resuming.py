@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config, load_config, parse_toml
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.job import Job
+from jaxmoe.experiments.config import Config, build, load_config
+from jaxmoe.experiments.config.loading import parse_toml
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import Job
 from jaxmoe.training import Trainer, TrainState
-from jaxmoe.training.checkpoint import Checkpoints
 
 # These give a checkpoint's arrays and its position in the data their meaning.
 _FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}

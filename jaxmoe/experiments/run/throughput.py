@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmoe.experiments.devices import allows_tf32
-from jaxmoe.experiments.plan.hardware import PROFILES
+from jaxmoe.distributed.devices import allows_tf32
+from jaxmoe.experiments.hardware import PROFILES
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.flops import document_lengths, flops_per_token
 

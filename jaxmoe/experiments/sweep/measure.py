@@ -13,17 +13,17 @@ import jax
 import numpy as np
 import psutil
 
-from jaxmoe.experiments.collectives import AXES, collectives, peak_bytes
-from jaxmoe.experiments.devices import find_devices
+from jaxmoe.distributed.devices import find_devices
 from jaxmoe.experiments.sweep.compare import LOSS, NOT_FINITE, compare, save_reference, unchecked
 from jaxmoe.experiments.sweep.process import Failure
 from jaxmoe.experiments.sweep.results import Row, imbalance
 from jaxmoe.experiments.sweep.steering import mesh_dependence
 from jaxmoe.experiments.sweep.subjects import Subject
-from jaxmoe.experiments.units import format_bytes, parse_mesh
 from jaxmoe.mesh import make_mesh
 from jaxmoe.routing import Stats
-from jaxmoe.training.blueprint import flatten
+from jaxmoe.training.abstract_model import flatten
+from jaxmoe.utils.collectives import AXES, collectives, peak_bytes
+from jaxmoe.utils.units import format_bytes, parse_mesh
 
 
 @dataclass(frozen=True)

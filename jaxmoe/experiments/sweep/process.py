@@ -15,8 +15,8 @@ from typing import Any
 
 import cloudpickle
 
+from jaxmoe.distributed.devices import request_devices, use_whole_gpus
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments.devices import request_devices, use_whole_gpus
 from jaxmoe.experiments.sweep.results import Status
 
 # The path comes first, so that the child finds the modules that the caller found.

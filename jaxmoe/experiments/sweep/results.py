@@ -11,10 +11,10 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 import pydantic
 
+from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.folder import write_whole
-from jaxmoe.experiments.text import read_text
-from jaxmoe.experiments.units import format_bytes
+from jaxmoe.experiments.run.folder import write_whole
+from jaxmoe.utils.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
 # These move the work about and must leave the result alone; any other setting changes the work.

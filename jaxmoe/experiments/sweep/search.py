@@ -11,9 +11,9 @@ from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
+from jaxmoe.data.watch import Watched
 from jaxmoe.errors import RunError, UsageError, check_choice, check_count, check_positive
 from jaxmoe.experiments.config import Config, load_config
-from jaxmoe.experiments.data.watch import Watched
 from jaxmoe.experiments.sweep.measure import Bench
 from jaxmoe.experiments.sweep.process import Failure, call
 from jaxmoe.experiments.sweep.results import (
@@ -28,8 +28,8 @@ from jaxmoe.experiments.sweep.results import (
 from jaxmoe.experiments.sweep.steering import ROUTINGS
 from jaxmoe.experiments.sweep.subjects import ConfigSubject, OwnSubject, Settings
 from jaxmoe.experiments.sweep.survey import Survey, survey
-from jaxmoe.experiments.units import parse_bytes, parse_mesh
 from jaxmoe.experiments.workload import Workload
+from jaxmoe.utils.units import parse_bytes, parse_mesh
 
 MAX_POINTS = 10_000
 _ONE_DEVICE = {"mesh": "1x1", "zero": 0, "transport": "auto"}

@@ -14,18 +14,17 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxmoe.data.watch import Watched
 from jaxmoe.errors import UsageError, check_choice, either
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.data.watch import Watched
-from jaxmoe.experiments.job import Job, prepare
+from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.run.job import Job, prepare
 from jaxmoe.experiments.sweep.results import key_of
 from jaxmoe.experiments.sweep.steering import TRANSPORTS, steered
 from jaxmoe.experiments.workload import TRAINER_OPTIONS, Workload, from_config
 from jaxmoe.models import from_hf
-from jaxmoe.models.files import list_tensors
+from jaxmoe.models.hf.files import list_tensors
 from jaxmoe.training import Zero
-from jaxmoe.training.precision import DTYPES
+from jaxmoe.utils.dtypes import DTYPES
 
 Settings = dict[str, Any]
 

@@ -10,9 +10,9 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments.sweep.measure import Bench
 from jaxmoe.experiments.sweep.results import key_of
 from jaxmoe.experiments.sweep.subjects import Inputs, digest_of
-from jaxmoe.experiments.units import parse_mesh
 from jaxmoe.experiments.workload import moe_layers, valid_meshes
 from jaxmoe.mesh import make_mesh, mesh_sizes
+from jaxmoe.utils.units import parse_mesh
 
 
 class Survey(NamedTuple):

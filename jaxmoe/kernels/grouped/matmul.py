@@ -1,4 +1,4 @@
-"""Grouped matmuls: rows sorted by group, each multiplied by its own group's weights."""
+"""The grouped matmul and the grouped network, on whichever kernel suits the device."""
 
 import importlib
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, Int
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels.choice import choose_grouped
 from jaxmoe.kernels.common import vary_together, wide
+from jaxmoe.kernels.grouped.tiles import tiled_network
 from jaxmoe.kernels.network import MATMUL_OUTPUT, Activation, Affine, Layers, Routes
-from jaxmoe.kernels.tiles import tiled_network
 
 
 def grouped_matmul(
@@ -82,7 +82,7 @@ def _check_shapes(rows: Array, weights: Array, sizes: Array) -> None:
 
 
 # Each has `rows_by_weights` and `rows_by_rows`, which between them give value and gradients.
-_PRODUCTS = {"triton": "triton.products", "tokamax": "mosaic", "batched": "batched"}
+_PRODUCTS = {"triton": "triton.products", "tokamax": "grouped.mosaic", "batched": "grouped.batched"}
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

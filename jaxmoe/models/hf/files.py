@@ -3,12 +3,11 @@
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmoe.errors import UsageError
@@ -16,7 +15,6 @@ from jaxmoe.errors import UsageError
 PathOrName = str | os.PathLike[str]
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-DTYPES = {"fp32": np.dtype("float32"), "bf16": np.dtype(jnp.bfloat16), "fp16": np.dtype("float16")}
 SHARD_BYTES = 2 * 10**9
 # Any file but the weights; and a JSON file of settings, which takes far more memory once parsed.
 MAX_FILE_BYTES, MAX_SETTINGS_BYTES = 256 << 20, 16 << 20
@@ -113,11 +111,6 @@ def parse_json(data: bytes, name: object, limit: int = MAX_SETTINGS_BYTES) -> di
 def dump_json(value: object) -> bytes:
     """A JSON file's bytes. A config's numbers may be NumPy's."""
     return (json.dumps(value, indent=2, sort_keys=True, default=np.generic.item) + "\n").encode()
-
-
-def some(items: Collection[str]) -> str:
-    """The first few, and how many more there are."""
-    return "; ".join(list(items)[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
 
 
 def list_tensors(path_or_name: PathOrName) -> dict[str, Stored]:

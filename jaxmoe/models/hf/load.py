@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmoe.errors import UsageError, check_choice
-from jaxmoe.models.files import DTYPES, PathOrName, Stored, some
-from jaxmoe.models.naming import EMBED, HEAD, Link, fillers, links
-from jaxmoe.models.settings import with_defaults
-from jaxmoe.models.source import Source, open_checkpoint
+from jaxmoe.errors import UsageError, check_choice, some
+from jaxmoe.models.hf.files import PathOrName, Stored
+from jaxmoe.models.hf.naming import EMBED, HEAD, Link, fillers, links
+from jaxmoe.models.hf.settings import with_defaults
+from jaxmoe.models.hf.source import Source, open_checkpoint
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
+from jaxmoe.utils.dtypes import DTYPES
 
 _OPTIONS = ("router", "remat", "kernel", "dispatch", "split")
 _MAX_MISSING = 10_000  # more are not worth listing

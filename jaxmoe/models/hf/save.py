@@ -14,15 +14,16 @@ from jax.experimental import multihost_utils
 
 from jaxmoe.errors import RunError, UsageError, check_choice
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.families import FAMILIES, Settings
-from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, check_writable, dump_json, write_tensors
+from jaxmoe.models.hf.families import FAMILIES, Settings
+from jaxmoe.models.hf.files import CONFIG, PathOrName, check_writable, dump_json, write_tensors
+from jaxmoe.models.hf.naming import EMBED, Link, fillers, links
+from jaxmoe.models.hf.settings import to_settings, with_defaults
+from jaxmoe.models.hf.side_files import TOKENIZER, TOKENIZER_CONFIG, write_files
+from jaxmoe.models.hf.source import Source
 from jaxmoe.models.loss import BALANCE_COEF
-from jaxmoe.models.naming import EMBED, Link, fillers, links
-from jaxmoe.models.settings import to_settings, with_defaults
-from jaxmoe.models.side_files import TOKENIZER, TOKENIZER_CONFIG, write_files
-from jaxmoe.models.source import Source
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import checked_config, weight_reader, weight_shapes
+from jaxmoe.utils.dtypes import DTYPES
 
 # The class that reads tokenizer.json as it stands. Others put in rules of their own.
 PLAIN_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast"}

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxmoe.errors import UsageError, either
 from jaxmoe.models.config import MAX_LAYERS, TransformerConfig
-from jaxmoe.models.families import FAMILIES, Settings
+from jaxmoe.models.hf.families import FAMILIES, Settings
 from jaxmoe.models.rope import Rope
 from jaxmoe.routing import TopK
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from jaxmoe.errors import UsageError
-from jaxmoe.models.files import CONFIG, MAX_FILE_BYTES, PathOrName, locate, read_file, some
+from jaxmoe.errors import UsageError, some
+from jaxmoe.models.hf.files import CONFIG, MAX_FILE_BYTES, PathOrName, locate, read_file
 
 GENERATION, STORAGE = "generation_config.json", "storage.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"

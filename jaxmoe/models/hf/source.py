@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxmoe.errors import UsageError
-from jaxmoe.models import files
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.families import FAMILIES, Settings
-from jaxmoe.models.files import CONFIG, DTYPES, PathOrName, Stored
-from jaxmoe.models.loss import BALANCE_COEF
-from jaxmoe.models.naming import EMBED, HEAD, is_fused
-from jaxmoe.models.settings import to_config, with_defaults
-from jaxmoe.models.side_files import (
+from jaxmoe.models.hf import files
+from jaxmoe.models.hf.families import FAMILIES, Settings
+from jaxmoe.models.hf.files import CONFIG, PathOrName, Stored
+from jaxmoe.models.hf.naming import EMBED, HEAD, is_fused
+from jaxmoe.models.hf.settings import to_config, with_defaults
+from jaxmoe.models.hf.side_files import (
     GENERATION,
     STORAGE,
     TOKENIZER,
@@ -23,6 +22,8 @@ from jaxmoe.models.side_files import (
     read_side_files,
     write_files,
 )
+from jaxmoe.models.loss import BALANCE_COEF
+from jaxmoe.utils.dtypes import DTYPES
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -11,11 +11,11 @@ import numpy as np
 from flax import nnx
 
 from jaxmoe.layers import Fp32Param
-from parity.machine import Setting, device_names
-from parity.names import Arrays, flatten, layer_paths
+from parity.compare.machine import Setting, device_names
+from parity.compare.results import Result
 from parity.reference.specs import LayerSpec
-from parity.results import Result
-from parity.twins import make_layer
+from parity.suite.models import make_layer
+from parity.suite.names import Arrays, flatten, layer_paths
 
 _DTYPES = {"fp32": jnp.float32, "fp16": jnp.float16, "bf16": jnp.bfloat16}
 _SEQUENCES, _LENGTH = 24, 11

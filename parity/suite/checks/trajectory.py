@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from parity.machine import Setting
-from parity.names import Arrays, model_paths
+from parity.compare.machine import Setting
 from parity.reference.specs import ClassifierSpec, Recipe
+from parity.suite.names import Arrays, model_paths
 
 
 @dataclass(frozen=True)

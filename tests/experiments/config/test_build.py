@@ -10,11 +10,10 @@ import pytest
 from flax import nnx
 
 from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+from jaxmoe.distributed.devices import choose_mesh
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.devices import choose_mesh
-from jaxmoe.experiments.rough import least_bytes
+from jaxmoe.experiments.config import build, load_config
+from jaxmoe.experiments.run.lower_bound import least_bytes
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
 from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Zero

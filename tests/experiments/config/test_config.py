@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import KEYS, load_config, parse_override
-from jaxmoe.experiments.units import format_bytes, parse_bytes, parse_mesh
+from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.experiments.config.loading import KEYS
+from jaxmoe.utils.units import format_bytes, parse_bytes, parse_mesh
 
 TEXT = 'steps = 7\nfrozen = ["埋め込み"]\n[router]\nk = 1\n[zero]\nstage = 2\noffload = 0.5\n'
 

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.freezing import count_parameters
-from jaxmoe.experiments.idle import idle_keys
-from jaxmoe.experiments.job import prepare
+from jaxmoe.experiments.config import build, load_config
+from jaxmoe.experiments.config.freezing import count_parameters
+from jaxmoe.experiments.config.idle import idle_keys
+from jaxmoe.experiments.run.job import prepare
 from jaxmoe.models import TransformerConfig
 
 DENSE = {"model.num_experts": 0}

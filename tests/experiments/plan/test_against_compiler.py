@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 import jaxmoe
-from jaxmoe.experiments.units import parse_mesh
+from benchmarks.check_plan import LAYOUTS, LIMITS, compare, workload_of
 from jaxmoe.experiments.workload import Workload
-from scripts.check_plan import LAYOUTS, LIMITS, compare, workload_of
+from jaxmoe.utils.units import parse_mesh
 
 
 def assert_within_limits(workload, mesh, hardware):

@@ -16,16 +16,15 @@ from flax import nnx
 import jaxmoe
 from jaxmoe import UsageError
 from jaxmoe.cli import main
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import load_config, parse_override
-from jaxmoe.experiments.devices import GPU_MEMORY_FRACTION
+from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION
+from jaxmoe.experiments.config import build, load_config, parse_override
+from jaxmoe.experiments.hardware import parse_hardware
 from jaxmoe.experiments.plan import PROFILES, plan
-from jaxmoe.experiments.plan.hardware import parse_hardware
 from jaxmoe.experiments.plan.program import flatten
 from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.plan.search import Planner
 from jaxmoe.experiments.plan.traffic import Transfer
-from jaxmoe.experiments.rough import least_bytes
+from jaxmoe.experiments.run.lower_bound import least_bytes
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.models import read_config
 

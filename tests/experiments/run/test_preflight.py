@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jaxmoe import RunError, TransformerConfig
-from jaxmoe.experiments.preflight import check_kernels
+from jaxmoe.experiments.run.preflight import check_kernels
 from jaxmoe.kernels.triton import attention, experts
 from jaxmoe.models import Latent
 

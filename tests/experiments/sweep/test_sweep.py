@@ -23,8 +23,7 @@ from jaxmoe import UsageError
 from jaxmoe.cli import main
 from jaxmoe.cli.sweep import parse_values
 from jaxmoe.errors import RunError
-from jaxmoe.experiments import build
-from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.sweep import Row, Sweep, search, sweep
 from jaxmoe.experiments.sweep.compare import LOSS, compare, save_reference
 from jaxmoe.experiments.sweep.measure import Bench

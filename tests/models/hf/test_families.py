@@ -15,9 +15,9 @@ import torch
 
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import from_hf, lm_loss, read_config, to_hf
-from jaxmoe.models.settings import to_settings
+from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.training import Trainer
-from parity.checkpoint import error, gradient_errors, logits_and_gradients
+from parity.pretrained.checkpoint import error, gradient_errors, logits_and_gradients
 from parity.reference.pretrained import load, trace
 from tests.models.checkpoints import CASES, batch, bits, edit_settings, save, settings
 from tests.models.tiny import random_model, run

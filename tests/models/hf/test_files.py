@@ -15,12 +15,13 @@ import pytest
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import Latent, files, from_hf, read_config, read_source, to_hf
+from jaxmoe.models import Latent, from_hf, read_config, read_source, to_hf
+from jaxmoe.models.hf import files
 from jaxmoe.routing import Capacity, Context, Jitter, Sinkhorn, TopK
 from jaxmoe.training import param_shardings
+from tests.distributed.job import two_processes
 from tests.models.checkpoints import batch, bits, edit_settings, edit_tensors, settings, tensors
 from tests.models.tiny import full_disk, random_model, run, weights
-from tests.multihost.job import two_processes
 
 EXPERT = "model.layers.1.block_sparse_moe.experts.2.w1.weight"
 EMBED = "model.embed_tokens.weight"

@@ -10,10 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxmoe.data.tokenizer import load_tokenizer, read_tokenizer_files
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.data.tokenizer import load_tokenizer, read_tokenizer_files
-from jaxmoe.models import Source, TransformerConfig, files, from_hf, read_config, read_source, to_hf
-from jaxmoe.models.settings import to_settings, with_defaults, with_length
+from jaxmoe.models import Source, TransformerConfig, from_hf, read_config, read_source, to_hf
+from jaxmoe.models.hf import files
+from jaxmoe.models.hf.settings import to_settings, with_defaults, with_length
 from jaxmoe.models.transformer import runs
 from tests.models.checkpoints import BASE, CASES, edit_settings
 from tests.models.tiny import random_model

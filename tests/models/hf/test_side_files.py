@@ -12,13 +12,14 @@ from flax import nnx
 
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.config import load_config
-from jaxmoe.experiments.export_files import trained_source
-from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.job import prepare
 from jaxmoe.experiments.run import train
-from jaxmoe.models import from_hf, hf_export, read_config, read_source, to_hf, upcycle
-from jaxmoe.models.settings import to_config, to_settings, with_length
-from jaxmoe.models.side_files import write_files
+from jaxmoe.experiments.run.export_files import trained_source
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import prepare
+from jaxmoe.models import from_hf, read_config, read_source, to_hf, upcycle
+from jaxmoe.models.hf import save as hf_export
+from jaxmoe.models.hf.settings import to_config, to_settings, with_length
+from jaxmoe.models.hf.side_files import write_files
 from jaxmoe.routing import TopK
 from tests.models.checkpoints import BASE, CASES, batch, edit_settings, settings
 from tests.models.tiny import full_disk, jaxmoe, random_model, run, weights

@@ -9,12 +9,12 @@ from jax.sharding import AbstractMesh
 
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import DATA, EXPERT
+from jaxmoe.sharding.layout import model_layouts
+from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.training import Zero
-from jaxmoe.training.blueprint import Blueprint
-from jaxmoe.training.cache import Allowance, spend
-from jaxmoe.training.layout import model_layouts
-from jaxmoe.training.reduction import Reducer
-from jaxmoe.training.storage import Storage
+from jaxmoe.training.abstract_model import Blueprint
+from jaxmoe.training.prefetch import Allowance, spend
+from jaxmoe.training.state import Storage
 
 
 class Tensor(NamedTuple):

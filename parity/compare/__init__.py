@@ -1,0 +1,1 @@
+"""Comparing arrays and modules, within tolerances that each have a reason."""

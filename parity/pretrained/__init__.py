@@ -1,0 +1,1 @@
+"""`python -m parity model`: a Hugging Face checkpoint in jaxmoe and in transformers."""

@@ -1,0 +1,1 @@
+"""The cases of `python -m parity`, and the JAX models that they run."""
