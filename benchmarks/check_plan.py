@@ -56,7 +56,7 @@ MODELS = {
 # fmt: on
 
 
-class Layout(NamedTuple):
+class Case(NamedTuple):
     model: str
     mesh: str
     zero: int
@@ -67,34 +67,34 @@ class Layout(NamedTuple):
 
 LAYOUTS = {
     "cpu": [
-        Layout("default", "2x4", 0, 1, 6),
-        Layout("default", "8x1", 1, 1, 6),
-        Layout("small", "8x1", 0, 1, 2),
-        Layout("small", "1x8", 0, 2, 8),
-        Layout("small", "4x2", 1, 1, 4),
-        Layout("small", "2x4", 2, 2, 4),
-        Layout("small", "2x4", 3, 1, 8),
-        Layout("small", "8x1", 3, 2, 2),
-        Layout("small", "3x2", 1, 2, 8, (("remat", "matmuls"),)),
-        Layout("fine", "1x8", 2, 1, 8),
-        Layout("fine", "2x4", 3, 2, 8),
-        Layout("default", "4x2", 2, 3, 6),
+        Case("default", "2x4", 0, 1, 6),
+        Case("default", "8x1", 1, 1, 6),
+        Case("small", "8x1", 0, 1, 2),
+        Case("small", "1x8", 0, 2, 8),
+        Case("small", "4x2", 1, 1, 4),
+        Case("small", "2x4", 2, 2, 4),
+        Case("small", "2x4", 3, 1, 8),
+        Case("small", "8x1", 3, 2, 2),
+        Case("small", "3x2", 1, 2, 8, (("remat", "matmuls"),)),
+        Case("fine", "1x8", 2, 1, 8),
+        Case("fine", "2x4", 3, 2, 8),
+        Case("default", "4x2", 2, 3, 6),
     ],
     "h100": [
-        Layout("Mixtral", "8x8", 3, 1, 2),
-        Layout("Mixtral", "8x8", 1, 4, 4),
-        Layout("Mixtral", "32x2", 3, 2, 2),
-        Layout("OLMoE", "1x8", 0, 1, 4),
-        Layout("OLMoE", "2x16", 2, 2, 8),
-        Layout("OLMoE", "1x64", 1, 1, 16, (("remat", "none"), ("data.seq_len", 256))),
-        Layout("Qwen3-30B", "4x16", 2, 1, 16, (("reduce_dtype", "half"),)),
-        Layout("Qwen3-30B", "8x8", 3, 2, 32),
-        Layout("DeepSeek-V3", "32x64", 3, 1, 2),
+        Case("Mixtral", "8x8", 3, 1, 2),
+        Case("Mixtral", "8x8", 1, 4, 4),
+        Case("Mixtral", "32x2", 3, 2, 2),
+        Case("OLMoE", "1x8", 0, 1, 4),
+        Case("OLMoE", "2x16", 2, 2, 8),
+        Case("OLMoE", "1x64", 1, 1, 16, (("remat", "none"), ("data.seq_len", 256))),
+        Case("Qwen3-30B", "4x16", 2, 1, 16, (("reduce_dtype", "half"),)),
+        Case("Qwen3-30B", "8x8", 3, 2, 32),
+        Case("DeepSeek-V3", "32x64", 3, 1, 2),
     ],
 }
 
 
-def workload_of(layout: Layout) -> Workload:
+def workload_of(layout: Case) -> Workload:
     devices = math.prod(parse_mesh(layout.mesh))
     sizes = {"data.batch_size": layout.rows * devices, "microbatches": layout.microbatches}
     settings = MODELS[layout.model] | sizes | {"zero": layout.zero} | dict(layout.settings)
@@ -126,8 +126,8 @@ def compiled(workload: Workload, mesh: tuple[int, int], hardware: str) -> dict[s
 
 def compare(workload: Workload, mesh: tuple[int, int], hardware: str) -> dict[str, tuple]:
     """For each figure, the compiler's value and the plan's relative error."""
-    ours, theirs = planned(workload, mesh, hardware), compiled(workload, mesh, hardware)
-    return {name: (theirs[name], ours[name] / theirs[name] - 1) for name in LIMITS}
+    ours, actual = planned(workload, mesh, hardware), compiled(workload, mesh, hardware)
+    return {name: (actual[name], ours[name] / actual[name] - 1) for name in LIMITS}
 
 
 def main(hardware: str) -> int:

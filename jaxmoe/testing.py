@@ -1,22 +1,49 @@
-"""Assertions about what the devices along a mesh axis hold.
+"""For tests: how far two arrays differ, and what the devices along a mesh axis hold.
 
-They read each device's own buffer, so they find replicas that have drifted apart even where the
-array's sharding says that they cannot. To check a value from inside `shard_map`, return it with
-`out_specs=P(("data", "expert"))`.
+The assertions read each device's own buffer, so they find replicas that have drifted apart even
+where the array's sharding says that they cannot. To check a value from inside `shard_map`, return
+it with `out_specs=P(("data", "expert"))`.
 """
 
+import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 
 from jaxmoe.errors import UsageError, check_choice
 
-__all__ = ["assert_differs_across", "assert_equal_across"]
+__all__ = ["assert_differs_across", "assert_equal_across", "relative_error"]
+
+
+def relative_error(actual: ArrayLike, expected: ArrayLike, *, floor: float = 0.0) -> float:
+    """The largest difference, as a share of `expected`'s largest value or of `floor` if larger.
+
+    It is infinite if the shapes differ or a value is not finite, so that it passes no tolerance.
+    Two JAX arrays are compared on their devices, in float32; all others in float64.
+
+    Example:
+        >>> relative_error([1.0, 3.5], [1.0, 4.0])
+        0.125
+    """
+    on_device = isinstance(actual, jax.Array) and isinstance(expected, jax.Array)
+    widen: Any = partial(jnp.asarray, dtype="f4") if on_device else partial(np.asarray, dtype="f8")
+    found, wanted = widen(actual), widen(expected)
+    if found.shape != wanted.shape:
+        return math.inf
+    with np.errstate(invalid="ignore"):
+        gaps = abs(found - wanted)
+    if not (gaps < math.inf).all():
+        return math.inf
+    gap, size = float(gaps.max(initial=0)), max(float(abs(wanted).max(initial=0)), floor)
+    return gap / size if size else math.inf if gap else 0.0
 
 
 def assert_equal_across(

@@ -10,7 +10,7 @@ import typer
 
 from jaxmoe.errors import UsageError
 from parity import speed
-from parity.pretrained import command as model
+from parity.pretrained import command as pretrained
 from parity.reference.launch import TIMEOUT, RankError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -59,7 +59,7 @@ def suite(
         raise typer.Exit(1)
 
 
-app.command("model")(model.command)
+app.command("model")(pretrained.command)
 app.command("speed")(speed.command)
 
 

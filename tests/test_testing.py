@@ -6,7 +6,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe import UsageError, make_mesh
-from jaxmoe.testing import assert_differs_across, assert_equal_across
+from jaxmoe.testing import assert_differs_across, assert_equal_across, relative_error
 from tests.distributed.job import two_processes
 
 
@@ -101,3 +101,17 @@ assert_differs_across(drifted, "data")
 def test_devices_of_other_processes_are_compared_too(tmp_path):
     with two_processes(tmp_path, "flags", "-c", TWO_PROCESSES) as job:
         assert job.statuses() == [0, 0], job.output(0) + job.output(1)
+
+
+@pytest.mark.parametrize("array", [np.array, jax.numpy.array])
+def test_the_relative_error_lets_nothing_broken_pass(array):
+    assert relative_error(array([1.0, -3.5]), array([1.0, -4.0])) == 0.125
+    assert relative_error(array([1.0]), array([0.0]), floor=8) == 0.125
+    assert relative_error(array([0.0]), array([0.0])) == 0
+    for actual, expected in (
+        ([np.nan], [1.0]),
+        ([np.inf], [np.inf]),
+        ([1.0], [0.0]),
+        ([1.0], [1.0, 1.0]),
+    ):
+        assert relative_error(array(actual), array(expected)) == np.inf

@@ -61,18 +61,18 @@ def _experts(sizes: Sizes) -> Iterator[Problem]:
     rng = np.random.default_rng(0)
     scores = rng.gumbel(size=(sizes.tokens, sizes.experts)) + 0.7 * rng.normal(size=sizes.experts)
 
-    def layer(kernel: str | products.Blocks, *inputs: jax.Array) -> jax.Array:
+    def layer(kernel: str | products.MatmulBlocks, *inputs: jax.Array) -> jax.Array:
         x, weights, gate, up, down, chosen = inputs
         layers = (Affine(gate), Affine(up)), (Affine(down),)
         queue = enqueue(chosen, 1, sizes.experts)
         moves, loads, weights = queue.window(0, chosen.size), queue.counts[0], weights.astype("f4")
-        if isinstance(kernel, products.Blocks):
+        if isinstance(kernel, products.MatmulBlocks):
             return fused_experts(swiglu, x, layers, loads, routes_of(weights, moves), kernel)
         rows = grouped_network(spread(x, moves), layers, loads, swiglu, kernel=kernel)
         return combine(rows, weights, moves).astype(x.dtype)
 
-    default = products.Blocks.default("bfloat16")
-    kernels: dict[str, str | products.Blocks] = {
+    default = products.MatmulBlocks.default("bfloat16")
+    kernels: dict[str, str | products.MatmulBlocks] = {
         "fused (the default)": default,
         "fused, half the columns": default._replace(columns=default.columns // 2),
     }
@@ -99,11 +99,11 @@ def _grouped_matmuls() -> Iterator[Problem]:
 
 
 def _attentions(sizes: Sizes) -> Iterator[Problem]:
-    def attend(kernel: str | flash.Blocks, window: int | None, *inputs: Any) -> jax.Array:
+    def attend(kernel: str | flash.AttentionBlocks, window: int | None, *inputs: Any) -> jax.Array:
         q, k, v, *sinks, segments = inputs
         options: dict[str, Any] = {"scale": q.shape[-1] ** -0.5, "window": window}
         sink = sinks[0] if sinks else None
-        if isinstance(kernel, flash.Blocks):
+        if isinstance(kernel, flash.AttentionBlocks):
             return flash.flash_attention(q, k, v, segments, sink, blocks=kernel, **options)
         return attention(q, k, v, segments=segments, sinks=sink, kernel=kernel, **options)
 
@@ -116,7 +116,7 @@ def _attentions(sizes: Sizes) -> Iterator[Problem]:
         pairs = position - np.maximum.accumulate(position * starts, axis=1) + 1
         return 12.0 * pairs.sum() * sizes.heads * sizes.head_dim
 
-    default = flash.Blocks.default("bfloat16", sizes.head_dim)
+    default = flash.AttentionBlocks.default("bfloat16", sizes.head_dim)
     heads = sizes.heads, sizes.kv_heads, sizes.kv_heads
     shapes = [(sizes.rows, sizes.length, count, sizes.head_dim) for count in heads]
     starts = np.random.default_rng(0).random((sizes.rows, sizes.length)) < 4 / sizes.length

@@ -35,13 +35,15 @@ def _round_trip(report: Report, name: str, offload: float) -> None:
     trainer.save(second, state, wait=True)
 
     leaves = jax.tree.leaves(state)
-    whole = sum(x.nbytes for x in leaves)
+    state_bytes = sum(x.nbytes for x in leaves)
     resident = sum(x.nbytes for x in leaves if x.sharding.memory_kind != "pinned_host")
     if offload:
         # What stays is the bf16 weights: 2 bytes in 14.
-        report.within(f"{name}: after restoring", resident / whole, 0.2, "Share on the device")
+        report.within(
+            f"{name}: after restoring", resident / state_bytes, 0.2, "Share on the device"
+        )
     if not report.needs_a_gpu(f"{name}: the peak of saving and restoring"):
-        extra = (_peak() - resident) / whole
+        extra = (_peak() - resident) / state_bytes
         report.within(f"{name}: saving and restoring", extra, _EXTRA, "Extra share of the state")
     saved = Checkpoints(second).restore(shapes)["params"]  # into NumPy, as they have no shardings
     same = all(np.array_equal(saved[path], x) for path, x in tree["params"].items())

@@ -4,12 +4,11 @@ import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 
 from benchmarks.gpu_check.findings import Report
 from jaxmoe.kernels import choose_grouped
+from jaxmoe.testing import relative_error
 
 _KERNEL_CALL = re.compile(r'custom_call @"?([\w$.]*(?:mosaic_gpu|triton|cudnn)[\w$.]*)')
 _PORTABLE = ("tiles", "batched", "ragged_dot")
@@ -37,15 +36,5 @@ def check_fast_kernels(
 
 
 def largest_error(ours: Any, expected: Any) -> float:
-    """Over all leaves, as a share of the leaf's largest value. NaN if anything is."""
-    return float(np.max(jax.device_get(_errors(ours, expected))))
-
-
-@jax.jit
-def _errors(ours: Any, expected: Any) -> list[jax.Array]:
-    def error(a: jax.Array, b: jax.Array) -> jax.Array:
-        gap = jnp.abs(a.astype(jnp.float32) - b.astype(jnp.float32))
-        # A GPU's maximum need not pass a NaN on.
-        return jnp.where(jnp.isfinite(gap).all(), gap.max() / jnp.abs(b).max(), jnp.nan)
-
-    return jax.tree.leaves(jax.tree.map(error, ours, expected))
+    """The largest relative error of any leaf."""
+    return max(jax.tree.leaves(jax.tree.map(relative_error, ours, expected)))

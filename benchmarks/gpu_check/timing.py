@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-Result = TypeVar("Result")
+Output = TypeVar("Output")
 
 _ROUNDS, _ROUND_SECONDS, _MOST_CALLS = 5, 0.2, 10
 
 
-def seconds(work: Callable[[], Result], wait: Callable[[Result], object]) -> float:
+def seconds(work: Callable[[], Output], wait: Callable[[Output], object]) -> float:
     """The median time of `work`, which has run before. `wait` returns when the device is done.
 
     Short work is queued several times over, as in training, so that the device is never idle.

@@ -8,7 +8,7 @@ import jax
 import typer
 
 from benchmarks.roofline import account
-from benchmarks.roofline.job import REAL_SKEW, VARIANTS, Job
+from benchmarks.roofline.job import REAL_SKEW, VARIANTS, ReferenceJob
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.config import parse_override
 from jaxmoe.utils import hlo
@@ -37,7 +37,7 @@ def main(
         for variant in variants or ():
             check_choice("The variant", variant, VARIANTS)
         overrides = dict(map(parse_override, settings or ()))
-        jobs = {variant: Job.reference(variant, overrides) for variant in variants or VARIANTS}
+        jobs = {variant: ReferenceJob.of(variant, overrides) for variant in variants or VARIANTS}
     except UsageError as error:
         raise typer.BadParameter(str(error)) from None
     out.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks.roofline.job import Job
+from benchmarks.roofline.job import ReferenceJob
 from benchmarks.roofline.timeline import ASSUMED, PEAK, Event, Rates, Timeline
 from jaxmoe.models.flops import flops_per_token
 from jaxmoe.utils.hlo import Program
@@ -13,7 +13,7 @@ from jaxmoe.utils.table import format_table
 _EXCHANGE = ("dispatch", "combine")
 
 
-def figures(program: Program, job: Job, skews: Sequence[float] = (1,)) -> dict[str, float]:
+def figures(program: Program, job: ReferenceJob, skews: Sequence[float] = (1,)) -> dict[str, float]:
     """For the busiest device, if layers take turns at giving it these multiples of the mean."""
     bound, assumed = (_events(program, job, rates, skews) for rates in (PEAK, ASSUMED))
     useful = flops_per_token(job.model, job.document).total * job.tokens
@@ -33,7 +33,7 @@ def figures(program: Program, job: Job, skews: Sequence[float] = (1,)) -> dict[s
     }
 
 
-def square_arrays(program: Program, job: Job) -> int:
+def square_arrays(program: Program, job: ReferenceJob) -> int:
     """The arrays in memory that have the size and shape of a mask over a row's pairs."""
     length = job.config.data.seq_len
     return sum(
@@ -43,7 +43,7 @@ def square_arrays(program: Program, job: Job) -> int:
     )
 
 
-def transposed_rows(program: Program, job: Job) -> int:
+def transposed_rows(program: Program, job: ReferenceJob) -> int:
     """The arrays in memory that hold the routed rows as columns."""
     room = job.exchange.room
     return sum(
@@ -53,7 +53,7 @@ def transposed_rows(program: Program, job: Job) -> int:
     )
 
 
-def breakdown(program: Program, job: Job, top: int = 0) -> str:
+def breakdown(program: Program, job: ReferenceJob, top: int = 0) -> str:
     """One balanced microbatch by kind and scope, and then its `top` dearest other kernels."""
     bound, assumed = (_events(program, job, rates, [1]) for rates in (PEAK, ASSUMED))
 
@@ -81,7 +81,9 @@ def breakdown(program: Program, job: Job, top: int = 0) -> str:
     return format_table(rows)
 
 
-def _events(program: Program, job: Job, rates: Rates, skews: Sequence[float]) -> list[Event]:
+def _events(
+    program: Program, job: ReferenceJob, rates: Rates, skews: Sequence[float]
+) -> list[Event]:
     """The mean of one step at each skew."""
     amounts = ("runs", "seconds", "flops", "bytes", "link_seconds")
     return [
@@ -91,7 +93,7 @@ def _events(program: Program, job: Job, rates: Rates, skews: Sequence[float]) ->
     ]
 
 
-def _kernels(program: Program, job: Job) -> list:
+def _kernels(program: Program, job: ReferenceJob) -> list:
     return [event.op for event in Timeline(program, job, PEAK).run() if event.kind != "host wait"]
 
 

@@ -36,7 +36,7 @@ REAL_SKEW = (
 )
 
 
-class Exchange(NamedTuple):
+class PartRows(NamedTuple):
     """One part of a layer's tokens: a device's rows if balanced, and a round's room."""
 
     rows: int
@@ -44,13 +44,13 @@ class Exchange(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class ReferenceJob:
     """A config, and the sizes that follow from it."""
 
     config: Config
 
     @classmethod
-    def reference(cls, variant: str, overrides: Mapping[str, Any] | None = None) -> "Job":
+    def of(cls, variant: str, overrides: Mapping[str, Any] | None = None) -> "ReferenceJob":
         return cls(load_config(CONFIG, VARIANTS[variant] | dict(overrides or {})))
 
     @cached_property
@@ -73,17 +73,17 @@ class Job:
         return min(DOCUMENT, self.config.data.seq_len)
 
     @cached_property
-    def exchange(self) -> Exchange:
+    def exchange(self) -> PartRows:
         k, peers = self.config.router.k, mesh_sizes(self.mesh)[1]
         tokens = self.tokens // self.config.microbatches
         local_experts = self.model.layers[0].num_experts // peers
         with jax.set_mesh(self.mesh):
-            transport = self.model.dispatch or choose_transport(k, peers, fused=True)
-            parts = transport.count_parts(tokens, tokens * k / local_experts) if peers > 1 else 1
+            dispatcher = self.model.dispatch or choose_transport(k, peers, fused=True)
+            parts = dispatcher.count_parts(tokens, tokens * k / local_experts) if peers > 1 else 1
         rows = tokens * k // parts
-        if isinstance(transport, AllGather):
-            return Exchange(rows, slot_rows(rows * peers, peers, transport.margin))
-        return Exchange(rows, peers * slot_rows(rows, peers, transport.margin))
+        if isinstance(dispatcher, AllGather):
+            return PartRows(rows, slot_rows(rows * peers, peers, dispatcher.margin))
+        return PartRows(rows, peers * slot_rows(rows, peers, dispatcher.margin))
 
     def compile(self) -> jax.stages.Compiled:
         trainer = build.trainer(self.config, self.model, self.mesh)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from benchmarks.roofline.job import Job
+from benchmarks.roofline.job import ReferenceJob
 from benchmarks.roofline.work import Data, inside, work
 from jaxmoe.utils.collectives import as_collective
 from jaxmoe.utils.hlo import Instruction, Program
@@ -16,7 +16,7 @@ _SCOPES = re.compile(r"\b(attention|route|dispatch|experts|combine|loss|gather|r
 
 
 class Rates(NamedTuple):
-    """FLOPs and bytes a second, and fixed costs in seconds."""
+    """FLOPs and bytes per second, and fixed costs in seconds."""
 
     dense: float
     experts: float
@@ -54,7 +54,7 @@ class Timeline:
     """One stream computes and another communicates, on a device with `skew` times the mean load."""
 
     program: Program
-    job: Job
+    job: ReferenceJob
     rates: Rates
     skew: float = 1
     events: list[Event] = field(default_factory=list)

@@ -13,7 +13,7 @@ _GB, _TERA = 10**9, 1e12
 
 @dataclass(frozen=True)
 class Hardware:
-    """One device. Bandwidths are bytes a second in one direction.
+    """One device. Bandwidths are bytes per second in one direction.
 
     Attributes:
         name: What the plan calls it.
@@ -91,4 +91,4 @@ def _check_not_bits(key: str, value: str) -> None:
     if bits := re.fullmatch(r"([\d.\s]+(?i:[kmgtp]i?)?(?:b|(?i:bits?)))(?i:/s|ps)?", value):
         raise UsageError(f"{bits[1]} is in bits. {advice}")
     if key == "network" and value.lower().removesuffix("/s").endswith(tuple("kmgtp")):
-        warnings.warn(f"network={value} is read as bytes a second. {advice}", stacklevel=3)
+        warnings.warn(f"network={value} is read as bytes per second. {advice}", stacklevel=3)

@@ -25,7 +25,7 @@ def contract(
 
 
 def contract_rows(a: Float[Array, "N K"], b: Float[Array, "N M"]) -> Float[Array, "K M"]:
-    """`a.T @ b`. XLA:CPU's fast matmul library takes it only if the transpose is a real copy."""
+    """`a.T @ b`. XLA:CPU's fast matmul needs a transpose to be a copy (seen on JAX 0.10.2)."""
     return contract(lax.optimization_barrier(a.T), b)
 
 

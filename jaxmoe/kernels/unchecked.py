@@ -2,6 +2,7 @@
 
 The check cannot be turned off for part of a `shard_map`. So the kernel is traced on plain shapes
 and carried by a primitive that hides it until lowering, where types no longer matter.
+JAX 0.10.2 to 0.12.1 need this for cuDNN's, Mosaic's and Triton's kernels.
 """
 
 from collections.abc import Callable

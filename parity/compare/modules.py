@@ -13,15 +13,16 @@ from flax import nnx
 from numpy.typing import ArrayLike
 
 from jaxmoe.errors import UsageError, check_positive
+from jaxmoe.testing import relative_error
 from parity.compare.machine import device_names
-from parity.compare.results import Result, relative_error
+from parity.compare.results import Comparison
 from parity.compare.tolerances import TOLERANCES
 from parity.suite.names import Arrays, flatten
 
 if TYPE_CHECKING:
     import torch
 
-Source = str | Callable[[Arrays], np.ndarray]
+WeightSource = str | Callable[[Arrays], np.ndarray]
 
 _FIRST = "output"
 # Below this share of the largest gradient, a tensor's is zero but for rounding, as a key bias's is.
@@ -40,9 +41,9 @@ def compare_modules(
     ours: nnx.Module,
     theirs: "torch.nn.Module",
     *inputs: ArrayLike,
-    weights: Mapping[str, Source] | None = None,
+    weights: Mapping[str, WeightSource] | None = None,
     tolerance: float = TOLERANCES["fp32"].value,
-) -> Result:
+) -> Comparison:
     """Give `ours` the weights of `theirs`, and compare outputs and gradients in fp32.
 
     Both run on copies, in evaluation mode. Under `jax.set_mesh`, `ours` runs on that mesh.
@@ -83,7 +84,7 @@ def compare_modules(
     with jax.default_matmul_precision("highest"):
         outputs = jax.jit(forward)(params, floats)
         names = _in_both(outputs, reference.outputs)
-        result = Result(devices={"jax": device_names(outputs), "torch": {reference.device}})
+        result = Comparison(devices={"jax": device_names(outputs), "torch": {reference.device}})
         for name in names:
             expected = reference.outputs[name].numpy(force=True)
             if expected.dtype.kind != "f":
@@ -108,13 +109,13 @@ def compare_modules(
 
 
 def _compare_gradients(
-    result: Result, suffix: str, pairs: dict[str, tuple[Any, np.ndarray]], tolerance: float
+    result: Comparison, suffix: str, pairs: dict[str, tuple[Any, np.ndarray]], tolerance: float
 ) -> None:
     largest = max((np.abs(expected).max(initial=0) for _, expected in pairs.values()), default=0)
     for tensor, (found, expected) in pairs.items():
         name = f"gradient of {tensor}{suffix}"
         if 0 < np.abs(expected).max(initial=0) < _NOISE * largest:
-            error = np.abs(found - expected).max() / largest
+            error = relative_error(found, expected, floor=largest)
             result.add(f"{name}, which is only rounding noise", "fp32", error, tolerance)
         else:
             result.add(name, "fp32", relative_error(found, expected), tolerance)
@@ -213,7 +214,7 @@ def _without_tf32() -> AbstractContextManager:
 
 
 def _load(
-    module: nnx.Module, tensors: Arrays, given: Mapping[str, Source]
+    module: nnx.Module, tensors: Arrays, given: Mapping[str, WeightSource]
 ) -> dict[str, Callable[[Arrays], np.ndarray]]:
     """Fill the module's variables; return how each was made from torch's tensors."""
     variables = flatten(nnx.state(module))

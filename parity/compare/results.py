@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxmoe.testing import relative_error
 from parity.compare.tolerances import COLOSSALAI, ROUNDING, TOLERANCES
 
 # Stands for a NaN, an infinity or a wrong shape, which JSON could not hold.
@@ -45,7 +46,7 @@ class NearTie:
 
 
 @dataclass
-class Result:
+class Comparison:
     """Checks in the order of the computation, so the first to fail is nearest the cause."""
 
     checks: list[Check] = field(default_factory=list)
@@ -92,23 +93,25 @@ class Result:
         error = float(error) if math.isfinite(error) else HOPELESS
         self.checks.append(Check(tensor, kind, error, float(limit)))
 
-    def exact(self, tensor: str, ours: ArrayLike, theirs: ArrayLike) -> None:
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
-        self.add(tensor, "exact", np.sum(ours != theirs) if ours.shape == theirs.shape else np.inf)
+    def exact(self, tensor: str, ours: ArrayLike, reference: ArrayLike) -> None:
+        ours, reference = np.asarray(ours), np.asarray(reference)
+        self.add(
+            tensor, "exact", np.sum(ours != reference) if ours.shape == reference.shape else np.inf
+        )
 
-    def close(self, tensor: str, ours: ArrayLike, theirs: ArrayLike, kind: str = "fp32") -> None:
-        self.add(tensor, kind, relative_error(ours, theirs))
+    def close(self, tensor: str, ours: ArrayLike, reference: ArrayLike, kind: str = "fp32") -> None:
+        self.add(tensor, kind, relative_error(ours, reference))
 
     def half(
         self,
         tensor: str,
         ours: Sequence[ArrayLike],
-        theirs: Sequence[ArrayLike],
+        reference: Sequence[ArrayLike],
         exact: Sequence[ArrayLike],
         dtype: str,
     ) -> None:
         """Compare one tensor over several steps at once, which steadies the ratio of errors."""
-        a, b, truth = (np.asarray(side, np.float64) for side in (ours, theirs, exact))
+        a, b, truth = (np.asarray(side, np.float64) for side in (ours, reference, exact))
         if a.shape != truth.shape:
             return self.add(tensor, "half", np.inf)
         size = np.linalg.norm(truth)
@@ -121,9 +124,9 @@ class Result:
         loose = np.allclose(a, b, *COLOSSALAI[dtype])
         self.colossalai_passed = loose and self.colossalai_passed is not False
 
-    def same_names(self, what: str, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    def same_names(self, what: str, ours: Mapping[str, Any], reference: Mapping[str, Any]) -> None:
         """A tensor that only one side has must not pass by being left out."""
-        odd = sorted(set(ours) ^ set(theirs))
+        odd = sorted(set(ours) ^ set(reference))
         self.add(f"names of {what}" + (f" ({', '.join(odd)})" if odd else ""), "exact", len(odd))
 
     def note_near_ties(self, where: str, margins: np.ndarray) -> np.ndarray:
@@ -131,14 +134,6 @@ class Result:
         near = margins <= TOLERANCES["near-tie"].value
         self.near_ties += [NearTie(where, int(t), float(margins[t])) for t in np.flatnonzero(near)]
         return near
-
-
-def relative_error(ours: ArrayLike, theirs: ArrayLike) -> float:
-    """The largest error as a share of the largest expected value."""
-    ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
-    if ours.shape != theirs.shape:
-        return math.inf
-    return _share(np.abs(ours - theirs).max(initial=0), np.abs(theirs).max(initial=0))
 
 
 def _share(error: Any, size: Any) -> float:

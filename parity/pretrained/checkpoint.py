@@ -26,7 +26,7 @@ TIE = 1e-5
 NOISE = 1e-6
 
 
-class Routes(NamedTuple):
+class RouteAgreement(NamedTuple):
     """How many tokens chose the same experts, narrowly others, or plainly others."""
 
     same: int
@@ -45,7 +45,7 @@ class Comparison:
 
     input: str
     layers: list[float]
-    routes: dict[int, Routes]
+    routes: dict[int, RouteAgreement]
     logits: float
     gradients: dict[str, float]
 
@@ -74,25 +74,25 @@ def compare(path_or_name: str, length: int, mesh: Mesh | None, *, gradients: boo
     assert model.source is not None
     rows, what = _sample(model.source, max(mesh.size if mesh else 1, 2), length + 1)
     tokens, labels = rows[:, :-1], rows[:, 1:]
-    theirs = trace(path_or_name, tokens, labels, gradients=gradients)
+    reference = trace(path_or_name, tokens, labels, gradients=gradients)
     scope = jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
     with scope, jax.default_matmul_precision("highest"):
-        layers, routes = _compare_layers(model, tokens, theirs)
-        replay = [routed.experts for routed in theirs.routed.values()]
+        layers, routes = _compare_layers(model, tokens, reference)
+        replay = [routed.experts for routed in reference.routed.values()]
         logits, grads = logits_and_gradients(model, tokens, labels, replay, gradients)
     return Comparison(
         f"{len(tokens)} x {length} {what}",
         layers,
         routes,
-        error(logits, theirs.logits),
-        gradient_errors(model, grads, theirs.gradients, NOISE) if gradients else {},
+        error(logits, reference.logits),
+        gradient_errors(model, grads, reference.gradients, NOISE) if gradients else {},
     )
 
 
-def error(ours: Any, theirs: np.ndarray, scale: float | None = None) -> float:
+def error(ours: Any, reference: np.ndarray, scale: float | None = None) -> float:
     """The largest difference, as a share of the reference's largest value. NaN counts as inf."""
-    gap = float(np.abs(np.asarray(ours) - theirs).max(initial=0))
-    share = gap / (scale or float(np.abs(theirs).max(initial=0)) or 1.0)
+    gap = float(np.abs(np.asarray(ours) - reference).max(initial=0))
+    share = gap / (scale or float(np.abs(reference).max(initial=0)) or 1.0)
     return math.inf if math.isnan(share) else share
 
 
@@ -111,7 +111,7 @@ def logits_and_gradients(
 
 
 def gradient_errors(
-    model: Transformer, grads: Any, theirs: dict[str, np.ndarray], noise: float = 0.0
+    model: Transformer, grads: Any, reference: dict[str, np.ndarray], noise: float = 0.0
 ) -> dict[str, float]:
     """The error of each of transformers' gradients; below `noise`, against the largest of all."""
     assert model.source is not None
@@ -119,12 +119,12 @@ def gradient_errors(
     flat = {path: np.asarray(v.get_value()) for path, v in nnx.to_flat_state(grads)}
     assert flat.keys() == variables(model, nnx.Param).keys()
     assign(holder, flat)  # type: ignore[arg-type]
-    sizes = {name: float(np.abs(grad).max(initial=0)) for name, grad in theirs.items()}
-    largest, errors = max(sizes.values()), dict.fromkeys(theirs, math.inf)
+    sizes = {name: float(np.abs(grad).max(initial=0)) for name, grad in reference.items()}
+    largest, errors = max(sizes.values()), dict.fromkeys(reference, math.inf)
     for name, grad in hf_tensors(holder, model.source.settings["model_type"], fused=True):
-        if name in theirs:
+        if name in reference:
             scale = largest if sizes[name] < noise * largest else sizes[name]
-            errors[name] = error(grad, theirs[name], scale)
+            errors[name] = error(grad, reference[name], scale)
     return errors
 
 
@@ -139,8 +139,8 @@ def _sample(source: Source, count: int, length: int) -> tuple[np.ndarray, str]:
 
 
 def _compare_layers(
-    model: Transformer, tokens: np.ndarray, theirs: Trace
-) -> tuple[list[float], dict[int, Routes]]:
+    model: Transformer, tokens: np.ndarray, reference: Trace
+) -> tuple[list[float], dict[int, RouteAgreement]]:
     layout = jax.jit(lambda model: model.inputs(tokens)[1])(model)
 
     @jax.jit
@@ -154,12 +154,14 @@ def _compare_layers(
     for stack, plan in zip(model.stacks, runs(model.config), strict=True):
         for offset in range(plan.depth * len(plan.kinds)):
             (at, member), i = divmod(offset, len(plan.kinds)), plan.start + offset
-            y, counts = run(stack.block.layers[member], at, theirs.hidden[i], theirs.routed.get(i))
+            y, counts = run(
+                stack.block.layers[member], at, reference.hidden[i], reference.routed.get(i)
+            )
             # Token by token, as a trained model has a few huge values that would hide the rest.
-            sizes = np.abs(theirs.hidden[i + 1]).max(-1, keepdims=True).clip(1e-30)
-            errors.append(error(np.asarray(y) / sizes, theirs.hidden[i + 1] / sizes))
+            sizes = np.abs(reference.hidden[i + 1]).max(-1, keepdims=True).clip(1e-30)
+            errors.append(error(np.asarray(y) / sizes, reference.hidden[i + 1] / sizes))
             if counts is not None:
-                routes[i] = Routes(*map(int, counts))
+                routes[i] = RouteAgreement(*map(int, counts))
     return errors, routes
 
 

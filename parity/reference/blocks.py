@@ -21,7 +21,7 @@ from parity.reference.launch import Rank
 from parity.reference.moe import MoE
 from parity.reference.precision import DTYPES, cast
 from parity.reference.specs import LayerSpec
-from parity.reference.tensors import Layout, my_rows, to_numpy
+from parity.reference.tensors import RankTensors, my_rows, to_numpy
 
 Tensors = dict[str, Tensor]
 
@@ -41,8 +41,8 @@ def expert_parallel(
         layer.router.gate.data = torch.tensor(gate)
     layer.to(rank.device).train(training)
     torch.manual_seed(1 + rank.index)
-    layout = Layout(layer)
-    weights = to_numpy(layout.whole(layer.state_dict()))
+    layout = RankTensors(layer)
+    weights = to_numpy(layout.gathered(layer.state_dict()))
     cast(layer, dtype)
 
     rows = my_rows(batch, rank)
@@ -64,7 +64,7 @@ def expert_parallel(
     return {
         "weights": weights,
         "values": to_numpy(values),
-        "gradients": to_numpy(layout.whole(_gradients(layer))),
+        "gradients": to_numpy(layout.gathered(_gradients(layer))),
         **to_numpy({"routes": concatenate(choice.experts), "margins": concatenate(choice.margin)}),
         "device": device_name(y),
     }

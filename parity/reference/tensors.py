@@ -11,14 +11,14 @@ from parity.reference.groups import concatenate, expert_groups
 from parity.reference.launch import Rank
 
 
-class Layout:
+class RankTensors:
     """Where a model's weights live. It also serves tensors shaped like them, by the same names."""
 
     def __init__(self, model: nn.Module) -> None:
         self._experts = expert_groups(model)
         self._sharded = {n: w for n, w in model.named_parameters() if isinstance(w, DTensor)}
 
-    def whole(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def gathered(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Join FSDP's shards, then all ranks' experts."""
         joined = {}
         for name, tensor in tensors.items():

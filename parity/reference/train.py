@@ -15,7 +15,7 @@ from parity.reference.groups import device_name, expert_groups, reduce_gradients
 from parity.reference.launch import Rank
 from parity.reference.precision import DTYPES, cast, router_weights
 from parity.reference.specs import Recipe
-from parity.reference.tensors import Layout, local, my_rows, to_numpy
+from parity.reference.tensors import RankTensors, local, my_rows, to_numpy
 
 Batch = dict[str, np.ndarray]
 
@@ -68,7 +68,7 @@ class _Learner:
             self.forward = DistributedDataParallel(self.model)
             if dtype != "fp32" and not recipe.half_reduce:
                 self.forward.register_comm_hook(None, _reduce_in_fp32)
-        self.layout = Layout(self.model)
+        self.layout = RankTensors(self.model)
         self.optimizer = torch.optim.AdamW(
             self.masters.values(), recipe.learning_rate, eps=recipe.eps, weight_decay=recipe.decay
         )
@@ -85,8 +85,8 @@ class _Learner:
         self.scaler.scale(loss).backward()
         grads = self._reduce()
         # A rank holds only some of the gradient, so the norm and any overflow come from the whole.
-        whole = self.layout.whole(grads)
-        norm = nn.utils.get_total_norm(whole.values()) / self.scaler.get_scale()
+        gathered = self.layout.gathered(grads)
+        norm = nn.utils.get_total_norm(gathered.values()) / self.scaler.get_scale()
         skipped = not norm.isfinite()
         if skipped:
             torch._foreach_add_(list(grads.values()), torch.inf)
@@ -131,10 +131,10 @@ class _Learner:
         return {n: b for n, b in self.model.named_buffers() if n.endswith("selection_bias")}
 
     def _weights(self) -> dict[str, np.ndarray]:
-        return to_numpy({**self.layout.whole(self.masters), **self._buffers()})
+        return to_numpy({**self.layout.gathered(self.masters), **self._buffers()})
 
     def outcome(self, details: dict[str, Any]) -> dict[str, Any]:
-        gradients = to_numpy(self.layout.whole(details["gradients"]))
+        gradients = to_numpy(self.layout.gathered(details["gradients"]))
         return {"norm": details["norm"], "gradients": gradients, "weights": self._weights()}
 
     def state(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class _Learner:
         state["count"] = max(int(slot.get("step", 0)) for slot in slots.values())
         for moment in ("exp_avg", "exp_avg_sq"):
             parts = {n: s.get(moment, torch.zeros_like(self.masters[n])) for n, s in slots.items()}
-            state[moment] = to_numpy(self.layout.whole(parts))
+            state[moment] = to_numpy(self.layout.gathered(parts))
         return state
 
     def load(self, state: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`python -m parity speed`: jaxmoe beside its rivals, as ratios of speed."""
+"""`python -m parity speed`: jaxmoe beside its baselines, as ratios of speed."""
 
 import json
 import os
@@ -18,27 +18,27 @@ def command(
     repeats: Annotated[int, typer.Option(help="Timed turns for each contender.")] = 7,
     precision: Annotated[str, typer.Option(help="fp32, or bf16 for the GPU kernels.")] = "fp32",
     torch_compile: Annotated[
-        bool, typer.Option(help="Also race torch.compile, which takes minutes to start.")
+        bool, typer.Option(help="Also time torch.compile, which takes minutes to start.")
     ] = True,
     tiny: Annotated[bool, typer.Option("--tiny", help="Toy sizes, to check the set-up.")] = False,
     cpu: Annotated[bool, typer.Option("--cpu", help="Run both sides on the CPU.")] = False,
     report: Annotated[Path | None, typer.Option("--json", help="Write every time here.")] = None,
 ) -> None:
-    """Time jaxmoe and its rivals in turn. Fails if results disagree, not if a target is missed."""
-    from parity.speed.benchmarks import RACES, Options, prepare
+    """Time jaxmoe and its baselines in turn. Fails if results disagree, not for a missed target."""
+    from parity.speed.benchmarks import BENCHMARKS, Options, prepare
     from parity.speed.table import show
 
     check_count("--repeats", repeats)
     check_choice("--precision", precision, ("fp32", "bf16"))
     for name in only or ():
-        check_choice("--only", name, RACES)
+        check_choice("--only", name, BENCHMARKS)
     if report and (report.is_dir() or not os.access(report.parent, os.W_OK)):
         raise UsageError(f"--json needs a file in a folder that can be written, not {report}.")
     options = Options(prepare(cpu), repeats, precision, torch_compile, tiny)
     rows = []
-    for name in dict.fromkeys(only or RACES):
+    for name in dict.fromkeys(only or BENCHMARKS):
         typer.echo(f"Timing {name}...", err=True)
-        rows += RACES[name](options)
+        rows += BENCHMARKS[name](options)
     if not rows:
         raise UsageError("Nothing was timed. Choose other work, or simulate devices with --cpu.")
     show(rows, options)

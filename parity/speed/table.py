@@ -11,10 +11,10 @@ from rich.table import Table
 from jaxmoe.kernels import choose_grouped
 from jaxmoe.kernels.choice import device_kind
 from parity.speed.benchmarks import DTYPES, Options
-from parity.speed.timing import Row
+from parity.speed.timing import Timing
 
 
-def show(rows: list[Row], options: Options) -> None:
+def show(rows: list[Timing], options: Options) -> None:
     """Print the ratios, their range over the rounds, and what they were measured on."""
     headings = "Work", "Against", "Our ms", "Their ms", "Speed", "Range", "Target", "Error"
     table = Table(*headings, box=box.SIMPLE_HEAD)

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxmoe.testing import relative_error
+
 Results = Mapping[str, np.ndarray]
 Turn = Callable[[], float]  # does the work once, and returns its seconds
 Times = dict[str, list[float]]
@@ -31,7 +33,7 @@ def timed(work: Callable[[], object]) -> Turn:
 
 
 def steady(work: Callable[[], object]) -> Turn:
-    """Time a second run in a row, as in training: the first pays for what a rival left behind."""
+    """Time a second run in a row, as in training: the first pays for what another left behind."""
     turn = timed(work)
     return lambda: first if (first := turn()) > _LONG else turn()
 
@@ -53,28 +55,27 @@ def shortlist(contenders: Mapping[str, Turn]) -> dict[str, Turn]:
     return {name: turn for name, turn in contenders.items() if best[name] < 2 * min(best.values())}
 
 
-def disagreement(ours: Results, theirs: Results) -> float:
-    """The largest error, as a share of its tensor's largest value; NaN if anything is NaN."""
-    errors = [np.abs(ours[name] - x).max() / np.abs(x).max() for name, x in theirs.items()]
-    return float(np.max(errors))
+def disagreement(ours: Results, reference: Results) -> float:
+    """The largest relative error of any tensor."""
+    return max(relative_error(ours[name], x) for name, x in reference.items())
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class Timing:
     """One comparison. `error` is None where the two do not compute the same function."""
 
     work: str
     against: str
     target: float
     ours: list[float]
-    theirs: list[float]
+    theirs: list[float]  # a key of --json
     error: float | None = None
     tolerance: float = 0.0
 
     @property
     def ratios(self) -> list[float]:
-        """Our speed over theirs, round by round."""
-        return [theirs / ours for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        """Our speed over the baseline's, round by round."""
+        return [other / ours for ours, other in zip(self.ours, self.theirs, strict=True)]
 
     @property
     def ratio(self) -> float:

@@ -13,7 +13,7 @@ from jaxmoe.errors import UsageError, either
 from jaxmoe.training import Buckets, Chunks, PerTensor, Zero
 from jaxmoe.utils.units import parse_mesh
 from parity.compare.machine import Machine, Setting
-from parity.compare.results import Result
+from parity.compare.results import Comparison
 from parity.reference.specs import (
     CapacitySpec,
     ClassifierSpec,
@@ -35,7 +35,7 @@ class MixedDevices(UsageError):
 class Case:
     subject: str
     mesh: str
-    check: Callable[[Setting], Result]
+    check: Callable[[Setting], Comparison]
     dtype: str = "fp32"
     scenario: int | None = None
     default: bool = True
@@ -49,7 +49,7 @@ class Case:
         data, expert = parse_mesh(self.mesh)
         return data * expert
 
-    def run(self, machine: Machine) -> Result:
+    def run(self, machine: Machine) -> Comparison:
         # On a GPU, JAX would otherwise multiply fp32 in TF32.
         with jax.default_matmul_precision("highest"):
             result = self.check(Setting(machine, *parse_mesh(self.mesh), self.dtype))

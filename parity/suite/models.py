@@ -23,7 +23,7 @@ from parity.reference.specs import (
     RouterSpec,
 )
 
-Routes = list[Int[Array, "... k"]]
+Choices = list[Int[Array, "... k"]]
 
 _NOISE = {"jitter": Jitter(), "input-jitter": Jitter(on="input"), "gaussian": Gaussian()}
 
@@ -114,7 +114,7 @@ class Classifier(nnx.Module):
             self.frozen = nnx.Param(jnp.zeros(5))
 
     def __call__(
-        self, x: Float[Array, "rows features"], routes: Routes | None = None
+        self, x: Float[Array, "rows features"], routes: Choices | None = None
     ) -> tuple[Float[Array, "rows classes"], Stats]:
         x, stats = jnp.tanh(_add(self.embed(x), self.offset[...])), Stats()
         for index, stack in enumerate(self.stacks):
@@ -154,7 +154,7 @@ class GPT2(nnx.Module):
         self.ln_f = nnx.LayerNorm(spec.width, epsilon=1e-5, rngs=rngs)
 
     def __call__(
-        self, tokens: Int[Array, "batch seq"], routes: Routes | None = None
+        self, tokens: Int[Array, "batch seq"], routes: Choices | None = None
     ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
         x, stats = self.h(_add(self.wte(tokens), self.wpe.embedding[...]))
         return self.wte.attend(self.ln_f(x)), stats

@@ -1,4 +1,4 @@
-"""From the reference's tensors, by name, to the twins' weights, by path."""
+"""From the reference's tensors, by name, to the JAX models' weights, by path."""
 
 import re
 from collections import defaultdict

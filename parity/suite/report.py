@@ -11,7 +11,7 @@ import jax
 
 from jaxmoe.errors import UsageError
 from parity.compare.machine import Machine
-from parity.compare.results import HOPELESS, Result
+from parity.compare.results import HOPELESS, Comparison
 from parity.compare.tolerances import TOLERANCES
 from parity.reference.launch import RankError
 from parity.suite.cases import Case, MixedDevices
@@ -76,11 +76,11 @@ def _run(case: Case, machine: Machine) -> dict[str, Any]:
     try:
         result = case.run(machine)
     except RankError as error:
-        result = Result(crash=str(error))
+        result = Comparison(crash=str(error))
     except MixedDevices:
         raise
     except Exception:  # One broken case must not hide the others.
-        result = Result(crash=traceback.format_exc())
+        result = Comparison(crash=traceback.format_exc())
     jax.clear_caches()
     fields = {key: getattr(case, key) for key in ("name", "scenario", "mesh", "dtype")}
     return {**fields, "seconds": round(time.monotonic() - start, 2), **result.as_json()}

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmoe.testing import relative_error
+
 
 def normal(seed, *shapes, dtype=jnp.float32):
     rng = np.random.default_rng(seed)
@@ -13,9 +15,7 @@ def normal(seed, *shapes, dtype=jnp.float32):
 def assert_close(ours, theirs, tolerance=1e-5):
     """Each leaf is within `tolerance` of the reference leaf's largest value."""
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        assert a.shape == b.shape
-        assert np.abs(a - b).max() <= tolerance * np.abs(b).max()
+        assert relative_error(np.asarray(a), b) <= tolerance
 
 
 def value_and_gradients(function, cotangent, *inputs):

@@ -67,7 +67,7 @@ def test_experts_with_other_activations(activation):
 
 
 @pytest.mark.parametrize("activation", FORMULAS)
-def test_the_dense_twin(activation):
+def test_the_dense_mlp(activation):
     graph, state = randomised(lambda: MLP(5, 6, activation=activation, bias=True, rngs=nnx.Rngs(0)))
     (x,) = normal(1, (3, 7, 5))
     ours = jax.jit(lambda: nnx.merge(graph, state)(x))()

@@ -18,7 +18,7 @@ from tests.kernels.reference import assert_close, normal, value_and_gradients
 from tests.kernels.test_attention import textbook
 from tests.kernels.test_experts import formula, randomised
 
-SMALL = products.Blocks(rows=16, columns=32, depth=16)
+SMALL = products.MatmulBlocks(rows=16, columns=32, depth=16)
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
@@ -73,7 +73,7 @@ def test_flash_attention(length, widths, window, packed, sinks, one_pass):
     *inputs, cotangent, sink = normal(0, *shapes, (4,))
     inputs.append(sink if sinks or length == 1 else None)
     segments = documents(length) if packed else None
-    blocks = attention.Blocks(held=32, met=16, met_backward=16, one_pass=one_pass)
+    blocks = attention.AttentionBlocks(held=32, met=16, met_backward=16, one_pass=one_pass)
 
     def ours(q, k, v, sinks):
         options = {"scale": 0.3, "window": window, "blocks": blocks}

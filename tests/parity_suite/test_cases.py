@@ -67,13 +67,13 @@ def test_a_near_tie_is_listed_and_replayed_rather_than_failed(machine, monkeypat
     gate = layer._reference(setting, spec, False, True)["weights"]["router.gate"].copy()
     gate[:, 1] = gate[:, 0]
     arguments = spec, 1, layer._batch(spec, False), "fp32", True, gate
-    theirs = machine.launch("blocks:expert_parallel", 1, *arguments)[0]
-    theirs["weights"]["router.gate"][:, 1] *= 1 + 5e-7
-    monkeypatch.setattr(layer, "_reference", lambda *_: theirs)
+    reference = machine.launch("blocks:expert_parallel", 1, *arguments)[0]
+    reference["weights"]["router.gate"][:, 1] *= 1 + 5e-7
+    monkeypatch.setattr(layer, "_reference", lambda *_: reference)
     result = layer.check_layer(setting, spec)
     assert result.passed and result.near_ties
 
-    theirs["margins"] += 1
+    reference["margins"] += 1
     assert layer.check_layer(setting, spec).failures[0].tensor == "routes"
 
 

@@ -9,7 +9,7 @@ import pytest
 from jaxmoe import UsageError
 from parity import __main__ as command
 from parity.compare import machine as machines
-from parity.compare.results import NearTie, Result
+from parity.compare.results import Comparison, NearTie
 from parity.reference.launch import RankError
 from parity.suite import cases, report
 
@@ -59,7 +59,7 @@ def test_without_torch_help_works_and_a_run_names_the_extra():
 
 def test_failures_near_ties_and_dead_ranks_are_reported_apart(main, monkeypatch, tmp_path):
     def wrong(setting):
-        result = Result(near_ties=[NearTie("layer 0", 7, 1e-7)])
+        result = Comparison(near_ties=[NearTie("layer 0", 7, 1e-7)])
         result.close("some gradient", [2.0], [1.0])
         return result
 

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from parity.speed.timing import Row, disagreement, shortlist, take_turns
+from parity.speed.timing import Timing, disagreement, shortlist, take_turns
 from parity.speed.workloads import LayerWork
 
 
@@ -15,18 +15,18 @@ def test_contenders_alternate():
     assert take_turns(turns, 3) == {"a": [1, 4, 5], "b": [2, 3, 6]}
 
 
-def test_only_hopeless_rivals_are_left_out():
+def test_only_hopeless_baselines_are_left_out():
     assert list(shortlist({"a": lambda: 1.0, "b": lambda: 1.9, "c": lambda: 2.1})) == ["a", "b"]
 
 
 def test_the_ratio_is_the_median_of_the_rounds():
-    assert Row("", "", 1.0, ours=[1, 2, 10], theirs=[2, 6, 1]).ratio == 2
+    assert Timing("", "", 1.0, ours=[1, 2, 10], theirs=[2, 6, 1]).ratio == 2
 
 
 @pytest.mark.parametrize(("ours", "agrees"), [(2.0, True), (2.01, False), (np.nan, False)])
 def test_wrong_results_disagree(ours, agrees):
     error = disagreement({"a": 1.0, "b": ours}, {"a": 1.0, "b": 2.0})
-    assert Row("", "", 1.0, [1], [1], error, 1e-4).agrees == agrees
+    assert Timing("", "", 1.0, [1], [1], error, 1e-4).agrees == agrees
 
 
 def test_the_workload_s_routing_is_uniform_or_all_to_k_experts():

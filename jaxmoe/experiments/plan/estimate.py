@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from jaxmoe.experiments.hardware import Hardware
-from jaxmoe.experiments.plan.memory import passing
-from jaxmoe.experiments.plan.tensors import Holdings
+from jaxmoe.experiments.plan.persistent import PersistentMemory
 from jaxmoe.experiments.plan.trace import Trace, choosing_for
 from jaxmoe.experiments.plan.traffic import exchange, token_transfers, weight_transfers
+from jaxmoe.experiments.plan.transient import transient_memory
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.utils.collectives import AXES
 
@@ -50,7 +50,7 @@ class Estimate:
 def estimate(
     workload: Workload,
     traced: Trace,
-    held: Holdings,
+    held: PersistentMemory,
     hardware: Hardware,
     mesh: tuple[int, int],
     microbatches: int,
@@ -61,7 +61,7 @@ def estimate(
     cpu = hardware.name == "cpu"
     with choosing_for(cpu):
         exchanges = [exchange(call, rows, expert) for call in traced.calls]
-    extra = passing(held, traced, exchanges, rows, microbatches, cpu)
+    extra = transient_memory(held, traced, exchanges, rows, microbatches, cpu)
     memory = {
         "weights": held.weight_bytes + extra.weights,
         "gradients": extra.gradients,

@@ -20,7 +20,7 @@ from jaxmoe.training.state import Storage
 class Tensor(NamedTuple):
     """One parameter on one device, in elements."""
 
-    whole: int  # a replica: all of a dense weight, or this device's experts
+    unsharded: int  # a replica: all of a dense weight, or this device's experts
     shard: int  # what ZeRO leaves of that
     itemsize: int
     ways: int  # that expert parallelism cuts it
@@ -30,7 +30,7 @@ class Tensor(NamedTuple):
     wire: int  # the bytes of an element of its gradient, while that is summed
 
 
-class Block(NamedTuple):
+class WeightGroup(NamedTuple):
     """Tensors that are gathered together, `depth` times: a stack's, or those outside all stacks."""
 
     tensors: list[Tensor]
@@ -40,11 +40,11 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Holdings:
+class PersistentMemory:
     """The first of `blocks` holds the tensors outside all stacks."""
 
     zero: Zero
-    blocks: list[Block]
+    blocks: list[WeightGroup]
     weight_bytes: int
     optimizer_bytes: int
     host_bytes: int
@@ -54,16 +54,16 @@ class Holdings:
         return [tensor for block in self.blocks for tensor in block.tensors]
 
 
-def holdings(
+def persistent_memory(
     workload: Workload, blueprint: Blueprint, data: int, expert: int, zero: Zero
-) -> Holdings:
+) -> PersistentMemory:
     mesh = AbstractMesh((data, expert), (DATA, EXPERT))
     fine, by_path = model_layouts(blueprint.model, mesh, zero.stage > 0)
     layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
     half_wire = workload.options["reduce_dtype"] == "half"
     tensors = {
         name: Tensor(
-            whole=math.prod(layout.local_shape(False)),
+            unsharded=math.prod(layout.local_shape(False)),
             shard=math.prod(layout.local_shape(True)),
             itemsize=blueprint.dtypes[name].itemsize,
             ways=layout.split.ways,
@@ -86,13 +86,13 @@ def holdings(
     )
     host = round(movable * zero.offload)
     weights = sum(
-        (t.shard if zero.stores_shards else t.whole) * t.itemsize for t in tensors.values()
+        (t.shard if zero.stores_shards else t.unsharded) * t.itemsize for t in tensors.values()
     )
     weights += sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blueprint.rest_shapes()))
 
     allowances = spend(zero, blueprint, layouts)
     stacks = [
-        Block(
+        WeightGroup(
             [tensors.pop(name) for name in names if name in tensors],
             layouts[names[0]].shape[0],
             stacked=True,
@@ -101,4 +101,6 @@ def holdings(
         for path, names in blueprint.stacks.items()
         if names
     ]
-    return Holdings(zero, [Block(list(tensors.values())), *stacks], weights, movable - host, host)
+    return PersistentMemory(
+        zero, [WeightGroup(list(tensors.values())), *stacks], weights, movable - host, host
+    )

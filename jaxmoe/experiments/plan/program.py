@@ -29,7 +29,7 @@ class Operation:
     equation: Any
     inputs: list[Value]
     outputs: list[Value]
-    bodies: list["Program"]
+    bodies: list["FlatProgram"]
     scope: int | None
 
     @property
@@ -38,7 +38,7 @@ class Operation:
 
 
 @dataclass
-class Program:
+class FlatProgram:
     operations: list[Operation] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
 
@@ -85,19 +85,21 @@ class Program:
             alive -= freed[time]
 
 
-def flatten(jaxpr: Any) -> Program:
+def flatten(jaxpr: Any) -> FlatProgram:
     """`jaxpr` with calls inlined, as XLA would, and without what its results do not need."""
-    jaxpr, program = getattr(jaxpr, "jaxpr", jaxpr), Program()
+    jaxpr, program = getattr(jaxpr, "jaxpr", jaxpr), FlatProgram()
     results = _inline(jaxpr, [Value(v.aval) for v in jaxpr.invars], program, None)
     needed, kept = set(results), []
     for operation in reversed(program.operations):
         if needed.intersection(operation.outputs):
             needed.update(operation.inputs)
             kept.append(operation)
-    return Program(kept[::-1], results)
+    return FlatProgram(kept[::-1], results)
 
 
-def _inline(jaxpr: Any, arguments: list[Value], program: Program, scope: int | None) -> list[Value]:
+def _inline(
+    jaxpr: Any, arguments: list[Value], program: FlatProgram, scope: int | None
+) -> list[Value]:
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
     def read(variable: Any) -> Value:

@@ -11,9 +11,9 @@ from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.experiments.hardware import Hardware, parse_hardware
 from jaxmoe.experiments.plan.estimate import Estimate, estimate
+from jaxmoe.experiments.plan.persistent import persistent_memory
 from jaxmoe.experiments.plan.request import What, read_request
 from jaxmoe.experiments.plan.result import Plan, describe
-from jaxmoe.experiments.plan.tensors import holdings
 from jaxmoe.experiments.plan.trace import trace
 from jaxmoe.experiments.workload import Workload, valid_meshes
 from jaxmoe.mesh import divisors
@@ -80,7 +80,7 @@ def plan(
 
     if workload.tokens > MAX_TOKENS * devices:
         raise UsageError(
-            f"A plan takes at most {MAX_TOKENS:,} tokens a device in a step, not "
+            f"A plan takes at most {MAX_TOKENS:,} tokens per device in a step, not "
             f"{workload.tokens // devices:,}. Use a smaller batch."
         )
 
@@ -151,7 +151,7 @@ class Planner:
 
     def at(self, mesh: tuple[int, int], zero: Zero, counts: list[int]) -> list[Estimate]:
         """A row for each number of microbatches in `counts`."""
-        held = holdings(self.workload, self.blueprint, *mesh, zero)
+        held = persistent_memory(self.workload, self.blueprint, *mesh, zero)
         return [
             estimate(self.workload, self.trace, held, self.hardware, mesh, n, self.local_rows // n)
             for n in counts
@@ -173,7 +173,7 @@ def _what_would_fit(
 
     if (row := least(devices, Zero(3, offload=1.0))).peak_bytes <= memory:
         host = format_bytes(row.host_bytes)
-        yield f"- zero.offload = 1 and {host} of host memory a device, for {describe(row)}."
+        yield f"- zero.offload = 1 and {host} of host memory per device, for {describe(row)}."
     most = MAX_CPU_DEVICES if planner.hardware.name == "cpu" else MAX_DEVICES
     doublings = [devices << i for i in range(1, (most // devices).bit_length())]
     first = bisect.bisect_left(

@@ -20,7 +20,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from jaxtyping import Array
 
 from jaxmoe.dispatch import LocalExperts, Tokens, Transport
-from jaxmoe.experiments.plan.program import Operation, Program, flatten
+from jaxmoe.experiments.plan.program import FlatProgram, Operation, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
@@ -40,12 +40,12 @@ class Call:
 
     Attributes:
         tokens: For each row of the batch.
-        k: The choices a token.
+        k: The experts that each token goes to.
         width: Of a token.
         itemsize: Of a token's features.
         experts: How many the layer has.
         shapes: Of one expert's weights.
-        transport: The layer's own choice, if it has one.
+        dispatcher: The layer's own choice, if it has one.
         sliced: Whether the experts are split along their hidden width.
         fused: Whether their kernel reads and sums the tokens itself, with no copy for each row.
         layers: How often it runs in the forward pass.
@@ -61,7 +61,7 @@ class Call:
     itemsize: int
     experts: int
     shapes: tuple[tuple[int, ...], ...]
-    transport: Transport | None
+    dispatcher: Transport | None
     sliced: bool
     fused: bool
     layers: int = 0
@@ -82,7 +82,7 @@ class Trace:
 
 
 def choosing_for(cpu: bool) -> AbstractContextManager:
-    """Within this, kernels and transports are chosen as on a CPU, or else as on a GPU."""
+    """Within this, kernels and dispatchers are chosen as on a CPU, or else as on a GPU."""
     mesh = AbstractMesh((), (), abstract_device=_CPU if cpu else _GPU)
     return jax.sharding.use_abstract_mesh(mesh)
 
@@ -95,12 +95,12 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Tra
     rows = next(n for n in itertools.count(max(rows, 3)) if all(size % n for size in weight_sizes))
     calls: list[Call] = []
 
-    def stand_in(layer: Any, transport: Any, tokens: Tokens, local: LocalExperts) -> tuple:
+    def stand_in(layer: Any, dispatcher: Any, tokens: Tokens, local: LocalExperts) -> tuple:
         (count, width), k = tokens.x.shape, tokens.experts.shape[1]
         shapes = tuple(w.shape[1:] for w in jax.tree.leaves(local.params))
         sizes = count / rows, k, width, tokens.x.dtype.itemsize, layer.num_experts
         calls.append(
-            Call(*sizes, shapes, transport, layer.split == "hidden", local.mix is not None)
+            Call(*sizes, shapes, dispatcher, layer.split == "hidden", local.mix is not None)
         )
         weight = sum(w.sum() for w in jax.tree.leaves(local.params)) + tokens.weights.sum(1)
         return _experts(len(calls) - 1, tokens.x, weight), jnp.int32(1)
@@ -122,7 +122,7 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Tra
     trained = {name: weights.pop(name) for name in blueprint.trainable}
     arguments = trained, weights, blueprint.rest_shapes(), jax.tree.map(resized, workload.batch)
 
-    def program_for(cpu: bool) -> Program:
+    def program_for(cpu: bool) -> FlatProgram:
         with choosing_for(cpu), nnx.use_eager_sharding(False):
             return flatten(jax.make_jaxpr(jax.value_and_grad(objective))(*arguments))
 

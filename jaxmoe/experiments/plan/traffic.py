@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxmoe.dispatch import AllGather, RaggedAllToAll, choose_transport, slot_rows
-from jaxmoe.experiments.plan.tensors import Holdings
+from jaxmoe.experiments.plan.persistent import PersistentMemory
 from jaxmoe.experiments.plan.trace import Call
 from jaxmoe.utils.collectives import sent_bytes
 
@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """`times` collectives over the ranks in `group`, of `size` bytes a device in all."""
+    """`times` collectives over the ranks in `group`, of `size` bytes per device in all."""
 
     kind: str
     group: range
@@ -50,20 +50,22 @@ class Transfer(NamedTuple):
 
 
 def exchange(call: Call, rows: int, expert: int) -> Exchange:
-    """For a microbatch of `rows` rows a device, on an `expert` axis of that size."""
+    """For a microbatch of `rows` rows per device, on an `expert` axis of that size."""
     peers = expert if call.sliced else min(call.experts, expert)
     tokens = math.ceil(call.tokens * rows)
-    transport = call.transport or choose_transport(call.k, 1 if call.sliced else peers, call.fused)
-    gathers, padded = isinstance(transport, AllGather), not isinstance(transport, RaggedAllToAll)
+    dispatcher = call.dispatcher or choose_transport(
+        call.k, 1 if call.sliced else peers, call.fused
+    )
+    gathers, padded = isinstance(dispatcher, AllGather), not isinstance(dispatcher, RaggedAllToAll)
     held = call.experts if call.sliced else call.experts / peers
-    parts = transport.count_parts(tokens, tokens * call.k / held) if peers > 1 else 1
+    parts = dispatcher.count_parts(tokens, tokens * call.k / held) if peers > 1 else 1
     choices = math.ceil(tokens / parts) * call.k
     if call.sliced:
         room = choices * peers
     elif gathers:
-        room = slot_rows(choices * peers, peers, transport.margin)
+        room = slot_rows(choices * peers, peers, dispatcher.margin)
     else:
-        room = peers * slot_rows(choices, peers, transport.margin)
+        room = peers * slot_rows(choices, peers, dispatcher.margin)
     return Exchange(call, peers, tokens, gathers, room * parts, padded, parts)
 
 
@@ -90,7 +92,7 @@ def token_transfers(moves: Exchange, devices: int, microbatches: int) -> Iterato
         yield transfer("all-to-all", peers, rows * row, call.returns + call.layers)
 
 
-def weight_transfers(held: Holdings, devices: int, microbatches: int) -> Iterator[Transfer]:
+def weight_transfers(held: PersistentMemory, devices: int, microbatches: int) -> Iterator[Transfer]:
     zero = held.zero.for_microbatches(microbatches)
     reductions = microbatches if zero.reduces_in_backward or zero.stage == 2 else 1
     for block in held.blocks:

@@ -1,19 +1,19 @@
 """The memory that a step needs besides its state, at the fullest of three moments.
 
 The counts of buffers follow what XLA assigns to the built-in kernels, on CPUs and on Hopper GPUs.
-`scripts/check_plan.py` holds them against the compiler.
+`benchmarks/check_plan.py` holds them against the compiler.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxmoe.experiments.plan.tensors import Block, Holdings
+from jaxmoe.experiments.plan.persistent import PersistentMemory, WeightGroup
 from jaxmoe.experiments.plan.trace import Trace
 from jaxmoe.experiments.plan.traffic import Exchange
 
 
-class Passing(NamedTuple):
+class TransientMemory(NamedTuple):
     """Bytes on one device. `weights` are copies, gathered or rearranged."""
 
     weights: float
@@ -22,16 +22,16 @@ class Passing(NamedTuple):
     dispatch: float = 0
 
 
-def passing(
-    held: Holdings,
+def transient_memory(
+    held: PersistentMemory,
     traced: Trace,
     exchanges: Sequence[Exchange],
     rows: int,
     microbatches: int,
     cpu: bool,
-) -> Passing:
+) -> TransientMemory:
     transposes = not cpu and not any(moves.call.fused for moves in exchanges)
-    backward = Passing(
+    backward = TransientMemory(
         _weights(held, cpu, transposes, microbatches), _gradients(held, microbatches)
     )
     kept, working = _dispatch(exchanges, cpu)
@@ -40,18 +40,18 @@ def passing(
         backward._replace(
             activations=traced.activation_bytes_at_experts * rows, dispatch=kept + working
         ),
-        Passing(0, _reduction(held, microbatches)),
+        TransientMemory(0, _reduction(held, microbatches)),
     ]
     return max(moments, key=sum)
 
 
-def _one(block: Block, trained: bool = False) -> float:
-    """The bytes of one of a stack's blocks, whole."""
+def _one(block: WeightGroup, trained: bool = False) -> float:
+    """The bytes of one of a stack's blocks, unsharded."""
     tensors = (t for t in block.tensors if t.trained or not trained)
-    return sum(t.whole * t.itemsize for t in tensors) / block.depth
+    return sum(t.unsharded * t.itemsize for t in tensors) / block.depth
 
 
-def _weights(held: Holdings, cpu: bool, transposes: bool, microbatches: int) -> float:
+def _weights(held: PersistentMemory, cpu: bool, transposes: bool, microbatches: int) -> float:
     outside, *stacks = held.blocks
     zero = held.zero
     # The running block is sliced or gathered, and then laid out again for the backward pass.
@@ -61,38 +61,39 @@ def _weights(held: Holdings, cpu: bool, transposes: bool, microbatches: int) -> 
         size += _one(outside) / (2 if stacks else 1)
         return size + sum(_one(block) * block.allowance.keep for block in stacks)
     if zero.overlap_param_gather:
-        size += sum(t.whole * t.itemsize for t in held.tensors)
+        size += sum(t.unsharded * t.itemsize for t in held.tensors)
     if cpu and microbatches > 1:  # about a copy of the stacks' weights lasts through their loop
         size += sum(_one(block) * block.depth for block in stacks)
     if transposes:  # one of the experts' matrices is transposed for all blocks at once
-        size += sum(max(t.whole * t.itemsize for t in block.tensors) for block in stacks)
+        size += sum(max(t.unsharded * t.itemsize for t in block.tensors) for block in stacks)
     return size
 
 
-def _gradients(held: Holdings, microbatches: int) -> float:
+def _gradients(held: PersistentMemory, microbatches: int) -> float:
     """During the backward pass."""
     outside, *stacks = held.blocks
     zero, trained = held.zero.for_microbatches(microbatches), [t for t in held.tensors if t.trained]
     shards = 4 * sum(t.shard for t in trained)
     # Of the weights around the stacks, about half come after them and have their gradients by now.
-    size = 4 * sum(t.whole for t in outside.tensors if t.trained) / (2 if stacks else 1)
+    size = 4 * sum(t.unsharded for t in outside.tensors if t.trained) / (2 if stacks else 1)
     size += max((_one(block, trained=True) for block in stacks), default=0)
     if zero.reduces_in_backward:
         return size + shards
     if microbatches > 1 and zero.stage < 2:  # each block's joins its sum at once
-        return size + 4 * sum(t.whole for t in trained)
+        return size + 4 * sum(t.unsharded for t in trained)
     size += sum(_one(block, trained=True) * block.depth for block in stacks)
     return size + shards * (microbatches > 1)
 
 
-def _reduction(held: Holdings, microbatches: int) -> float:
+def _reduction(held: PersistentMemory, microbatches: int) -> float:
     """While the gradients are summed over their replicas, and applied."""
     zero, trained = held.zero.for_microbatches(microbatches), [t for t in held.tensors if t.trained]
     shards = 4 * sum(t.shard for t in trained)
     if zero.reduces_in_backward:
         return shards
     size = sum(
-        (t.whole + t.shard) * t.wire if t.copies > 1 else t.whole * t.itemsize for t in trained
+        (t.unsharded + t.shard) * t.wire if t.copies > 1 else t.unsharded * t.itemsize
+        for t in trained
     )
     return size + shards * (microbatches > 1 and zero.stage == 2)
 

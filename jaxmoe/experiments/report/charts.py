@@ -33,7 +33,7 @@ class Point(NamedTuple):
 
 
 def colour(index: int) -> str:
-    """Ten strong colours, then their ten light twins."""
+    """Ten strong colours, then their ten light versions."""
     return to_hex(matplotlib.colormaps["tab20"](index % 10 * 2 + index // 10 % 2))
 
 
@@ -115,7 +115,7 @@ def devices(where: Placement, data: int, expert: int) -> bytes:
 
 
 def time_against_memory(points: Sequence[Point]) -> bytes:
-    axes = _axes("peak memory a device", "step time (ms)", grid=True, width=6)
+    axes = _axes("peak memory per device", "step time (ms)", grid=True, width=6)
     for point in points:
         place, size = (point.size, point.seconds * 1000), 15 if point.marker == "*" else 7
         axes.plot(*place, marker=point.marker, color=point.colour, ms=size)

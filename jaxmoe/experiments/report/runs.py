@@ -27,8 +27,8 @@ _CURVES = {
     "dead": ("Dead experts", f"How many get under {DEAD_SHARE:.0%} of an even share."),
     "drop_rate": ("Drops", "The share of choices that capacity dropped."),
     "rounds": ("Exchange rounds", "Above 1 when skew overfills the slots."),
-    "tokens_per_second": ("Tokens a second", "Over all devices."),
-    "tflops": ("TFLOPS", "The model's useful FLOPs a second on each device, in units of 1e12."),
+    "tokens_per_second": ("Tokens per second", "Over all devices."),
+    "tflops": ("TFLOPS", "The model's useful FLOPs per second on each device, in units of 1e12."),
     "mfu": ("MFU", "Model FLOPs utilisation: their share of the device's nominal peak."),
 }
 _NOT_CHARTED = {"eval_loss", "skipped", "tokens", "weight", "dropped"}

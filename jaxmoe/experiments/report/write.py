@@ -15,12 +15,12 @@ from jaxmoe.experiments.sweep.results import JSON_FILE, Sweep
 from jaxmoe.mesh import AnyMesh
 
 Steps = Iterable[Mapping[str, Any]]
-Source = str | os.PathLike[str] | Steps | Mapping[str, Steps]
+Reportable = str | os.PathLike[str] | Steps | Mapping[str, Steps]
 REPORT_FILE = "report.html"
 
 
 def report(
-    *sources: Source, out: str | os.PathLike[str] | None = None, mesh: AnyMesh | None = None
+    *sources: Reportable, out: str | os.PathLike[str] | None = None, mesh: AnyMesh | None = None
 ) -> Path:
     """Write one HTML page that needs no network, and return its path.
 

@@ -19,7 +19,6 @@ from jaxmoe.experiments.run.display import Display
 from jaxmoe.experiments.run.folder import RUNS, RunFolder, is_run, new_folder
 from jaxmoe.experiments.run.job import Job, check_memory, prepare
 from jaxmoe.experiments.run.logs import Callback, Row, open_log
-from jaxmoe.experiments.run.loop import evaluate as evaluate
 from jaxmoe.experiments.run.loop import run_steps
 from jaxmoe.experiments.run.preflight import check_kernels
 from jaxmoe.experiments.run.profiling import Profiler, steps_to_trace

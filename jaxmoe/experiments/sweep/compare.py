@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxmoe.testing import relative_error
+
 Arrays = dict[str, np.ndarray]
 
 LOSS = "(loss)"
@@ -41,13 +43,10 @@ def compare(result: Arrays, path: Path, precision: str, excuse: str) -> dict[str
     largest = {name: float(np.abs(x).max(initial=0)) for name, x in reference.items()}
     if not np.isfinite(list(largest.values())).all():
         return unchecked(NOT_FINITE)
-    floor = _FLOOR * max(size for name, size in largest.items() if name != LOSS)
-    errors = {
-        name: float(np.abs(result[name] - x).max(initial=0)) / (max(largest[name], floor) or 1)
-        for name, x in reference.items()
-    }
+    floor = _FLOOR * max(size for name, size in largest.items() if name != LOSS) or 1
+    errors = {name: relative_error(result[name], x, floor=floor) for name, x in reference.items()}
     tolerance = TOLERANCES[precision]
-    if broken := [name for name, error in errors.items() if not np.isfinite(error)]:
+    if broken := [name for name, x in result.items() if not np.isfinite(x).all()]:
         reason = f"{broken[0]} is not finite, and is on one device"
         return {"status": "differs", "reason": reason, "tolerance": tolerance}
     worst = max(errors, key=errors.__getitem__)

@@ -140,7 +140,7 @@ class Sweep(pydantic.BaseModel, frozen=True):
         ]
 
     def save(self, folder: Path) -> None:
-        """Write both files, each whole or not at all."""
+        """Write both files, each atomically."""
         write_whole(folder / JSON_FILE, self.model_dump_json(indent=1))
         write_whole(folder / CSV_FILE, self._csv())
 

@@ -1,4 +1,4 @@
-"""Set a model's transport, or force its routing, without touching its code."""
+"""Set a model's token dispatcher, or force its routing, without touching its code."""
 
 import dataclasses
 from dataclasses import dataclass

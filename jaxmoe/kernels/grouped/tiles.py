@@ -182,7 +182,10 @@ def _forward(
 
 
 def _blank(shape: tuple[int, ...], dtype: Any, after: Array) -> Array:
-    """Zeros that seem to need `after`. XLA:CPU makes plain ones at the start, and holds them."""
+    """Zeros that seem to need `after`.
+
+    XLA:CPU makes plain ones at the program's start, and holds them (seen on JAX 0.10.2).
+    """
     first = after.ravel()[0]
     return jnp.broadcast_to((first > first + 1).astype(dtype), shape)
 

@@ -27,7 +27,7 @@ _LOG2_E = math.log2(math.e)  # scores are kept in base 2, which the hardware exp
 _FAR_BELOW = -1e30  # a running maximum before any score; minus infinity would give NaN
 
 
-class Blocks(NamedTuple):
+class AttentionBlocks(NamedTuple):
     """A program holds `held` positions, and meets the other side `met` positions at a time.
 
     With `one_pass`, the backward pass adds the queries' gradients atomically, in no fixed order.
@@ -43,7 +43,7 @@ class Blocks(NamedTuple):
     one_pass: bool = True
 
     @classmethod
-    def default(cls, dtype: DTypeLike, head: int) -> "Blocks":
+    def default(cls, dtype: DTypeLike, head: int) -> "AttentionBlocks":
         """Blocks that fit the card's registers and shared memory, for heads of this size."""
         # Ampere's atomics add one value at a time, and Blackwell's tensor memory is too small.
         ordered = "xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
@@ -61,7 +61,7 @@ class Blocks(NamedTuple):
 class _Setting(NamedTuple):
     scale: float
     window: int
-    blocks: Blocks
+    blocks: AttentionBlocks
 
 
 @partial(jax.jit, static_argnames=("scale", "window", "blocks"))
@@ -74,11 +74,11 @@ def flash_attention(
     *,
     scale: float,
     window: int | None,
-    blocks: Blocks | None = None,
+    blocks: AttentionBlocks | None = None,
 ) -> Float[Array, "B S H Dv"]:
     """`kernels.attention`, fused."""
     (batch, length, _, width), value_width = q.shape, v.shape[-1]
-    blocks = blocks or Blocks.default(q.dtype, max(width, value_width))
+    blocks = blocks or AttentionBlocks.default(q.dtype, max(width, value_width))
     # Positions added at the end are seen by no earlier one.
     spare = -length % blocks.held
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from jaxmoe.kernels.common import contract, vary_together
 from jaxmoe.kernels.network import MATMUL_OUTPUT, Activation, Affine, Layers, Routes
 from jaxmoe.kernels.triton.products import (
-    Blocks,
+    MatmulBlocks,
     grouped_outer_products,
     grouped_products,
     sum_rows,
@@ -29,23 +29,23 @@ def fused_experts(
     layers: Layers,
     sizes: Int[Array, " G"],
     routes: Routes,
-    blocks: Blocks | None = None,
+    blocks: MatmulBlocks | None = None,
 ) -> Float[Array, "T D"]:
     """Each token's rows through their experts, summed by weight."""
     # Spare rows name no token. None is used, but all must be safe to read.
     routes = routes._replace(token=jnp.minimum(routes.token, len(tokens) - 1))
-    blocks = blocks or Blocks.default(tokens.dtype)
+    blocks = blocks or MatmulBlocks.default(tokens.dtype)
     return _experts(activation, blocks, *vary_together((tokens, layers, sizes, routes)))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _experts(activation: Activation, blocks: Blocks, *inputs: Any) -> Array:
+def _experts(activation: Activation, blocks: MatmulBlocks, *inputs: Any) -> Array:
     return _forward(activation, blocks, *inputs, keep=False)[0]  # type: ignore[misc]
 
 
 def _forward(
     activation: Activation,
-    blocks: Blocks,
+    blocks: MatmulBlocks,
     tokens: Array,
     layers: Layers,
     sizes: Array,
@@ -86,7 +86,7 @@ def _forward(
     return out, (tokens, layers, sizes, routes, hidden)
 
 
-def _backward(activation: Activation, blocks: Blocks, saved: Any, d_out: Array) -> tuple:
+def _backward(activation: Activation, blocks: MatmulBlocks, saved: Any, d_out: Array) -> tuple:
     tokens, (first, (down,)), sizes, routes, hidden = saved
     dtype, token = tokens.dtype, routes.token
     outer_products = partial(grouped_outer_products, sizes=sizes, blocks=blocks)

@@ -20,7 +20,7 @@ from jaxmoe.kernels.triton.launch import Ref, Span, dot, fitted, launch, load, s
 _FILLED = 0.5  # about the least share of a buffer that holds rows
 
 
-class Blocks(NamedTuple):
+class MatmulBlocks(NamedTuple):
     """One program makes `rows x columns` of the results, `depth` terms of their sums at a time."""
 
     rows: int = 128
@@ -30,7 +30,7 @@ class Blocks(NamedTuple):
     stages: int = 3
 
     @classmethod
-    def default(cls, dtype: DTypeLike) -> "Blocks":
+    def default(cls, dtype: DTypeLike) -> "MatmulBlocks":
         """The largest blocks whose stages fit the card's shared memory."""
         blocks = cls() if shared_memory() > 150_000 else cls(columns=128, depth=32, stages=4)
         return blocks._replace(depth=blocks.depth * 2 // jnp.dtype(dtype).itemsize)
@@ -41,7 +41,7 @@ def grouped_products(
     weights: Sequence[Sequence[Float[Array, "G _ _"]]],
     sizes: Int[Array, " G"],
     finish: Callable[..., Any],
-    blocks: Blocks,
+    blocks: MatmulBlocks,
     *,
     token: Int[Array, " N"] | None = None,
     transposed: bool = False,
@@ -130,7 +130,7 @@ def grouped_outer_products(
     left: Float[Array, "_ K"],
     rights: Sequence[Float[Array, "_ M"]],
     sizes: Int[Array, " G"],
-    blocks: Blocks,
+    blocks: MatmulBlocks,
     *,
     left_token: Int[Array, " N"] | None = None,
     right_token: Int[Array, " N"] | None = None,
@@ -210,7 +210,7 @@ def rows_by_weights(
     def finish(products: list[Array], *_: None) -> Array:
         return products[0].astype(rows.dtype)
 
-    blocks = Blocks.default(rows.dtype)
+    blocks = MatmulBlocks.default(rows.dtype)
     return grouped_products([rows], [[weights]], sizes, finish, blocks, transposed=transposed)
 
 
@@ -218,7 +218,7 @@ def rows_by_rows(
     a: Float[Array, "N K"], b: Float[Array, "N M"], sizes: Int[Array, " G"]
 ) -> Float[Array, "G K M"]:
     """`a.T @ b` over each group's rows."""
-    return grouped_outer_products(a, [b], sizes, Blocks.default(a.dtype))[0]
+    return grouped_outer_products(a, [b], sizes, MatmulBlocks.default(a.dtype))[0]
 
 
 def _bounds(sizes: Int[Array, " G"], rows: int) -> tuple[Array, Array]:
@@ -235,5 +235,5 @@ def _tasks(sizes: Int[Array, " G"], rows: int, height: int) -> tuple[Array, Arra
     return group, starts[group] + (task - (counts.cumsum() - counts)[group]) * height, ends[group]
 
 
-def _warps(blocks: Blocks, results: int) -> int:
+def _warps(blocks: MatmulBlocks, results: int) -> int:
     return blocks.warps if results >= 128 * 64 else min(blocks.warps, 4)

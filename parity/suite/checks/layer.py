@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxmoe.layers import Fp32Param
 from parity.compare.machine import Setting, device_names
-from parity.compare.results import Result
+from parity.compare.results import Comparison
 from parity.reference.specs import LayerSpec
 from parity.suite.models import make_layer
 from parity.suite.names import Arrays, flatten, layer_paths
@@ -24,24 +24,24 @@ _SAMPLES = 1536  # tokens in a sequence, where routing is random
 
 def check_layer(
     setting: Setting, spec: LayerSpec, *, masked: bool = False, training: bool = True
-) -> Result:
+) -> Comparison:
     """Against the expert-parallel reference."""
     batch = _batch(spec, masked)
-    theirs = _reference(setting, spec, masked, training)
-    truth = theirs
+    reference = _reference(setting, spec, masked, training)
+    truth = reference
     if setting.dtype != "fp32":
         truth = _reference(replace(setting, dtype="fp64"), spec, masked, training)
-    return _compare(setting, spec, batch, theirs, truth, training)
+    return _compare(setting, spec, batch, reference, truth, training)
 
 
-def check_transformers(setting: Setting, family: str, spec: LayerSpec) -> Result:
+def check_transformers(setting: Setting, family: str, spec: LayerSpec) -> Comparison:
     """Against the MoE block of a family in transformers, on one device."""
     batch = _batch(spec, masked=False)
-    theirs = setting.machine.launch("blocks:transformers_block", 1, family, spec, batch)[0]
-    return _compare(setting, spec, batch, theirs, theirs, training=True)
+    reference = setting.machine.launch("blocks:transformers_block", 1, family, spec, batch)[0]
+    return _compare(setting, spec, batch, reference, reference, training=True)
 
 
-def check_random(setting: Setting, spec: LayerSpec, *, spread: float) -> Result:
+def check_random(setting: Setting, spec: LayerSpec, *, spread: float) -> Comparison:
     """A random router, on copies of one token whose logits lie within `spread` of 1.
 
     Compares how many tokens each expert serves, among each device's early and late tokens.
@@ -51,9 +51,9 @@ def check_random(setting: Setting, spec: LayerSpec, *, spread: float) -> Result:
     # One input feature for each logit, so that noise on the input is not shared by all logits.
     gate = np.eye(spec.d_model, spec.experts) * (1 + spread * np.linspace(0, 1, spec.experts))
     arguments = spec, setting.expert, batch, "fp32", True, gate.astype(np.float32)
-    theirs = setting.machine.launch("blocks:expert_parallel", setting.world, *arguments)[0]
-    result = Result()
-    values, _ = _program(setting, spec, theirs, True, result)(batch, None)
+    reference = setting.machine.launch("blocks:expert_parallel", setting.world, *arguments)[0]
+    result = Comparison()
+    values, _ = _program(setting, spec, reference, True, result)(batch, None)
 
     def served(output: np.ndarray, routes: np.ndarray) -> np.ndarray:
         chosen = routes.reshape(*shape[:2], 1) == np.arange(spec.experts)
@@ -61,10 +61,10 @@ def check_random(setting: Setting, spec: LayerSpec, *, spread: float) -> Result:
         return counted.reshape(setting.world, 2, -1, spec.experts).sum(2)
 
     ours = served(values["output"], values["routes"])
-    expected = served(theirs["values"]["output"], theirs["routes"])
+    expected = served(reference["values"]["output"], reference["routes"])
     errors = np.abs(ours - expected) / np.sqrt(np.maximum(ours + expected, 1))
     result.add("tokens served, by device, position and expert", "sampling", errors.max())
-    result.exact("dropped", values["dropped"], theirs["values"]["dropped"])
+    result.exact("dropped", values["dropped"], reference["values"]["dropped"])
     return result
 
 
@@ -90,17 +90,17 @@ def _compare(
     setting: Setting,
     spec: LayerSpec,
     batch: Arrays,
-    theirs: dict[str, Any],
+    reference: dict[str, Any],
     truth: dict[str, Any],
     training: bool,
-) -> Result:
-    result = Result()
-    run = _program(setting, spec, theirs, training, result)
+) -> Comparison:
+    result = Comparison()
+    run = _program(setting, spec, reference, training, result)
     values, gradients = run(batch, None)
 
-    routes = theirs["routes"]
+    routes = reference["routes"]
     real = batch["mask"].ravel() if "mask" in batch else True
-    near = result.note_near_ties("the layer", np.where(real, theirs["margins"], np.inf))
+    near = result.note_near_ties("the layer", np.where(real, reference["margins"], np.inf))
     differ = real & (np.sort(values["routes"].reshape(routes.shape)) != np.sort(routes)).any(-1)
     result.add("routes", "exact", np.sum(differ & ~near))
     if np.any(differ & near):
@@ -114,9 +114,9 @@ def _compare(
         else:
             result.half(name, [ours], [expected], [exact], setting.dtype)
 
-    for name, value in theirs["values"].items():
+    for name, value in reference["values"].items():
         compare(name, values[name], value, truth["values"][name])
-    expected, exact = layer_paths(theirs["gradients"]), layer_paths(truth["gradients"])
+    expected, exact = layer_paths(reference["gradients"]), layer_paths(truth["gradients"])
     result.same_names("gradients", gradients, expected)
     for path in sorted(gradients.keys() & expected.keys()):
         compare(f"gradient of {path}", gradients[path], expected[path], exact[path])
@@ -124,10 +124,10 @@ def _compare(
 
 
 def _program(
-    setting: Setting, spec: LayerSpec, theirs: dict[str, Any], training: bool, result: Result
+    setting: Setting, spec: LayerSpec, reference: dict[str, Any], training: bool, result: Comparison
 ) -> Callable[[Arrays, np.ndarray | None], tuple[Arrays, Arrays]]:
     """Our layer with their weights and their objective, from a batch to values and gradients."""
-    dtype, weights = _DTYPES[setting.dtype], layer_paths(theirs["weights"])
+    dtype, weights = _DTYPES[setting.dtype], layer_paths(reference["weights"])
 
     def objective(trained: Arrays, x: Any, batch: Any, routes: Any) -> tuple[Any, dict]:
         layer = make_layer(spec, nnx.Rngs(0))
@@ -140,7 +140,7 @@ def _program(
         y, stats = layer(x.astype(dtype), mask=batch.get("mask"), routes=routes)
         values = {"balance loss": stats.balance_loss, "z-loss": stats.z_loss}
         loss = (y * batch["cotangent"]).sum(-1).mean()
-        loss += sum(value for name, value in values.items() if name in theirs["values"])
+        loss += sum(value for name, value in values.items() if name in reference["values"])
         counts = {"load": stats.load, "dropped": stats.dropped, "routes": stats.routes[0]}
         return loss, {"output": y, **values, **counts}
 
@@ -151,7 +151,7 @@ def _program(
     def run(batch: Arrays, routes: np.ndarray | None) -> tuple[Arrays, Arrays]:
         with jax.set_mesh(setting.mesh):
             (gradients, dx), values = differentiate(trained, batch["x"], batch, routes)
-        result.devices = {"jax": device_names(gradients), "torch": {theirs["device"]}}
+        result.devices = {"jax": device_names(gradients), "torch": {reference["device"]}}
         return jax.device_get(({**values, "input gradient": dx}, gradients))
 
     return run

@@ -12,7 +12,7 @@ from jaxmoe.layers import ExpertParam
 from jaxmoe.mesh import make_mesh, placement
 from jaxmoe.testing import assert_differs_across, assert_equal_across
 from parity.compare.machine import Setting, device_name
-from parity.compare.results import Result
+from parity.compare.results import Comparison
 from parity.reference.specs import ClassifierSpec, Recipe
 from parity.suite.checks.training import Learner, check_training
 from parity.suite.checks.trajectory import reference_run
@@ -21,16 +21,16 @@ from parity.suite.names import flatten
 _EXPERT_COUNTS = [*range(1, 17), 60]
 
 
-def check_groups(setting: Setting) -> Result:
+def check_groups(setting: Setting) -> Comparison:
     """Every mesh of this many devices, and every expert count, against real process groups."""
     world = setting.world
     requests = [(count, ep) for ep in range(1, world + 1) for count in _EXPERT_COUNTS]
     ranks = setting.machine.launch("groups:survey", world, requests)
-    result = Result()
+    result = Comparison()
     for index, (count, ep) in enumerate(requests):
-        theirs = [rank["placements"][index] for rank in ranks]
+        reference = [rank["placements"][index] for rank in ranks]
         ours = _placements(count, ep, world)
-        wrong = sum(a != b for a, b in zip(ours, theirs, strict=True))
+        wrong = sum(a != b for a, b in zip(ours, reference, strict=True))
         result.add(f"groups of {count} experts over expert={ep}", "exact", wrong)
     platforms = {device_name(device) for device in setting.mesh.devices.flat}
     result.devices = {"jax": platforms, "torch": {rank["device"] for rank in ranks}}
@@ -46,7 +46,7 @@ def _placements(count: int, ep: int, world: int) -> list[Any]:
     return [tuple(list(group(rank)) for group in groups) for rank in range(world)]
 
 
-def check_mixed(setting: Setting, recipe: Recipe) -> Result:
+def check_mixed(setting: Setting, recipe: Recipe) -> Comparison:
     """Train layers with different expert counts; each device must hold its PyTorch rank's."""
     assert isinstance(recipe.model, ClassifierSpec)
     result = check_training(setting, recipe)
@@ -64,16 +64,16 @@ def check_mixed(setting: Setting, recipe: Recipe) -> Result:
     return result
 
 
-def check_against_local(setting: Setting, recipe: Recipe) -> Result:
+def check_against_local(setting: Setting, recipe: Recipe) -> Comparison:
     """An expert-parallel model against the same model on one device, on both sides."""
     result = check_training(setting, recipe)
-    theirs = reference_run(setting, recipe)
+    reference = reference_run(setting, recipe)
     alone = replace(setting, data=1, expert=1)
     local = reference_run(alone, replace(recipe, rows=recipe.rows * setting.world))
-    learner = Learner(setting, recipe, theirs, {})
+    learner = Learner(setting, recipe, reference, {})
     trainer = learner.trainer
 
-    loss, gradients = trainer.gradients(learner.state_before(0), theirs.batches[0])
+    loss, gradients = trainer.gradients(learner.state_before(0), reference.batches[0])
     result.close("loss, against the local model", loss, local.losses[0])
     for path, gradient in flatten(gradients).items():
         expected = local.outcomes[0].gradients[path]

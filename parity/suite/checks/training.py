@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxmoe.training import LossScale, Trainer
 from parity.compare.machine import Setting, device_names
-from parity.compare.results import Result
+from parity.compare.results import Comparison
 from parity.reference.specs import Recipe
 from parity.suite.checks.trajectory import Outcome, Trajectory, reference_run
 from parity.suite.models import loss_fn, make_model
@@ -25,23 +25,23 @@ _ADAM = {"mu": (0.9, 1), "nu": (0.999, 2)}
 
 def check_training(
     setting: Setting, recipe: Recipe, variants: Mapping[str, Mapping[str, Any]] | None = None
-) -> Result:
+) -> Comparison:
     """Check each variant, a set of the Trainer's options, and that they all give the same."""
-    theirs = reference_run(setting, recipe)
-    result = Result()
-    result.devices["torch"] = set(theirs.devices)
+    reference = reference_run(setting, recipe)
+    result = Comparison()
+    result.devices["torch"] = set(reference.devices)
     for t in recipe.checked:
-        for layer, margins in enumerate(theirs.margins[t]):
+        for layer, margins in enumerate(reference.margins[t]):
             result.note_near_ties(f"step {t + 1}, layer {layer}", margins)
     if recipe.clip:
-        acted = any(recipe.clip < step.norm < np.inf for step in theirs.outcomes.values())
+        acted = any(recipe.clip < step.norm < np.inf for step in reference.outcomes.values())
         result.add("clipping, which must act in some step", "exact", not acted)
     # A short fp32 run without near-ties can also show that we choose the same routes.
     replay = setting.dtype != "fp32" or len(recipe.checked) < recipe.steps or bool(result.near_ties)
     steps, ends = {}, {}
     for name, options in (variants or {"": {}}).items():
         label = f"{name}: " if name else ""
-        learner = Learner(setting, recipe, theirs, options)
+        learner = Learner(setting, recipe, reference, options)
         steps[name] = _check_steps(result, label, learner, replay)
         ends[name] = _check_free_run(result, label, learner) if recipe.steps > 1 else {}
         result.devices["jax"] |= learner.devices
@@ -60,9 +60,9 @@ class Learner:
     """A Trainer that can take over the reference's state."""
 
     def __init__(
-        self, setting: Setting, recipe: Recipe, theirs: Trajectory, options: Mapping[str, Any]
+        self, setting: Setting, recipe: Recipe, reference: Trajectory, options: Mapping[str, Any]
     ) -> None:
-        self.setting, self.recipe, self.theirs = setting, recipe, theirs
+        self.setting, self.recipe, self.reference = setting, recipe, reference
         self.devices: set[str] = set()
         scale = LossScale(recipe.initial_scale, recipe.growth_interval, hysteresis=1)
         self.trainer = Trainer(
@@ -84,7 +84,7 @@ class Learner:
 
     def state_before(self, t: int) -> Any:
         """Our state, holding what PyTorch's held before step `t`."""
-        before, spec = self.theirs.before[t], self.recipe.model
+        before, spec = self.reference.before[t], self.recipe.model
         shapes = self.trainer.logical_shapes()
         tree = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
         weights = model_paths(spec, before["weights"])
@@ -98,14 +98,16 @@ class Learner:
             elif slot == "count":
                 tree["optimizer"][key] = np.full_like(zeros, before["count"])
         if self.setting.dtype == "fp16":
-            scale = self.theirs.scales[t - 1] if t else self.recipe.initial_scale
+            scale = self.reference.scales[t - 1] if t else self.recipe.initial_scale
             tree["loss_scale"]["scale"] = np.float32(scale)
         return self.trainer.from_logical(tree)
 
     def step(self, state: Any, t: int, replay: bool) -> tuple[Any, dict[str, Any]]:
-        batch: dict[str, Any] = dict(self.theirs.batches[t])
-        if replay and self.theirs.routes[t]:
-            batch["routes"] = [r.reshape(*batch["labels"].shape, -1) for r in self.theirs.routes[t]]
+        batch: dict[str, Any] = dict(self.reference.batches[t])
+        if replay and self.reference.routes[t]:
+            batch["routes"] = [
+                r.reshape(*batch["labels"].shape, -1) for r in self.reference.routes[t]
+            ]
         state, metrics = self.trainer.step(state, batch)
         self.devices |= device_names(metrics["loss"])
         return state, jax.device_get(dict(metrics))
@@ -125,17 +127,17 @@ def _slot(key: str) -> tuple[str, str]:
     return slot, path
 
 
-def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> dict[str, list]:
+def _check_steps(result: Comparison, label: str, learner: Learner, replay: bool) -> dict[str, list]:
     """Returns each of our tensors, over the checked steps."""
-    theirs, dtype = learner.theirs, learner.setting.dtype
+    reference, dtype = learner.reference, learner.setting.dtype
     taken: dict[int, Outcome] = {}
     stored: dict[int, Arrays] = {}
     for t in learner.recipe.checked:
         state = learner.state_before(t)
-        before = learner.read(state) if theirs.skipped[t] else None
+        before = learner.read(state) if reference.skipped[t] else None
         state, metrics = learner.step(state, t, replay)
         after = learner.read(state)
-        result.exact(f"{label}skipping of step {t + 1}", metrics["skipped"], theirs.skipped[t])
+        result.exact(f"{label}skipping of step {t + 1}", metrics["skipped"], reference.skipped[t])
         if before:
             for part in ("params", "optimizer", "state"):
                 for path, value in before[part].items():
@@ -147,7 +149,7 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
         stored[t] = after["optimizer"]
 
     ours = {t: _tensors(outcome) for t, outcome in taken.items()}
-    expected = {t: _tensors(theirs.outcomes[t]) for t in taken}
+    expected = {t: _tensors(reference.outcomes[t]) for t in taken}
     first = min(taken)
     result.same_names(f"{label}tensors", ours[first], expected[first])
     names = [name for name in expected[first] if name in ours[first]]
@@ -156,7 +158,7 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
         for t, name in product(taken, names):
             result.close(f"{label}{name}, step {t + 1}", ours[t][name], expected[t][name])
     else:
-        exact = {t: _tensors(theirs.exact[t]) for t in taken}
+        exact = {t: _tensors(reference.exact[t]) for t in taken}
         for name, values in series.items():
             torch, truth = ([side[t][name] for t in taken] for side in (expected, exact))
             if name in ("weight unused", "weight frozen"):  # Half precision never touches these.
@@ -169,13 +171,13 @@ def _check_steps(result: Result, label: str, learner: Learner, replay: bool) -> 
 
 
 def _check_adam(
-    result: Result, label: str, learner: Learner, t: int, gradients: Arrays, stored: Arrays
+    result: Comparison, label: str, learner: Learner, t: int, gradients: Arrays, stored: Arrays
 ) -> None:
     """The state that step `t` left: the next starts from PyTorch's, and would not notice its loss.
 
     It must follow from PyTorch's state and our own gradient, to fp32 rounding in any precision.
     """
-    before, spec = learner.theirs.before[t], learner.recipe.model
+    before, spec = learner.reference.before[t], learner.recipe.model
     moments = {ours: model_paths(spec, before[name]) for ours, name in _MOMENTS.items()}
     for key, value in stored.items():
         slot, path = _slot(key)
@@ -196,20 +198,20 @@ def _tensors(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _check_free_run(result: Result, label: str, learner: Learner) -> Arrays:
-    theirs, half = learner.theirs, learner.setting.dtype != "fp32"
+def _check_free_run(result: Comparison, label: str, learner: Learner) -> Arrays:
+    reference, half = learner.reference, learner.setting.dtype != "fp32"
     state, rows = learner.state_before(0), []
     start = learner.read(state)["params"]
     for t in range(learner.recipe.steps):
         # Half precision flips routes from the first step on, and one flip moves a small batch.
         state, metrics = learner.step(state, t, replay=half)
         rows.append(metrics)
-    result.exact(f"{label}skipped steps", [row["skipped"] for row in rows], theirs.skipped)
+    result.exact(f"{label}skipped steps", [row["skipped"] for row in rows], reference.skipped)
     if learner.setting.dtype == "fp16":
-        result.exact(f"{label}loss scales", [row["loss_scale"] for row in rows], theirs.scales)
-    taken = ~np.array(theirs.skipped)
+        result.exact(f"{label}loss scales", [row["loss_scale"] for row in rows], reference.scales)
+    taken = ~np.array(reference.skipped)
     losses = np.array([row["loss"] for row in rows])
-    result.close(f"{label}loss curve", losses[taken], np.array(theirs.losses)[taken], "curve")
+    result.close(f"{label}loss curve", losses[taken], np.array(reference.losses)[taken], "curve")
     end = learner.read(state)["params"]
     idle = [path for path in start if path != "frozen" and np.array_equal(start[path], end[path])]
     result.add(f"{label}weights that never moved", "exact", len(idle))
