@@ -13,7 +13,6 @@ from jax import lax
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
 from jaxmoe.kernels.choice import device_kind
-from jaxmoe.layers.feed import Feed, take
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.state import (
     Path,
@@ -25,6 +24,7 @@ from jaxmoe.layers.state import (
     split_params,
     variables,
 )
+from jaxmoe.layers.weight_gather import Feed, take
 from jaxmoe.mesh import varying
 from jaxmoe.routing import ROUTER_CHOICES, Stats
 

@@ -7,7 +7,7 @@ from jaxmoe.sharding.layout import param_shardings
 from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.loss_scale import LossScale
-from jaxmoe.training.state import TrainState
+from jaxmoe.training.state.layout import TrainState
 from jaxmoe.training.trainer import NonFiniteGradient, Trainer
 
 __all__ = [

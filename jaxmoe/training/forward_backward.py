@@ -16,18 +16,18 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE, Stack
-from jaxmoe.layers.feed import Feed
 from jaxmoe.layers.randomness import Microbatch, RowKey
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
+from jaxmoe.layers.weight_gather import Feed
 from jaxmoe.mesh import batch_axes, rank, varies_over, varying
 from jaxmoe.sharding.reduction import Reducer, Tensors
 from jaxmoe.training.abstract_model import Blueprint, leaf_name
 from jaxmoe.training.accumulation import Sums, divert
 from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
-from jaxmoe.training.padding import keeping_zeros
 from jaxmoe.training.precision import carried, cast_floats
 from jaxmoe.training.prefetch import Allowance, first_use
-from jaxmoe.training.sums import with_float32_sums
+from jaxmoe.training.rewrites.float32_sums import with_float32_sums
+from jaxmoe.training.rewrites.padding import keeping_zeros
 
 LossFn = Callable[[Any, Any], Loss | Array]
 

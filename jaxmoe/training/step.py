@@ -18,7 +18,7 @@ from jaxmoe.training.forward_backward import Passes
 from jaxmoe.training.loss import Loss, Metrics, report
 from jaxmoe.training.loss_scale import LossScale
 from jaxmoe.training.precision import carried, strongly_typed
-from jaxmoe.training.state import Storage, TrainState
+from jaxmoe.training.state.layout import Storage, TrainState
 
 
 @dataclass(frozen=True, eq=False)

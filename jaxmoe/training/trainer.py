@@ -20,19 +20,19 @@ from jaxmoe.mesh import AnyMesh, make_mesh
 from jaxmoe.sharding.layout import model_layouts
 from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.sharding.zero import Zero
-from jaxmoe.training import logical
 from jaxmoe.training.abstract_model import Blueprint, ModelSource
 from jaxmoe.training.batch import PlacedBatch, batch_shapes, place_batch, put
-from jaxmoe.training.compiler import compiler_options
 from jaxmoe.training.depth_check import check_depth_axes
 from jaxmoe.training.forward_backward import LossFn, Passes
-from jaxmoe.training.initialisation import in_parts, run_once_options
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
 from jaxmoe.training.prefetch import Allowance, spend
-from jaxmoe.training.state import Storage, TrainState
+from jaxmoe.training.state import logical
+from jaxmoe.training.state.initialisation import in_parts, run_once_options
+from jaxmoe.training.state.layout import Storage, TrainState
+from jaxmoe.training.state.transfer import Transfer
 from jaxmoe.training.step import Programs
-from jaxmoe.training.transfer import Transfer
+from jaxmoe.training.workarounds import compiler_options
 from jaxmoe.utils.dtypes import DTYPES
 
 

@@ -11,7 +11,7 @@ from jaxmoe.layers import moe
 from jaxmoe.mesh import Placement, batch_axes, rank
 from jaxmoe.routing import Capacity, Gaussian, topk
 from jaxmoe.sharding import reduction
-from jaxmoe.training.state import Storage
+from jaxmoe.training.state.layout import Storage
 from parity.suite.cases import select
 
 TRAINING = "router-bias-update-2x2-fp32"

@@ -14,7 +14,7 @@ from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.training import Zero
 from jaxmoe.training.abstract_model import Blueprint
 from jaxmoe.training.prefetch import Allowance, spend
-from jaxmoe.training.state import Storage
+from jaxmoe.training.state.layout import Storage
 
 
 class Tensor(NamedTuple):

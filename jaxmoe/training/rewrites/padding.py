@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxmoe.training.rewrite import CALLS, LOOPS, expand, rewritten
+from jaxmoe.training.rewrites.editing import CALLS, LOOPS, expand, rewritten
 
 # The first of these in the backward pass ends the loss's own arithmetic.
 _MODEL = LOOPS | {"dot_general", "conv_general_dilated"}

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jaxmoe.sharding.layout import Layout
-from jaxmoe.training import host
-from jaxmoe.training.logical import Logical, is_key, unwrap_keys
 from jaxmoe.training.precision import join_bits, split_bits
-from jaxmoe.training.state import Storage, TrainState
+from jaxmoe.training.state import host
+from jaxmoe.training.state.layout import Storage, TrainState
+from jaxmoe.training.state.logical import Logical, is_key, unwrap_keys
 
 # The share of a device's state that arrays may take on their way between processes.
 _ROOM = 0.05

@@ -7,7 +7,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe.sharding.reduction import Tensors
-from jaxmoe.training.state import Storage, TrainState
+from jaxmoe.training.state.layout import Storage, TrainState
 
 Logical = dict[str, Any]
 

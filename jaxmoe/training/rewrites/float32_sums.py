@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
-from jaxmoe.training.rewrite import CALLS, LOOPS, apply, rewritten
+from jaxmoe.training.rewrites.editing import CALLS, LOOPS, apply, rewritten
 
 
 def with_float32_sums(f: Callable) -> Callable:
