@@ -19,7 +19,7 @@ from jaxmoe.mesh import DATA, EXPERT, divisors
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.sharding.layout import model_layouts
 from jaxmoe.training import Trainer, Zero
-from jaxmoe.training.abstract_model import Blueprint
+from jaxmoe.training.abstract_model import AbstractModel
 from jaxmoe.utils.dtypes import DTYPES
 
 TRAINER_OPTIONS = {
@@ -66,10 +66,10 @@ class Workload:
         fields = {name: getattr(self, name) for name in ("model", "loss_fn", "optimizer", "batch")}
         return Workload(**fields | self.options | changes)
 
-    def blueprint(self) -> Blueprint:
+    def blueprint(self) -> AbstractModel:
         """The model without its arrays."""
         check_choice("precision", self.options["precision"], DTYPES)
-        return Blueprint(self.model, DTYPES[self.options["precision"]], self.options["frozen"])
+        return AbstractModel(self.model, DTYPES[self.options["precision"]], self.options["frozen"])
 
     def trainer(self, mesh: Any) -> Trainer:
         return Trainer(self.model, self.loss_fn, self.optimizer, mesh=mesh, **self.options)

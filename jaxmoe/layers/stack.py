@@ -24,7 +24,7 @@ from jaxmoe.layers.state import (
     split_params,
     variables,
 )
-from jaxmoe.layers.weight_gather import Feed, take
+from jaxmoe.layers.weight_gather import WeightGather, take
 from jaxmoe.mesh import varying
 from jaxmoe.routing import ROUTER_CHOICES, Stats
 
@@ -91,7 +91,7 @@ class Stack(nnx.Module):
             check_choice("remat", remat, _POLICIES)
         self.depth = depth
         self.remat = remat
-        self.feed: Feed | None = None
+        self.weight_gather: WeightGather | None = None
         keys = {name: jax.random.split(stream(), depth) for name, stream in rngs.items()}
         graph, state = jax.vmap(lambda keys: _new_block(make_block, nnx.Rngs(**keys)))(keys)
         self.block: Any = nnx.merge(graph, state, copy=True)
@@ -99,9 +99,9 @@ class Stack(nnx.Module):
             variable.set_metadata(stacked_axes=stacked_axes(variable) + 1)
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> tuple[Any, Stats]:
-        graph, params, rest = split_params(self.block)
+        graph, params, buffers = split_params(self.block)
         weights, structure = jax.tree.flatten(params)
-        feed = self._feed_for(weights)
+        weight_gather = self._weight_gather_for(weights)
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         sliced = [name for name, value in arguments.items() if isinstance(value, PerBlock)]
         for name in sliced:
@@ -111,10 +111,12 @@ class Stack(nnx.Module):
         shared = nnx.List(arguments[name] for name in modules)
         assigned: set[Path] = set()
 
-        def run(carry: tuple, weights: list, rest: nnx.State, own: list) -> tuple:
+        def run(carry: tuple, weights: list, buffers: nnx.State, own: list) -> tuple:
             (x, state), local = carry, nnx.clone(shared)
             assign(local, state)
-            block: Any = nnx.merge(graph, jax.tree.unflatten(structure, weights), rest, copy=True)
+            block: Any = nnx.merge(
+                graph, jax.tree.unflatten(structure, weights), buffers, copy=True
+            )
             before = snapshot(block)
             given = arguments | dict(zip([*sliced, *modules], [*own, *local], strict=True))
             result = block(x, *(given.pop(i) for i in range(len(args))), **given)
@@ -127,37 +129,39 @@ class Stack(nnx.Module):
             return (varying(y), state | new), (Stats.join(result[1]), changes(block, before))
 
         slices = [arguments[name].value for name in sliced]
-        per_block = (jnp.arange(self.depth), feed.inputs, rest, slices)
-        carry, outputs = ((varying(x), snapshot(shared)), feed.sinks), []
-        border = self.depth - feed.keep
+        per_block = (jnp.arange(self.depth), weight_gather.inputs, buffers, slices)
+        carry, outputs = ((varying(x), snapshot(shared)), weight_gather.sinks), []
+        border = self.depth - weight_gather.keep
         for start, stop, keep in ((0, border, False), (border, self.depth, True)):
             if start < stop:
                 part = jax.tree.map(lambda v, span=slice(start, stop): v[span], per_block)
-                carry, output = self._scan(run, feed, keep, stop - start, carry, part)
+                carry, output = self._scan(run, weight_gather, keep, stop - start, carry, part)
                 outputs.append(output)
         stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
         assign(self.block, changed)
         (x, state), sinks = carry
-        feed.hand_back(sinks)
+        weight_gather.hand_back(sinks)
         assign(shared, {path: state[path] for path in assigned})
         return x, Stats(stats.parts, self.depth)
 
-    def _feed_for(self, weights: list) -> Feed:
-        if self.feed and all(map(operator.is_, weights, self.feed.whole)):
-            return self.feed
-        if self.feed and self.feed.gathers:
+    def _weight_gather_for(self, weights: list) -> WeightGather:
+        if self.weight_gather and all(map(operator.is_, weights, self.weight_gather.whole)):
+            return self.weight_gather
+        if self.weight_gather and self.weight_gather.gathers:
             warnings.warn(
                 "A Stack's weights were replaced, or passed through a transformation such as "
                 "nnx.remat, so ZeRO-3 gathers all its blocks at once. Do that inside the block.",
                 stacklevel=3,
             )
-        return Feed(weights, lambda block, _: block)
+        return WeightGather(weights, lambda block, _: block)
 
-    def _scan(self, run: Callable, feed: Feed, keep: bool, length: int, x: Any, xs: Any) -> tuple:
+    def _scan(
+        self, run: Callable, weight_gather: WeightGather, keep: bool, length: int, x: Any, xs: Any
+    ) -> tuple:
         # Unrolled neighbours' gathers do not depend on each other's results, so XLA may start
         # them early: that is the prefetch.
-        unroll = min(1 + feed.prefetch, length)
-        recomputes = self.remat != "none" or (feed.gathers and not keep)
+        unroll = min(1 + weight_gather.prefetch, length)
+        recomputes = self.remat != "none" or (weight_gather.gathers and not keep)
         if length == 2 and not recomputes and device_kind() == "cpu":
             # Both blocks share their kernels, and a loop would add two for each value it keeps.
             unroll = 2
@@ -170,13 +174,13 @@ class Stack(nnx.Module):
             return jax.checkpoint(f, policy=policy, prevent_cse=length < 2 * unroll)
 
         def load_and_run(x: Any, inputs: Any, sink: Any, *others: Any) -> tuple:
-            return run(x, feed.load(inputs, sink), *others)
+            return run(x, weight_gather.load(inputs, sink), *others)
 
         def block(carry: tuple, xs: tuple) -> tuple:
             (x, sinks), (index, inputs, *others) = carry, xs
             sink, sinks = take(sinks, index) if sinks else (sinks, sinks)
             if keep:
-                x, output = remat(run)(x, feed.load(inputs, sink), *others)
+                x, output = remat(run)(x, weight_gather.load(inputs, sink), *others)
             else:
                 x, output = remat(load_and_run)(x, inputs, sink, *others)
             return (x, sinks), output

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 
 @dataclass(frozen=True, eq=False)
-class Feed:
+class WeightGather:
     """Where a stack's blocks get their weights. The trainer sets one to shard or reduce them.
 
     Attributes:

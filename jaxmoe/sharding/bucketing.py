@@ -20,7 +20,7 @@ _KIB, _MIB = 2**10, 2**20
 _MAX_CANDIDATES = 2**22
 
 
-class Plan(NamedTuple):
+class BucketPlan(NamedTuple):
     """Tensors by index, a group for each collective, and the elements in a chunk if chunked."""
 
     groups: Groups
@@ -35,9 +35,9 @@ class PerTensor:
 
     def plan(
         self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
-    ) -> Plan:
+    ) -> BucketPlan:
         """Every tensor by itself."""
-        return Plan(tuple((index,) for index in range(len(sizes))))
+        return BucketPlan(tuple((index,) for index in range(len(sizes))))
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Buckets:
 
     def plan(
         self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
-    ) -> Plan:
+    ) -> BucketPlan:
         """Group tensors of `sizes` elements, each of `itemsize` bytes."""
-        return Plan(_fill(sizes, reversed(range(len(sizes))), self.max_bytes // itemsize))
+        return BucketPlan(_fill(sizes, reversed(range(len(sizes))), self.max_bytes // itemsize))
 
 
 @dataclass(frozen=True)
@@ -103,13 +103,13 @@ class Chunks:
 
     def plan(
         self, sizes: Sequence[int], *, itemsize: int, group_size: int, cache_bytes: int = 0
-    ) -> Plan:
+    ) -> BucketPlan:
         """Group tensors of `sizes` elements into chunks that `group_size` devices share evenly.
 
         `cache_bytes` of gathered chunks can stay between the forward and the backward pass.
         """
         if len(sizes) == 0:
-            return Plan((), 0)
+            return BucketPlan((), 0)
         if self.search == "simple":
             runs = np.array_split(np.arange(len(sizes)), min(self.split_number, len(sizes)))
             groups = tuple(tuple(run.tolist()) for run in runs)
@@ -117,7 +117,7 @@ class Chunks:
         else:
             size = self._best_size(sizes, itemsize, cache_bytes)
             groups = _fill(sizes, range(len(sizes)), size)
-        return Plan(groups, size + -size % group_size)
+        return BucketPlan(groups, size + -size % group_size)
 
     def _best_size(self, sizes: Sequence[int], itemsize: int, cache_bytes: int) -> int:
         least = self.min_bytes
@@ -143,7 +143,7 @@ class Chunks:
         return int(candidates[np.argmin(gathers * candidates)])
 
 
-Packing = PerTensor | Buckets | Chunks
+Bucketing = PerTensor | Buckets | Chunks
 
 
 def _fill(sizes: Sequence[int], order: Iterable[int], limit: int) -> Groups:

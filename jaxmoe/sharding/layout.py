@@ -24,7 +24,7 @@ _FLATTEN_SHARE, _FLATTEN_ELEMENTS = 0.05, 1024
 
 
 @dataclass(frozen=True)
-class Layout:
+class TensorLayout:
     """A tensor's place on the mesh.
 
     Its *stored* form has one axis padded to a multiple of `copies`, to be cut into shards. Where
@@ -112,17 +112,19 @@ class Layout:
         return x.reshape(*x.shape[:axis], *(self.shape[d] for d in self.cut), *x.shape[axis + 1 :])
 
 
-def lay_out(shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: bool) -> Layout:
+def lay_out(
+    shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: bool
+) -> TensorLayout:
     """Choose a tensor's layout on a refined mesh. Depth axes are never sharded."""
     copies = mesh.size // split.ways
     # With one copy, the other axes have size 1. Counting them as owners leaves nothing to sum.
     owners = expert_axes(mesh, split.ways) if copies > 1 else split_axes(mesh)
     replicas = tuple(axis for axis in split_axes(mesh) if axis not in owners)
 
-    def cutting(cut: range) -> Layout:
-        return Layout(shape, split, owners, replicas, copies, cut)
+    def cutting(cut: range) -> TensorLayout:
+        return TensorLayout(shape, split, owners, replicas, copies, cut)
 
-    def stored(layout: Layout) -> int:
+    def stored(layout: TensorLayout) -> int:
         return math.prod(layout.stored_shape)
 
     free = [dim for dim in range(depth_axes, len(shape)) if not (owners and dim == split.dim)]
@@ -136,7 +138,9 @@ def lay_out(shape: Shape, split: Split, depth_axes: int, mesh: AnyMesh, shard: b
     return best
 
 
-def model_layouts(model: nnx.Module, mesh: Any, shard: bool) -> tuple[Any, dict[Path, Layout]]:
+def model_layouts(
+    model: nnx.Module, mesh: Any, shard: bool
+) -> tuple[Any, dict[Path, TensorLayout]]:
     """The mesh refined for this model's expert counts, and each parameter's layout on it."""
     params = variables(model, nnx.Param)
     depth = {id(p): stacked_axes(p) for p in params.values()}

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmoe.mesh import Axes, batch_axes, rank, total, varying
-from jaxmoe.sharding.layout import Layout, Shape
+from jaxmoe.sharding.layout import Shape, TensorLayout
 from jaxmoe.sharding.zero import Zero
 
 Tensors = dict[str, Array]
@@ -28,14 +28,14 @@ Tensors = dict[str, Array]
 class Reducer:
     """Sums gradients and gathers weights. `layouts` lists the tensors in the order to pack."""
 
-    layouts: Mapping[str, Layout]
+    layouts: Mapping[str, TensorLayout]
     zero: Zero
-    wire_dtypes: Mapping[str, Any]  # what each trainable parameter's gradient is summed in
+    reduce_dtypes: Mapping[str, Any]  # what each trainable parameter's gradient is summed in
 
     @jax.named_scope("reduce")
     def reduce(self, grads: Tensors) -> Tensors:
         """Sum local gradients over their replicas, into float32 shards where ZeRO has them."""
-        out = {name: grad.astype(self.wire_dtypes[name]) for name, grad in grads.items()}
+        out = {name: grad.astype(self.reduce_dtypes[name]) for name, grad in grads.items()}
         for names in self._buckets(out, _whole_size):
             layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
             summed = (_reduce_scatter if layouts[0].cut else _all_reduce)(parts, layouts)
@@ -63,13 +63,15 @@ class Reducer:
     def zeros(self, reduced: bool) -> Tensors:
         """Float32 zeros with the shapes and types of local gradients, or of reduced ones."""
 
-        def one(layout: Layout) -> Array:
+        def one(layout: TensorLayout) -> Array:
             axes: Axes = layout.owners if reduced and not layout.cut else batch_axes()
             return varying(jnp.zeros(layout.local_shape(reduced), jnp.float32), axes)
 
-        return {name: one(self.layouts[name]) for name in self.wire_dtypes}
+        return {name: one(self.layouts[name]) for name in self.reduce_dtypes}
 
-    def _buckets(self, tensors: Tensors, size: Callable[[Array, Layout], int]) -> Iterator[list]:
+    def _buckets(
+        self, tensors: Tensors, size: Callable[[Array, TensorLayout], int]
+    ) -> Iterator[list]:
         kinds = defaultdict(list)
         for name, layout in self.layouts.items():
             if name in tensors and layout.replicas:
@@ -84,32 +86,32 @@ class Reducer:
             yield from ([names[i] for i in group] for group in plan.groups)
 
 
-def _all_reduce(grads: list[Array], layouts: list[Layout]) -> list[Array]:
+def _all_reduce(grads: list[Array], layouts: list[TensorLayout]) -> list[Array]:
     summed = lax.psum(jnp.concatenate([grad.ravel() for grad in grads]), layouts[0].replicas)
     return _unpack(summed, [grad.shape for grad in grads])
 
 
-def _reduce_scatter(grads: list[Array], layouts: list[Layout]) -> list[Array]:
+def _reduce_scatter(grads: list[Array], layouts: list[TensorLayout]) -> list[Array]:
     copies = layouts[0].copies
     shards = [_by_replica(lay.store(grad), lay) for grad, lay in zip(grads, layouts, strict=True)]
     packed = jnp.concatenate([shard.reshape(copies, -1) for shard in shards], axis=1)
     return _unpack(lax.psum_scatter(packed, layouts[0].replicas), [s.shape[1:] for s in shards])
 
 
-def _all_gather(shards: list[Array], layouts: list[Layout], to: str) -> list[Array]:
+def _all_gather(shards: list[Array], layouts: list[TensorLayout], to: str) -> list[Array]:
     packed = jnp.concatenate([shard.ravel() for shard in shards])
     parts = _unpack(lax.all_gather(packed, layouts[0].replicas, to=to), [s.shape for s in shards])
     return [lay.logical(_from_replicas(x, lay)) for x, lay in zip(parts, layouts, strict=True)]
 
 
-def _by_replica(x: Array, layout: Layout) -> Array:
+def _by_replica(x: Array, layout: TensorLayout) -> Array:
     """Stack a stored tensor's shards along a new leading axis."""
     axis = x.ndim + layout.axis
     shape = (*x.shape[:axis], layout.copies, x.shape[axis] // layout.copies, *x.shape[axis + 1 :])
     return jnp.moveaxis(x.reshape(shape), axis, 0)
 
 
-def _from_replicas(x: Array, layout: Layout) -> Array:
+def _from_replicas(x: Array, layout: TensorLayout) -> Array:
     axis = x.ndim - 1 + layout.axis
     return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
 
@@ -119,10 +121,10 @@ def _unpack(packed: Array, shapes: list[Shape]) -> list[Array]:
     return [x.reshape(packed.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
 
 
-def _whole_size(x: Array, layout: Layout) -> int:
+def _whole_size(x: Array, layout: TensorLayout) -> int:
     return x.size
 
 
-def _joined(shard: Array, layout: Layout) -> int:
+def _joined(shard: Array, layout: TensorLayout) -> int:
     """The size of the tensor that `shard` belongs to, without padding."""
     return shard.size // shard.shape[layout.axis] * layout.length

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field, replace
 
 from jaxmoe.errors import UsageError, check_choice, check_count
-from jaxmoe.sharding.bucketing import Buckets, Packing
+from jaxmoe.sharding.bucketing import Bucketing, Buckets
 
 
 @dataclass(frozen=True)
@@ -12,13 +12,13 @@ class Zero:
 
     Attributes:
         stage: 1 shards master weights and optimizer state, 2 also gradients, 3 also the
-            working weights.
+            compute parameters.
         packing: Which tensors share a collective.
         overlap_grad_reduce: Reduce each bucket inside the backward pass rather than after it.
             Always on at stage 3, and on by default at stage 2 with several microbatches.
         overlap_param_gather: At stages 1 and 2, gather updated weights in the next forward pass
             rather than during the optimizer step.
-        reuse_fp32_param: In bf16, keep each master as the working weight plus 16 residual bits.
+        reuse_fp32_param: In bf16, keep each master as the compute parameter plus 16 residual bits.
         cache_bytes: At stage 3, the memory a device may spend on gathered blocks besides the
             running one: first on prefetching, then on keeping them for the backward pass.
         prefetch: How many blocks of that budget go to prefetching. By default one.
@@ -27,7 +27,7 @@ class Zero:
 
     stage: int = 0
     _: KW_ONLY
-    packing: Packing = field(default_factory=Buckets)
+    packing: Bucketing = field(default_factory=Buckets)
     overlap_grad_reduce: bool | None = None
     overlap_param_gather: bool = False
     reuse_fp32_param: bool = False
@@ -41,7 +41,7 @@ class Zero:
         check_count("cache_bytes", self.cache_bytes, minimum=0)
         if self.prefetch is not None:
             check_count("prefetch", self.prefetch, minimum=0)
-        if not isinstance(self.packing, Packing):
+        if not isinstance(self.packing, Bucketing):
             raise UsageError(f"packing must be PerTensor, Buckets or Chunks, not {self.packing!r}.")
         if not 0 <= self.offload <= 1:
             raise UsageError(f"offload is a share from 0 to 1, not {self.offload}.")
@@ -62,7 +62,7 @@ class Zero:
 
     @property
     def stores_shards(self) -> bool:
-        """Whether the working weights are sharded between steps."""
+        """Whether the compute parameters are sharded between steps."""
         return self.stage == 3 or self.overlap_param_gather
 
     @property

@@ -20,13 +20,13 @@ from jaxmoe.training.precision import is_float
 ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 
 
-class Blueprint:
-    """A model, taken apart into `params` and the `rest` of its state, both flat and by name.
+class AbstractModel:
+    """A model, taken apart into `params` and the `buffers` of its state, both flat and by name.
 
     Attributes:
         model: The model, with shapes in place of arrays.
         params: Its parameters, in the order of their definition.
-        dtypes: Each parameter's working dtype.
+        dtypes: Each parameter's compute dtype.
         trainable: The names of those that get gradients.
         frozen_statistics: The batch statistics and selection biases that no step changes.
         stacks: For each outermost `Stack`, its block's parameters in their state's order.
@@ -47,15 +47,15 @@ class Blueprint:
             return split_params(model)
 
         with nnx.use_eager_sharding(False):
-            self.graph, self._params, self._rest = jax.eval_shape(build)
-        self.model: Any = nnx.merge(self.graph, self._params, self._rest)
+            self.graph, self._params, self._buffers = jax.eval_shape(build)
+        self.model: Any = nnx.merge(self.graph, self._params, self._buffers)
         by_path = variables(self.model, nnx.Param)
         self.paths = {path_name(path): path for path in order}
         self.params = {name: by_path[path] for name, path in self.paths.items()}
         fixed = variables(self.model, nnx.All(nnx.Param, frozen))
         for path, param in by_path.items():
             _check_param(path, param, path in fixed)
-        self.dtypes = {name: _working_dtype(p, dtype) for name, p in self.params.items()}
+        self.dtypes = {name: _compute_dtype(p, dtype) for name, p in self.params.items()}
 
         if frozen is not None and not fixed:
             raise UsageError(f"frozen matches no parameter. Some are: {list(self.params)[:5]}.")
@@ -82,16 +82,16 @@ class Blueprint:
     def values(self, key: jax.Array) -> tuple[Tensors, Tensors]:
         """The parameters and the rest of a model initialised from `key`, or of the built one."""
         with nnx.use_eager_sharding(False):
-            params, rest = nnx.state(self._build(key), nnx.Param, ...)
-        return flatten(params), flatten(rest)
+            params, buffers = nnx.state(self._build(key), nnx.Param, ...)
+        return flatten(params), flatten(buffers)
 
-    def rest_shapes(self) -> Tensors:
+    def buffer_shapes(self) -> Tensors:
         """The shapes of everything but parameters."""
-        return flatten(self._rest)
+        return flatten(self._buffers)
 
-    def merge(self, graph: nnx.GraphDef, params: Tensors, rest: Tensors) -> Any:
+    def merge(self, graph: nnx.GraphDef, params: Tensors, buffers: Tensors) -> Any:
         """The model with these arrays."""
-        return nnx.merge(graph, self.param_tree(params), _fill(self._rest, rest), copy=True)
+        return nnx.merge(graph, self.param_tree(params), _fill(self._buffers, buffers), copy=True)
 
     def param_tree(self, params: Tensors) -> nnx.State:
         """`params` in the tree of `nnx.state(model, nnx.Param)`."""
@@ -153,7 +153,7 @@ def _check_param(path: Path, param: nnx.Variable, frozen: bool) -> None:
         )
 
 
-def _working_dtype(param: nnx.Variable, dtype: Any) -> Any:
+def _compute_dtype(param: nnx.Variable, dtype: Any) -> Any:
     if not is_float(param):
         return param.dtype
     return jnp.dtype(jnp.float32 if isinstance(param, Fp32Param) else dtype)

@@ -14,7 +14,7 @@ from jaxmoe.training.loss import per_weight
 Collect = Callable[[Tensors], Tensors]
 
 
-class Sums(NamedTuple):
+class Accumulator(NamedTuple):
     """The microbatches' gradients, each times its weight over `unit`.
 
     Gradients join the sums inside the backward pass, so the loss is weighed before it. A weight
@@ -24,7 +24,9 @@ class Sums(NamedTuple):
     grads: Tensors
     unit: Float[Array, ""]
 
-    def admit(self, weight: Float[Array, ""], narrow: bool) -> tuple["Sums", Float[Array, ""]]:
+    def admit(
+        self, weight: Float[Array, ""], narrow: bool
+    ) -> tuple["Accumulator", Float[Array, ""]]:
         """The sums, ready for a microbatch of `weight`, and the factor on its loss.
 
         The unit is the first weight above 0. Where the dtype's range is `narrow` it is the largest
@@ -35,7 +37,7 @@ class Sums(NamedTuple):
             grads = jax.tree.map(lambda g: g * per_weight(self.unit, unit), self.grads)
         else:
             unit, grads = jnp.where(self.unit > 0, self.unit, weight), self.grads
-        return Sums(grads, unit), per_weight(weight, unit)
+        return Accumulator(grads, unit), per_weight(weight, unit)
 
 
 def divert(collect: Collect, weights: Tensors, sinks: Tensors) -> Tensors:

@@ -18,14 +18,14 @@ from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE, Stack
 from jaxmoe.layers.randomness import Microbatch, RowKey
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
-from jaxmoe.layers.weight_gather import Feed
+from jaxmoe.layers.weight_gather import WeightGather
 from jaxmoe.mesh import batch_axes, rank, varies_over, varying
 from jaxmoe.sharding.reduction import Reducer, Tensors
-from jaxmoe.training.abstract_model import Blueprint, leaf_name
-from jaxmoe.training.accumulation import Sums, divert
+from jaxmoe.training.abstract_model import AbstractModel, leaf_name
+from jaxmoe.training.accumulation import Accumulator, divert
 from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
 from jaxmoe.training.precision import carried, cast_floats
-from jaxmoe.training.prefetch import Allowance, first_use
+from jaxmoe.training.prefetch import PrefetchPlan, first_use
 from jaxmoe.training.rewrites.float32_sums import with_float32_sums
 from jaxmoe.training.rewrites.padding import keeping_zeros
 
@@ -33,22 +33,24 @@ LossFn = Callable[[Any, Any], Loss | Array]
 
 
 @dataclass(frozen=True, eq=False)
-class Passes:
+class ForwardBackward:
     """Runs `loss_fn` on one device's part of each microbatch."""
 
-    blueprint: Blueprint
+    abstract_model: AbstractModel
     loss_fn: LossFn
     reducer: Reducer
-    allowances: dict[Path, Allowance]
+    prefetch_plans: dict[Path, PrefetchPlan]
     dtype: Any
     microbatches: int
 
-    def evaluate(self, weights: Tensors, rest: Tensors, step: Int[Array, ""], batch: Any) -> Loss:
+    def evaluate(
+        self, weights: Tensors, buffers: Tensors, step: Int[Array, ""], batch: Any
+    ) -> Loss:
         """The loss, with the model in evaluation mode."""
         weights = self._at_hand(weights)
 
         def one(_: None, index: Int[Array, ""], part: Any) -> tuple[None, Loss]:
-            model = self._model(self.blueprint.eval_graph, weights, {}, rest)[0]
+            model = self._model(self.abstract_model.eval_graph, weights, {}, buffers)[0]
             return None, self._run(model, step, index, part)[0]
 
         return self._each_microbatch(one, None, batch)[1]
@@ -56,44 +58,55 @@ class Passes:
     def gradients(
         self,
         weights: Tensors,
-        rest: Tensors,
+        buffers: Tensors,
         step: Int[Array, ""],
         batch: Any,
         scale: Float[Array, ""],
     ) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
         """The loss, its reduced and unscaled gradients, their norm, and the model's new state."""
         if self.reducer.zero.packing.by_first_use:
-            self = self._ordered_by_use(weights, rest, step, batch)
+            self = self._ordered_by_use(weights, buffers, step, batch)
         reducer, zero = self.reducer, self.reducer.zero
         weights = self._at_hand(weights)
         reduced = zero.reduces_in_backward or zero.stage == 2
 
         def one(carry: tuple, index: Int[Array, ""], part: Any) -> tuple[tuple, Loss]:
-            sums, rest = carry
+            sums, buffers = carry
             run = functools.partial(self._run, step=step, index=index, batch=part)
             if zero.reduces_in_backward or (self.microbatches > 1 and not reduced):
-                sums, loss, changed = self._add_in_backward(run, weights, rest, sums, scale)
+                sums, loss, changed = self._add_in_backward(run, weights, buffers, sums, scale)
             else:
-                sums, loss, changed = self._add_afterwards(run, weights, rest, sums, scale)
-            return (sums, rest | changed), loss
+                sums, loss, changed = self._add_afterwards(run, weights, buffers, sums, scale)
+            return (sums, buffers | changed), loss
 
-        sums = Sums(reducer.zeros(reduced), jnp.float32(0))
-        (sums, rest), loss = self._each_microbatch(one, (sums, rest), batch)
+        sums = Accumulator(reducer.zeros(reduced), jnp.float32(0))
+        (sums, buffers), loss = self._each_microbatch(one, (sums, buffers), batch)
         grads = sums.grads if reduced else reducer.reduce(lax.optimization_barrier(sums.grads))
         if self.microbatches > 1:
             grads = jax.tree.map(lambda g: g * per_weight(sums.unit, loss.weight), grads)
         grads = jax.tree.map(lambda g: g / scale, grads)
-        return loss, grads, reducer.norm(grads), self._end_step(weights, rest)
+        return loss, grads, reducer.norm(grads), self._end_step(weights, buffers)
 
     def _add_in_backward(
-        self, run: Callable, weights: Tensors, rest: Tensors, sums: Sums, scale: Float[Array, ""]
-    ) -> tuple[Sums, Loss, Tensors]:
+        self,
+        run: Callable,
+        weights: Tensors,
+        buffers: Tensors,
+        sums: Accumulator,
+        scale: Float[Array, ""],
+    ) -> tuple[Accumulator, Loss, Tensors]:
         """Each gradient joins its sum as it appears: the sums are the cotangent of the sinks."""
 
         def objective(sinks: Tensors) -> tuple[tuple, tuple[Loss, Tensors]]:
-            model, feeds = self._model(self.blueprint.train_graph, weights, sinks, rest)
+            model, weight_gathers = self._model(
+                self.abstract_model.train_graph, weights, sinks, buffers
+            )
             loss, changed = run(model)
-            outlets = {name: x for feed in feeds for name, x in feed.outlet().items()}
+            outlets = {
+                name: x
+                for weight_gather in weight_gathers
+                for name, x in weight_gather.outlet().items()
+            }
             return (loss.value, sinks | outlets), (loss, changed)
 
         sinks = self.reducer.zeros(self.reducer.zero.reduces_in_backward)
@@ -103,17 +116,22 @@ class Passes:
         return sums._replace(grads=grads), loss, changed
 
     def _add_afterwards(
-        self, run: Callable, weights: Tensors, rest: Tensors, sums: Sums, scale: Float[Array, ""]
-    ) -> tuple[Sums, Loss, Tensors]:
+        self,
+        run: Callable,
+        weights: Tensors,
+        buffers: Tensors,
+        sums: Accumulator,
+        scale: Float[Array, ""],
+    ) -> tuple[Accumulator, Loss, Tensors]:
         """All gradients wait for the end of the backward pass."""
 
         def objective(local: Tensors) -> tuple[ArrayLike, tuple[Loss, Tensors]]:
-            model, _ = self._model(self.blueprint.train_graph, weights | local, {}, rest)
+            model, _ = self._model(self.abstract_model.train_graph, weights | local, {}, buffers)
             loss, changed = run(model)
             return loss.value, (loss, changed)
 
         # Varying inputs give local gradients: nothing is summed unless the reducer does it.
-        local = {name: varying(weights[name]) for name in self.blueprint.trainable}
+        local = {name: varying(weights[name]) for name in self.abstract_model.trainable}
         pull, loss, changed = _forward(objective, local)
         sums, share = self._admit(sums, loss)
         grads = _backward(pull, scale * share)
@@ -124,7 +142,7 @@ class Passes:
             grads = jax.tree.map(jnp.add, sums.grads, grads)
         return sums._replace(grads=grads), loss, changed
 
-    def _admit(self, sums: Sums, loss: Loss) -> tuple[Sums, Any]:
+    def _admit(self, sums: Accumulator, loss: Loss) -> tuple[Accumulator, Any]:
         """The sums, ready for a microbatch with this loss, and the factor on its gradient."""
         if self.microbatches == 1:
             return sums, 1
@@ -146,12 +164,12 @@ class Passes:
         return carry, across_microbatches(losses)
 
     def _model(
-        self, graph: nnx.GraphDef, weights: Tensors, sinks: Tensors, rest: Tensors
-    ) -> tuple[Any, list[Feed]]:
+        self, graph: nnx.GraphDef, weights: Tensors, sinks: Tensors, buffers: Tensors
+    ) -> tuple[Any, list[WeightGather]]:
         """The model, wired to gather at stage 3 and to send its gradients to `sinks`."""
         reducer, gathers = self.reducer, self.reducer.zero.stage == 3
         if not (gathers or sinks):
-            return self.blueprint.merge(graph, varying(weights), rest), []
+            return self.abstract_model.merge(graph, varying(weights), buffers), []
         widen = functools.partial(cast_floats, dtype=jnp.float32)
         collect = reducer.reduce if reducer.zero.reduces_in_backward else widen
 
@@ -161,14 +179,14 @@ class Passes:
         def load(stored: Tensors, sinks: Tensors) -> Tensors:
             return divert(collect, varying(reducer.gather(stored) if gathers else stored), sinks)
 
-        stacks = self.blueprint.stacks
+        stacks = self.abstract_model.stacks
         stacked = {name for names in stacks.values() for name in names}
         params: Tensors = {}
         # Stacks are loaded whole too, for code that reads their weights directly. Otherwise
         # that is dead code, and each block loads its own.
         for names in [[name for name in weights if name not in stacked], *stacks.values()]:
             params |= load(*pick(names))
-        model, feeds = self.blueprint.merge(graph, params, rest), []
+        model, weight_gathers = self.abstract_model.merge(graph, params, buffers), []
         for path, module in nnx.iter_modules(model):
             if isinstance(module, Stack) and (names := stacks.get(path, [])):
 
@@ -177,11 +195,13 @@ class Passes:
                     return [block[name] for name in names]
 
                 stored, own = pick(names)
-                keep, prefetch = self.allowances.get(path, Allowance())
+                keep, prefetch = self.prefetch_plans.get(path, PrefetchPlan())
                 whole = [params[name] for name in names]
-                module.feed = Feed(stored, load_block, whole, gathers, keep, prefetch, own)
-                feeds.append(module.feed)
-        return model, feeds
+                module.weight_gather = WeightGather(
+                    stored, load_block, whole, gathers, keep, prefetch, own
+                )
+                weight_gathers.append(module.weight_gather)
+        return model, weight_gathers
 
     def _run(
         self, model: Any, step: Int[Array, ""], index: Int[Array, ""], batch: Any
@@ -194,7 +214,7 @@ class Passes:
         changed = changes(model, before)
         for path in variables(model, nnx.RngState):
             changed.pop(path, None)  # keys follow from the step, so they need no carrying
-        for path in self.blueprint.frozen_statistics:
+        for path in self.abstract_model.frozen_statistics:
             changed.pop(path, None)
         new = {}
         for path, value in changed.items():
@@ -211,20 +231,22 @@ class Passes:
                     )
         return across_devices(result), new
 
-    def _end_step(self, weights: Tensors, rest: Tensors) -> Tensors:
-        model = self.blueprint.merge(self.blueprint.train_graph, weights, rest)
+    def _end_step(self, weights: Tensors, buffers: Tensors) -> Tensors:
+        model = self.abstract_model.merge(self.abstract_model.train_graph, weights, buffers)
         before = snapshot(model)
         for _, module in nnx.iter_modules(model):
             if isinstance(module, MoE):
                 module.end_step()
-        changed, frozen = changes(model, before), self.blueprint.frozen_statistics
-        return rest | {path_name(path): v for path, v in changed.items() if path not in frozen}
+        changed, frozen = changes(model, before), self.abstract_model.frozen_statistics
+        return buffers | {path_name(path): v for path, v in changed.items() if path not in frozen}
 
-    def _ordered_by_use(self, weights: Tensors, rest: Tensors, step: Array, batch: Any) -> "Passes":
+    def _ordered_by_use(
+        self, weights: Tensors, buffers: Tensors, step: Array, batch: Any
+    ) -> "ForwardBackward":
         part = batch if self.microbatches == 1 else _microbatch(batch, 0)
 
         def forward(whole: Tensors) -> Loss:
-            model = self.blueprint.merge(self.blueprint.train_graph, whole, rest)
+            model = self.abstract_model.merge(self.abstract_model.train_graph, whole, buffers)
             return self._run(model, step, jnp.int32(0), part)[0]
 
         whole = self.reducer.gather(weights) if self.reducer.zero.stores_shards else weights

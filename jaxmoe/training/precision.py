@@ -1,4 +1,4 @@
-"""Half-precision working weights beside float32 masters."""
+"""Half-precision compute parameters beside float32 masters."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def computed_once(x: Float32[Array, "*s"]) -> Float32[Array, "*s"]:
     """`x`, held in memory before anything reads it.
 
     XLA would otherwise compute a master afresh for each reader, and round the copies apart, so
-    that a working weight and its master, or its residual bits, no longer belong together.
+    that a compute parameter and its master, or its residual bits, no longer belong together.
     """
 
     def through_an_empty_loop(x: Array) -> Array:

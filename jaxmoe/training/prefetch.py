@@ -8,26 +8,28 @@ import jax
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.state import Path
-from jaxmoe.sharding.layout import Layout
+from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.sharding.zero import Zero
-from jaxmoe.training.abstract_model import Blueprint
+from jaxmoe.training.abstract_model import AbstractModel
 
 
-class Allowance(NamedTuple):
+class PrefetchPlan(NamedTuple):
     """How many of a stack's gathered blocks stay for the backward pass, or load early."""
 
     keep: int = 0
     prefetch: int = 0
 
 
-def spend(zero: Zero, blueprint: Blueprint, layouts: dict[str, Layout]) -> dict[Path, Allowance]:
+def plan_prefetch(
+    zero: Zero, abstract_model: AbstractModel, layouts: dict[str, TensorLayout]
+) -> dict[Path, PrefetchPlan]:
     """Prefetch first, then keep the last blocks: the backward pass wants those soonest."""
-    position = {name: i for i, name in enumerate(blueprint.params)}
+    position = {name: i for i, name in enumerate(abstract_model.params)}
     stacks = []
-    for path, names in blueprint.stacks.items():
+    for path, names in abstract_model.stacks.items():
         sizes = (
-            math.prod(layouts[name].local_shape(False)) * blueprint.dtypes[name].itemsize
+            math.prod(layouts[name].local_shape(False)) * abstract_model.dtypes[name].itemsize
             for name in names
             if layouts[name].cut
         )
@@ -44,11 +46,11 @@ def spend(zero: Zero, blueprint: Blueprint, layouts: dict[str, Layout]) -> dict[
             f"Prefetching {prefetch} blocks of {largest} bytes needs cache_bytes of at least "
             f"{prefetch * largest}, not {zero.cache_bytes}."
         )
-    allowances = {}
+    prefetch_plans = {}
     for _, path, depth, size in sorted(stacks, reverse=True):
-        allowances[path] = Allowance(min(depth, left // size), prefetch)
-        left -= allowances[path].keep * size
-    return allowances
+        prefetch_plans[path] = PrefetchPlan(min(depth, left // size), prefetch)
+        left -= prefetch_plans[path].keep * size
+    return prefetch_plans
 
 
 def first_use(forward: Callable[[Tensors], Any], weights: Tensors) -> list[str]:

@@ -14,33 +14,33 @@ from jaxmoe.kernels.choice import device_kind
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.abstract_model import flatten
 from jaxmoe.training.batch import batch_spec
-from jaxmoe.training.forward_backward import Passes
+from jaxmoe.training.forward_backward import ForwardBackward
 from jaxmoe.training.loss import Loss, Metrics, report
 from jaxmoe.training.loss_scale import LossScale
 from jaxmoe.training.precision import carried, strongly_typed
-from jaxmoe.training.state.layout import Storage, TrainState
+from jaxmoe.training.state.layout import StateLayout, TrainState
 
 
 @dataclass(frozen=True, eq=False)
-class Programs:
+class StepFunctions:
     """Pure functions of the state and a placed batch, to be jitted."""
 
-    passes: Passes
-    storage: Storage
+    passes: ForwardBackward
+    storage: StateLayout
     optimizer: optax.GradientTransformationExtraArgs
     clip_norm: float | None
     loss_scale: LossScale | None
 
-    def start(self, params: Tensors, rest: Tensors) -> TrainState:
+    def start(self, params: Tensors, buffers: Tensors) -> TrainState:
         """The state before the first step."""
         storage = self.storage
         params = {n: jnp.asarray(params[n], x.dtype) for n, x in storage.master_shapes.items()}
-        moments = self.optimizer.init(storage.blueprint.trainable_tree(params))
+        moments = self.optimizer.init(storage.abstract_model.trainable_tree(params))
         return TrainState(
             jnp.int32(0),
             *storage.write_params(params),
             storage.write_optimizer(storage.optimizer_arrays(moments)),
-            {name: strongly_typed(x) for name, x in rest.items()},
+            {name: strongly_typed(x) for name, x in buffers.items()},
             self.loss_scale.init() if self.loss_scale else {},
         )
 
@@ -50,9 +50,14 @@ class Programs:
 
     @jax.named_scope("update")
     def _update(
-        self, state: TrainState, loss: Loss, grads: Tensors, norm: Float[Array, ""], rest: Tensors
+        self,
+        state: TrainState,
+        loss: Loss,
+        grads: Tensors,
+        norm: Float[Array, ""],
+        buffers: Tensors,
     ) -> tuple[TrainState, Metrics]:
-        storage, blueprint = self.storage, self.storage.blueprint
+        storage, abstract_model = self.storage, self.storage.abstract_model
         finite = jnp.isfinite(norm)
         if self.clip_norm is not None:
             factor = jnp.minimum(1, self.clip_norm / (norm + 1e-6))
@@ -60,25 +65,28 @@ class Programs:
 
         def update(params: Tensors, moments: Tensors) -> tuple[Tensors, Tensors]:
             # Optax sees global arrays in logical shapes, so it means what it means on one device.
-            tree, gradient = blueprint.trainable_tree(params), blueprint.trainable_tree(grads)
+            tree, gradient = (
+                abstract_model.trainable_tree(params),
+                abstract_model.trainable_tree(grads),
+            )
             updates, after = self._optimize(gradient, storage.optimizer_tree(moments), tree, loss)
             return flatten(optax.apply_updates(tree, updates)), {
                 name: carried(f"The optimizer's state {name!r}", x, moments[name])
                 for name, x in storage.optimizer_arrays(after).items()
             }
 
-        old = storage.read_params(state, blueprint.trainable), storage.read_optimizer(state)
+        old = storage.read_params(state, abstract_model.trainable), storage.read_optimizer(state)
         params, moments = _update_if(finite, update, old)
-        rest = _select(finite, rest, state.rest)
+        buffers = _select(finite, buffers, state.buffers)
 
-        working, masters = storage.write_params(params)
+        compute_params, masters = storage.write_params(params)
         scale = self.loss_scale.update(state.loss_scale, finite) if self.loss_scale else {}
         state = TrainState(
             state.step + 1,
-            state.working | working,
+            state.compute_params | compute_params,
             state.masters | masters,
             storage.write_optimizer(moments),
-            rest,
+            buffers,
             scale,
         )
         scaling = {"loss_scale": scale["scale"]} if scale else {}
@@ -94,7 +102,7 @@ class Programs:
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """The loss in evaluation mode."""
         run = self._per_device(self.passes.evaluate, in_specs=self._specs(batch), out_specs=P())
-        return report(run(state.working, state.rest, state.step, batch))
+        return report(run(state.compute_params, state.buffers, state.step, batch))
 
     def _optimize(self, grads: Any, moments: optax.OptState, params: Any, loss: Loss) -> tuple:
         try:
@@ -108,7 +116,9 @@ class Programs:
     def _gradients(
         self, state: TrainState, batch: Any
     ) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
-        layouts = {name: self.storage.layouts[name] for name in self.storage.blueprint.trainable}
+        layouts = {
+            name: self.storage.layouts[name] for name in self.storage.abstract_model.trainable
+        }
         run = self._per_device(
             self.passes.gradients,
             in_specs=(*self._specs(batch), P()),
@@ -120,9 +130,11 @@ class Programs:
             ),
         )
         scale = state.loss_scale.get("scale", jnp.float32(1))
-        loss, grads, norm, rest = run(state.working, state.rest, state.step, batch, scale)
+        loss, grads, norm, buffers = run(
+            state.compute_params, state.buffers, state.step, batch, scale
+        )
         grads = {name: layouts[name].logical(grad) for name, grad in grads.items()}
-        return loss, grads, norm, rest
+        return loss, grads, norm, buffers
 
     def _per_device(self, f: Callable, **specs: Any) -> Callable:
         # One device has nothing to check, and a user's collective must not change its types.
@@ -131,7 +143,7 @@ class Programs:
     def _specs(self, batch: Any) -> tuple:
         mesh, microbatches = self.storage.mesh, self.passes.microbatches
         rows = jax.tree.map(lambda x: batch_spec(x, mesh, microbatches), batch)
-        return self.storage.working_specs(), P(), P(), rows
+        return self.storage.compute_specs(), P(), P(), rows
 
 
 def _select(condition: Array, new: Any, old: Any) -> Any:

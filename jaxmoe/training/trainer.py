@@ -20,18 +20,18 @@ from jaxmoe.mesh import AnyMesh, make_mesh
 from jaxmoe.sharding.layout import model_layouts
 from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.sharding.zero import Zero
-from jaxmoe.training.abstract_model import Blueprint, ModelSource
+from jaxmoe.training.abstract_model import AbstractModel, ModelSource
 from jaxmoe.training.batch import PlacedBatch, batch_shapes, place_batch, put
 from jaxmoe.training.depth_check import check_depth_axes
-from jaxmoe.training.forward_backward import LossFn, Passes
+from jaxmoe.training.forward_backward import ForwardBackward, LossFn
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
-from jaxmoe.training.prefetch import Allowance, spend
+from jaxmoe.training.prefetch import PrefetchPlan, plan_prefetch
 from jaxmoe.training.state import logical
 from jaxmoe.training.state.initialisation import in_parts, run_once_options
-from jaxmoe.training.state.layout import Storage, TrainState
-from jaxmoe.training.state.transfer import Transfer
-from jaxmoe.training.step import Programs
+from jaxmoe.training.state.layout import StateLayout, TrainState
+from jaxmoe.training.state.transfer import CheckpointTransfer
+from jaxmoe.training.step import StepFunctions
 from jaxmoe.training.workarounds import compiler_options
 from jaxmoe.utils.dtypes import DTYPES
 
@@ -58,12 +58,12 @@ class Trainer:
         optimizer: Any Optax transformation.
         mesh: By default, all devices along `data`.
         zero: A ZeRO stage, or a `Zero`.
-        precision: "fp32", "bf16" or "fp16": the dtype of the working weights and of the batch's
+        precision: "fp32", "bf16" or "fp16": the dtype of the compute parameters and of the batch's
             floats. Masters, routers and the model's outputs are float32.
         microbatches: How many parts a batch is accumulated in.
         clip_norm: The largest global gradient norm.
         loss_scale: A `LossScale` or a constant. fp16 has a dynamic one by default.
-        reduce_dtype: Sum gradients across devices in "fp32", or in "half", the working dtype.
+        reduce_dtype: Sum gradients across devices in "fp32", or in "half", the compute dtype.
         frozen: An NNX filter for the parameters that get no gradient and no optimizer state. A
             module with only such parameters also keeps its batch statistics and selection bias.
         on_nonfinite: After skipping a step, carry on ("skip") or "raise" `NonFiniteGradient`.
@@ -101,30 +101,36 @@ class Trainer:
         self._scale = scale = _check_precision(precision, self.zero, reduce_dtype, loss_scale)
 
         dtype = DTYPES[precision]
-        blueprint = self._blueprint = Blueprint(model, dtype, frozen)
-        self._mesh, by_path = model_layouts(blueprint.model, self.mesh, self.zero.stage > 0)
-        layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
+        abstract_model = self._blueprint = AbstractModel(model, dtype, frozen)
+        self._mesh, by_path = model_layouts(abstract_model.model, self.mesh, self.zero.stage > 0)
+        layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
         half = reduce_dtype == "half"
-        wire = {n: blueprint.dtypes[n] if half else jnp.float32 for n in blueprint.trainable}
+        wire = {
+            n: abstract_model.dtypes[n] if half else jnp.float32 for n in abstract_model.trainable
+        }
         reducer = Reducer(layouts, self.zero.for_microbatches(microbatches), wire)
-        allowances = spend(self.zero, blueprint, layouts)
-        passes = Passes(blueprint, loss_fn, reducer, allowances, dtype, microbatches)
-        storage = Storage(blueprint, optimizer, reducer, self._mesh)
-        check_depth_axes(optimizer, blueprint.trainable_tree(storage.master_shapes))
+        prefetch_plans = plan_prefetch(self.zero, abstract_model, layouts)
+        passes = ForwardBackward(
+            abstract_model, loss_fn, reducer, prefetch_plans, dtype, microbatches
+        )
+        storage = StateLayout(abstract_model, optimizer, reducer, self._mesh)
+        check_depth_axes(optimizer, abstract_model.trainable_tree(storage.master_shapes))
         optimizer = optax.with_extra_args_support(optimizer)
-        programs = Programs(passes, storage, optimizer, clip_norm, scale)
+        programs = StepFunctions(passes, storage, optimizer, clip_norm, scale)
 
         with jax.set_mesh(self._mesh):
-            shapes = jax.eval_shape(programs.start, storage.master_shapes, blueprint.rest_shapes())
+            shapes = jax.eval_shape(
+                programs.start, storage.master_shapes, abstract_model.buffer_shapes()
+            )
         placed, whole = storage.shardings(shapes), NamedSharding(self._mesh, P())
         self._shapes = _with_shardings(shapes, placed)
         self._outline = _outline(shapes)
-        _warn_of_idle_options(self.zero, blueprint, allowances, placed)
-        self._transfer = Transfer(storage, self._shapes)
+        _warn_of_idle_options(self.zero, abstract_model, prefetch_plans, placed)
+        self._transfer = CheckpointTransfer(storage, self._shapes)
         self._spread = spread = logical.logical_shardings(storage)
         self._start = programs.start
         self._init = jax.jit(
-            lambda key: programs.start(*blueprint.values(key)),
+            lambda key: programs.start(*abstract_model.values(key)),
             out_shardings=placed,
             compiler_options=run_once_options(self._mesh),
         )
@@ -137,7 +143,7 @@ class Trainer:
         self._evaluate = jax.jit(programs.evaluate)
         self._gradients = jax.jit(programs.gradients, out_shardings=(whole, spread["params"]))
         self._model = jax.jit(
-            lambda state: (storage.read_params(state, list(layouts)), state.rest),
+            lambda state: (storage.read_params(state, list(layouts)), state.buffers),
             out_shardings=(spread["params"], whole),
         )
         self._export = jax.jit(functools.partial(logical.to_logical, storage), out_shardings=spread)
@@ -180,8 +186,8 @@ class Trainer:
 
     def model(self, state: TrainState) -> Any:
         """The model, with a copy of its float32 masters in their logical shapes."""
-        params, rest = self._run(self._model, self._checked(state))
-        return self._blueprint.merge(self._blueprint.graph, params, rest)
+        params, buffers = self._run(self._model, self._checked(state))
+        return self._blueprint.merge(self._blueprint.graph, params, buffers)
 
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step before compilation. `batch` may hold `jax.ShapeDtypeStruct`s."""
@@ -295,15 +301,18 @@ def _with_shardings(shapes: Any, shardings: Any) -> Any:
 
 
 def _warn_of_idle_options(
-    zero: Zero, blueprint: Blueprint, allowances: dict[Any, Allowance], placed: TrainState
+    zero: Zero,
+    abstract_model: AbstractModel,
+    prefetch_plans: dict[Any, PrefetchPlan],
+    placed: TrainState,
 ) -> None:
     idle = []
-    if (zero.cache_bytes or zero.prefetch) and not blueprint.stacks:
+    if (zero.cache_bytes or zero.prefetch) and not abstract_model.stacks:
         idle.append(
             "cache_bytes and prefetch change nothing: they act on the blocks of a jaxmoe.Stack, "
             "and this model has none. Stack its layers, or leave them out."
         )
-    elif zero.cache_bytes and allowances and not any(map(any, allowances.values())):
+    elif zero.cache_bytes and prefetch_plans and not any(map(any, prefetch_plans.values())):
         idle.append(
             f"cache_bytes={zero.cache_bytes} changes nothing: it is less than one gathered block "
             "of a Stack. Raise it, or leave it out."

@@ -11,7 +11,7 @@ from jaxmoe.layers import moe
 from jaxmoe.mesh import Placement, batch_axes, rank
 from jaxmoe.routing import Capacity, Gaussian, topk
 from jaxmoe.sharding import reduction
-from jaxmoe.training.state.layout import Storage
+from jaxmoe.training.state.layout import StateLayout
 from parity.suite.cases import select
 
 TRAINING = "router-bias-update-2x2-fp32"
@@ -101,8 +101,8 @@ FAULTS = [
     (bias_moves_the_wrong_way, moe, "update_bias", TRAINING, "weight stacks/0/block/moe/selection"),
     (variance_taken_for_deviation, Gaussian, "__call__", "router-gaussian", "tokens served"),
     (contiguous_replica_groups, Placement, "replica_group", "groups-1x4", "groups of 2 experts"),
-    (second_moment_lost, Storage, "optimizer_arrays", TRAINING, "Adam's nu"),
-    (moments_kept_in_bf16, Storage, "optimizer_arrays", "reduce-fp16-4x1", "Adam's mu"),
+    (second_moment_lost, StateLayout, "optimizer_arrays", TRAINING, "Adam's nu"),
+    (moments_kept_in_bf16, StateLayout, "optimizer_arrays", "reduce-fp16-4x1", "Adam's mu"),
 ]
 FAST = (expert_gradients_times_ep, contiguous_replica_groups)
 

@@ -93,10 +93,10 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(kind, monkeypatch):
     batch = points() | {"y": np.zeros(16, np.float32)}
     state, metrics = trainer.step(trainer.init(0), batch)
     before = jax.device_get(state)
-    assert not metrics["skipped"] and before.rest["selection_bias"].any()
+    assert not metrics["skipped"] and before.buffers["selection_bias"].any()
     batch["y"][-1] = np.inf
     state, metrics = trainer.step(state, batch)
-    for part in ("working", "masters", "optimizer", "rest"):
+    for part in ("compute_params", "masters", "optimizer", "buffers"):
         assert_identical(getattr(state, part), getattr(before, part))
     assert metrics["skipped"]
     assert [float(shard.data) for shard in metrics["loss_scale"].addressable_shards] == [512] * 4

@@ -12,9 +12,9 @@ from jaxmoe.mesh import DATA, EXPERT
 from jaxmoe.sharding.layout import model_layouts
 from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.training import Zero
-from jaxmoe.training.abstract_model import Blueprint
-from jaxmoe.training.prefetch import Allowance, spend
-from jaxmoe.training.state.layout import Storage
+from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.prefetch import PrefetchPlan, plan_prefetch
+from jaxmoe.training.state.layout import StateLayout
 
 
 class Tensor(NamedTuple):
@@ -36,7 +36,7 @@ class WeightGroup(NamedTuple):
     tensors: list[Tensor]
     depth: int = 1
     stacked: bool = False
-    allowance: Allowance = Allowance()
+    prefetch_plan: PrefetchPlan = PrefetchPlan()
 
 
 @dataclass(frozen=True)
@@ -55,26 +55,26 @@ class PersistentMemory:
 
 
 def persistent_memory(
-    workload: Workload, blueprint: Blueprint, data: int, expert: int, zero: Zero
+    workload: Workload, abstract_model: AbstractModel, data: int, expert: int, zero: Zero
 ) -> PersistentMemory:
     mesh = AbstractMesh((data, expert), (DATA, EXPERT))
-    fine, by_path = model_layouts(blueprint.model, mesh, zero.stage > 0)
-    layouts = {name: by_path[path] for name, path in blueprint.paths.items()}
+    fine, by_path = model_layouts(abstract_model.model, mesh, zero.stage > 0)
+    layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
     half_wire = workload.options["reduce_dtype"] == "half"
     tensors = {
         name: Tensor(
             unsharded=math.prod(layout.local_shape(False)),
             shard=math.prod(layout.local_shape(True)),
-            itemsize=blueprint.dtypes[name].itemsize,
+            itemsize=abstract_model.dtypes[name].itemsize,
             ways=layout.split.ways,
             copies=layout.copies,
             sharded=bool(layout.cut),
-            trained=name in blueprint.trainable,
-            wire=blueprint.dtypes[name].itemsize if half_wire else 4,
+            trained=name in abstract_model.trainable,
+            wire=abstract_model.dtypes[name].itemsize if half_wire else 4,
         )
         for name, layout in layouts.items()
     }
-    storage = Storage(blueprint, workload.optimizer, Reducer(layouts, zero, {}), fine)
+    storage = StateLayout(abstract_model, workload.optimizer, Reducer(layouts, zero, {}), fine)
     movable = sum(
         math.prod(slot.layout.local_shape(True)) * slot.dtype.itemsize
         for slot in storage.slots.values()
@@ -82,23 +82,25 @@ def persistent_memory(
     movable += sum(
         tensor.shard * (2 if zero.reuse_fp32_param else 4)
         for name, tensor in tensors.items()
-        if blueprint.dtypes[name] != storage.master_shapes[name].dtype
+        if abstract_model.dtypes[name] != storage.master_shapes[name].dtype
     )
     host = round(movable * zero.offload)
     weights = sum(
         (t.shard if zero.stores_shards else t.unsharded) * t.itemsize for t in tensors.values()
     )
-    weights += sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(blueprint.rest_shapes()))
+    weights += sum(
+        x.size * x.dtype.itemsize for x in jax.tree.leaves(abstract_model.buffer_shapes())
+    )
 
-    allowances = spend(zero, blueprint, layouts)
+    prefetch_plans = plan_prefetch(zero, abstract_model, layouts)
     stacks = [
         WeightGroup(
             [tensors.pop(name) for name in names if name in tensors],
             layouts[names[0]].shape[0],
             stacked=True,
-            allowance=allowances.get(path, Allowance()),
+            prefetch_plan=prefetch_plans.get(path, PrefetchPlan()),
         )
-        for path, names in blueprint.stacks.items()
+        for path, names in abstract_model.stacks.items()
         if names
     ]
     return PersistentMemory(

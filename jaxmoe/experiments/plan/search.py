@@ -103,7 +103,7 @@ def plan(
         if request and not cpu and devices > hardware.devices_per_host:
             notes.append("Start the command on every host, with a launcher and one --out.")
         command = request.command(best, cpu, usable) if request else _arguments(best, workload.zero)
-    parameters = sum(math.prod(p.shape) for p in planner.blueprint.params.values())
+    parameters = sum(math.prod(p.shape) for p in planner.abstract_model.params.values())
     return Plan(devices, hardware, parameters, rows, best, command, notes, fraction)
 
 
@@ -131,13 +131,13 @@ class Planner:
 
     def __init__(self, workload: Workload, hardware: Hardware, local_rows: int):
         self.workload, self.hardware, self.local_rows = workload, hardware, local_rows
-        self.blueprint = workload.blueprint()
-        self.trace = trace(workload, self.blueprint, local_rows, hardware.name == "cpu")
+        self.abstract_model = workload.blueprint()
+        self.trace = trace(workload, self.abstract_model, local_rows, hardware.name == "cpu")
 
     def rows(self, devices: int) -> list[Estimate]:
         """Every layout, but for stages that the workload's other ZeRO options rule out."""
         rows, counts, refusal = [], divisors(self.local_rows), None
-        for mesh in valid_meshes(self.blueprint.model, devices):
+        for mesh in valid_meshes(self.abstract_model.model, devices):
             for stage in range(4):
                 try:
                     rows += self.at(
@@ -151,7 +151,7 @@ class Planner:
 
     def at(self, mesh: tuple[int, int], zero: Zero, counts: list[int]) -> list[Estimate]:
         """A row for each number of microbatches in `counts`."""
-        held = persistent_memory(self.workload, self.blueprint, *mesh, zero)
+        held = persistent_memory(self.workload, self.abstract_model, *mesh, zero)
         return [
             estimate(self.workload, self.trace, held, self.hardware, mesh, n, self.local_rows // n)
             for n in counts
@@ -167,7 +167,7 @@ def _what_would_fit(
     counts, sharded = [1, planner.local_rows], Zero(3, offload=workload.zero.offload)
 
     def least(count: int, zero: Zero) -> Estimate:
-        meshes = valid_meshes(planner.blueprint.model, count)
+        meshes = valid_meshes(planner.abstract_model.model, count)
         rows = (row for mesh in meshes for row in planner.at(mesh, zero, counts))
         return min(rows, key=lambda row: row.peak_bytes)
 

@@ -24,7 +24,7 @@ from jaxmoe.experiments.plan.program import FlatProgram, Operation, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
-from jaxmoe.training.abstract_model import Blueprint
+from jaxmoe.training.abstract_model import AbstractModel
 from jaxmoe.training.loss import across_devices
 from jaxmoe.training.precision import cast_floats
 from jaxmoe.utils.dtypes import DTYPES
@@ -87,9 +87,9 @@ def choosing_for(cpu: bool) -> AbstractContextManager:
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Trace:
+def trace(workload: Workload, abstract_model: AbstractModel, rows: int, cpu: bool) -> Trace:
     """`rows` is about what a device will see. Unless it is a `cpu`, it has the GPU kernels."""
-    params = blueprint.params.values()
+    params = abstract_model.params.values()
     weight_sizes = {math.prod(p.shape[i:]) for p in params for i in range(stacked_axes(p) + 1)}
     # With this many rows no activation has the size of a weight, or of its gradient.
     rows = next(n for n in itertools.count(max(rows, 3)) if all(size % n for size in weight_sizes))
@@ -106,7 +106,7 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Tra
         return _experts(len(calls) - 1, tokens.x, weight), jnp.int32(1)
 
     def objective(trained: dict, others: dict, rest: dict, batch: Any) -> Array:
-        model = blueprint.merge(blueprint.train_graph, others | trained, rest)
+        model = abstract_model.merge(abstract_model.train_graph, others | trained, rest)
         for layer in moe_layers(model):
             layer.dispatch = partial(stand_in, layer, layer.dispatch)  # type: ignore[assignment]
         dtype = DTYPES[workload.options["precision"]]
@@ -116,11 +116,16 @@ def trace(workload: Workload, blueprint: Blueprint, rows: int, cpu: bool) -> Tra
         return jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) if getattr(x, "shape", 0) else x
 
     weights = {
-        name: jax.ShapeDtypeStruct(p.shape, blueprint.dtypes[name])
-        for name, p in blueprint.params.items()
+        name: jax.ShapeDtypeStruct(p.shape, abstract_model.dtypes[name])
+        for name, p in abstract_model.params.items()
     }
-    trained = {name: weights.pop(name) for name in blueprint.trainable}
-    arguments = trained, weights, blueprint.rest_shapes(), jax.tree.map(resized, workload.batch)
+    trained = {name: weights.pop(name) for name in abstract_model.trainable}
+    arguments = (
+        trained,
+        weights,
+        abstract_model.buffer_shapes(),
+        jax.tree.map(resized, workload.batch),
+    )
 
     def program_for(cpu: bool) -> FlatProgram:
         with choosing_for(cpu), nnx.use_eager_sharding(False):

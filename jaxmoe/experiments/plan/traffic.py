@@ -100,7 +100,7 @@ def weight_transfers(held: PersistentMemory, devices: int, microbatches: int) ->
             gathers = 1.0
         else:  # a stack's block is gathered again for the backward pass, unless it was kept
             gathers = microbatches * (
-                2 - block.allowance.keep / block.depth if block.stacked else 1
+                2 - block.prefetch_plan.keep / block.depth if block.stacked else 1
             )
         # Small tensors share buckets, so each block and group counts as one collective.
         share = (block.depth if zero.reduces_in_backward else 1) / max(len(block.tensors), 1)

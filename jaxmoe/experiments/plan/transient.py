@@ -56,10 +56,12 @@ def _weights(held: PersistentMemory, cpu: bool, transposes: bool, microbatches: 
     zero = held.zero
     # The running block is sliced or gathered, and then laid out again for the backward pass.
     copies = 1 if cpu and zero.stage < 3 else 2
-    size = max((_one(block) * (copies + block.allowance.prefetch) for block in stacks), default=0)
+    size = max(
+        (_one(block) * (copies + block.prefetch_plan.prefetch) for block in stacks), default=0
+    )
     if zero.stage == 3:
         size += _one(outside) / (2 if stacks else 1)
-        return size + sum(_one(block) * block.allowance.keep for block in stacks)
+        return size + sum(_one(block) * block.prefetch_plan.keep for block in stacks)
     if zero.overlap_param_gather:
         size += sum(t.unsharded * t.itemsize for t in held.tensors)
     if cpu and microbatches > 1:  # about a copy of the stacks' weights lasts through their loop

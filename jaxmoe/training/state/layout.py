@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from jaxmoe.layers.params import Split
-from jaxmoe.sharding.layout import Layout, lay_out
+from jaxmoe.sharding.layout import TensorLayout, lay_out
 from jaxmoe.sharding.reduction import Reducer, Tensors
-from jaxmoe.training.abstract_model import Blueprint, leaf_name
+from jaxmoe.training.abstract_model import AbstractModel, leaf_name
 from jaxmoe.training.precision import (
     cast_floats,
     computed_once,
@@ -35,39 +35,39 @@ class TrainState:
     """Everything that a step changes. Only `step`, which counts skipped steps too, is public."""
 
     step: Int[Array, ""]
-    working: Tensors
-    masters: Tensors  # float32 or residual bits; none where the working weight is float32
+    compute_params: Tensors
+    masters: Tensors  # float32 or residual bits; none where the compute parameter is float32
     optimizer: Tensors
-    rest: Tensors
+    buffers: Tensors
     loss_scale: Tensors
 
 
 class Slot(NamedTuple):
     """One array of the optimizer's state."""
 
-    layout: Layout
+    layout: TensorLayout
     dtype: Any
 
 
-class Storage:
+class StateLayout:
     """Shards, pads, casts and offloads the state. Its methods run under `jit`, on global arrays."""
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        abstract_model: AbstractModel,
         optimizer: optax.GradientTransformation,
         reducer: Reducer,
         mesh: Mesh,
     ):
-        self.blueprint, self.reducer, self.mesh = blueprint, reducer, mesh
+        self.abstract_model, self.reducer, self.mesh = abstract_model, reducer, mesh
         self.layouts, self.zero = reducer.layouts, reducer.zero
         self.master_shapes: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(p.shape, jnp.float32 if is_float(p) else p.dtype)
-            for name, p in blueprint.params.items()
+            for name, p in abstract_model.params.items()
         }
-        trainable = blueprint.trainable_tree(self.master_shapes)
+        trainable = abstract_model.trainable_tree(self.master_shapes)
         paths = [path for path, _ in jax.tree.leaves_with_path(trainable)]
-        mirrored = dict(zip(paths, blueprint.trainable, strict=True))
+        mirrored = dict(zip(paths, abstract_model.trainable, strict=True))
         leaves, self._structure = jax.tree.flatten_with_path(
             jax.eval_shape(optimizer.init, trainable)
         )
@@ -82,8 +82,8 @@ class Storage:
         shard = self.zero.stage > 0 and leaf.size >= _SMALL and is_float(leaf)
         return Slot(lay_out(leaf.shape, Split(0, 1), 0, self.mesh, shard), leaf.dtype)
 
-    def working_specs(self) -> dict[str, P]:
-        """The partitioning of the working weights."""
+    def compute_specs(self) -> dict[str, P]:
+        """The partitioning of the compute parameters."""
         return {name: layout.spec(self.zero.stores_shards) for name, layout in self.layouts.items()}
 
     def shardings(self, shapes: TrainState) -> TrainState:
@@ -102,17 +102,19 @@ class Storage:
         for (field, name), (_, layout) in movable.items():
             kind = "pinned_host" if (field, name) in on_host else None
             placed[field][name] = NamedSharding(self.mesh, layout.spec(True), memory_kind=kind)
-        working: Any = {n: NamedSharding(self.mesh, s) for n, s in self.working_specs().items()}
+        compute_params: Any = {
+            n: NamedSharding(self.mesh, s) for n, s in self.compute_specs().items()
+        }
         whole = jax.tree.map(lambda _: NamedSharding(self.mesh, P()), shapes)
         return TrainState(
-            whole.step, working, **placed, rest=whole.rest, loss_scale=whole.loss_scale
+            whole.step, compute_params, **placed, buffers=whole.buffers, loss_scale=whole.loss_scale
         )
 
     def read_params(self, state: TrainState, names: list[str]) -> Tensors:
         """These parameters' float32 masters, in their logical shapes."""
         masters = {}
         for name in names:
-            layout, weight = self.layouts[name], state.working[name]
+            layout, weight = self.layouts[name], state.compute_params[name]
             shard = weight if self.zero.stores_shards else self._shard(weight, layout)
             if name in state.masters:
                 stored = self._on_device(state.masters[name])
@@ -121,26 +123,26 @@ class Storage:
         return masters
 
     def write_params(self, params: Tensors) -> tuple[Tensors, Tensors]:
-        """The working weights and masters that stand for these logical parameters."""
-        working, masters = {}, {}
+        """The compute parameters and masters that stand for these logical parameters."""
+        compute_params, masters = {}, {}
         for name, param in cast_floats(params, jnp.float32).items():
-            shard, dtype = self._shard(param, self.layouts[name]), self.blueprint.dtypes[name]
+            shard, dtype = self._shard(param, self.layouts[name]), self.abstract_model.dtypes[name]
             if dtype == shard.dtype:
-                working[name] = shard
+                compute_params[name] = shard
                 continue
             shard = computed_once(shard)
             if self.zero.reuse_fp32_param:
-                working[name], masters[name] = split_bits(shard)
+                compute_params[name], masters[name] = split_bits(shard)
             else:
-                working[name], masters[name] = shard.astype(dtype), shard
+                compute_params[name], masters[name] = shard.astype(dtype), shard
         if self.zero.stage > 0 and not self.zero.stores_shards:
             # Each bucket waits only for its own update, so gathering overlaps the optimizer.
-            working = jax.shard_map(
+            compute_params = jax.shard_map(
                 lambda shards: self.reducer.gather(shards, to="invarying"),
-                in_specs=({name: self.layouts[name].spec(True) for name in working},),
-                out_specs={name: self.layouts[name].spec(False) for name in working},
-            )(working)
-        return working, masters
+                in_specs=({name: self.layouts[name].spec(True) for name in compute_params},),
+                out_specs={name: self.layouts[name].spec(False) for name in compute_params},
+            )(compute_params)
+        return compute_params, masters
 
     def read_optimizer(self, state: TrainState) -> Tensors:
         """The optimizer's arrays, in their logical shapes."""
@@ -164,7 +166,7 @@ class Storage:
         """The optimizer's own state as arrays by name."""
         return dict(zip(self.slots, jax.tree.leaves(tree), strict=True))
 
-    def _shard(self, x: Array, layout: Layout) -> Array:
+    def _shard(self, x: Array, layout: TensorLayout) -> Array:
         return lax.with_sharding_constraint(layout.store(x), layout.spec(True))
 
     def _on_device(self, x: Array) -> Array:

@@ -7,34 +7,34 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe.sharding.reduction import Tensors
-from jaxmoe.training.state.layout import Storage, TrainState
+from jaxmoe.training.state.layout import StateLayout, TrainState
 
 Logical = dict[str, Any]
 
 
-def to_logical(storage: Storage, state: TrainState) -> Logical:
+def to_logical(storage: StateLayout, state: TrainState) -> Logical:
     """Strip padding, precision and packing. Random keys become their raw data."""
     return {
         "step": state.step,
         "params": storage.read_params(state, list(storage.layouts)),
         "optimizer": unwrap_keys(storage.read_optimizer(state)),
-        "state": unwrap_keys(state.rest),
+        "state": unwrap_keys(state.buffers),
         "loss_scale": state.loss_scale,
     }
 
 
-def from_logical(storage: Storage, tree: Logical) -> TrainState:
+def from_logical(storage: StateLayout, tree: Logical) -> TrainState:
     """Undo `to_logical`, for this storage's mesh and options."""
     return TrainState(
         tree["step"],
         *storage.write_params(tree["params"]),
         storage.write_optimizer(_wrap_keys(tree["optimizer"], storage.slots)),
-        _wrap_keys(tree["state"], storage.blueprint.rest_shapes()),
+        _wrap_keys(tree["state"], storage.abstract_model.buffer_shapes()),
         tree["loss_scale"],
     )
 
 
-def logical_shardings(storage: Storage) -> Logical:
+def logical_shardings(storage: StateLayout) -> Logical:
     """Each logical array is spread as widely as its stored form, where its shape allows."""
     mesh, whole = storage.mesh, NamedSharding(storage.mesh, P())
     return {

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmoe.sharding.layout import Layout
+from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.training.precision import join_bits, split_bits
 from jaxmoe.training.state import host
-from jaxmoe.training.state.layout import Storage, TrainState
+from jaxmoe.training.state.layout import StateLayout, TrainState
 from jaxmoe.training.state.logical import Logical, is_key, unwrap_keys
 
 # The share of a device's state that arrays may take on their way between processes.
@@ -22,10 +22,10 @@ _ROOM = 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer:
+class CheckpointTransfer:
     """`shapes` is a state's shapes, dtypes and shardings."""
 
-    storage: Storage
+    storage: StateLayout
     shapes: TrainState
 
     def outgoing(self, state: TrainState) -> Logical:
@@ -36,7 +36,7 @@ class Transfer:
             "step": state.step,
             "params": {name: self._master(state, name) for name in self.storage.layouts},
             "optimizer": {n: self._logical(moments[n], slot.layout) for n, slot in slots.items()},
-            "state": unwrap_keys(state.rest),
+            "state": unwrap_keys(state.buffers),
             "loss_scale": state.loss_scale,
         }
 
@@ -52,28 +52,28 @@ class Transfer:
                 else _raw(shapes.optimizer[name])
                 for name, (layout, dtype) in self.storage.slots.items()
             },
-            "state": {name: _raw(x) for name, x in shapes.rest.items()},
+            "state": {name: _raw(x) for name, x in shapes.buffers.items()},
             "loss_scale": shapes.loss_scale,
         }
 
     def incoming(self, tree: Logical) -> TrainState:
         """The state made of arrays that were read as `request` says. It takes them over."""
-        shapes, working, masters = self.shapes, {}, {}
+        shapes, compute_params, masters = self.shapes, {}, {}
         for name in self.storage.layouts:
-            working[name], master = self._place_param(name, tree["params"].pop(name))
+            compute_params[name], master = self._place_param(name, tree["params"].pop(name))
             if master is not None:
                 masters[name] = master
         moments = {
             name: _place(slot.layout.store(tree["optimizer"].pop(name)), shapes.optimizer[name])
             for name, slot in self.storage.slots.items()
         }
-        rest = {name: _place(x, shapes.rest[name]) for name, x in tree["state"].items()}
+        buffers = {name: _place(x, shapes.buffers[name]) for name, x in tree["state"].items()}
         scale = jax.tree.map(_place, tree["loss_scale"], shapes.loss_scale)
-        return TrainState(tree["step"], working, masters, moments, rest, scale)
+        return TrainState(tree["step"], compute_params, masters, moments, buffers, scale)
 
     def _master(self, state: TrainState, name: str) -> Any:
         layout, zero = self.storage.layouts[name], self.storage.zero
-        weight, stored = state.working[name], state.masters.get(name)
+        weight, stored = state.compute_params[name], state.masters.get(name)
         if stored is None:
             return self._logical(weight, layout) if zero.stores_shards else weight
         if not zero.reuse_fp32_param:
@@ -88,11 +88,11 @@ class Transfer:
             lambda at: join_bits(host.region(weight, at), host.region(stored, at)),
         )
 
-    def _logical(self, stored: jax.Array, layout: Layout) -> Any:
+    def _logical(self, stored: jax.Array, layout: TensorLayout) -> Any:
         return layout.logical(host.unsharded(stored, self._room)) if layout.padded else stored
 
     def _request_param(self, name: str) -> jax.ShapeDtypeStruct:
-        layout, weight = self.storage.layouts[name], self.shapes.working[name]
+        layout, weight = self.storage.layouts[name], self.shapes.compute_params[name]
         if name not in self.shapes.masters and weight.shape == layout.shape:
             return _raw(weight)
         sharding = None if _in_numpy(layout) else host.pinned(weight.sharding)
@@ -100,9 +100,9 @@ class Transfer:
         return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding)
 
     def _place_param(self, name: str, param: Any) -> tuple[jax.Array, jax.Array | None]:
-        """The working weight and, if it has one, the master."""
+        """The compute parameter and, if it has one, the master."""
         zero, stored = self.storage.zero, self.storage.layouts[name].store
-        weight, master = self.shapes.working[name], self.shapes.masters.get(name)
+        weight, master = self.shapes.compute_params[name], self.shapes.masters.get(name)
         source = stored(param) if zero.stores_shards else param
         if master is None:
             return _place(source, weight), None
@@ -121,13 +121,13 @@ class Transfer:
 
     @property
     def _room(self) -> int:
-        arrays = [*self.shapes.working.values(), *self.shapes.masters.values()]
+        arrays = [*self.shapes.compute_params.values(), *self.shapes.masters.values()]
         resident = [x for x in arrays if x.sharding.memory_kind != "pinned_host"]
         size = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in resident)
         return int(_ROOM * size)
 
 
-def _in_numpy(layout: Layout) -> bool:
+def _in_numpy(layout: TensorLayout) -> bool:
     # JAX has no uneven shards, and CUDA limits pinned memory.
     return layout.padded or jax.process_count() == 1
 
