@@ -10,13 +10,27 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 class UsageError(ValueError):
-    """Bad input. The message gives the numbers and the fix; the command line prints it alone."""
+    """Bad input. The message gives the numbers and the fix; the command line prints it alone.
+
+    Example:
+        >>> import jaxmoe
+        >>> try:
+        ...     jaxmoe.TopK(0)
+        ... except jaxmoe.UsageError as error:
+        ...     print(error)
+        The router's k must be a whole number of at least 1, not 0.
+    """
 
 
 class RunError(UsageError):
     """A failure at run time, such as a full disk, no memory or a non-finite gradient.
 
     The input was valid, so the same command may succeed later or elsewhere.
+
+    Example:
+        >>> import jaxmoe
+        >>> issubclass(jaxmoe.RunError, jaxmoe.UsageError)  # so catch it first
+        True
     """
 
 

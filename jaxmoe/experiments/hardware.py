@@ -27,6 +27,13 @@ class Hardware:
         offload: To the host's memory.
         efficiency: The share of each peak rate and bandwidth that a step reaches.
         latency: The seconds that any collective takes.
+
+    Example:
+        >>> import dataclasses
+        >>> from jaxmoe.experiments.plan import PROFILES
+        >>> slower = dataclasses.replace(PROFILES["h100"], network=25e9)
+        >>> slower.link / slower.network
+        18.0
     """
 
     name: str
@@ -43,13 +50,13 @@ class Hardware:
 
     def __post_init__(self) -> None:
         for name in _NUMBERS:
-            (check_count if name in _WHOLE else check_positive)(name, getattr(self, name))
+            (check_count if name in _INTEGERS else check_positive)(name, getattr(self, name))
         if self.efficiency > 1:
             raise UsageError(f"efficiency is a share of at most 1, not {self.efficiency}.")
 
 
 _NUMBERS = [field.name for field in dataclasses.fields(Hardware) if field.name != "name"]
-_WHOLE = ("memory", "devices_per_host")
+_INTEGERS = ("memory", "devices_per_host")
 _BANDWIDTHS = ("memory_bandwidth", "link", "network", "offload")
 
 # Round nominal figures for SXM cards with one network adapter each. None was measured.
@@ -81,7 +88,7 @@ def parse_hardware(text: str) -> Hardware:
             number = float(value)
         except ValueError:
             number = float(parse_bytes(value.lower().removesuffix("/s")))
-        values[key] = int(number) if key in _WHOLE and number.is_integer() else number
+        values[key] = int(number) if key in _INTEGERS and number.is_integer() else number
     return dataclasses.replace(PROFILES[name], **values)
 
 

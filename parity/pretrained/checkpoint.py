@@ -18,6 +18,7 @@ from jaxmoe.models import Source, Transformer, from_hf
 from jaxmoe.models.hf.save import hf_tensors
 from jaxmoe.models.transformer import runs
 from jaxmoe.routing import Context
+from jaxmoe.testing import relative_error
 from parity.reference.pretrained import Trace, trace
 
 # A different route is a near-tie if moving the logits by this share of the largest undoes it.
@@ -84,16 +85,9 @@ def compare(path_or_name: str, length: int, mesh: Mesh | None, *, gradients: boo
         f"{len(tokens)} x {length} {what}",
         layers,
         routes,
-        error(logits, reference.logits),
+        relative_error(logits, reference.logits),
         gradient_errors(model, grads, reference.gradients, NOISE) if gradients else {},
     )
-
-
-def error(ours: Any, reference: np.ndarray, scale: float | None = None) -> float:
-    """The largest difference, as a share of the reference's largest value. NaN counts as inf."""
-    gap = float(np.abs(np.asarray(ours) - reference).max(initial=0))
-    share = gap / (scale or float(np.abs(reference).max(initial=0)) or 1.0)
-    return math.inf if math.isnan(share) else share
 
 
 def logits_and_gradients(
@@ -123,8 +117,8 @@ def gradient_errors(
     largest, errors = max(sizes.values()), dict.fromkeys(reference, math.inf)
     for name, grad in hf_tensors(holder, model.source.settings["model_type"], fused=True):
         if name in reference:
-            scale = largest if sizes[name] < noise * largest else sizes[name]
-            errors[name] = error(grad, reference[name], scale)
+            floor = largest if sizes[name] < noise * largest else 0
+            errors[name] = relative_error(grad, reference[name], floor=floor)
     return errors
 
 
@@ -159,7 +153,7 @@ def _compare_layers(
             )
             # Token by token, as a trained model has a few huge values that would hide the rest.
             sizes = np.abs(reference.hidden[i + 1]).max(-1, keepdims=True).clip(1e-30)
-            errors.append(error(np.asarray(y) / sizes, reference.hidden[i + 1] / sizes))
+            errors.append(relative_error(np.asarray(y) / sizes, reference.hidden[i + 1] / sizes))
             if counts is not None:
                 routes[i] = RouteAgreement(*map(int, counts))
     return errors, routes

@@ -29,6 +29,12 @@ class Estimate:
         traffic: Bytes sent, by axis ("data", "expert", "both"), "within" and "between" hosts.
         collective_bytes: The same bytes, by the kind of collective.
         estimated_seconds: The step's time, from the hardware's nominal speeds.
+
+    Example:
+        >>> from jaxmoe.experiments.plan import plan
+        >>> row = plan(devices=1, hardware="cpu").recommended
+        >>> row.peak_bytes == sum(row.memory.values()), row.collective_bytes
+        (True, {})
     """
 
     data: int

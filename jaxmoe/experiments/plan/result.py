@@ -24,6 +24,14 @@ class Plan:
         command: The shell command that runs it, or for a `Workload` the trainer's arguments.
         notes: What was assumed, and what would fit if nothing does.
         memory_fraction: The share of a device's memory that JAX will take.
+
+    Example:
+        >>> from jaxmoe.experiments.plan import plan
+        >>> found = plan(devices=2, hardware="cpu")
+        >>> sorted({(row.data, row.expert) for row in found.rows})
+        [(1, 2), (2, 1)]
+        >>> found.fits(found.recommended)
+        True
     """
 
     devices: int
@@ -70,7 +78,7 @@ class Plan:
         if best:
             lines += [
                 "",
-                f"Recommended (*): {describe(best)}, at {format_bytes(best.peak_bytes)} a device "
+                f"Recommended (*): {describe(best)}, at {format_bytes(best.peak_bytes)} per device "
                 f"and an estimated {_seconds(best.estimated_seconds)} a step.",
                 f"  {self.command}",
             ]

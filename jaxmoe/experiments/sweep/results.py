@@ -31,7 +31,12 @@ Status = Literal["ok", "unchecked", "differs", "invalid", "failed", "out of memo
 class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     """One point of a sweep. Bytes are for one device and one step; what was not measured is None.
 
-    `docs/experiments.md` describes each field.
+    `docs/sweep.md` describes each field.
+
+    Example:
+        >>> from jaxmoe.experiments.sweep import Row
+        >>> Row(settings={"mesh": "2x4", "precision": "bf16"}, status="ok").work
+        {'precision': 'bf16'}
     """
 
     settings: dict[str, Any]
@@ -69,7 +74,17 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
 
 
 class Sweep(pydantic.BaseModel, frozen=True):
-    """The rows of a sweep, and the hardware that measured them."""
+    """The rows of a sweep, and the hardware that measured them.
+
+    Example:
+        >>> from jaxmoe.experiments.sweep import Row, Sweep
+        >>> rows = [
+        ...     Row(settings={"zero": zero}, status="ok", step_seconds=seconds, peak_bytes=size)
+        ...     for zero, seconds, size in [(0, 1.0, 900), (1, 1.3, 700), (3, 1.2, 400)]
+        ... ]
+        >>> [row.settings for row in Sweep(fingerprint="", hardware="cpu", rows=rows).best]
+        [{'zero': 0}, {'zero': 3}]
+    """
 
     KEY: ClassVar[str] = (
         "* best: no other layout of the same work is both faster and smaller. Step times are the "

@@ -32,6 +32,13 @@ def grouped_matmul(
 
     `kernel` is "auto" (the best for the device and dtype), "triton", "tokamax", "portable" (plain
     XLA operations only) or "xla" (`lax.ragged_dot`, whose work grows with the number of groups).
+    Dropless experts as one grouped product come from MegaBlocks (arXiv 2211.15841).
+
+    Example:
+        >>> import jax.numpy as jnp, jaxmoe
+        >>> weights = jnp.array([[[2.0]], [[10.0]]])
+        >>> jaxmoe.grouped_matmul(jnp.ones((4, 1)), weights, jnp.array([1, 2])).ravel().tolist()
+        [2.0, 10.0, 10.0, 0.0]
     """
     return grouped_network(rows, ((Affine(weights),),), sizes, jnp.asarray, kernel=kernel)
 

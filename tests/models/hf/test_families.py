@@ -16,8 +16,9 @@ import torch
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import from_hf, lm_loss, read_config, to_hf
 from jaxmoe.models.hf.settings import to_settings
+from jaxmoe.testing import relative_error
 from jaxmoe.training import Trainer
-from parity.pretrained.checkpoint import error, gradient_errors, logits_and_gradients
+from parity.pretrained.checkpoint import gradient_errors, logits_and_gradients
 from parity.reference.pretrained import load, trace
 from tests.models.checkpoints import CASES, batch, bits, edit_settings, save, settings
 from tests.models.tiny import random_model, run
@@ -41,7 +42,7 @@ def test_logits_and_gradients_on_one_device(case, tmp_path):
     theirs = trace(save(tmp_path, case), **BATCH)
     model = from_hf(tmp_path, remat="none")
     logits, grads = logits_and_gradients(model, **BATCH, routes=None)
-    assert error(logits, theirs.logits) < TOLERANCE
+    assert relative_error(logits, theirs.logits) < TOLERANCE
     assert_gradients_match(model, grads, theirs)
 
 
@@ -51,7 +52,7 @@ def test_logits_and_gradients_on_a_mesh(case, tmp_path):
     model = from_hf(tmp_path, mesh)
     with jax.set_mesh(mesh):
         logits = jax.jit(lambda model: model(BATCH["tokens"])[0])(model)
-    assert error(logits, theirs.logits) < TOLERANCE
+    assert relative_error(logits, theirs.logits) < TOLERANCE
     loss = functools.partial(lm_loss, balance_coef=0.0)
     trainer = Trainer(model, loss, optax.sgd(1.0), mesh=mesh, zero=list(CASES).index(case) % 4)
     assert_gradients_match(model, trainer.gradients(trainer.init(0), BATCH)[1], theirs)
@@ -85,7 +86,7 @@ def test_a_model_with_no_source_finds_its_family(case, tmp_path):
     to_hf(model, out)
     assert settings(out)["model_type"] == CASES[case][0]
     before, after = (trace(path, **BATCH, gradients=False).logits for path in (source, out))
-    assert error(after, before) < 1e-6
+    assert relative_error(after, before) < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_an_export_passes_transformers_own_checks(options, family, tmp_path):
     to_hf(model := random_model(**options), tmp_path)
     assert settings(tmp_path)["model_type"] == family
     theirs = trace(tmp_path, **BATCH, gradients=False)
-    assert error(run(model, BATCH["tokens"])[0], theirs.logits) < TOLERANCE
+    assert relative_error(run(model, BATCH["tokens"])[0], theirs.logits) < TOLERANCE
 
 
 @pytest.mark.parametrize("kind", sorted({kind for kind, _ in CASES.values()}))
