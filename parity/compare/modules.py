@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 
 from jaxmoe.errors import UsageError, check_positive
 from jaxmoe.testing import relative_error
+from parity.compare.arrays import Arrays, flatten
 from parity.compare.machine import device_names
 from parity.compare.results import Comparison
 from parity.compare.tolerances import TOLERANCES
-from parity.suite.names import Arrays, flatten
 
 if TYPE_CHECKING:
     import torch

@@ -6,20 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
+from parity.compare.arrays import Arrays
 from parity.reference.specs import ClassifierSpec, LanguageSpec
 
-Arrays = dict[str, np.ndarray]
 Renamed = Iterator[tuple[str, np.ndarray]]
 
 # A block's weights are renamed to `stack/[index]/rest`, then stacked in order.
 _BLOCK = re.compile(r"\[\d+\]")
-
-
-def flatten(state: nnx.State) -> dict[str, Any]:
-    """The variables of an NNX state, by path."""
-    return {"/".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}
 
 
 def layer_paths(tensors: Arrays) -> Arrays:

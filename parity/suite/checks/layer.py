@@ -11,11 +11,12 @@ import numpy as np
 from flax import nnx
 
 from jaxmoe.layers import Fp32Param
+from parity.compare.arrays import Arrays, flatten
 from parity.compare.machine import Setting, device_names
 from parity.compare.results import Comparison
 from parity.reference.specs import LayerSpec
 from parity.suite.models import make_layer
-from parity.suite.names import Arrays, flatten, layer_paths
+from parity.suite.names import layer_paths
 
 _DTYPES = {"fp32": jnp.float32, "fp16": jnp.float16, "bf16": jnp.bfloat16}
 _SEQUENCES, _LENGTH = 24, 11

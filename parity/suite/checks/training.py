@@ -11,12 +11,13 @@ import optax
 from flax import nnx
 
 from jaxmoe.training import LossScale, Trainer
+from parity.compare.arrays import Arrays
 from parity.compare.machine import Setting, device_names
 from parity.compare.results import Comparison
 from parity.reference.specs import Recipe
 from parity.suite.checks.trajectory import Outcome, Trajectory, reference_run
 from parity.suite.models import loss_fn, make_model
-from parity.suite.names import Arrays, model_paths
+from parity.suite.names import model_paths
 
 _MOMENTS = {"mu": "exp_avg", "nu": "exp_avg_sq"}
 # Each moment's rate of decay, which is both libraries' default, and its power of the gradient.

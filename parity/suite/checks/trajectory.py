@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from parity.compare.arrays import Arrays
 from parity.compare.machine import Setting
 from parity.reference.specs import ClassifierSpec, Recipe
-from parity.suite.names import Arrays, model_paths
+from parity.suite.names import model_paths
 
 
 @dataclass(frozen=True)
