@@ -70,7 +70,8 @@ def command(
     With no arguments: a small byte-level one, on Python's own documentation and source.
     """
     from jaxmoe.experiments.config import load_config, parse_override
-    from jaxmoe.experiments.run.folder import RunFolder, is_run, latest_folder
+    from jaxmoe.experiments.run.folder import RunFolder, latest_folder
+    from jaxmoe.utils.files import is_run
 
     if resume and overwrite:
         raise UsageError("--resume continues a run and --overwrite deletes it. Choose one.")

@@ -1,5 +1,4 @@
-"""From users' files to batches that depend only on the seed and the step."""
+"""From users' files to batches that depend only on the seed and the step.
 
-from jaxmoe.data.batches import Dataset, load_dataset
-
-__all__ = ["Dataset", "load_dataset"]
+Nothing is imported here, so that a config's `[data]` table is checked before JAX loads.
+"""

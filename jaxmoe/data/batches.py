@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxmoe.data.builtin import builtin_documents
+from jaxmoe.data.config import DataConfig
 from jaxmoe.data.documents import find_files, format_of, is_npy, read_documents
 from jaxmoe.data.shuffle import shuffled
 from jaxmoe.data.store import (
@@ -22,7 +23,6 @@ from jaxmoe.data.store import (
 )
 from jaxmoe.data.tokenizer import Tokenizer
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config.sections import DataConfig
 
 PADDING = -1  # the number of a row that only fills up the last evaluation batch
 

@@ -10,10 +10,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from jaxmoe.data.config import DataConfig
 from jaxmoe.data.text import open_bytes, read_chunks, read_lines
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config.sections import DataConfig
-from jaxmoe.experiments.run.folder import is_run
+from jaxmoe.utils.files import is_run
 
 PIECE = 1 << 16  # characters handed to the tokenizer at once
 MAX_DEPTH = 256  # folders within folders

@@ -29,6 +29,7 @@ from jaxmoe.data.tokenizer import Tokenizer
 from jaxmoe.data.watch import Stamp, Watched, stamp
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.utils.caches import cache_dir
+from jaxmoe.utils.files import atomic_file
 
 BOUNDARY = -1  # stands between documents in what `Tokens.read` returns
 BLOCK = 1 << 20  # tokens held at once in a pass over the corpus
@@ -222,8 +223,8 @@ def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
 
 def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
     """The tokens' type and number, and the byte at which they start."""
-    with open_bytes(path) as whole:
-        file = io.BytesIO(whole.read(1 << 14))  # NumPy's limit is lower, but it reads first
+    with open_bytes(path) as stream:
+        file = io.BytesIO(stream.read(1 << 14))  # NumPy's limit is lower, but it reads first
     formats = np.lib.format
     try:
         old = formats.read_magic(file) == (1, 0)
@@ -277,16 +278,12 @@ def _prepared(
                 return tokens.open("rb"), entry.model_dump(), watched
             index.unlink(missing_ok=True)
             tokens.unlink(missing_ok=True)  # a run that has it open keeps its own copy
-            try:
-                with tokens.open("w+b") as out:
-                    notes, watched = fill(out)
-                    os.fsync(out.fileno())  # or a power cut could leave notes without tokens
-            except BaseException:
-                tokens.unlink(missing_ok=True)
-                raise
+            with atomic_file(tokens) as out:
+                notes, watched = fill(out)
             digests, size = [file.digest for file in watched], tokens.stat().st_size
             entry = _Entry(state=repr(stamps), digests=digests, bytes=size, **notes)
-            index.write_text(entry.model_dump_json())
+            with atomic_file(index) as out:
+                out.write(entry.model_dump_json().encode())
             return tokens.open("rb"), notes, watched
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from jaxmoe import RunError, Trainer, UsageError
 from jaxmoe.checkpoint import Checkpoints
-from jaxmoe.data import Dataset
+from jaxmoe.data.batches import Dataset
 from jaxmoe.distributed.processes import stop_requests
 from jaxmoe.experiments import run
 from jaxmoe.experiments.config import build, load_config

@@ -18,11 +18,12 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxmoe.data import documents, load_dataset, store, text
+from jaxmoe.data import documents, store, text
+from jaxmoe.data.batches import load_dataset
+from jaxmoe.data.config import DataConfig
 from jaxmoe.data.shuffle import shuffled
 from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments.config.sections import DataConfig
 from tests.models.tiny import full_disk
 
 DOCS = [

@@ -15,11 +15,11 @@ from flax import nnx
 from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config.loading import Config
-from jaxmoe.experiments.config.sections import Section
 from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
 from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Trainer, Zero, whole_stacks
+from jaxmoe.utils.schema import Section
 
 # Rounding to bf16 undoes a change of up to 1/256, and an average decays by 1 - b in a step.
 MAX_BF16_DECAY = 0.99

@@ -12,25 +12,20 @@ from typing import Annotated, Any, Literal, get_args
 import tomli_w
 from pydantic import AfterValidator, Field, ValidationError
 
+from jaxmoe.data.config import DataConfig
 from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.config.sections import (
-    Bytes,
-    Count,
-    DataConfig,
     LossConfig,
     LossScaleConfig,
     ModelConfig,
     OptimizerConfig,
-    Patterns,
     RouterConfig,
     ScheduleConfig,
-    Section,
-    Text,
     TransportConfig,
-    Whole,
     ZeroConfig,
 )
+from jaxmoe.utils.schema import Bytes, Count, Natural, Patterns, Section, Text
 from jaxmoe.utils.units import format_mesh, parse_mesh
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -53,11 +48,11 @@ class Config(Section):
     """Everything that decides a run. Make one with `load_config`; docs/config.md has the keys."""
 
     steps: Count = 500
-    seed: Whole = 0
+    seed: Natural = 0
     init: Text | None = None
     frozen: Patterns = ()
-    eval_every: Whole = 100
-    save_every: Whole = 250
+    eval_every: Natural = 100
+    save_every: Natural = 250
     keep_checkpoints: Count = 3
     mesh: Annotated[str, AfterValidator(lambda text: format_mesh(*parse_mesh(text)))] | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"

@@ -3,75 +3,23 @@
 A key that is None was not given, and the library's own default applies.
 """
 
-import codecs
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
+from typing import Annotated, Literal
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationInfo,
-    field_validator,
 )
 
-from jaxmoe.errors import UsageError
-from jaxmoe.utils.units import parse_bytes
-
-MAX_ENTRIES = 1 << 14
-
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise UsageError(f"It must be a number, not {str(value).lower()}.")
-    return value
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        b"\n".decode(name, "ignore")
-    except (LookupError, UnicodeError):
-        raise UsageError(f'{name!r:.60} is no text encoding. Name one such as "cp1252".') from None
-    return codecs.lookup(name).name
-
-
-def _listed(value: Any) -> Any:
-    if isinstance(value, list | tuple) and len(value) > MAX_ENTRIES:
-        raise UsageError(f"A list takes at most {MAX_ENTRIES:,} entries, not {len(value):,}.")
-    return [value] if isinstance(value, str | int | float) else value
-
-
-Whole = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_bool)]
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_bool)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
-BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
-Bytes = Annotated[int, BeforeValidator(parse_bytes)]
-Text = Annotated[str, Field(min_length=1)]
-Patterns = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-PerLayer = Annotated[tuple[Whole, ...], Field(min_length=1), BeforeValidator(_listed)]
-
-
-class Section(BaseModel):
-    """A table. Where it has a `main` key, a bare value stands for that key."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-    main: ClassVar[str | None] = None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _spell_choice(cls, value: Any, info: ValidationInfo) -> Any:
-        """`BF16` is `bf16`, and `all-to-all` is `all_to_all`."""
-        kind = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, str) and Literal in map(get_origin, (kind, *get_args(kind))):
-            return value.strip().lower().replace("-", "_")
-        return value
-
-    def given(self, *without: str) -> dict[str, Any]:
-        """The keys that have a value."""
-        return {key: value for key, value in self if value is not None and key not in without}
+from jaxmoe.utils.schema import (
+    BelowOne,
+    Bytes,
+    Count,
+    Natural,
+    NonNegative,
+    PerLayer,
+    Positive,
+    Section,
+    Share,
+)
 
 
 class RopeConfig(Section):
@@ -120,7 +68,7 @@ class CapacityConfig(Section):
     main = "factor"
     factor: Positive
     eval_factor: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
-    minimum: Whole | None = None
+    minimum: Natural | None = None
     rule: Literal["megatron", "colossalai"] | None = None
     drop: Literal["position", "probs", "random"] | None = None
     scope: Literal["device", "sequence"] | None = None
@@ -159,23 +107,6 @@ class LossConfig(Section):
     pooled: bool | None = None
 
 
-class DataConfig(Section):
-    main = "path"
-    path: Text | None = None
-    eval_path: Text | None = None
-    format: Literal["auto", "text", "jsonl"] = "auto"
-    text_key: Text = "text"
-    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    exclude: Patterns = ()
-    tokenizer: Text | None = None
-    eos_id: Whole | None = None
-    seq_len: Count = 64
-    batch_size: Count = 48
-    holdout: BelowOne = 0.05
-    holdout_rows: Count = 480
-    isolate_documents: bool = True
-
-
 class OptimizerConfig(Section):
     main = "kind"
     kind: Literal["adamw", "sgd", "adafactor"] = "adamw"
@@ -192,7 +123,7 @@ class OptimizerConfig(Section):
 class ScheduleConfig(Section):
     main = "kind"
     kind: Literal["rsqrt", "constant", "cosine", "linear"] = "rsqrt"
-    warmup_steps: Whole = 40
+    warmup_steps: Natural = 40
     decay_steps: Count | None = None
     final_share: Share | None = None
 
@@ -209,13 +140,13 @@ class PackingConfig(Section):
 
 class ZeroConfig(Section):
     main = "stage"
-    stage: Annotated[Whole, Field(le=3)] = 0
+    stage: Annotated[Natural, Field(le=3)] = 0
     packing: PackingConfig = PackingConfig()
     overlap_grad_reduce: bool | None = None
     overlap_param_gather: bool | None = None
     reuse_fp32_param: bool | None = None
     cache_bytes: Bytes | None = None
-    prefetch: Whole | None = None
+    prefetch: Natural | None = None
     offload: Share | None = None
 
 

@@ -10,9 +10,10 @@ from jaxmoe.experiments.report import page
 from jaxmoe.experiments.report.history import from_folder, from_metrics
 from jaxmoe.experiments.report.runs import run_parts
 from jaxmoe.experiments.report.sweeps import sweep_parts
-from jaxmoe.experiments.run.folder import RunFolder, is_run, write_whole
+from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.sweep.results import JSON_FILE, Sweep
 from jaxmoe.mesh import AnyMesh
+from jaxmoe.utils.files import is_run, write_atomically
 
 Steps = Iterable[Mapping[str, Any]]
 Reportable = str | os.PathLike[str] | Steps | Mapping[str, Steps]
@@ -61,7 +62,7 @@ def report(
     if target.exists() and not _is_replaceable(target):
         raise UsageError(f"{target} is not a report of jaxmoe's. Move it, or choose another --out.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(target, page.page(f"jaxmoe: {title}", parts))
+    write_atomically(target, page.page(f"jaxmoe: {title}", parts))
     return target
 
 

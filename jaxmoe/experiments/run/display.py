@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from jaxmoe.data import Dataset
+from jaxmoe.data.batches import Dataset
 from jaxmoe.errors import printable
 from jaxmoe.experiments.run.logs import Callback, Row, imbalance
 from jaxmoe.mesh import Placement

@@ -16,7 +16,7 @@ from jaxmoe.distributed.processes import gather, stop_requests, together
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.run.display import Display
-from jaxmoe.experiments.run.folder import RUNS, RunFolder, is_run, new_folder
+from jaxmoe.experiments.run.folder import RUNS, RunFolder, new_folder
 from jaxmoe.experiments.run.job import Job, check_memory, prepare
 from jaxmoe.experiments.run.logs import Callback, Row, open_log
 from jaxmoe.experiments.run.loop import run_steps
@@ -28,6 +28,7 @@ from jaxmoe.models.hf.files import check_writable
 from jaxmoe.models.hf.side_files import write_files
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.utils.collectives import peak_bytes
+from jaxmoe.utils.files import is_run
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Annotated, Any, NoReturn
@@ -13,7 +13,8 @@ from typing import IO, Annotated, Any, NoReturn
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
-from jaxmoe.errors import RunError, UsageError
+from jaxmoe.errors import UsageError
+from jaxmoe.utils.files import is_run, write_atomically
 from jaxmoe.utils.units import format_mesh
 
 FORMAT = 1
@@ -59,10 +60,6 @@ class _CheckedInfo(dict[str, Any]):
 
     def __missing__(self, key: str) -> NoReturn:
         raise UsageError(f"{self._path} is damaged ({key} is missing or wrong). Restore it.")
-
-
-def is_run(path: Path) -> bool:
-    return (path / "run.json").is_file() and (path / "config.toml").is_file()
 
 
 @dataclass(frozen=True)
@@ -169,10 +166,10 @@ class RunFolder:
             file.write(b"" if ended else b"\n")
 
     def describe(self, config: str, info: dict[str, Any]) -> None:
-        """Write `run.json` and `config.toml`, each whole or not at all."""
+        """Write `run.json` and `config.toml`, each atomically."""
         described = json.dumps({"format": FORMAT, **info}, indent=2) + "\n"
-        write_whole(self.info, described)
-        write_whole(self.config, config)
+        write_atomically(self.info, described)
+        write_atomically(self.config, config)
 
     @contextmanager
     def claimed(self, reuse: bool) -> Iterator[None]:
@@ -267,24 +264,6 @@ def latest_folder() -> RunFolder:
     if not runs:
         raise UsageError(f"There is no run in {RUNS}/ to resume. Name its folder with --out.")
     return RunFolder(max(runs, key=_number))
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Replace a file with all of `text`, or else leave it as it was."""
-    draft = path.with_name(f".{path.name}.tmp")
-    try:
-        with draft.open("wb") as file:
-            file.write(text.encode(errors="replace"))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise RunError(
-            f"Could not write {path}: {error.strerror}. Check the disk's free space and the "
-            "folder's permissions."
-        ) from None
 
 
 def json_line(row: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxmoe.data import Dataset, load_dataset
+from jaxmoe.data.batches import Dataset, load_dataset
 from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.distributed.devices import choose_mesh, device_memory, find_devices, request_devices
 from jaxmoe.errors import UsageError, either

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmoe.data import Dataset
+from jaxmoe.data.batches import Dataset
 from jaxmoe.distributed.processes import Poll
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.config import build

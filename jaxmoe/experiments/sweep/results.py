@@ -13,7 +13,7 @@ import pydantic
 
 from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.run.folder import write_whole
+from jaxmoe.utils.files import write_atomically
 from jaxmoe.utils.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
@@ -156,8 +156,8 @@ class Sweep(pydantic.BaseModel, frozen=True):
 
     def save(self, folder: Path) -> None:
         """Write both files, each atomically."""
-        write_whole(folder / JSON_FILE, self.model_dump_json(indent=1))
-        write_whole(folder / CSV_FILE, self._csv())
+        write_atomically(folder / JSON_FILE, self.model_dump_json(indent=1))
+        write_atomically(folder / CSV_FILE, self._csv())
 
     @staticmethod
     def load(folder: Path) -> "Sweep":

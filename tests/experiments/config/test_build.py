@@ -18,7 +18,7 @@ from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
 from jaxmoe.training import Buckets, Chunks, LossScale, PerTensor, Zero
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.toml"))
+EXAMPLES = sorted((Path(__file__).parents[3] / "examples").glob("*.toml"))
 
 
 def config(**tables):

@@ -160,7 +160,7 @@ def test_overrides_as_typed(text, expected):
 
 
 def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "config.md").read_text()
     names = {key.rpartition(".")[2] for key in KEYS}
     assert not [name for name in names if not re.search(rf"[`.\[]{name}[`.\]]", manual)]
 

@@ -1,0 +1,42 @@
+"""Atomic writes, and what a run's folder looks like from outside."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from jaxmoe.errors import RunError
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file that replaces `path` once it is all on disk. After an error, `path` is as it was."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file with all of `text`, or else leave it as it was and say why."""
+    try:
+        with atomic_file(path) as file:
+            file.write(text.encode(errors="replace"))
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror}. Check the disk's free space and the "
+            "folder's permissions."
+        ) from None
+
+
+def is_run(path: Path) -> bool:
+    """Whether `path` is a run's folder, which a folder of data may well hold."""
+    return (path / "run.json").is_file() and (path / "config.toml").is_file()
