@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
     from jaxmoe.distributed import start_distributed
@@ -14,9 +16,13 @@ if TYPE_CHECKING:
         ExpertParam,
         FeedForward,
         Fp32Param,
+        Linear,
         MoE,
         PerBlock,
+        Role,
         Stack,
+        has_role,
+        roles,
     )
     from jaxmoe.mesh import Placement, make_mesh, placement, total, varying
     from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, to_hf, upcycle
@@ -62,6 +68,7 @@ __all__ = [
     "Gaussian",
     "Jitter",
     "LayerStats",
+    "Linear",
     "Loss",
     "LossScale",
     "MoE",
@@ -70,6 +77,7 @@ __all__ = [
     "PerTensor",
     "Placement",
     "RaggedAllToAll",
+    "Role",
     "Routing",
     "RunError",
     "Sinkhorn",
@@ -84,10 +92,12 @@ __all__ = [
     "Zero",
     "from_hf",
     "grouped_matmul",
+    "has_role",
     "lm_loss",
     "make_mesh",
     "per_block",
     "placement",
+    "roles",
     "start_distributed",
     "to_hf",
     "total",

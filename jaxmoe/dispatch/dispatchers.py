@@ -16,7 +16,7 @@ from jaxmoe.dispatch.sorting import Moves, Queue, by_expert, counts_in_round, en
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.kernels import Routes
 from jaxmoe.kernels.device import device_kind
-from jaxmoe.mesh import Axes, batch_axes, group_size, rank, varying
+from jaxmoe.mesh import Axes, Grid, group_size, rank, varying
 
 # Uniformly random routing overfills a slot this many deviations wide about once in 50,000.
 _DEVIATIONS = 4.25
@@ -245,4 +245,4 @@ def _serve(
 def _agree(rounds: list[Int[Array, ""]]) -> Int[Array, " parts"]:
     # Over all devices, not just the peers: the report wants one number, and the slowest
     # group sets the pace anyway.
-    return jnp.maximum(lax.pmax(jnp.stack(rounds), batch_axes()), 1)
+    return jnp.maximum(lax.pmax(jnp.stack(rounds), Grid.current().tokens), 1)

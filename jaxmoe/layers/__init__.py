@@ -1,9 +1,11 @@
 """The layers that users put in their models."""
 
 from jaxmoe.layers.experts import MLP, FeedForward
+from jaxmoe.layers.linear import Linear
 from jaxmoe.layers.moe import MoE
 from jaxmoe.layers.params import ExpertParam, Fp32Param, RouterBias
 from jaxmoe.layers.randomness import Dropout
+from jaxmoe.layers.role import Role, has_role, role_of, roles
 from jaxmoe.layers.stack import PerBlock, Stack
 
 __all__ = [
@@ -12,8 +14,13 @@ __all__ = [
     "ExpertParam",
     "FeedForward",
     "Fp32Param",
+    "Linear",
     "MoE",
     "PerBlock",
+    "Role",
     "RouterBias",
     "Stack",
+    "has_role",
+    "role_of",
+    "roles",
 ]

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import check_choice, check_count
 from jaxmoe.kernels import KERNELS, Affine, Routes, choose_grouped, grouped_network
+from jaxmoe.layers.linear import project
 from jaxmoe.layers.params import ExpertParam
 
 # GPT-OSS's constants: where it clamps, and the slope that makes a sigmoid resemble GELU.
@@ -50,7 +51,7 @@ class _TwoLayers(nnx.Module):
 
     def __init__(
         self,
-        role: type[nnx.Param],
+        param: type[nnx.Param],
         leading: tuple[int, ...],
         d_model: int,
         d_hidden: int,
@@ -64,19 +65,20 @@ class _TwoLayers(nnx.Module):
         self.activation = activation
         gated = ACTIVATIONS[activation].gated
 
-        def weight(fan_in: int, fan_out: int) -> nnx.Param:
-            shape = (*leading, fan_in, fan_out)
-            return role(jax.random.normal(rngs.params(), shape) * fan_in**-0.5)
+        # `hidden_axis`, counted from the end, is where `split="hidden"` cuts each of them.
+        def weight(fan_in: int, fan_out: int, hidden_axis: int) -> nnx.Param:
+            value = jax.random.normal(rngs.params(), (*leading, fan_in, fan_out)) * fan_in**-0.5
+            return param(value, role="projection", hidden_axis=hidden_axis)
 
-        def offset(width: int) -> nnx.Param | None:
-            return role(jnp.zeros((*leading, width))) if bias else None
+        def offset(width: int, hidden_axis: int | None) -> nnx.Param:
+            return param(jnp.zeros((*leading, width)), role="bias", hidden_axis=hidden_axis)
 
-        self.w_gate = weight(d_model, d_hidden) if gated else None
-        self.w_up = weight(d_model, d_hidden)
-        self.w_down = weight(d_hidden, d_model)
-        self.b_gate = offset(d_hidden) if gated else None
-        self.b_up = offset(d_hidden)
-        self.b_down = offset(d_model)
+        self.w_gate = weight(d_model, d_hidden, hidden_axis=-1) if gated else None
+        self.w_up = weight(d_model, d_hidden, hidden_axis=-1)
+        self.w_down = weight(d_hidden, d_model, hidden_axis=-2)
+        self.b_gate = offset(d_hidden, hidden_axis=-1) if bias and gated else None
+        self.b_up = offset(d_hidden, hidden_axis=-1) if bias else None
+        self.b_down = offset(d_model, hidden_axis=None) if bias else None
 
     def _layers(self) -> tuple[tuple[Affine, ...], tuple[Affine]]:
         pairs = (self.w_gate, self.b_gate), (self.w_up, self.b_up), (self.w_down, self.b_down)
@@ -143,14 +145,7 @@ class MLP(_TwoLayers):
         super().__init__(nnx.Param, (), d_model, d_hidden, activation, bias, rngs)
 
     def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
-        def apply(affine: Affine, x: Array) -> Array:
-            y = x @ affine.weight
-            if affine.bias is None:
-                return y
-            # Widened, so that the bias's gradient is summed over the rows in float32.
-            return (y + affine.bias.astype(jnp.promote_types(y.dtype, jnp.float32))).astype(y.dtype)
-
         first, (down,) = self._layers()
         rows = x.reshape(-1, x.shape[-1])
-        hidden = ACTIVATIONS[self.activation](*(apply(affine, rows) for affine in first))
-        return apply(down, hidden).reshape(x.shape)
+        hidden = ACTIVATIONS[self.activation](*(project(rows, *affine) for affine in first))
+        return project(hidden, *down).reshape(x.shape)

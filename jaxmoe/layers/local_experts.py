@@ -13,10 +13,7 @@ from jaxmoe.layers.experts import FeedForward
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.randomness import RowKey
 from jaxmoe.layers.state import changes, path_name, snapshot, split_params, variables
-from jaxmoe.mesh import batch_axes, expert_axes, rank, varying
-
-# Where FeedForward's weights have their hidden axis. The output bias has none.
-HIDDEN_AXES = {"w_gate": 2, "w_up": 2, "w_down": 1, "b_gate": 1, "b_up": 1, "b_down": None}
+from jaxmoe.mesh import Grid, expert_axes, rank, varying
 
 
 def check_experts(experts: nnx.Module, num_experts: int) -> None:
@@ -68,7 +65,7 @@ def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalEx
         for _, stream in nnx.iter_graph(module):
             if isinstance(stream, nnx.RngStream):
                 key = stream.key[...]
-                for salt in (stream.count[...], rank(batch_axes()), index):
+                for salt in (stream.count[...], rank(Grid.current().all), index):
                     key = jax.random.fold_in(key, salt)
                 stream.key.set_value(key)
         before = snapshot(module)

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.dispatch import AllGather, Tokens, Transport, choose_transport
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.layers.experts import MLP, FeedForward
-from jaxmoe.layers.local_experts import HIDDEN_AXES, check_experts, local_experts, row_dtype
+from jaxmoe.layers.linear import project_in_fp32
+from jaxmoe.layers.local_experts import check_experts, local_experts, row_dtype
 from jaxmoe.layers.on_mesh import call_on_mesh
 from jaxmoe.layers.params import Fp32Param, RouterBias, RouterLoad
 from jaxmoe.layers.randomness import RowRngs
 from jaxmoe.layers.state import variables
-from jaxmoe.mesh import batch_axes, group_size, mesh_sizes, total, varies_over, varying
+from jaxmoe.mesh import Grid, group_size, mesh_sizes, total, varies_over, varying
 from jaxmoe.routing import Context, LayerStats, Router, Routing, Stats, TopK, update_bias
 
 _TOP_2 = TopK(2)
@@ -92,13 +92,13 @@ class MoE(nnx.Module):
 
         def gate(outputs: int) -> Fp32Param:
             init = nnx.initializers.variance_scaling(0.1, "fan_in", "truncated_normal")
-            return Fp32Param(init(rngs.params(), (d_model, outputs), jnp.float32))
+            return Fp32Param(init(rngs.params(), (d_model, outputs), jnp.float32), role="router")
 
         def mlp(width: int) -> MLP:
             return MLP(d_model, width, activation=activation, bias=bias, rngs=rngs)
 
         self.gate = gate(num_experts)
-        self.gate_bias = Fp32Param(jnp.zeros(num_experts)) if router_bias else None
+        self.gate_bias = Fp32Param(jnp.zeros(num_experts), role="bias") if router_bias else None
         if experts is None:
             options: dict[str, Any] = {"activation": activation, "bias": bias, "kernel": kernel}
             experts = FeedForward(d_model, d_hidden, num_experts, **options, rngs=rngs)
@@ -112,13 +112,13 @@ class MoE(nnx.Module):
         check_experts(experts, num_experts)
         self.experts = experts
         if split == "hidden":
-            for path, weight in variables(experts, nnx.Param).items():
-                weight.set_metadata(hidden_axis=HIDDEN_AXES[str(path[-1])])
+            for weight in variables(experts, nnx.Param).values():
+                weight.set_metadata(split_hidden=True)
         self.shared = None if shared_hidden is None else mlp(shared_hidden)
         self.shared_gate = gate(1) if shared_gate else None
         self.residual = mlp(d_hidden) if residual else None
         self.mixer = gate(2) if residual else None
-        self.mixer_bias = Fp32Param(jnp.zeros(2)) if residual else None
+        self.mixer_bias = Fp32Param(jnp.zeros(2), role="bias") if residual else None
         rate = getattr(router, "bias_rate", None)
         self.selection_bias = None if rate is None else RouterBias(jnp.zeros(num_experts))
         self.step_load = RouterLoad(jnp.zeros(num_experts, jnp.int32)) if rate else None
@@ -151,7 +151,7 @@ class MoE(nnx.Module):
             training=not self.deterministic,
             sequence_length=x.shape[-2] if x.ndim > 2 else None,
             offset=self.rngs.first_row(len(tokens)) if self.rngs else 0,
-            axes=batch_axes(),
+            axes=Grid.current().rows,
             replay=None if routes is None else jnp.reshape(routes, (len(tokens), -1)),
         )
         logits, routing = self._route(tokens, context)
@@ -196,7 +196,7 @@ class MoE(nnx.Module):
         tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.float32))
         if hasattr(self.router, "perturb_input"):
             tokens = self.router.perturb_input(tokens, context)
-        logits = _project(tokens, self.gate, self.gate_bias)
+        logits = project_in_fp32(tokens, self.gate, self.gate_bias)
         bias = None if self.selection_bias is None else self.selection_bias[...]
         routing = self.router(logits, bias, context=context)
         if context.replay is not None and "replay" not in context.used:
@@ -231,10 +231,12 @@ class MoE(nnx.Module):
 
     def _add_dense(self, x: Float[Array, "T D"], y: Float[Array, "T D"]) -> Float[Array, "T D"]:
         if self.shared is not None:
-            gate = 1 if self.shared_gate is None else nnx.sigmoid(_project(x, self.shared_gate))
+            gate = (
+                1 if self.shared_gate is None else nnx.sigmoid(project_in_fp32(x, self.shared_gate))
+            )
             y += gate * self.shared(x)
         if self.residual is not None and self.mixer is not None:
-            logits = _project(x, self.mixer, self.mixer_bias)
+            logits = project_in_fp32(x, self.mixer, self.mixer_bias)
             # A softmax of two, without the division that XLA rounds differently in each program.
             mix = nnx.sigmoid(logits - logits[:, ::-1])
             y = mix[:, :1] * y + mix[:, 1:] * self.residual(x)
@@ -248,15 +250,6 @@ def _warn_of_idle_options(**given: bool) -> None:
             "experts themselves.",
             stacklevel=2,
         )
-
-
-def _project(
-    x: Float[Array, "T D"], weight: Fp32Param, bias: Fp32Param | None = None
-) -> Float[Array, "T N"]:
-    # HIGHEST keeps GPUs from rounding the router's inputs to TF32.
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
-    y = jnp.dot(x.astype(dtype), weight[...].astype(dtype), precision=lax.Precision.HIGHEST)
-    return y if bias is None else y + bias[...]
 
 
 def _measure(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.layers.params import expert_split
 from jaxmoe.layers.state import assign, changes, entries, snapshot
-from jaxmoe.mesh import expert_axes, mesh_sizes, split_axes
+from jaxmoe.mesh import Grid, expert_axes, mesh_sizes
 from jaxmoe.routing import Stats
 
 
@@ -27,7 +27,7 @@ def call_on_mesh(
     values, structure = jax.tree.flatten(state)
     splits = [expert_split(entry, mesh, 0) for entry in entries(state)]
     _, width = mesh_sizes(mesh)
-    owners, rows = expert_axes(mesh, width), P(split_axes(mesh))
+    owners, rows = expert_axes(mesh, width), P(Grid.of(mesh).rows)
     specs = [P(*[None] * dim, owners) if ways > 1 else P() for dim, ways in splits]
 
     def on_device(values: list, batch: tuple) -> tuple:

@@ -1,4 +1,4 @@
-"""A parameter's role is its type. This file says where each role lives on the mesh."""
+"""The types of a layer's variables, and how expert parallelism splits each over the mesh."""
 
 from typing import NamedTuple
 
@@ -41,11 +41,11 @@ def expert_split(variable: object, mesh: AnyMesh, depth_axes: int) -> Split:
     if not isinstance(variable, ExpertParam):
         return Split(0, 1)
     metadata = variable.get_metadata()
-    if "hidden_axis" not in metadata:
+    if not metadata.get("split_hidden"):
         return Split(depth_axes, placement(variable.shape[depth_axes], mesh).ep_size)
     if metadata["hidden_axis"] is None:
         return Split(0, 1)
-    dim = depth_axes + metadata["hidden_axis"]
+    dim = len(variable.shape) + metadata["hidden_axis"]  # which counts from the end
     return Split(dim, hidden_ways(variable.shape[dim], mesh))
 
 

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import batch_axes, group_size, rank
+from jaxmoe.mesh import Grid, group_size, rank
 
 
 class RowKey(nnx.RngKey):
@@ -35,7 +35,7 @@ class RowRngs(nnx.Module):
 
     def first_row(self, rows: int) -> Int[Array, ""]:
         """The global position of the first of this device's `rows` rows."""
-        axes = batch_axes()
+        axes = Grid.current().rows
         return (self.microbatch[...] * group_size(axes) + rank(axes)) * rows
 
 

@@ -1,8 +1,6 @@
 """The device mesh, where experts live on it, and the axis groups that collectives run over."""
 
 from jaxmoe.mesh.axes import (
-    AnyMesh,
-    Axes,
     batch_axes,
     group_size,
     rank,
@@ -11,7 +9,7 @@ from jaxmoe.mesh.axes import (
     varies_over,
     varying,
 )
-from jaxmoe.mesh.grid import DATA, EXPERT, divisors, make_mesh, mesh_sizes
+from jaxmoe.mesh.grid import DATA, EXPERT, AnyMesh, Axes, Grid, divisors, make_mesh, mesh_sizes
 from jaxmoe.mesh.placement import Placement, expert_axes, placement, refine
 
 __all__ = [
@@ -19,6 +17,7 @@ __all__ = [
     "EXPERT",
     "AnyMesh",
     "Axes",
+    "Grid",
     "Placement",
     "batch_axes",
     "divisors",

@@ -4,23 +4,21 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh
 from jaxtyping import Array, Int
 
-Axes = tuple[str, ...]
-AnyMesh = Mesh | AbstractMesh
+from jaxmoe.mesh.grid import AnyMesh, Axes, Grid
+
 Tree = TypeVar("Tree")
 
 
 def split_axes(mesh: AnyMesh) -> Axes:
     """The axes that a batch is split over, major first: all of them, or none on one device."""
-    return tuple(mesh.axis_names) if mesh.size > 1 else ()
+    return Grid.of(mesh).all
 
 
 def batch_axes() -> Axes:
     """The axes that the running `shard_map` splits the batch over; none outside one."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return tuple(name for name in split_axes(mesh) if name in mesh.manual_axes)
+    return Grid.current().all
 
 
 def rank(axes: Axes) -> Int[Array, ""] | int:
@@ -43,7 +41,7 @@ def varying(tree: Tree, axes: Axes | None = None) -> Tree:
 
     It changes types, never values, and does nothing outside `shard_map`.
     """
-    wanted = batch_axes() if axes is None else axes
+    wanted = Grid.current().all if axes is None else axes
 
     def mark(x: Any) -> Any:
         missing = tuple(name for name in wanted if name not in varies_over(x))
@@ -53,6 +51,6 @@ def varying(tree: Tree, axes: Axes | None = None) -> Tree:
 
 
 def total(tree: Tree, axes: Axes | None = None) -> Tree:
-    """Sum each device's part over `axes`: by default, over all devices that share the batch."""
-    axes = batch_axes() if axes is None else axes
+    """Sum each device's part over `axes`: by default, over the devices that share a microbatch."""
+    axes = Grid.current().tokens if axes is None else axes
     return lax.psum(varying(tree, axes), axes) if axes else tree

@@ -1,22 +1,80 @@
-"""The data x expert grid of devices."""
+"""The data x expert mesh of devices, and its axes grouped by role."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxmoe.errors import UsageError, check_count, either
-from jaxmoe.mesh.axes import AnyMesh
+
+Axes = tuple[str, ...]
+AnyMesh = Mesh | AbstractMesh
 
 DATA, EXPERT = "data", "expert"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A mesh's axes, grouped by the work that they divide. Each group lists its major axis first.
+
+    Both of today's axes divide the batch: data parallelism, with expert parallelism inside it.
+    On one device every group is empty.
+
+    Attributes:
+        stages: Devices along these run different microbatches. No mesh has any yet.
+        rows: Devices along these hold different sequences of one microbatch.
+        context: Devices along these hold different parts of one sequence. No mesh has any yet.
+
+    Examples:
+        >>> from jaxmoe.mesh import Grid, make_mesh
+        >>> Grid.of(make_mesh(data=2, expert=4)).tokens
+        ('data', 'expert')
+        >>> Grid.current().all  # outside `shard_map`
+        ()
+    """
+
+    stages: Axes = ()
+    rows: Axes = ()
+    context: Axes = ()
+
+    @staticmethod
+    def of(mesh: AnyMesh) -> "Grid":
+        """The groups of `mesh`."""
+        return Grid._from_names(mesh.axis_names if mesh.size > 1 else ())
+
+    @staticmethod
+    def current() -> "Grid":
+        """The groups of the running `shard_map`. They are empty outside one."""
+        mesh = jax.sharding.get_abstract_mesh()
+        return Grid._from_names([name for name in Grid.of(mesh).all if name in mesh.manual_axes])
+
+    @staticmethod
+    def _from_names(names: Sequence[str]) -> "Grid":
+        return Grid(rows=tuple(names))
+
+    @property
+    def tokens(self) -> Axes:
+        """The axes of the devices that share one microbatch."""
+        return self.rows + self.context
+
+    @property
+    def all(self) -> Axes:
+        """Every axis."""
+        return self.stages + self.tokens
 
 
 def make_mesh(data: int = 1, expert: int = 1, *, devices: Sequence | None = None) -> Mesh:
     """A mesh over the first `data * expert` devices. A size of -1 takes the rest.
 
     Neighbours along `expert` are neighbours on a host, where exchanging tokens is cheapest.
+
+    Examples:
+        >>> import jaxmoe
+        >>> dict(jaxmoe.make_mesh(data=2, expert=4).shape)
+        {'data': 2, 'expert': 4}
     """
     if devices is None:
         devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))

@@ -8,8 +8,7 @@ from typing import TypeVar
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxmoe.errors import UsageError, check_count, either
-from jaxmoe.mesh.axes import AnyMesh, Axes, split_axes
-from jaxmoe.mesh.grid import DATA, EXPERT, divisors, is_expert_axis, mesh_sizes
+from jaxmoe.mesh.grid import DATA, EXPERT, AnyMesh, Axes, Grid, divisors, is_expert_axis, mesh_sizes
 
 M = TypeVar("M", Mesh, AbstractMesh)
 
@@ -90,7 +89,7 @@ def expert_axes(mesh: AnyMesh, ep_size: int) -> Axes:
     """The fewest innermost axes that span `ep_size` devices: exactly so, on a refined mesh."""
     axes: Axes = ()
     span = 1
-    for name in reversed(split_axes(mesh)):
+    for name in reversed(Grid.of(mesh).all):
         if span < ep_size and is_expert_axis(name):
             axes, span = (name, *axes), span * mesh.shape[name]
     if span % ep_size:

@@ -7,19 +7,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.kernels import attention
+from jaxmoe.layers import Linear
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.rope import Angles
 
 Heads = Float[Array, "batch seq _heads _dim"]
-
-
-class Linear(nnx.Linear):
-    """Adds its bias in fp32, or the bias's gradient would be summed in half precision."""
-
-    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
-        # As one matrix: over two batch axes, XLA:CPU 0.11.2 sums the kernel's gradient in bf16.
-        y = (x.reshape(-1, x.shape[-1]) @ self.kernel[...]).reshape(*x.shape[:-1], -1)
-        return y if self.bias is None else (y + self.bias[...].astype(jnp.float32)).astype(y.dtype)
 
 
 class Attention(nnx.Module):
@@ -29,7 +21,7 @@ class Attention(nnx.Module):
         self.config, self.window = config, window
         width = config.num_heads * (config.latent.v_dim if config.latent else config.head_size)
         self.out = Linear(width, config.d_model, use_bias=config.out_bias, rngs=rngs)
-        self.sinks = nnx.Param(jnp.zeros(config.num_heads)) if config.sinks else None
+        self.sinks = nnx.Param(jnp.zeros(config.num_heads), role="other") if config.sinks else None
 
     def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
         """Rotated queries and keys, and values."""

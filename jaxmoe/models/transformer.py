@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers import MLP, MoE, PerBlock, Stack
+from jaxmoe.layers import MLP, Linear, MoE, PerBlock, Stack
 from jaxmoe.models.attention import GroupedQueryAttention, LatentAttention
 from jaxmoe.models.config import LayerKind, TransformerConfig
 from jaxmoe.models.rope import Angles
@@ -158,7 +158,7 @@ class Transformer(nnx.Module):
         )
         self.norm = nnx.RMSNorm(d, epsilon=config.norm_eps, rngs=rngs)
         if not config.tie_embeddings:
-            self.head = nnx.Linear(d, vocab, use_bias=False, kernel_init=small, rngs=rngs)
+            self.head = Linear(d, vocab, use_bias=False, role="head", kernel_init=small, rngs=rngs)
 
     def __call__(
         self,

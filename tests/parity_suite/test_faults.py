@@ -94,7 +94,7 @@ FAULTS = [
     (doubled_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
     (local_clipping_norm, reduction.Reducer, "norm", TRAINING, "gradient norm"),
     (local_overflow_decision, reduction.Reducer, "norm", "reduce-fp16-4x1", "skipping of step 4"),
-    (bf16_router, moe, "_project", "layer-2x2-bf16", ("routes", "balance loss")),
+    (bf16_router, moe, "project_in_fp32", "layer-2x2-bf16", ("routes", "balance loss")),
     (local_balance_loss, topk, "balance_loss", "layer-2x2-fp32", "balance loss"),
     (balance_loss_trains_nothing, topk, "balance_loss", "layer-1x1", "input gradient"),
     (capacity_off_by_one, Capacity, "size", "colossalai-top2", "output"),
