@@ -16,7 +16,7 @@ from jaxmoe.errors import UsageError, check_choice, either
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.layers import MoE
 from jaxmoe.mesh import DATA, EXPERT, divisors
-from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.models import TransformerConfig
 from jaxmoe.sharding.layout import model_layouts
 from jaxmoe.training import Trainer, Zero
 from jaxmoe.training.abstract_model import AbstractModel
@@ -33,6 +33,20 @@ class Workload:
     """What a `Trainer` takes, but for the mesh, and one global batch.
 
     `plan` reads only the batch's shapes, so it may hold `jax.ShapeDtypeStruct`s.
+
+    Examples:
+        >>> import numpy as np, optax
+        >>> from flax import nnx
+        >>> from jaxmoe.experiments.workload import Workload
+        >>> workload = Workload(
+        ...     lambda rngs: nnx.Linear(16, 1, rngs=rngs),
+        ...     lambda model, x: (model(x) ** 2).mean(),
+        ...     optax.adamw(1e-3),
+        ...     batch=np.ones((8, 32, 16), np.float32),
+        ...     zero=1,
+        ... )
+        >>> workload.rows, workload.tokens, workload.replace(zero=3).zero.stage
+        (8, 256, 3)
     """
 
     def __init__(
@@ -77,9 +91,7 @@ class Workload:
 
 def from_config(config: Config, model: TransformerConfig | nnx.Module, batch: Any) -> Workload:
     """What `jaxmoe train` would train."""
-    made = model if isinstance(model, nnx.Module) else lambda rngs: Transformer(model, rngs=rngs)
-    options = build.trainer_options(config)
-    return Workload(made, build.loss_fn(config), build.optimizer(config), batch, **options)
+    return Workload(**build.trainer_arguments(config, model), batch=batch)
 
 
 def moe_layers(model: nnx.Module) -> list[MoE]:

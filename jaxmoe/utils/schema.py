@@ -1,10 +1,20 @@
 """What every table of a config file shares: its base class and the types of its keys."""
 
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, either
 from jaxmoe.utils.units import parse_bytes
 
 MAX_ENTRIES = 1 << 14
@@ -43,12 +53,83 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _spell_choice(cls, value: Any, info: ValidationInfo) -> Any:
-        """`BF16` is `bf16`, and `all-to-all` is `all_to_all`."""
         kind = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, str) and Literal in map(get_origin, (kind, *get_args(kind))):
-            return value.strip().lower().replace("-", "_")
+            return _spelled(value)
         return value
 
     def given(self, *without: str) -> dict[str, Any]:
         """The keys that have a value."""
         return {key: value for key, value in self if value is not None and key not in without}
+
+
+class Kind(Section):
+    """A table whose `kind` picks one of several classes, which builds what the table describes.
+
+    A direct subclass is the table, with the keys that all its kinds share. Its own subclasses are
+    the kinds, each named by the default of its `kind`, and to define one is to add it.
+
+    A key of another kind is kept, as a later override may change the kind. `check` refuses it.
+    A field that holds a table is a `SerializeAsAny`, so that its kind's keys are written too.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    main = "kind"
+    table: ClassVar[str]  # its dotted key
+    kind: str
+
+    @classmethod
+    def kinds(cls) -> dict[str, type[Self]]:
+        """The classes that this table can be, by name."""
+        return {kind.model_fields["kind"].default: kind for kind in cls.__subclasses__()}
+
+    @classmethod
+    def owner(cls, key: str) -> "type[Kind] | None":
+        """The first kind that has `key`, among all those of this class's table."""
+        table = next(base for base in cls.__mro__ if Kind in base.__bases__)
+        return next((kind for kind in table.__subclasses__() if key in kind.model_fields), None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _choose(cls, values: Any, validate: Callable[[Any], Any]) -> Any:
+        """Read a table as an object of its kind's class."""
+        if Kind not in cls.__bases__ or not isinstance(values, dict):
+            return validate(values)
+        name = values.get("kind", cls.model_fields["kind"].default)
+        kinds = cls.kinds()
+        if not isinstance(name, str) or (chosen := kinds.get(_spelled(name))) is None:
+            expected = {"expected": either([repr(kind) for kind in kinds])}
+            fault = "literal_error" if "kind" in values else "missing"
+            error: Any = {"type": fault, "loc": ("kind",), "input": name, "ctx": expected}
+            raise ValidationError.from_exception_data(cls.__name__, [error])
+        checked = dict(values)
+        for key, value in values.items():
+            if key not in chosen.model_fields and (owner := cls.owner(key)):
+                checked[key] = getattr(owner.model_validate({key: value}), key)
+        return chosen.model_validate(checked)
+
+    def check(self) -> None:
+        """Refuse a key that this kind would ignore."""
+        if foreign := sorted(self.model_extra or ()):
+            raise UsageError(
+                f'{self.table}.{foreign[0]} does not apply to {self.table}.kind = "{self.kind}". '
+                "Remove it, or change the kind."
+            )
+
+    def options(self, *without: str) -> dict[str, Any]:
+        """The keys that have a value, as keyword arguments for what this kind builds."""
+        self.check()
+        return self.given("kind", *without)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Another kind's key reads as None, like any key that was not given."""
+            if self.owner(name) and name not in (self.model_extra or ()):
+                return None
+            return super().__getattr__(name)
+
+
+def _spelled(choice: str) -> str:
+    """`BF16` is `bf16`, and `all-to-all` is `all_to_all`."""
+    return choice.strip().lower().replace("-", "_")

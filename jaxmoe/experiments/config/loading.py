@@ -10,22 +10,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import tomli_w
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, Field, SerializeAsAny, ValidationError
 
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments.config.sections import (
-    LossConfig,
-    LossScaleConfig,
-    ModelConfig,
+from jaxmoe.experiments.config.model import LossConfig, ModelConfig
+from jaxmoe.experiments.config.optimizer import (
+    AdamWConfig,
     OptimizerConfig,
-    RouterConfig,
+    RsqrtConfig,
     ScheduleConfig,
-    TransportConfig,
-    ZeroConfig,
 )
-from jaxmoe.utils.schema import Bytes, Count, Natural, Patterns, Section, Text
+from jaxmoe.experiments.config.routing import AutoConfig, DispatcherConfig, RouterConfig, TopKConfig
+from jaxmoe.experiments.config.training import LossScaleConfig, ZeroConfig
+from jaxmoe.utils.schema import Bytes, Count, Kind, Natural, Patterns, Section, Text
 from jaxmoe.utils.units import format_mesh, parse_mesh
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -45,7 +44,16 @@ _RULES = {
 
 
 class Config(Section):
-    """Everything that decides a run. Make one with `load_config`; docs/config.md has the keys."""
+    """Everything that decides a run. Make one with `load_config`; docs/config.md has the keys.
+
+    Examples:
+        >>> from jaxmoe.experiments.config import load_config
+        >>> config = load_config(None, {"steps": 100, "optimizer": "sgd"})
+        >>> config.optimizer.kind
+        'sgd'
+        >>> config.replace({"optimizer.momentum": 0.9}).flat()["optimizer.momentum"]
+        0.9
+    """
 
     steps: Count = 500
     seed: Natural = 0
@@ -64,14 +72,14 @@ class Config(Section):
     split: Literal["experts", "hidden"] = "experts"
     memory: Annotated[Bytes, Field(gt=0)] | None = None
     model: ModelConfig = ModelConfig()
-    router: RouterConfig = RouterConfig()
+    router: SerializeAsAny[RouterConfig] = TopKConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
+    optimizer: SerializeAsAny[OptimizerConfig] = AdamWConfig()
+    schedule: SerializeAsAny[ScheduleConfig] = RsqrtConfig()
     zero: ZeroConfig = ZeroConfig()
     loss_scale: LossScaleConfig | None = None
-    transport: TransportConfig = TransportConfig()
+    transport: SerializeAsAny[DispatcherConfig] = AutoConfig()
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, defaults included, but for those that the `init` model decides."""
@@ -202,12 +210,19 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[Section] | None]]:
     """Every dotted key, with its class if it is a table."""
-    for name, field in section.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        tables: list[Any] = [kind for kind in kinds if type(kind) is type(Section)]
-        yield prefix + name, tables[0] if tables else None
-        if tables:
-            yield from _keys(tables[0], f"{prefix}{name}.")
+    classes = section.kinds().values() if issubclass(section, Kind) else [section]
+    fields = {name: field for each in classes for name, field in each.model_fields.items()}
+    for name, field in fields.items():
+        table = _table_in(field.annotation)
+        yield prefix + name, table
+        if table:
+            yield from _keys(table, f"{prefix}{name}.")
+
+
+def _table_in(annotation: Any) -> type[Section] | None:
+    if type(annotation) is type(Section):
+        return annotation
+    return next(filter(None, map(_table_in, get_args(annotation))), None)
 
 
 KEYS = dict(_keys(Config))

@@ -28,8 +28,7 @@ def least_bytes(config: Config, model: TransformerConfig, data: int, expert: int
     need = width * held(1 if config.zero.overlap_param_gather else 3)
     if not config.frozen:
         masters = 0 if width == 4 else 2 if config.zero.reuse_fp32_param else 4
-        moment_width = 2 if config.optimizer.moments == "bf16" else 4
-        moments = 2 * moment_width if config.optimizer.kind == "adamw" else 0
+        moments = config.optimizer.state_bytes()
         need += (masters + moments) * held(1) * (1 - (config.zero.offload or 0))
         need += width * held(2)
     rows = math.ceil(config.data.batch_size / devices / config.microbatches)

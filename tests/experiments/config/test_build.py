@@ -13,6 +13,7 @@ from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
 from jaxmoe.distributed.devices import choose_mesh
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import build, load_config
+from jaxmoe.experiments.config.optimizer import MAX_BF16_DECAY
 from jaxmoe.experiments.run.lower_bound import least_bytes
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK
@@ -114,6 +115,16 @@ def test_a_key_that_would_change_nothing_is_refused(make, tables):
         make(config(**tables))
 
 
+def test_a_key_waits_for_an_override_to_choose_its_kind():
+    early = config(optimizer={"momentum": "0.5"}, transport={"margin": 1})
+    assert (early.optimizer.momentum, early.optimizer.b1, early.router.scope) == (0.5, None, None)
+    late = early.replace({"optimizer": "SGD", "transport": "all-gather"})
+    assert (late.optimizer.momentum, late.optimizer.b1) == (0.5, None)
+    assert build.model_config(late).dispatch == AllGather(1)
+    with pytest.raises(UsageError, match=r"optimizer\.momentum should be less than 1, not 2"):
+        config(optimizer={"momentum": 2})
+
+
 @pytest.mark.parametrize(
     ("kind", "shares"),
     [
@@ -180,7 +191,7 @@ def test_a_decay_that_bf16_would_undo_is_refused(name):
     with pytest.raises(UsageError, match=f"{name} = 0.999 .* at most 0.99"):
         build.optimizer(config(optimizer={name: 0.999, "moments": "bf16"}))
     every = jnp.bfloat16(1 + np.arange(128) / 128)
-    assert (jnp.bfloat16(np.float32(every) * build.MAX_BF16_DECAY) < every).all()
+    assert (jnp.bfloat16(np.float32(every) * MAX_BF16_DECAY) < every).all()
 
 
 def test_bf16_moments_take_four_bytes_less_a_parameter():

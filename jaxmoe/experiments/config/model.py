@@ -1,0 +1,66 @@
+"""The `[model]` and `[loss]` tables of a config file. docs/config.md describes each key.
+
+A key that is None was not given, and the library's own default applies.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import (
+    Field,
+)
+
+from jaxmoe.utils.schema import (
+    Count,
+    NonNegative,
+    PerLayer,
+    Positive,
+    Section,
+)
+
+
+class RopeConfig(Section):
+    main = "theta"
+    theta: Positive = 10_000.0
+    scaling: Literal["linear", "llama3", "yarn"] | None = None
+    factor: Positive | None = None
+    original_length: Count | None = None
+
+
+class LatentConfig(Section):
+    kv_rank: Count
+    rope_dim: Count
+    v_dim: Count
+    q_rank: Count | None = None
+
+
+class ModelConfig(Section):
+    vocab_size: Count = 256
+    d_model: Count = 96
+    num_layers: Annotated[Count, Field(le=4096)] = 2
+    num_heads: Count = 4
+    num_kv_heads: Count | None = None
+    head_dim: Count | None = None
+    rope: RopeConfig = RopeConfig()
+    window: PerLayer | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: Literal["head", "projection"] | None = None
+    sinks: bool = False
+    latent: LatentConfig | None = None
+    d_hidden: Count = 128
+    dense_hidden: Count | None = None
+    activation: Literal["swiglu", "gelu", "relu", "clamped_swiglu"] = "swiglu"
+    mlp_bias: bool = False
+    num_experts: PerLayer = (8,)
+    router_bias: bool = False
+    shared_hidden: Count | None = None
+    shared_gate: bool = False
+    residual: bool = False
+    norm_eps: Positive = 1e-5
+    tie_embeddings: bool = False
+
+
+class LossConfig(Section):
+    balance_coef: NonNegative | None = None
+    z_coef: NonNegative = 0.0
+    pooled: bool | None = None

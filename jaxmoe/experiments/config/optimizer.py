@@ -1,0 +1,157 @@
+"""The `[optimizer]` and `[schedule]` tables. docs/config.md describes each key.
+
+To add an optimizer or a schedule, add its class here.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from jaxmoe.errors import UsageError
+from jaxmoe.utils.schema import BelowOne, Count, Kind, Natural, NonNegative, Positive, Share
+
+# Rounding to bf16 undoes a change of up to 1/256, and an average decays by 1 - b in a step.
+MAX_BF16_DECAY = 0.99
+
+
+class OptimizerConfig(Kind):
+    table = "optimizer"
+    kind: str = "adamw"
+    learning_rate: Positive | None = None
+    weight_decay: NonNegative = 0.1
+    clip_norm: NonNegative = 1.0
+
+    @abstractmethod
+    def direction(self) -> Any:
+        """The Optax transformation from gradients to updates, before decay and learning rate."""
+
+    def defaults(self) -> dict[str, Any]:
+        """The values that a run stores for keys that are not given."""
+        return {}
+
+    def state_bytes(self) -> int:
+        """The least state that it keeps for each parameter."""
+        return 0
+
+    def build(self, schedule: Callable[[Any], Any]) -> Any:
+        from jaxmoe.optim import with_weight_decay
+
+        self.check()
+        return with_weight_decay(self.direction(), schedule, self.weight_decay)
+
+
+class AdamWConfig(OptimizerConfig):
+    kind: Literal["adamw"] = "adamw"
+    b1: BelowOne | None = None
+    b2: BelowOne | None = None
+    eps: Positive | None = None
+    moments: Literal["fp32", "bf16"] | None = None
+
+    def defaults(self) -> dict[str, Any]:
+        return {"b1": 0.9, "b2": 0.95, "eps": 1e-8}
+
+    def state_bytes(self) -> int:
+        return 4 if self.moments == "bf16" else 8
+
+    def direction(self) -> Any:
+        import optax
+
+        from jaxmoe.optim import with_bf16_moments
+
+        values = self.defaults() | self.given()
+        adam = optax.scale_by_adam(values["b1"], values["b2"], values["eps"])
+        if self.moments != "bf16":
+            return adam
+        for name in ("b1", "b2"):
+            if values[name] > MAX_BF16_DECAY:
+                raise UsageError(
+                    f"optimizer.{name} = {values[name]} moves its average so little in a step that "
+                    f"bf16 would stall it. Use at most {MAX_BF16_DECAY}, or "
+                    'optimizer.moments = "fp32".'
+                )
+        return with_bf16_moments(adam)
+
+
+class SGDConfig(OptimizerConfig):
+    kind: Literal["sgd"] = "sgd"
+    momentum: BelowOne | None = None
+
+    def direction(self) -> Any:
+        import optax
+
+        return optax.trace(self.momentum) if self.momentum else optax.identity()
+
+
+class AdafactorConfig(OptimizerConfig):
+    kind: Literal["adafactor"] = "adafactor"
+
+    def direction(self) -> Any:
+        import optax
+
+        return optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1))
+
+
+class ScheduleConfig(Kind):
+    table = "schedule"
+    kind: str = "rsqrt"
+    warmup_steps: Natural = 40
+
+    @abstractmethod
+    def share(self, step: Any) -> Any:
+        """The share of the peak rate at `step`, counted from 1, apart from the warmup."""
+
+    def defaults(self, steps: int) -> dict[str, Any]:
+        """The values that a run of `steps` steps stores for keys that are not given."""
+        return {}
+
+    def build(self, peak: float) -> Callable[[Any], Any]:
+        from jaxmoe.optim import with_warmup
+
+        self.check()
+        return with_warmup(peak, self.warmup_steps, self.share)
+
+
+class RsqrtConfig(ScheduleConfig):
+    kind: Literal["rsqrt"] = "rsqrt"
+
+    def share(self, step: Any) -> Any:
+        from jaxmoe.optim import rsqrt_decay
+
+        return rsqrt_decay(step, self.warmup_steps)
+
+
+class ConstantConfig(ScheduleConfig):
+    kind: Literal["constant"] = "constant"
+
+    def share(self, step: Any) -> Any:
+        return 1.0
+
+
+class _DecayKeys(BaseModel):
+    """The keys of the schedules that fall to a floor."""
+
+    decay_steps: Count | None = None
+    final_share: Share | None = None
+
+    def defaults(self, steps: int) -> dict[str, Any]:
+        return {"decay_steps": steps, "final_share": 0.1}
+
+
+class CosineConfig(_DecayKeys, ScheduleConfig):
+    kind: Literal["cosine"] = "cosine"
+
+    def share(self, step: Any) -> Any:
+        from jaxmoe.optim import cosine_decay
+
+        return cosine_decay(step, **self.options())
+
+
+class LinearConfig(_DecayKeys, ScheduleConfig):
+    kind: Literal["linear"] = "linear"
+
+    def share(self, step: Any) -> Any:
+        from jaxmoe.optim import linear_decay
+
+        return linear_decay(step, **self.options())

@@ -1,0 +1,152 @@
+"""The `[router]` and `[transport]` tables. docs/config.md describes each key."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, SerializeAsAny
+
+from jaxmoe.utils.schema import Count, Kind, Natural, NonNegative, Positive, Section
+
+
+class CapacityConfig(Section):
+    main = "factor"
+    factor: Positive
+    eval_factor: Annotated[float, Field(gt=0, allow_inf_nan=True)] | None = None
+    minimum: Natural | None = None
+    rule: Literal["megatron", "colossalai"] | None = None
+    drop: Literal["position", "probs", "random"] | None = None
+    scope: Literal["device", "sequence"] | None = None
+
+
+class NoiseConfig(Kind):
+    table = "router.noise"
+
+    @abstractmethod
+    def build(self) -> Any:
+        """The noise that the router adds in training."""
+
+
+class JitterConfig(NoiseConfig):
+    kind: Literal["jitter"] = "jitter"
+    eps: Positive | None = None
+    on: Literal["logits", "input"] | None = None
+
+    def build(self) -> Any:
+        from jaxmoe.routing import Jitter
+
+        return Jitter(**self.options())
+
+
+class GaussianConfig(NoiseConfig):
+    kind: Literal["gaussian"] = "gaussian"
+    std: Positive | None = None
+
+    def build(self) -> Any:
+        from jaxmoe.routing import Gaussian
+
+        return Gaussian(**self.options())
+
+
+class RouterConfig(Kind):
+    table = "router"
+    kind: str = "top_k"
+    k: Count = 2
+    capacity: CapacityConfig | None = None
+    noise: SerializeAsAny[NoiseConfig] | None = None
+
+    @abstractmethod
+    def build(self, imported: Any = None) -> Any:
+        """The router. `imported` is the `init` model's."""
+
+    def arguments(self, imported: Any) -> dict[str, Any]:
+        """`options` with the inner tables built, and an imported router's `k` if none is given."""
+        from jaxmoe.routing import Capacity
+
+        arguments = self.options()
+        if self.capacity:
+            arguments["capacity"] = Capacity(**self.capacity.given())
+        if self.noise:
+            arguments["noise"] = self.noise.build()
+        if imported is not None and "k" not in self.model_fields_set:
+            arguments["k"] = imported.k
+        return arguments
+
+
+class TopKConfig(RouterConfig):
+    kind: Literal["top_k"] = "top_k"
+    score: Literal["softmax", "sigmoid"] | None = None
+    renormalize: bool | None = None
+    scale: Positive | None = None
+    groups: Count | None = None
+    top_groups: Count | None = None
+    group_top: Count | None = None
+    balance: Literal["global", "device", "sequence"] | None = None
+    bias_rate: NonNegative | None = None
+
+    def build(self, imported: Any = None) -> Any:
+        from jaxmoe.routing import TopK
+
+        inherited = {} if imported is None else vars(imported)
+        return TopK(**inherited | self.arguments(imported))
+
+
+class SinkhornConfig(RouterConfig):
+    kind: Literal["sinkhorn"] = "sinkhorn"
+    scope: Literal["global", "device"] | None = None
+    tolerance: Positive | None = None
+    max_iterations: Count | None = None
+
+    def build(self, imported: Any = None) -> Any:
+        from jaxmoe.routing import Sinkhorn
+
+        return Sinkhorn(**self.arguments(imported))
+
+
+class DispatcherConfig(Kind):
+    table = "transport"
+    kind: str = "auto"
+
+    @abstractmethod
+    def build(self) -> Any:
+        """The token dispatcher, or None to let each layer choose."""
+
+
+class _SlotKeys(BaseModel):
+    """The keys of the dispatchers that send slots of a fixed size."""
+
+    margin: NonNegative | None = None
+    parts: Count | None = None
+
+
+class AutoConfig(DispatcherConfig):
+    kind: Literal["auto"] = "auto"
+
+    def build(self) -> Any:
+        self.check()
+
+
+class AllToAllConfig(_SlotKeys, DispatcherConfig):
+    kind: Literal["all_to_all"] = "all_to_all"
+
+    def build(self) -> Any:
+        from jaxmoe.dispatch import AllToAll
+
+        return AllToAll(**self.options())
+
+
+class AllGatherConfig(_SlotKeys, DispatcherConfig):
+    kind: Literal["all_gather"] = "all_gather"
+
+    def build(self) -> Any:
+        from jaxmoe.dispatch import AllGather
+
+        return AllGather(**self.options())
+
+
+class RaggedAllToAllConfig(_SlotKeys, DispatcherConfig):
+    kind: Literal["ragged_all_to_all"] = "ragged_all_to_all"
+
+    def build(self) -> Any:
+        from jaxmoe.dispatch import RaggedAllToAll
+
+        return RaggedAllToAll(**self.options())

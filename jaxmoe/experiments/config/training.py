@@ -1,0 +1,87 @@
+"""The `[zero]` and `[loss_scale]` tables. docs/config.md describes each key."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SerializeAsAny
+
+from jaxmoe.errors import UsageError
+from jaxmoe.utils.schema import Bytes, Count, Kind, Natural, Positive, Section, Share
+
+
+class BucketingConfig(Kind):
+    table = "zero.packing"
+    kind: str = "buckets"
+
+    @abstractmethod
+    def build(self) -> Any:
+        """The way in which tensors are grouped into collectives."""
+
+
+class BucketsConfig(BucketingConfig):
+    kind: Literal["buckets"] = "buckets"
+    max_bytes: Bytes | None = None
+
+    def build(self) -> Any:
+        from jaxmoe.training import Buckets
+
+        return Buckets(**self.options())
+
+
+class PerTensorConfig(BucketingConfig):
+    kind: Literal["per_tensor"] = "per_tensor"
+
+    def build(self) -> Any:
+        from jaxmoe.training import PerTensor
+
+        return PerTensor(**self.options())
+
+
+class ChunksConfig(BucketingConfig):
+    kind: Literal["chunks"] = "chunks"
+    search: Literal["simple", "minimum_waste", "optimal"] | None = None
+    split_number: Count | None = None
+    min_bytes: Bytes | None = None
+    step_bytes: Bytes | None = None
+
+    def build(self) -> Any:
+        from jaxmoe.training import Chunks
+
+        return Chunks(**self.options())
+
+
+class ZeroConfig(Section):
+    main = "stage"
+    stage: Annotated[Natural, Field(le=3)] = 0
+    packing: SerializeAsAny[BucketingConfig] = BucketsConfig()
+    overlap_grad_reduce: bool | None = None
+    overlap_param_gather: bool | None = None
+    reuse_fp32_param: bool | None = None
+    cache_bytes: Bytes | None = None
+    prefetch: Natural | None = None
+    offload: Share | None = None
+
+    def build(self) -> Any:
+        from jaxmoe.training import Zero
+
+        return Zero(**self.given("packing"), packing=self.packing.build())
+
+
+class LossScaleConfig(Section):
+    main = "constant"
+    constant: Positive | None = None
+    initial: Positive | None = None
+    growth_interval: Count | None = None
+    hysteresis: Count | None = None
+    minimum: Positive | None = None
+    maximum: Positive | None = None
+
+    def build(self) -> Any:
+        from jaxmoe.training import LossScale
+
+        dynamic = self.given("constant")
+        if self.constant is None:
+            return LossScale(**dynamic)
+        if dynamic:
+            raise UsageError("loss_scale is either constant or dynamic. Remove one kind of key.")
+        return LossScale.constant(self.constant)
