@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxmoe.errors import UsageError
 from jaxmoe.mesh import divisors, make_mesh
 from jaxmoe.utils.units import parse_mesh
+from jaxmoe.workarounds.flags import extend_cpu_collective_timeouts
 
 DEFAULT_CPU_DEVICES = 4
 MAX_CPU_DEVICES = 64  # each is a thread, and all must meet at every collective
@@ -24,11 +25,6 @@ _GPU_MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
 _XLA_PINNED_GIB = 64
-# Simulated devices take turns on few cores, and XLA aborts if one is 40 s late for a collective.
-_PATIENCE = (
-    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=300 "
-    "--xla_cpu_collective_call_terminate_timeout_seconds=1800"
-)
 
 
 def use_whole_gpus() -> None:
@@ -49,9 +45,7 @@ def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:
     With None, accelerators are used if present; otherwise there will be as many simulated devices
     as the environment asks for, or else as `mesh` needs.
     """
-    flags = os.environ.get("XLA_FLAGS", "")
-    if "collective_call" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENCE}".strip()
+    extend_cpu_collective_timeouts()
     preset = jax.config.values["jax_num_cpu_devices"] > 0
     if cpu_devices is not None:
         if not 1 <= cpu_devices <= MAX_CPU_DEVICES:
@@ -59,7 +53,7 @@ def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:
                 f"--cpu-devices must be from 1 to {MAX_CPU_DEVICES}, not {cpu_devices}."
             )
         jax.config.update("jax_platforms", "cpu")
-    elif preset or "device_count" in flags:
+    elif preset or "device_count" in os.environ.get("XLA_FLAGS", ""):
         return
     elif jax.distributed.is_initialized():
         cpu_devices = 2

@@ -19,7 +19,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmoe.distributed.start import start_distributed
 from jaxmoe.errors import RunError, UsageError, error_line, printable
-from jaxmoe.utils.caches import autotune_separately
+from jaxmoe.workarounds.flags import autotune_separately
+from jaxmoe.workarounds.programs import wait_on_cpus
 
 # Asks all processes whether they were told to stop. The function that it gives has the answer.
 Poll = Callable[[], Callable[[], int]]
@@ -110,8 +111,7 @@ def _start_maximum(value: int, mesh: Mesh) -> Callable[[], int]:
         (line.size,), NamedSharding(line, P("devices")), lambda _: np.full(1, value, np.int32)
     )
     largest = jax.jit(jnp.max, out_shardings=NamedSharding(line, P()))(values)
-    if line.devices[0].platform == "cpu":  # simulated devices may deadlock if programs queue up
-        largest.block_until_ready()
+    wait_on_cpus(largest, line)
     return lambda: int(largest)
 
 

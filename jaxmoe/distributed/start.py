@@ -8,12 +8,10 @@ import warnings
 from collections.abc import Sequence
 
 import jax
-from jaxlib import version as jaxlib
 
 from jaxmoe.distributed.launchers import Launch, detect
 from jaxmoe.errors import UsageError, check_count
-
-_RAGGED_FALLBACK = "xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
+from jaxmoe.workarounds.flags import allow_ragged_all_to_all_between_hosts
 
 
 def start_distributed(
@@ -59,7 +57,7 @@ def start_distributed(
 
     if local_device_ids is None:
         local_device_ids = _own_gpus(launch)
-    _allow_ragged_exchange_between_hosts()
+    allow_ragged_all_to_all_between_hosts()
     loopback = host in ("localhost", "[::1]") or host.startswith("127.")
     # This service would swallow SIGTERM, on which a run must save or at least end.
     jax.config.update("jax_enable_preemption_service", False)
@@ -100,14 +98,6 @@ def _own_gpus(launch: Launch) -> list[int] | None:
                 stacklevel=3,
             )
     return [launch.local_rank]
-
-
-def _allow_ragged_exchange_between_hosts() -> None:
-    """These versions of XLA refuse it at run time unless it may use NCCL's sends and receives."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    # XLA aborts on a flag that it does not know, so the range is closed.
-    if (0, 11, 1) <= jaxlib.__version_info__[:3] <= (0, 12, 2) and _RAGGED_FALLBACK not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --{_RAGGED_FALLBACK}=true".strip()
 
 
 def _check(coordinator: str | None, num_processes: int | None, process_id: int | None) -> str:

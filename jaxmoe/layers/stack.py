@@ -12,7 +12,6 @@ from jax import lax
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
-from jaxmoe.kernels.choice import device_kind
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.state import (
     Path,
@@ -27,6 +26,7 @@ from jaxmoe.layers.state import (
 from jaxmoe.layers.weight_gather import WeightGather, take
 from jaxmoe.mesh import varying
 from jaxmoe.routing import ROUTER_CHOICES, Stats
+from jaxmoe.workarounds.programs import unrolls_better
 
 Remat = str | Callable[..., bool]
 
@@ -140,12 +140,12 @@ class Stack(nnx.Module):
         stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
         assign(self.block, changed)
         (x, state), sinks = carry
-        weight_gather.hand_back(sinks)
+        weight_gather.record_sinks(sinks)
         assign(shared, {path: state[path] for path in assigned})
         return x, Stats(stats.parts, self.depth)
 
     def _weight_gather_for(self, weights: list) -> WeightGather:
-        if self.weight_gather and all(map(operator.is_, weights, self.weight_gather.whole)):
+        if self.weight_gather and all(map(operator.is_, weights, self.weight_gather.stacked)):
             return self.weight_gather
         if self.weight_gather and self.weight_gather.gathers:
             warnings.warn(
@@ -162,9 +162,8 @@ class Stack(nnx.Module):
         # them early: that is the prefetch.
         unroll = min(1 + weight_gather.prefetch, length)
         recomputes = self.remat != "none" or (weight_gather.gathers and not keep)
-        if length == 2 and not recomputes and device_kind() == "cpu":
-            # Both blocks share their kernels, and a loop would add two for each value it keeps.
-            unroll = 2
+        if not recomputes and unrolls_better(length):
+            unroll = length
 
         def remat(f: Callable) -> Callable:
             if not recomputes:

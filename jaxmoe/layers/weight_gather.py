@@ -18,7 +18,7 @@ class WeightGather:
         inputs: Arrays with a leading depth axis.
         load: Turns one block's slices of `inputs` and `sinks` into its parameters, in their
             state's order.
-        whole: The stacked parameters that this stands for. If the stack's own are others by the
+        stacked: The stacked parameters that this stands for. If the stack's own are others by the
             time it is called, it uses those.
         gathers: Whether `load` gathers, so that its result must not outlive the block.
         keep: The last `keep` blocks' weights do stay until the backward pass.
@@ -28,7 +28,7 @@ class WeightGather:
 
     inputs: Any
     load: Callable[[Any, Any], list]
-    whole: Sequence[Any] = ()
+    stacked: Sequence[Any] = ()
     gathers: bool = False
     keep: int = 0
     prefetch: int = 0
@@ -36,12 +36,12 @@ class WeightGather:
     _returned: list = field(default_factory=list, init=False)
     _trace: Any = field(default_factory=get_opaque_trace_state, init=False)
 
-    def hand_back(self, sinks: Any) -> None:
+    def record_sinks(self, sinks: Any) -> None:
         """Record the sinks that came out of a scan, unless a transformation holds them."""
         if get_opaque_trace_state() == self._trace:
             self._returned.append(sinks)
 
-    def outlet(self) -> Any:
+    def returned_sinks(self) -> Any:
         """Equal to `sinks`. The blocks add their gradients to its cotangent, in place.
 
         Of several calls, some may need no backward pass, and a cotangent would force one on them.
@@ -56,9 +56,9 @@ def take(stacked: Any, index: Int[Array, ""]) -> tuple[Any, Any]:
 
 
 def _add_slice(index: Int[Array, ""], cotangents: tuple[Any, Any]) -> tuple[Any, None]:
-    def add(part: Array, whole: Array) -> Array:
-        part += lax.dynamic_index_in_dim(whole, index, keepdims=False)
-        return lax.dynamic_update_index_in_dim(whole, part, index, 0)
+    def add(part: Array, total: Array) -> Array:
+        part += lax.dynamic_index_in_dim(total, index, keepdims=False)
+        return lax.dynamic_update_index_in_dim(total, part, index, 0)
 
     return jax.tree.map(add, *cotangents), None
 

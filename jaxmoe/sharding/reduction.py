@@ -2,7 +2,7 @@
 
 A gradient is summed over its parameter's replicas and over nothing else: all devices for a dense
 weight, the devices that hold the same experts for an expert's. With no replicas there is no
-collective. Tensors with the same replicas and dtype share collectives, as the packing plans.
+collective. Tensors with the same replicas and dtype share collectives, in buckets.
 """
 
 import math
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from jaxmoe.mesh import Axes, batch_axes, rank, total, varying
@@ -26,7 +27,7 @@ Tensors = dict[str, Array]
 
 @dataclass(frozen=True, eq=False)
 class Reducer:
-    """Sums gradients and gathers weights. `layouts` lists the tensors in the order to pack."""
+    """Sums gradients and gathers weights. `layouts` lists the tensors in the order to bucket."""
 
     layouts: Mapping[str, TensorLayout]
     zero: Zero
@@ -36,17 +37,23 @@ class Reducer:
     def reduce(self, grads: Tensors) -> Tensors:
         """Sum local gradients over their replicas, into float32 shards where ZeRO has them."""
         out = {name: grad.astype(self.reduce_dtypes[name]) for name, grad in grads.items()}
-        for names in self._buckets(out, _whole_size):
+        for names in self._buckets(out, _size):
             layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
             summed = (_reduce_scatter if layouts[0].cut else _all_reduce)(parts, layouts)
             out.update(zip(names, summed, strict=True))
         return {name: grad.astype(jnp.float32) for name, grad in out.items()}
 
+    def reduce_after_backward(self, grads: Tensors) -> Tensors:
+        """`reduce`, once all of `grads` exist. XLA would otherwise start on each as it appears."""
+        return self.reduce(lax.optimization_barrier(grads))
+
     @jax.named_scope("gather")
     def gather(self, shards: Tensors, to: str = "varying") -> Tensors:
-        """Join the replicas' shards into whole weights."""
+        """Join the replicas' shards into unsharded weights."""
         out = dict(shards)
-        for names in self._buckets({n: x for n, x in out.items() if self.layouts[n].cut}, _joined):
+        for names in self._buckets(
+            {n: x for n, x in out.items() if self.layouts[n].cut}, _unsharded_size
+        ):
             layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
             out.update(zip(names, _all_gather(parts, layouts, to), strict=True))
         return out
@@ -69,6 +76,10 @@ class Reducer:
 
         return {name: one(self.layouts[name]) for name in self.reduce_dtypes}
 
+    def compute_specs(self) -> dict[str, P]:
+        """The partitioning of the compute parameters between steps."""
+        return {name: layout.spec(self.zero.stores_shards) for name, layout in self.layouts.items()}
+
     def _buckets(
         self, tensors: Tensors, size: Callable[[Array, TensorLayout], int]
     ) -> Iterator[list]:
@@ -88,19 +99,23 @@ class Reducer:
 
 def _all_reduce(grads: list[Array], layouts: list[TensorLayout]) -> list[Array]:
     summed = lax.psum(jnp.concatenate([grad.ravel() for grad in grads]), layouts[0].replicas)
-    return _unpack(summed, [grad.shape for grad in grads])
+    return _split_bucket(summed, [grad.shape for grad in grads])
 
 
 def _reduce_scatter(grads: list[Array], layouts: list[TensorLayout]) -> list[Array]:
     copies = layouts[0].copies
     shards = [_by_replica(lay.store(grad), lay) for grad, lay in zip(grads, layouts, strict=True)]
-    packed = jnp.concatenate([shard.reshape(copies, -1) for shard in shards], axis=1)
-    return _unpack(lax.psum_scatter(packed, layouts[0].replicas), [s.shape[1:] for s in shards])
+    bucket = jnp.concatenate([shard.reshape(copies, -1) for shard in shards], axis=1)
+    return _split_bucket(
+        lax.psum_scatter(bucket, layouts[0].replicas), [s.shape[1:] for s in shards]
+    )
 
 
 def _all_gather(shards: list[Array], layouts: list[TensorLayout], to: str) -> list[Array]:
-    packed = jnp.concatenate([shard.ravel() for shard in shards])
-    parts = _unpack(lax.all_gather(packed, layouts[0].replicas, to=to), [s.shape for s in shards])
+    bucket = jnp.concatenate([shard.ravel() for shard in shards])
+    parts = _split_bucket(
+        lax.all_gather(bucket, layouts[0].replicas, to=to), [s.shape for s in shards]
+    )
     return [lay.logical(_from_replicas(x, lay)) for x, lay in zip(parts, layouts, strict=True)]
 
 
@@ -116,15 +131,15 @@ def _from_replicas(x: Array, layout: TensorLayout) -> Array:
     return lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2)
 
 
-def _unpack(packed: Array, shapes: list[Shape]) -> list[Array]:
-    parts = jnp.split(packed, np.cumsum([math.prod(shape) for shape in shapes])[:-1], axis=-1)
-    return [x.reshape(packed.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
+def _split_bucket(bucket: Array, shapes: list[Shape]) -> list[Array]:
+    parts = jnp.split(bucket, np.cumsum([math.prod(shape) for shape in shapes])[:-1], axis=-1)
+    return [x.reshape(bucket.shape[:-1] + shape) for x, shape in zip(parts, shapes, strict=True)]
 
 
-def _whole_size(x: Array, layout: TensorLayout) -> int:
+def _size(x: Array, layout: TensorLayout) -> int:
     return x.size
 
 
-def _joined(shard: Array, layout: TensorLayout) -> int:
+def _unsharded_size(shard: Array, layout: TensorLayout) -> int:
     """The size of the tensor that `shard` belongs to, without padding."""
     return shard.size // shard.shape[layout.axis] * layout.length

@@ -1,4 +1,8 @@
-"""The trainer and its options: ZeRO, packing, precision and checkpoints."""
+"""The trainer. To follow a step, read `trainer`, then `step`, then `forward_backward`.
+
+`assembly` puts the parts together, and `jitted` compiles them. `state` says how devices hold what a
+step changes. The sharding and reduction of single tensors is in `jaxmoe.sharding`.
+"""
 
 from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.optim import per_block, whole_stacks
@@ -7,7 +11,7 @@ from jaxmoe.sharding.layout import param_shardings
 from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.loss_scale import LossScale
-from jaxmoe.training.state.layout import TrainState
+from jaxmoe.training.state.train_state import TrainState
 from jaxmoe.training.trainer import NonFiniteGradient, Trainer
 
 __all__ = [

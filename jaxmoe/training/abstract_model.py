@@ -21,19 +21,20 @@ ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 
 
 class AbstractModel:
-    """A model, taken apart into `params` and the `buffers` of its state, both flat and by name.
+    """A model, taken apart into `params` and `buffers`, the rest of its state, flat and by name.
 
     Attributes:
         model: The model, with shapes in place of arrays.
         params: Its parameters, in the order of their definition.
-        dtypes: Each parameter's compute dtype.
+        dtype: The compute dtype.
+        dtypes: Each parameter's compute dtype, which for some is float32 in any precision.
         trainable: The names of those that get gradients.
         frozen_statistics: The batch statistics and selection biases that no step changes.
         stacks: For each outermost `Stack`, its block's parameters in their state's order.
     """
 
     def __init__(self, source: ModelSource, dtype: Any, frozen: nnx.filterlib.Filter):
-        self._source = source
+        self._source, self.dtype = source, dtype
         order: list[Path] = []
 
         def build() -> tuple:
@@ -80,7 +81,7 @@ class AbstractModel:
         return isinstance(self._source, nnx.Module)
 
     def values(self, key: jax.Array) -> tuple[Tensors, Tensors]:
-        """The parameters and the rest of a model initialised from `key`, or of the built one."""
+        """The parameters and buffers of a model initialised from `key`, or of the built one."""
         with nnx.use_eager_sharding(False):
             params, buffers = nnx.state(self._build(key), nnx.Param, ...)
         return flatten(params), flatten(buffers)

@@ -1,5 +1,6 @@
 """Place a global batch on the mesh. Microbatch `i` is its `i`-th block of rows, on every mesh."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import split_axes
+from jaxmoe.mesh import AnyMesh, split_axes
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,38 @@ class PlacedBatch:
     microbatches: int
 
 
-def batch_spec(x: Any, mesh: Mesh, microbatches: int) -> P:
+def batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
     """Rows are split over all devices, behind a microbatch axis if there are several."""
-    return P(*[None] * (microbatches > 1), split_axes(mesh)) if len(x.shape) else P()
+    if not x.shape:
+        return P()
+    return P(None, split_axes(mesh)) if microbatches > 1 else P(split_axes(mesh))
+
+
+def microbatch(batch: Any, index: Int[Array, ""] | int, microbatches: int) -> Any:
+    """One microbatch of a placed batch. Scalars belong to all of them."""
+    return jax.tree.map(lambda x: x[index] if x.ndim else x, batch) if microbatches > 1 else batch
+
+
+def check_batch_size(
+    rows: int,
+    devices: int,
+    microbatches: int = 1,
+    advice: Callable[[int, list[int]], str] | None = None,
+) -> None:
+    """Refuse a batch that does not give each device the same number of rows in each microbatch.
+
+    `advice(multiple, nearest)` is the message's last sentence. It is given what the size must be a
+    multiple of, and the one or two nearest sizes that work, ascending.
+    """
+    multiple = devices * microbatches
+    if rows > 0 and rows % multiple == 0:
+        return
+    below = rows - rows % multiple
+    nearest = [size for size in (below, below + multiple) if size > 0]
+    parts = f"{devices} devices" + (f" x {microbatches} microbatches" if microbatches > 1 else "")
+    usual = f"Use a multiple of {multiple}, such as {nearest[-1]}."
+    fix = advice(multiple, nearest) if advice else usual
+    raise UsageError(f"A batch of {rows} rows cannot be split over {parts}. {fix}")
 
 
 def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
@@ -42,13 +73,8 @@ def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
     }
     if len(set(sizes.values())) > 1:
         raise UsageError(f"Every array of a batch must have the same number of rows, not {sizes}.")
-    unit = mesh.size * microbatches
     for rows in set(sizes.values()):
-        if rows == 0 or rows % unit:
-            raise UsageError(
-                f"A batch of {rows} rows cannot be split over {mesh.size} devices x {microbatches} "
-                f"microbatches. Use a multiple of {unit}, such as {rows + unit - rows % unit}."
-            )
+        check_batch_size(rows, mesh.size, microbatches)
 
     def describe(x: Any) -> jax.ShapeDtypeStruct:
         shape = tuple(x.shape)
@@ -70,7 +96,8 @@ def place_batch(batch: Any, mesh: Mesh, microbatches: int) -> Any:
         rows = x.shape[0] // microbatches
 
         def read(index: Any) -> np.ndarray:
-            start, stop, _ = index[microbatches > 1].indices(rows)
+            row_axis = 1 if microbatches > 1 else 0
+            start, stop, _ = index[row_axis].indices(rows)
             parts = [x[i * rows + start : i * rows + stop] for i in range(microbatches)]
             return np.asarray(parts if microbatches > 1 else parts[0], target.dtype)
 
@@ -81,7 +108,7 @@ def place_batch(batch: Any, mesh: Mesh, microbatches: int) -> Any:
 
 
 def put(x: Any, sharding: Any) -> jax.Array:
-    """`device_put`, also for a value that each of several processes holds whole."""
+    """`device_put`, also for a value that each of several processes holds all of."""
     if sharding.is_fully_addressable or not getattr(x, "is_fully_addressable", True):
         return jax.device_put(x, sharding)
     return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index])

@@ -55,8 +55,8 @@ def check_depth_axes(optimizer: optax.GradientTransformation, params: nnx.State)
         deep = [name for name in depths if name in stacked.pooled and depths[name][:1] > (1,)]
         causes |= dict.fromkeys(deep, "takes norms or products across the blocks of")
         blocks = jax.tree.map(one_block, params, is_leaf=lambda x: isinstance(x, nnx.Variable))
-        ours, theirs = stacked.operations, _examine(optimizer, blocks).operations
-        for name, _ in (ours - theirs) + (theirs - ours):
+        on_stacks, on_blocks = stacked.operations, _examine(optimizer, blocks).operations
+        for name, _ in (on_stacks - on_blocks) + (on_blocks - on_stacks):
             if name is not None and depths[name]:
                 causes.setdefault(name, "counts the depth among the axes of")
     if causes:
@@ -105,10 +105,10 @@ def _follow(jaxpr: Any, origins: list[Origin | None], findings: Findings) -> lis
 
 def _origin(equation: Any, inputs: list[Origin | None], findings: Findings) -> Origin | None:
     given = {origin for origin in inputs if origin}
-    whole = [origin for origin in given if not origin.pooled]
-    if len(whole) != 1:
+    unpooled = [origin for origin in given if not origin.pooled]
+    if len(unpooled) != 1:
         return Origin(None, True) if len(given) > 1 else next(iter(given), None)
-    name, kind = whole[0].name, equation.primitive.name
+    name, kind = unpooled[0].name, equation.primitive.name
     if Origin(name, True) in given:
         findings.pooled.add(name)
     if kind in _ARITHMETIC:

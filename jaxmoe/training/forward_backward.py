@@ -1,298 +1,212 @@
-"""One device's forward and backward passes over its microbatches, inside `shard_map`."""
+"""The forward and backward passes over a step's microbatches, and the reduction of gradients."""
 
-import contextlib
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
 
-from jaxmoe.errors import UsageError
-from jaxmoe.layers import MoE, Stack
-from jaxmoe.layers.randomness import Microbatch, RowKey
-from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
-from jaxmoe.layers.weight_gather import WeightGather
-from jaxmoe.mesh import batch_axes, rank, varies_over, varying
+from jaxmoe.layers.state import Path, snapshot
+from jaxmoe.mesh import AnyMesh, varying
 from jaxmoe.sharding.reduction import Reducer, Tensors
-from jaxmoe.training.abstract_model import AbstractModel, leaf_name
-from jaxmoe.training.accumulation import Accumulator, divert
-from jaxmoe.training.loss import Loss, across_devices, across_microbatches, per_weight
-from jaxmoe.training.precision import carried, cast_floats
+from jaxmoe.sharding.schedule import ReductionSchedule
+from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.accumulation import Accumulator
+from jaxmoe.training.batch import batch_spec, microbatch
+from jaxmoe.training.buffers import changed_buffers, end_step, reseed
+from jaxmoe.training.loss import Loss, across_devices, across_microbatches, explaining_varying
+from jaxmoe.training.model_loader import ModelLoader
+from jaxmoe.training.precision import cast_floats
 from jaxmoe.training.prefetch import PrefetchPlan, first_use
 from jaxmoe.training.rewrites.float32_sums import with_float32_sums
 from jaxmoe.training.rewrites.padding import keeping_zeros
+from jaxmoe.training.state.train_state import TrainState
 
 LossFn = Callable[[Any, Any], Loss | Array]
 
 
+class Inputs(NamedTuple):
+    """What the passes read. Inside `shard_map`, it is one device's part."""
+
+    params: Tensors  # the compute parameters
+    buffers: Tensors
+    step: Int[Array, ""]
+    batch: Any
+    loss_scale: Float[Array, ""]
+
+
+class Gradients(NamedTuple):
+    """What the passes give."""
+
+    loss: Loss
+    grads: Tensors  # reduced and unscaled, in float32
+    norm: Float[Array, ""]
+    buffers: Tensors  # as the passes leave them
+
+
 @dataclass(frozen=True, eq=False)
 class ForwardBackward:
-    """Runs `loss_fn` on one device's part of each microbatch."""
+    """Runs `loss_fn` on each device's part of each microbatch, and differentiates it."""
 
     abstract_model: AbstractModel
     loss_fn: LossFn
     reducer: Reducer
+    schedule: ReductionSchedule
     prefetch_plans: dict[Path, PrefetchPlan]
-    dtype: Any
     microbatches: int
+    mesh: AnyMesh
 
-    def evaluate(
-        self, weights: Tensors, buffers: Tensors, step: Int[Array, ""], batch: Any
-    ) -> Loss:
-        """The loss, with the model in evaluation mode."""
-        weights = self._at_hand(weights)
+    def __call__(self, state: TrainState, batch: Any) -> Gradients:
+        """The loss on a placed batch, and its gradients as global arrays in logical shapes."""
+        layouts = {name: self.reducer.layouts[name] for name in self.abstract_model.trainable}
+        shards = {name: layout.spec(sharded=True) for name, layout in layouts.items()}
+        on_all_devices = self._shard_map(self.on_device, batch, out_specs=(P(), shards, P(), P()))
+        loss, grads, norm, buffers = on_all_devices(_inputs(state, batch))
+        grads = {name: layouts[name].logical(grad) for name, grad in grads.items()}
+        return Gradients(loss, grads, norm, buffers)
 
-        def one(_: None, index: Int[Array, ""], part: Any) -> tuple[None, Loss]:
-            model = self._model(self.abstract_model.eval_graph, weights, {}, buffers)[0]
-            return None, self._run(model, step, index, part)[0]
-
-        return self._each_microbatch(one, None, batch)[1]
-
-    def gradients(
-        self,
-        weights: Tensors,
-        buffers: Tensors,
-        step: Int[Array, ""],
-        batch: Any,
-        scale: Float[Array, ""],
-    ) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
-        """The loss, its reduced and unscaled gradients, their norm, and the model's new state."""
+    def on_device(self, inputs: Inputs) -> tuple[Loss, Tensors, Float[Array, ""], Tensors]:
+        """One device's part of `Gradients`. On a mesh of one device it needs no `shard_map`."""
         if self.reducer.zero.packing.by_first_use:
-            self = self._ordered_by_use(weights, buffers, step, batch)
-        reducer, zero = self.reducer, self.reducer.zero
-        weights = self._at_hand(weights)
-        reduced = zero.reduces_in_backward or zero.stage == 2
+            self = self._bucketed_by_first_use(inputs)
+        inputs = self._with_gathered_params(inputs)
+        reduces_last = self.schedule is ReductionSchedule.AFTER_ACCUMULATION
 
-        def one(carry: tuple, index: Int[Array, ""], part: Any) -> tuple[tuple, Loss]:
-            sums, buffers = carry
-            run = functools.partial(self._run, step=step, index=index, batch=part)
-            if zero.reduces_in_backward or (self.microbatches > 1 and not reduced):
-                sums, loss, changed = self._add_in_backward(run, weights, buffers, sums, scale)
-            else:
-                sums, loss, changed = self._add_afterwards(run, weights, buffers, sums, scale)
-            return (sums, buffers | changed), loss
+        add_microbatch = with_float32_sums(functools.partial(self._add_microbatch, inputs))
+        empty = Accumulator(self.reducer.zeros(reduced=not reduces_last), unit=jnp.float32(0))
+        start = empty, inputs.buffers
+        if self.microbatches == 1:
+            (accumulator, buffers), loss = add_microbatch(start, jnp.int32(0))
+        else:
+            (accumulator, buffers), losses = lax.scan(add_microbatch, start, self._indices())
+            loss = across_microbatches(losses)
 
-        sums = Accumulator(reducer.zeros(reduced), jnp.float32(0))
-        (sums, buffers), loss = self._each_microbatch(one, (sums, buffers), batch)
-        grads = sums.grads if reduced else reducer.reduce(lax.optimization_barrier(sums.grads))
-        if self.microbatches > 1:
-            grads = jax.tree.map(lambda g: g * per_weight(sums.unit, loss.weight), grads)
-        grads = jax.tree.map(lambda g: g / scale, grads)
-        return loss, grads, reducer.norm(grads), self._end_step(weights, buffers)
+        if reduces_last:
+            reduced = self.reducer.reduce_after_backward(accumulator.grads)
+            accumulator = accumulator._replace(grads=reduced)
+        grads = accumulator.mean(loss.weight) if self.microbatches > 1 else accumulator.grads
+        grads = {name: grad / inputs.loss_scale for name, grad in grads.items()}
+        buffers = end_step(self.abstract_model, inputs.params, buffers)
+        return loss, grads, self.reducer.norm(grads), buffers
 
-    def _add_in_backward(
-        self,
-        run: Callable,
-        weights: Tensors,
-        buffers: Tensors,
-        sums: Accumulator,
-        scale: Float[Array, ""],
-    ) -> tuple[Accumulator, Loss, Tensors]:
-        """Each gradient joins its sum as it appears: the sums are the cotangent of the sinks."""
+    def _add_microbatch(
+        self, inputs: Inputs, carry: tuple[Accumulator, Tensors], index: Int[Array, ""]
+    ) -> tuple[tuple[Accumulator, Tensors], Loss]:
+        """One forward and one backward pass, whose gradients join the accumulator."""
+        accumulator, buffers = carry
+        abstract, rows = self.abstract_model, self._rows(inputs.batch, index)
 
-        def objective(sinks: Tensors) -> tuple[tuple, tuple[Loss, Tensors]]:
-            model, weight_gathers = self._model(
-                self.abstract_model.train_graph, weights, sinks, buffers
+        def objective(trained: Tensors, sinks: Tensors) -> tuple[tuple, tuple[Loss, Tensors]]:
+            params = inputs.params | trained
+            model, weight_gathers = self._loader.load(abstract.train_graph, params, buffers, sinks)
+            reseed(model, inputs.step, index)
+            before = snapshot(model)
+            result = self.loss_fn(model, rows)
+            changed = changed_buffers(abstract, model, before)
+            loss = across_devices(result)
+            for weight_gather in weight_gathers:
+                sinks = sinks | weight_gather.returned_sinks()
+            return (loss.value, sinks), (loss, changed)
+
+        if self._uses_backward_hooks:
+            # Differentiate with respect to zeros, the sinks, in place of the parameters. A gradient
+            # has the shape and dtype of its input, and is returned only when the pass ends. ZeRO-3
+            # and gradient accumulation want it in float32, sharded or added to a running sum, as
+            # soon as it exists. So a hook on each parameter passes its gradient on to a sink of
+            # that form. The sinks are outputs too, with the sums so far as their cotangent, which
+            # makes their gradient the new sums. Nothing reads the zeros, so they take no memory.
+            in_backward = self.schedule is ReductionSchedule.IN_BACKWARD
+            trained, sinks = {}, self.reducer.zeros(reduced=in_backward)
+        else:
+            # Varying inputs give local gradients: nothing is summed unless the reducer does it.
+            trained, sinks = {name: varying(inputs.params[name]) for name in abstract.trainable}, {}
+
+        with explaining_varying():
+            _, backward, (loss, changed) = jax.vjp(objective, trained, sinks, has_aux=True)
+            share: Any = 1
+            if self.microbatches > 1:
+                accumulator, share = accumulator.admit(loss.weight, abstract.dtype)
+            sums = {name: accumulator.grads[name] for name in sinks}
+            grads, sums = keeping_zeros(backward)((inputs.loss_scale * share, sums))
+
+        if not self._uses_backward_hooks:
+            if self.schedule is ReductionSchedule.AFTER_BACKWARD:
+                grads = self.reducer.reduce_after_backward(grads)
+            sums = cast_floats(grads, jnp.float32)
+            if self.microbatches > 1:
+                sums = jax.tree.map(jnp.add, accumulator.grads, sums)
+        return (accumulator._replace(grads=sums), buffers | changed), loss
+
+    def evaluate(self, state: TrainState, batch: Any) -> Loss:
+        """The loss on a placed batch, with the model in evaluation mode."""
+
+        def forward(inputs: Inputs, index: Int[Array, ""]) -> Loss:
+            graph = self.abstract_model.eval_graph
+            model, _ = self._loader.load(graph, inputs.params, inputs.buffers, {})
+            reseed(model, inputs.step, index)
+            with explaining_varying():
+                return across_devices(self.loss_fn(model, self._rows(inputs.batch, index)))
+
+        def on_device(inputs: Inputs) -> Loss:
+            loss_of = with_float32_sums(
+                functools.partial(forward, self._with_gathered_params(inputs))
             )
-            loss, changed = run(model)
-            outlets = {
-                name: x
-                for weight_gather in weight_gathers
-                for name, x in weight_gather.outlet().items()
-            }
-            return (loss.value, sinks | outlets), (loss, changed)
+            if self.microbatches == 1:
+                return loss_of(jnp.int32(0))
+            return across_microbatches(lax.map(loss_of, self._indices()))
 
-        sinks = self.reducer.zeros(self.reducer.zero.reduces_in_backward)
-        pull, loss, changed = _forward(objective, sinks)
-        sums, share = self._admit(sums, loss)
-        grads = _backward(pull, (scale * share, sums.grads))
-        return sums._replace(grads=grads), loss, changed
+        return self._shard_map(on_device, batch, out_specs=P())(_inputs(state, batch))
 
-    def _add_afterwards(
-        self,
-        run: Callable,
-        weights: Tensors,
-        buffers: Tensors,
-        sums: Accumulator,
-        scale: Float[Array, ""],
-    ) -> tuple[Accumulator, Loss, Tensors]:
-        """All gradients wait for the end of the backward pass."""
+    @property
+    def _uses_backward_hooks(self) -> bool:
+        """Whether each gradient is reduced or accumulated as the backward pass produces it."""
+        if self.schedule is ReductionSchedule.AFTER_ACCUMULATION:
+            return self.microbatches > 1
+        return self.schedule is ReductionSchedule.IN_BACKWARD
 
-        def objective(local: Tensors) -> tuple[ArrayLike, tuple[Loss, Tensors]]:
-            model, _ = self._model(self.abstract_model.train_graph, weights | local, {}, buffers)
-            loss, changed = run(model)
-            return loss.value, (loss, changed)
+    @property
+    def _loader(self) -> ModelLoader:
+        return ModelLoader(self.abstract_model, self.reducer, self.schedule, self.prefetch_plans)
 
-        # Varying inputs give local gradients: nothing is summed unless the reducer does it.
-        local = {name: varying(weights[name]) for name in self.abstract_model.trainable}
-        pull, loss, changed = _forward(objective, local)
-        sums, share = self._admit(sums, loss)
-        grads = _backward(pull, scale * share)
-        if self.reducer.zero.stage == 2:
-            grads = self.reducer.reduce(lax.optimization_barrier(grads))
-        grads = cast_floats(grads, jnp.float32)
-        if self.microbatches > 1:
-            grads = jax.tree.map(jnp.add, sums.grads, grads)
-        return sums._replace(grads=grads), loss, changed
+    def _shard_map(self, on_device: Callable, batch: Any, out_specs: Any) -> Callable:
+        rows = jax.tree.map(lambda x: batch_spec(x, self.mesh, self.microbatches), batch)
+        in_specs = Inputs(self.reducer.compute_specs(), P(), P(), rows, P())  # type: ignore[arg-type]
+        # One device has nothing to check, and a user's collective must not change its types.
+        check = self.mesh.size > 1
+        return jax.shard_map(on_device, in_specs=(in_specs,), out_specs=out_specs, check_vma=check)
 
-    def _admit(self, sums: Accumulator, loss: Loss) -> tuple[Accumulator, Any]:
-        """The sums, ready for a microbatch with this loss, and the factor on its gradient."""
-        if self.microbatches == 1:
-            return sums, 1
-        return sums.admit(jnp.asarray(loss.weight), narrow=self.dtype == jnp.float16)
+    def _with_gathered_params(self, inputs: Inputs) -> Inputs:
+        """With `overlap_param_gather`, a step begins by gathering what the last one updated."""
+        if not self.reducer.zero.overlap_param_gather:
+            return inputs
+        return inputs._replace(params=self.reducer.gather(inputs.params))
 
-    def _at_hand(self, weights: Tensors) -> Tensors:
-        """The weights that serve every microbatch of this step."""
-        return self.reducer.gather(weights) if self.reducer.zero.overlap_param_gather else weights
+    def _indices(self) -> Int[Array, " microbatches"]:
+        return jnp.arange(self.microbatches, dtype=jnp.int32)
 
-    def _each_microbatch(self, one: Callable, carry: Any, batch: Any) -> tuple[Any, Loss]:
-        one = with_float32_sums(one)
-        if self.microbatches == 1:
-            return one(carry, jnp.int32(0), batch)
+    def _rows(self, batch: Any, index: Int[Array, ""] | int) -> Any:
+        return cast_floats(microbatch(batch, index, self.microbatches), self.abstract_model.dtype)
 
-        def body(carry: Any, index: Int[Array, ""]) -> tuple[Any, Loss]:
-            return one(carry, index, _microbatch(batch, index))
+    def _bucketed_by_first_use(self, inputs: Inputs) -> "ForwardBackward":
+        """A copy whose reducer lists the parameters in the order that `loss_fn` reads them."""
+        abstract, reducer = self.abstract_model, self.reducer
 
-        carry, losses = lax.scan(body, carry, jnp.arange(self.microbatches, dtype=jnp.int32))
-        return carry, across_microbatches(losses)
+        def forward(params: Tensors) -> None:
+            model = abstract.merge(abstract.train_graph, params, inputs.buffers)
+            with explaining_varying():
+                self.loss_fn(model, self._rows(inputs.batch, 0))
 
-    def _model(
-        self, graph: nnx.GraphDef, weights: Tensors, sinks: Tensors, buffers: Tensors
-    ) -> tuple[Any, list[WeightGather]]:
-        """The model, wired to gather at stage 3 and to send its gradients to `sinks`."""
-        reducer, gathers = self.reducer, self.reducer.zero.stage == 3
-        if not (gathers or sinks):
-            return self.abstract_model.merge(graph, varying(weights), buffers), []
-        widen = functools.partial(cast_floats, dtype=jnp.float32)
-        collect = reducer.reduce if reducer.zero.reduces_in_backward else widen
-
-        def pick(names: list[str]) -> tuple[Tensors, Tensors]:
-            return {n: weights[n] for n in names}, {n: sinks[n] for n in names if n in sinks}
-
-        def load(stored: Tensors, sinks: Tensors) -> Tensors:
-            return divert(collect, varying(reducer.gather(stored) if gathers else stored), sinks)
-
-        stacks = self.abstract_model.stacks
-        stacked = {name for names in stacks.values() for name in names}
-        params: Tensors = {}
-        # Stacks are loaded whole too, for code that reads their weights directly. Otherwise
-        # that is dead code, and each block loads its own.
-        for names in [[name for name in weights if name not in stacked], *stacks.values()]:
-            params |= load(*pick(names))
-        model, weight_gathers = self.abstract_model.merge(graph, params, buffers), []
-        for path, module in nnx.iter_modules(model):
-            if isinstance(module, Stack) and (names := stacks.get(path, [])):
-
-                def load_block(stored: Tensors, sinks: Tensors, names: list[str] = names) -> list:
-                    block = load(stored, sinks)
-                    return [block[name] for name in names]
-
-                stored, own = pick(names)
-                keep, prefetch = self.prefetch_plans.get(path, PrefetchPlan())
-                whole = [params[name] for name in names]
-                module.weight_gather = WeightGather(
-                    stored, load_block, whole, gathers, keep, prefetch, own
-                )
-                weight_gathers.append(module.weight_gather)
-        return model, weight_gathers
-
-    def _run(
-        self, model: Any, step: Int[Array, ""], index: Int[Array, ""], batch: Any
-    ) -> tuple[Loss, Tensors]:
-        """One microbatch's loss over all devices, and the state that it changed."""
-        _reseed(model, step, index)
-        before = snapshot(model)
-        with _naming_varying():
-            result = self.loss_fn(model, cast_floats(batch, self.dtype))
-        changed = changes(model, before)
-        for path in variables(model, nnx.RngState):
-            changed.pop(path, None)  # keys follow from the step, so they need no carrying
-        for path in self.abstract_model.frozen_statistics:
-            changed.pop(path, None)
-        new = {}
-        for path, value in changed.items():
-            for (at, old), leaf in zip(
-                jax.tree.leaves_with_path(before[path]), jax.tree.leaves(value), strict=True
-            ):
-                name = path_name((*path, leaf_name(at)) if at else path)
-                new[name] = carried(f"The model's {name}", leaf, old)
-                if varies_over(new[name]):
-                    raise UsageError(
-                        f"The model assigns {name} a value that may differ between devices. Sum "
-                        "their parts with jaxmoe.total(x). If it comes from weights alone, "
-                        "assign the mean, jaxmoe.total(x) / jaxmoe.total(1)."
-                    )
-        return across_devices(result), new
-
-    def _end_step(self, weights: Tensors, buffers: Tensors) -> Tensors:
-        model = self.abstract_model.merge(self.abstract_model.train_graph, weights, buffers)
-        before = snapshot(model)
-        for _, module in nnx.iter_modules(model):
-            if isinstance(module, MoE):
-                module.end_step()
-        changed, frozen = changes(model, before), self.abstract_model.frozen_statistics
-        return buffers | {path_name(path): v for path, v in changed.items() if path not in frozen}
-
-    def _ordered_by_use(
-        self, weights: Tensors, buffers: Tensors, step: Array, batch: Any
-    ) -> "ForwardBackward":
-        part = batch if self.microbatches == 1 else _microbatch(batch, 0)
-
-        def forward(whole: Tensors) -> Loss:
-            model = self.abstract_model.merge(self.abstract_model.train_graph, whole, buffers)
-            return self._run(model, step, jnp.int32(0), part)[0]
-
-        whole = self.reducer.gather(weights) if self.reducer.zero.stores_shards else weights
-        layouts = {name: self.reducer.layouts[name] for name in first_use(forward, varying(whole))}
-        return dataclasses.replace(self, reducer=dataclasses.replace(self.reducer, layouts=layouts))
+        unsharded = reducer.gather(inputs.params) if reducer.zero.stores_shards else inputs.params
+        layouts = {name: reducer.layouts[name] for name in first_use(forward, varying(unsharded))}
+        return dataclasses.replace(self, reducer=dataclasses.replace(reducer, layouts=layouts))
 
 
-def _forward(objective: Callable, inputs: Tensors) -> tuple[Callable, Loss, Tensors]:
-    """The backward pass to come, the loss, and the state that changed."""
-    with _naming_varying():
-        result: tuple = jax.vjp(objective, inputs, has_aux=True)  # type: ignore[call-overload]
-    _, pull, (loss, changed) = result
-    return pull, loss, changed
-
-
-def _backward(pull: Callable, cotangent: Any) -> Tensors:
-    with _naming_varying():
-        return keeping_zeros(pull)(cotangent)[0]
-
-
-@contextlib.contextmanager
-def _naming_varying() -> Iterator[None]:
-    """Turn JAX's complaints about varying types into their fix."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if not re.search(r"manual ax[ie]s", str(error)):
-            raise
-        raise UsageError(
-            "A value that is the same on all devices stands for one that differs. Wrap it in "
-            "jaxmoe.varying(...): the initial carry of a scan or loop, the constant that a cond's "
-            "branch returns, or a custom_vjp's constant argument. For nnx.RNN, pass "
-            "initial_carry=jaxmoe.varying(carry)."
-        ) from error
-
-
-def _microbatch(batch: Any, index: Int[Array, ""] | int) -> Any:
-    return jax.tree.map(lambda x: x[index] if x.ndim else x, batch)
-
-
-def _reseed(model: nnx.Module, step: Int[Array, ""], index: Int[Array, ""]) -> None:
-    """Give every key a new value each step, and Flax's own a new one on each device too."""
-    for variable in variables(model, nnx.RngKey).values():
-        keys = variable.get_value()
-        for salt in [step] if isinstance(variable, RowKey) else [step, index, rank(batch_axes())]:
-            keys = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), salt).reshape(keys.shape)
-        variable.set_value(keys)
-    for variable in variables(model, Microbatch).values():
-        variable.set_value(jnp.full(variable.shape, index))
+def _inputs(state: TrainState, batch: Any) -> Inputs:
+    loss_scale = state.loss_scale.get("scale", jnp.float32(1))
+    return Inputs(state.compute_params, state.buffers, state.step, batch, loss_scale)

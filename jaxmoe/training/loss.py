@@ -1,14 +1,16 @@
 """What a loss function returns, and what a step reports."""
 
+import contextlib
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxmoe.errors import UsageError
 from jaxmoe.mesh import total
@@ -31,7 +33,7 @@ class Loss:
     """
 
     value: Float[ArrayLike, ""]
-    weight: Float[ArrayLike, ""] = 1
+    weight: Real[ArrayLike, ""] = 1
     stats: Any = None
     metrics: Mapping[str, Any] | None = None
 
@@ -47,6 +49,22 @@ class Metrics(dict[str, Array]):
 jax.tree_util.register_pytree_node(
     Metrics, lambda m: ((dict(m), m.stats), None), lambda _, parts: Metrics(*parts)
 )
+
+
+@contextlib.contextmanager
+def explaining_varying() -> Iterator[None]:
+    """Turn JAX's complaints about varying types in a user's loss into their fix."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not re.search(r"manual ax[ie]s", str(error)):
+            raise
+        raise UsageError(
+            "A value that is the same on all devices stands for one that differs. Wrap it in "
+            "jaxmoe.varying(...): the initial carry of a scan or loop, the constant that a cond's "
+            "branch returns, or a custom_vjp's constant argument. For nnx.RNN, pass "
+            "initial_carry=jaxmoe.varying(carry)."
+        ) from error
 
 
 def across_devices(result: Loss | Array) -> Loss:

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, BFloat16, Float32, UInt16
 
 from jaxmoe.errors import UsageError
@@ -24,12 +23,6 @@ def cast_floats(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) else x, tree)
 
 
-def strongly_typed(x: Any) -> Array:
-    """`x` without a weak type, which a step would drop and so compile a second time."""
-    x = jnp.asarray(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
-
-
 def carried(name: str, new: Any, old: Array) -> Array:
     """`new` as the next value of the state `old`, whose shape and dtype are fixed."""
     new = jnp.asarray(new)
@@ -39,20 +32,6 @@ def carried(name: str, new: Any, old: Array) -> Array:
             f"{new.dtype}{list(new.shape)}. Initialise it with that shape and dtype."
         )
     return new.astype(old.dtype)
-
-
-def computed_once(x: Float32[Array, "*s"]) -> Float32[Array, "*s"]:
-    """`x`, held in memory before anything reads it.
-
-    XLA would otherwise compute a master afresh for each reader, and round the copies apart, so
-    that a compute parameter and its master, or its residual bits, no longer belong together.
-    """
-
-    def through_an_empty_loop(x: Array) -> Array:
-        # On CPUs, barriers are dropped before fusion; loops are not.
-        return lax.fori_loop(0, lax.optimization_barrier(0), lambda _, v: -v, x)
-
-    return lax.platform_dependent(x, cpu=through_an_empty_loop, default=lax.optimization_barrier)
 
 
 def split_bits(master: Float32[Bits, "*s"]) -> tuple[BFloat16[Bits, "*s"], UInt16[Bits, "*s"]]:

@@ -1,4 +1,4 @@
-"""Spend ZeRO-3's memory budget on prefetching and keeping blocks, and order tensors by use."""
+"""Plan which of ZeRO-3's gathered blocks are prefetched or kept, and order tensors by use."""
 
 import math
 from collections.abc import Callable, Iterator

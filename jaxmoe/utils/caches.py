@@ -32,15 +32,3 @@ def keep_compiled_programs() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
-
-
-def autotune_separately() -> None:
-    """Before JAX starts on several processes: keep a cache hit on one from hanging the others.
-
-    XLA splits a GPU program's autotuning among the processes, and each waits for all the results.
-    One that finds the program in its cache never sends its part, and only process 0 writes a cache.
-    """
-    settings, flags = jax.config.values, os.environ.get("XLA_FLAGS", "")
-    cached = settings["jax_compilation_cache_dir"] and settings["jax_enable_compilation_cache"]
-    if cached and "xla_gpu_shard_autotuning" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()

@@ -149,7 +149,7 @@ def test_saving_and_restoring_make_no_copy_on_the_devices(
     assert_identical(state, stored)
     assert_identical(Checkpoints(tmp_path).read(parts=expected), expected)
     trainer.step(state, trainer.place(points(12)))
-    assert trainer._step._cache_size() == 1
+    assert trainer._jitted.step._cache_size() == 1
 
 
 def test_a_loss_scale_may_start_afresh_or_go(run):

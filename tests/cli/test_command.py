@@ -10,6 +10,7 @@ import pytest
 from jaxmoe.cli import main
 from jaxmoe.distributed import devices
 from jaxmoe.utils import caches
+from jaxmoe.workarounds.flags import autotune_separately
 
 # Ctrl-C arrives inside an import that would swallow it, as a garbage-collection callback does.
 INTERRUPTED_IMPORT = """
@@ -84,7 +85,7 @@ def test_processes_with_a_cache_do_not_share_autotuning(monkeypatch, cache, befo
     earlier = jax.config.jax_compilation_cache_dir
     jax.config.update("jax_compilation_cache_dir", cache)
     try:
-        caches.autotune_separately()
+        autotune_separately()
     finally:
         jax.config.update("jax_compilation_cache_dir", earlier)
     assert os.environ["XLA_FLAGS"] == after

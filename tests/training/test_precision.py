@@ -77,7 +77,7 @@ poison.defvjp(lambda w, bad: (w, bad), lambda bad, g: (g.at[-1, 0, 0].add(bad), 
 
 @pytest.mark.parametrize("kind", ["cpu", "NVIDIA H100"])  # each skips in its own way
 def test_an_overflow_in_one_shard_skips_the_step_everywhere(kind, monkeypatch):
-    monkeypatch.setattr("jaxmoe.training.step.device_kind", lambda: kind)
+    monkeypatch.setattr("jaxmoe.workarounds.programs.device_kind", lambda: kind)
 
     def build(rngs):
         return jaxmoe.MoE(3, 4, 4, router=jaxmoe.TopK(2, "sigmoid", bias_rate=0.1), rngs=rngs)

@@ -143,7 +143,7 @@ def test_prefetch_puts_two_blocks_gathers_in_one_iteration():
 def test_no_device_builds_the_whole_model():
     trainer = dense_trainer((8, 1), model={"width": WIDE, "depth": 16}, zero=3)
     with jax.set_mesh(trainer.mesh):
-        memory = trainer._init.lower(jax.random.key(0)).compile().memory_analysis()
+        memory = trainer._jitted.init.lower(jax.random.key(0)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 16 * BLOCK / 2
 
 
@@ -160,7 +160,11 @@ def equations(jaxpr, inside=()):
 def step_equations(**options):
     trainer = dense_trainer(model={"width": 16}, **options)
     with jax.set_mesh(trainer.mesh):
-        return list(equations(trainer._step.trace(trainer._shapes, trainer._place(points())).jaxpr))
+        return list(
+            equations(
+                trainer._jitted.step.trace(trainer._jitted.shapes, trainer._place(points())).jaxpr
+            )
+        )
 
 
 @pytest.mark.parametrize(("stage", "share"), [(1, 1), (2, 1 / 4)])

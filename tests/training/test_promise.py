@@ -84,4 +84,4 @@ def test_two_clipped_sgd_steps_at_every_stage(mesh, zero, microbatches, model):
     assert_close(list(trainer.to_logical(state)["optimizer"].values()), velocity)
     assert_close(pure(trainer.model(state)), params)
     assert_identical(params["unused"], start["unused"])
-    assert trainer._step._cache_size() == 1  # neither routing nor the new state recompiled
+    assert trainer._jitted.step._cache_size() == 1  # neither routing nor the new state recompiled

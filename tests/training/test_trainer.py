@@ -238,7 +238,7 @@ def test_state_of_any_form_is_carried_by_one_program():
     m = trainer.model(state)
     assert (m.w[...], m.weak[...], m.tree["a"]) == (-4, 8, 6)
     assert m.stack.block.calls.tolist() == [2, 2]
-    assert trainer._step._cache_size() == 1
+    assert trainer._jitted.step._cache_size() == 1
 
 
 def test_weight_norm_and_a_batch_norm_subclass():

@@ -15,9 +15,9 @@ from jaxmoe.training.rewrites.editing import CALLS, LOOPS, expand, rewritten
 _MODEL = LOOPS | {"dot_general", "conv_general_dilated"}
 
 
-def keeping_zeros(pull: Callable) -> Callable:
-    """The backward pass `pull`, in which a zero gradient stays zero until it reaches the model."""
-    return rewritten(pull, _edit)
+def keeping_zeros(backward: Callable) -> Callable:
+    """The backward pass, changed so that a zero gradient stays zero until it reaches the model."""
+    return rewritten(backward, _edit)
 
 
 def _edit(jaxpr: core.Jaxpr) -> core.Jaxpr:

@@ -40,10 +40,10 @@ def unsharded(x: jax.Array, room: int) -> np.ndarray:
         parts = [jax.device_put(row[span], device) for device, row in local.items()]
         piece = jax.make_array_from_single_device_arrays(rows[span].shape, by_device, parts)
         rows[span] = jax.device_put(piece, everywhere)
-    whole, places = np.empty(x.shape, x.dtype), x.sharding.devices_indices_map(x.shape)
+    joined, places = np.empty(x.shape, x.dtype), x.sharding.devices_indices_map(x.shape)
     for device, row in zip(mesh.devices.flat, rows, strict=True):
-        whole[places[device]] = row.reshape(shape)
-    return whole
+        joined[places[device]] = row.reshape(shape)
+    return joined
 
 
 def _ranges(index: Index, shape: tuple[int, ...]) -> list[range]:

@@ -1,23 +1,14 @@
-"""Compile and run the program that makes the first state."""
+"""Make a first state that is partly offloaded, without holding all of it on the devices."""
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import Mesh
 
 from jaxmoe.sharding.bucketing import Buckets
 
 Tree = TypeVar("Tree")
 _PARTS = 12
-_LEVEL = "xla_backend_optimization_level"
-
-
-def run_once_options(mesh: Mesh) -> dict[str, Any]:
-    """Compiler options for a program that runs once. Level 0 would round the weights otherwise."""
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    return {_LEVEL: 1} if on_cpu and _LEVEL not in os.environ.get("XLA_FLAGS", "") else {}
 
 
 def in_parts(program: Callable[..., Tree], args: tuple, shapes: Tree) -> Tree:

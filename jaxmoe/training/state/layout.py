@@ -1,45 +1,26 @@
-"""The training state as devices hold it, and its conversion to and from logical arrays."""
+"""Where each array of the training state lives, and its conversion to and from logical arrays."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxmoe.layers.params import Split
 from jaxmoe.sharding.layout import TensorLayout, lay_out
 from jaxmoe.sharding.reduction import Reducer, Tensors
 from jaxmoe.training.abstract_model import AbstractModel, leaf_name
-from jaxmoe.training.precision import (
-    cast_floats,
-    computed_once,
-    is_float,
-    join_bits,
-    split_bits,
-    strongly_typed,
-)
+from jaxmoe.training.precision import cast_floats, is_float, join_bits, split_bits
+from jaxmoe.training.state.train_state import TrainState
+from jaxmoe.workarounds.programs import computed_once, strongly_typed
 
 # Optimizer state that mirrors no parameter is sharded only from this size.
 _SMALL = 1024
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class TrainState:
-    """Everything that a step changes. Only `step`, which counts skipped steps too, is public."""
-
-    step: Int[Array, ""]
-    compute_params: Tensors
-    masters: Tensors  # float32 or residual bits; none where the compute parameter is float32
-    optimizer: Tensors
-    buffers: Tensors
-    loss_scale: Tensors
 
 
 class Slot(NamedTuple):
@@ -57,7 +38,7 @@ class StateLayout:
         abstract_model: AbstractModel,
         optimizer: optax.GradientTransformation,
         reducer: Reducer,
-        mesh: Mesh,
+        mesh: Any,
     ):
         self.abstract_model, self.reducer, self.mesh = abstract_model, reducer, mesh
         self.layouts, self.zero = reducer.layouts, reducer.zero
@@ -82,32 +63,32 @@ class StateLayout:
         shard = self.zero.stage > 0 and leaf.size >= _SMALL and is_float(leaf)
         return Slot(lay_out(leaf.shape, Split(0, 1), 0, self.mesh, shard), leaf.dtype)
 
-    def compute_specs(self) -> dict[str, P]:
-        """The partitioning of the compute parameters."""
-        return {name: layout.spec(self.zero.stores_shards) for name, layout in self.layouts.items()}
-
     def shardings(self, shapes: TrainState) -> TrainState:
         """Where each array of a state with these shapes lives."""
-        movable = {("masters", n): (x, self.layouts[n]) for n, x in shapes.masters.items()}
-        movable |= {
+        offloadable = {("masters", n): (x, self.layouts[n]) for n, x in shapes.masters.items()}
+        offloadable |= {
             ("optimizer", n): (x, self.slots[n].layout) for n, x in shapes.optimizer.items()
         }
         sizes = {
             key: math.prod(layout.local_shape(True)) * x.dtype.itemsize
-            for key, (x, layout) in movable.items()
+            for key, (x, layout) in offloadable.items()
             if x.ndim
         }
         on_host = _take_share(sizes, self.zero.offload)
         placed: dict[str, dict] = {"masters": {}, "optimizer": {}}
-        for (field, name), (_, layout) in movable.items():
+        for (field, name), (_, layout) in offloadable.items():
             kind = "pinned_host" if (field, name) in on_host else None
             placed[field][name] = NamedSharding(self.mesh, layout.spec(True), memory_kind=kind)
         compute_params: Any = {
-            n: NamedSharding(self.mesh, s) for n, s in self.compute_specs().items()
+            n: NamedSharding(self.mesh, s) for n, s in self.reducer.compute_specs().items()
         }
-        whole = jax.tree.map(lambda _: NamedSharding(self.mesh, P()), shapes)
+        replicated = jax.tree.map(lambda _: NamedSharding(self.mesh, P()), shapes)
         return TrainState(
-            whole.step, compute_params, **placed, buffers=whole.buffers, loss_scale=whole.loss_scale
+            replicated.step,
+            compute_params,
+            **placed,
+            buffers=replicated.buffers,
+            loss_scale=replicated.loss_scale,
         )
 
     def read_params(self, state: TrainState, names: list[str]) -> Tensors:
@@ -174,7 +155,7 @@ class StateLayout:
 
 
 def _take_share(sizes: dict[Any, int], share: float) -> set[Any]:
-    """Whole arrays, largest first, whose bytes come close to `share` of the total."""
+    """Arrays, largest first, whose bytes come close to `share` of the total."""
     left, taken = share * sum(sizes.values()), set()
     for key in sorted(sizes, key=lambda key: -sizes[key]):
         if sizes[key] <= left:

@@ -7,44 +7,47 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe.sharding.reduction import Tensors
-from jaxmoe.training.state.layout import StateLayout, TrainState
+from jaxmoe.training.state.layout import StateLayout
+from jaxmoe.training.state.train_state import TrainState
 
 Logical = dict[str, Any]
 
 
-def to_logical(storage: StateLayout, state: TrainState) -> Logical:
-    """Strip padding, precision and packing. Random keys become their raw data."""
+def to_logical(state_layout: StateLayout, state: TrainState) -> Logical:
+    """Strip padding and precision. Random keys become their raw data."""
     return {
         "step": state.step,
-        "params": storage.read_params(state, list(storage.layouts)),
-        "optimizer": unwrap_keys(storage.read_optimizer(state)),
+        "params": state_layout.read_params(state, list(state_layout.layouts)),
+        "optimizer": unwrap_keys(state_layout.read_optimizer(state)),
         "state": unwrap_keys(state.buffers),
         "loss_scale": state.loss_scale,
     }
 
 
-def from_logical(storage: StateLayout, tree: Logical) -> TrainState:
-    """Undo `to_logical`, for this storage's mesh and options."""
+def from_logical(state_layout: StateLayout, tree: Logical) -> TrainState:
+    """Undo `to_logical`, for this layout's mesh and options."""
     return TrainState(
         tree["step"],
-        *storage.write_params(tree["params"]),
-        storage.write_optimizer(_wrap_keys(tree["optimizer"], storage.slots)),
-        _wrap_keys(tree["state"], storage.abstract_model.buffer_shapes()),
+        *state_layout.write_params(tree["params"]),
+        state_layout.write_optimizer(_wrap_keys(tree["optimizer"], state_layout.slots)),
+        _wrap_keys(tree["state"], state_layout.abstract_model.buffer_shapes()),
         tree["loss_scale"],
     )
 
 
-def logical_shardings(storage: StateLayout) -> Logical:
-    """Each logical array is spread as widely as its stored form, where its shape allows."""
-    mesh, whole = storage.mesh, NamedSharding(storage.mesh, P())
+def logical_shardings(state_layout: StateLayout) -> Logical:
+    """Each logical array is sharded as widely as its stored form, where its shape allows."""
+    mesh, replicated = state_layout.mesh, NamedSharding(state_layout.mesh, P())
     return {
-        "step": whole,
-        "params": {n: NamedSharding(mesh, lay.logical_spec) for n, lay in storage.layouts.items()},
-        "optimizer": {
-            n: NamedSharding(mesh, s.layout.logical_spec) for n, s in storage.slots.items()
+        "step": replicated,
+        "params": {
+            n: NamedSharding(mesh, lay.logical_spec) for n, lay in state_layout.layouts.items()
         },
-        "state": whole,
-        "loss_scale": whole,
+        "optimizer": {
+            n: NamedSharding(mesh, s.layout.logical_spec) for n, s in state_layout.slots.items()
+        },
+        "state": replicated,
+        "loss_scale": replicated,
     }
 
 

@@ -1,7 +1,7 @@
 """The state on its way to and from a checkpoint, with no second copy on the devices.
 
 An array that is stored in its logical form is handed over as it is. Any other is converted in host
-memory: whole in NumPy, or shard by shard where several processes share the work.
+memory: unsharded in NumPy, or shard by shard where several processes share the work.
 """
 
 import math
@@ -14,8 +14,9 @@ import numpy as np
 from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.training.precision import join_bits, split_bits
 from jaxmoe.training.state import host
-from jaxmoe.training.state.layout import StateLayout, TrainState
+from jaxmoe.training.state.layout import StateLayout
 from jaxmoe.training.state.logical import Logical, is_key, unwrap_keys
+from jaxmoe.training.state.train_state import TrainState
 
 # The share of a device's state that arrays may take on their way between processes.
 _ROOM = 0.05
@@ -25,16 +26,16 @@ _ROOM = 0.05
 class CheckpointTransfer:
     """`shapes` is a state's shapes, dtypes and shardings."""
 
-    storage: StateLayout
+    state_layout: StateLayout
     shapes: TrainState
 
     def outgoing(self, state: TrainState) -> Logical:
         """What `to_logical` gives, in arrays that are the state's own or lie on the host."""
-        slots = self.storage.slots
+        slots = self.state_layout.slots
         moments = unwrap_keys(state.optimizer)
         return {
             "step": state.step,
-            "params": {name: self._master(state, name) for name in self.storage.layouts},
+            "params": {name: self._master(state, name) for name in self.state_layout.layouts},
             "optimizer": {n: self._logical(moments[n], slot.layout) for n, slot in slots.items()},
             "state": unwrap_keys(state.buffers),
             "loss_scale": state.loss_scale,
@@ -45,12 +46,12 @@ class CheckpointTransfer:
         shapes = self.shapes
         return {
             "step": shapes.step,
-            "params": {name: self._request_param(name) for name in self.storage.layouts},
+            "params": {name: self._request_param(name) for name in self.state_layout.layouts},
             "optimizer": {
                 name: jax.ShapeDtypeStruct(layout.shape, dtype)
                 if layout.padded
                 else _raw(shapes.optimizer[name])
-                for name, (layout, dtype) in self.storage.slots.items()
+                for name, (layout, dtype) in self.state_layout.slots.items()
             },
             "state": {name: _raw(x) for name, x in shapes.buffers.items()},
             "loss_scale": shapes.loss_scale,
@@ -59,20 +60,20 @@ class CheckpointTransfer:
     def incoming(self, tree: Logical) -> TrainState:
         """The state made of arrays that were read as `request` says. It takes them over."""
         shapes, compute_params, masters = self.shapes, {}, {}
-        for name in self.storage.layouts:
+        for name in self.state_layout.layouts:
             compute_params[name], master = self._place_param(name, tree["params"].pop(name))
             if master is not None:
                 masters[name] = master
         moments = {
             name: _place(slot.layout.store(tree["optimizer"].pop(name)), shapes.optimizer[name])
-            for name, slot in self.storage.slots.items()
+            for name, slot in self.state_layout.slots.items()
         }
         buffers = {name: _place(x, shapes.buffers[name]) for name, x in tree["state"].items()}
         scale = jax.tree.map(_place, tree["loss_scale"], shapes.loss_scale)
         return TrainState(tree["step"], compute_params, masters, moments, buffers, scale)
 
     def _master(self, state: TrainState, name: str) -> Any:
-        layout, zero = self.storage.layouts[name], self.storage.zero
+        layout, zero = self.state_layout.layouts[name], self.state_layout.zero
         weight, stored = state.compute_params[name], state.masters.get(name)
         if stored is None:
             return self._logical(weight, layout) if zero.stores_shards else weight
@@ -92,16 +93,16 @@ class CheckpointTransfer:
         return layout.logical(host.unsharded(stored, self._room)) if layout.padded else stored
 
     def _request_param(self, name: str) -> jax.ShapeDtypeStruct:
-        layout, weight = self.storage.layouts[name], self.shapes.compute_params[name]
+        layout, weight = self.state_layout.layouts[name], self.shapes.compute_params[name]
         if name not in self.shapes.masters and weight.shape == layout.shape:
             return _raw(weight)
         sharding = None if _in_numpy(layout) else host.pinned(weight.sharding)
-        dtype = self.storage.master_shapes[name].dtype
+        dtype = self.state_layout.master_shapes[name].dtype
         return jax.ShapeDtypeStruct(layout.shape, dtype, sharding=sharding)
 
     def _place_param(self, name: str, param: Any) -> tuple[jax.Array, jax.Array | None]:
         """The compute parameter and, if it has one, the master."""
-        zero, stored = self.storage.zero, self.storage.layouts[name].store
+        zero, stored = self.state_layout.zero, self.state_layout.layouts[name].store
         weight, master = self.shapes.compute_params[name], self.shapes.masters.get(name)
         source = stored(param) if zero.stores_shards else param
         if master is None:

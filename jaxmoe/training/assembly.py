@@ -1,0 +1,54 @@
+"""Put a trainer's parts together for one mesh. Nothing is allocated or compiled."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import optax
+
+from jaxmoe.layers.state import Path
+from jaxmoe.mesh import AnyMesh
+from jaxmoe.sharding.layout import TensorLayout, model_layouts
+from jaxmoe.sharding.reduction import Reducer
+from jaxmoe.sharding.schedule import reduction_schedule
+from jaxmoe.sharding.zero import Zero
+from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.forward_backward import ForwardBackward, LossFn
+from jaxmoe.training.prefetch import PrefetchPlan, plan_prefetch
+from jaxmoe.training.state.layout import StateLayout
+
+
+class TrainerParts(NamedTuple):
+    """What a `Trainer` is made of, and what the planner counts."""
+
+    layouts: dict[str, TensorLayout]
+    reducer: Reducer
+    prefetch_plans: dict[Path, PrefetchPlan]
+    forward_backward: ForwardBackward
+    state_layout: StateLayout  # its `mesh` is the given one, refined for the model's experts
+
+
+def assemble(
+    abstract_model: AbstractModel,
+    loss_fn: LossFn,
+    optimizer: optax.GradientTransformation,
+    mesh: AnyMesh,
+    *,
+    zero: Zero,
+    microbatches: int = 1,
+    reduce_dtype: str = "fp32",
+) -> TrainerParts:
+    """The parts for these options, which mean what `Trainer`'s do. The mesh may be abstract."""
+    mesh, by_path = model_layouts(abstract_model.model, mesh, shard=zero.stage > 0)
+    layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
+    reduce_dtypes = {
+        name: abstract_model.dtypes[name] if reduce_dtype == "half" else jnp.dtype(jnp.float32)
+        for name in abstract_model.trainable
+    }
+    reducer = Reducer(layouts, zero, reduce_dtypes)
+    schedule = reduction_schedule(zero, microbatches)
+    prefetch_plans = plan_prefetch(zero, abstract_model, layouts)
+    forward_backward = ForwardBackward(
+        abstract_model, loss_fn, reducer, schedule, prefetch_plans, microbatches, mesh
+    )
+    state_layout = StateLayout(abstract_model, optimizer, reducer, mesh)
+    return TrainerParts(layouts, reducer, prefetch_plans, forward_backward, state_layout)

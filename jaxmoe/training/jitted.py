@@ -1,0 +1,90 @@
+"""The step functions under `jax.jit`, with the shardings of their results."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxmoe.training.batch import put
+from jaxmoe.training.state import logical
+from jaxmoe.training.state.initialisation import in_parts
+from jaxmoe.training.state.train_state import TrainState
+from jaxmoe.training.step import StepFunctions
+from jaxmoe.workarounds.flags import run_once_options, step_options
+from jaxmoe.workarounds.programs import wait_on_cpus
+
+
+class JittedFunctions:
+    """Every program that a trainer runs. Each is compiled on its first use, under `mesh`.
+
+    Attributes:
+        shapes: A state's shapes, dtypes and shardings.
+    """
+
+    def __init__(self, functions: StepFunctions):
+        layout, model = functions.state_layout, functions.state_layout.abstract_model
+        self._functions, self.mesh = functions, layout.mesh
+        with jax.set_mesh(self.mesh):
+            shapes = jax.eval_shape(functions.init, layout.master_shapes, model.buffer_shapes())
+        state, replicated = layout.shardings(shapes), NamedSharding(self.mesh, P())
+        self.shapes: TrainState = _with_shardings(shapes, state)
+        self._logical = logical.logical_shardings(layout)
+        params = self._logical["params"]
+
+        self.init = jax.jit(
+            lambda key: functions.init(*model.values(key)),
+            out_shardings=state,
+            compiler_options=run_once_options(self.mesh),
+        )
+        self.step = jax.jit(
+            functions.step,
+            out_shardings=(state, replicated),
+            donate_argnums=0,
+            compiler_options=step_options(self.mesh),
+        )
+        self.evaluate = jax.jit(functions.evaluate)
+        self.gradients = jax.jit(functions.gradients, out_shardings=(replicated, params))
+        self.model_arrays = jax.jit(
+            lambda state: (layout.read_params(state, list(layout.layouts)), state.buffers),
+            out_shardings=(params, replicated),
+        )
+        self.to_logical = jax.jit(
+            functools.partial(logical.to_logical, layout), out_shardings=self._logical
+        )
+        self.from_logical = jax.jit(
+            functools.partial(logical.from_logical, layout), out_shardings=state
+        )
+
+    def run(self, program: Callable, *args: Any) -> Any:
+        """Call one of these programs."""
+        with jax.set_mesh(self.mesh):
+            return wait_on_cpus(program(*args), self.mesh)
+
+    def first_state(self, seed: int) -> TrainState:
+        """The state before the first step, which no device ever holds unsharded."""
+        layout, key = self._functions.state_layout, jax.random.key(seed)
+        model, shardings = layout.abstract_model, (self._logical["params"], self._logical["state"])
+        if model.built:
+            values = model.values(key)
+            values = jax.tree.map(put, values, jax.tree.broadcast(shardings, values))
+        elif layout.zero.offload:
+            values = self.run(jax.jit(model.values, out_shardings=shardings), key)
+        else:
+            return jax.block_until_ready(self.run(self.init, key))
+        with jax.set_mesh(self.mesh):
+            return in_parts(self._functions.init, values, self.shapes)
+
+    def logical_shapes(self) -> logical.Logical:
+        """The shapes, dtypes and shardings of `to_logical`'s arrays."""
+        with jax.set_mesh(self.mesh):
+            shapes = self.to_logical.eval_shape(self.shapes)
+        return _with_shardings(shapes, jax.tree.broadcast(self._logical, shapes))
+
+
+def _with_shardings(shapes: Any, shardings: Any) -> Any:
+    return jax.tree.map(
+        lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
+    )

@@ -1,0 +1,97 @@
+"""Put the model together on one device, with ZeRO-3's weight gathers and the backward hooks."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmoe.layers import Stack
+from jaxmoe.layers.state import Path
+from jaxmoe.layers.weight_gather import WeightGather
+from jaxmoe.mesh import varying
+from jaxmoe.sharding.reduction import Reducer, Tensors
+from jaxmoe.sharding.schedule import ReductionSchedule
+from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.precision import cast_floats
+from jaxmoe.training.prefetch import PrefetchPlan
+
+
+@dataclass(frozen=True, eq=False)
+class ModelLoader:
+    """Makes the model that `loss_fn` is given. It runs inside `shard_map`."""
+
+    abstract_model: AbstractModel
+    reducer: Reducer
+    schedule: ReductionSchedule
+    prefetch_plans: dict[Path, PrefetchPlan]
+
+    def load(
+        self, graph: nnx.GraphDef, stored: Tensors, buffers: Tensors, sinks: Tensors
+    ) -> tuple[Any, list[WeightGather]]:
+        """The model and its stacks' gathers. Its gradients go to `sinks`, if there are any."""
+        if not (self._gathers or sinks):
+            return self.abstract_model.merge(graph, varying(stored), buffers), []
+        stacks = self.abstract_model.stacks
+        stacked = {name for names in stacks.values() for name in names}
+        unstacked = [name for name in stored if name not in stacked]
+        params: Tensors = {}
+        # All of a stack's blocks are loaded here too, for code that reads its weights directly.
+        # Otherwise that is dead code, as each block loads its own.
+        for names in [unstacked, *stacks.values()]:
+            params |= self._load_params(_only(names, stored), _only(names, sinks))
+
+        model = self.abstract_model.merge(graph, params, buffers)
+        weight_gathers = []
+        for path, stack in nnx.iter_modules(model):
+            if isinstance(stack, Stack) and (names := stacks.get(path)):
+                plan = self.prefetch_plans.get(path, PrefetchPlan())
+                stack.weight_gather = WeightGather(
+                    inputs=_only(names, stored),
+                    load=functools.partial(self._load_block, names),
+                    stacked=[params[name] for name in names],
+                    gathers=self._gathers,
+                    keep=plan.keep,
+                    prefetch=plan.prefetch,
+                    sinks=_only(names, sinks),
+                )
+                weight_gathers.append(stack.weight_gather)
+        return model, weight_gathers
+
+    @property
+    def _gathers(self) -> bool:
+        return self.reducer.zero.stage == 3
+
+    def _load_block(self, names: list[str], stored: Tensors, sinks: Tensors) -> list:
+        params = self._load_params(stored, sinks)
+        return [params[name] for name in names]
+
+    def _load_params(self, stored: Tensors, sinks: Tensors) -> Tensors:
+        params = varying(self.reducer.gather(stored) if self._gathers else stored)
+        if not sinks:
+            return params
+        return params | _backward_hook(self._for_sinks, _only(list(sinks), params), sinks)
+
+    def _for_sinks(self, grads: Tensors) -> Tensors:
+        if self.schedule is ReductionSchedule.IN_BACKWARD:
+            return self.reducer.reduce(grads)
+        return cast_floats(grads, jnp.float32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _backward_hook(hook: Callable[[Tensors], Tensors], params: Tensors, sinks: Tensors) -> Tensors:
+    """`params`. In the backward pass, `hook` of their gradients becomes the gradient of `sinks`."""
+    return params
+
+
+_backward_hook.defvjp(
+    lambda hook, params, sinks: (params, None),
+    lambda hook, _, grads: (None, hook(grads)),
+)
+
+
+def _only(names: list[str], tensors: Tensors) -> Tensors:
+    return {name: tensors[name] for name in names if name in tensors}

@@ -1,0 +1,36 @@
+"""The state that a step consumes and returns."""
+
+from dataclasses import dataclass
+
+import jax
+from jaxtyping import Array, Int
+
+from jaxmoe.sharding.reduction import Tensors
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainState:
+    """Everything that a step changes, as a pytree that is laid out for one trainer.
+
+    Only `step` is public. `Trainer.model` gives the weights, and `Trainer.to_logical` all of it.
+
+    Attributes:
+        step: The number of steps so far, skipped ones included.
+
+    Examples:
+        >>> import jaxmoe, optax
+        >>> from flax import nnx
+        >>> model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        >>> trainer = jaxmoe.Trainer(model, lambda m, x: m(x).mean(), optax.sgd(0.1))
+        >>> state = trainer.init()
+        >>> int(state.step), trainer.model(state).kernel.shape
+        (0, (2, 3))
+    """
+
+    step: Int[Array, ""]
+    compute_params: Tensors  # what the forward pass reads, in the compute dtype
+    masters: Tensors  # float32 or residual bits; none where the compute parameter is float32
+    optimizer: Tensors
+    buffers: Tensors  # the model's state that is not a parameter
+    loss_scale: Tensors

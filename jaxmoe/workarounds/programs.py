@@ -1,0 +1,72 @@
+"""Operations that change no value, but steer what XLA makes of a program or when it runs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float32
+
+from jaxmoe.kernels.device import device_kind
+
+Tree = TypeVar("Tree")
+
+
+def wait_on_cpus(result: Tree, mesh: Mesh) -> Tree:
+    """`result`, which on CPUs is first waited for.
+
+    Simulated devices share a thread pool, and deadlock if many programs with collectives queue up.
+    Seen on JAX 0.10.2, and not on 0.12.1.
+    """
+    return jax.block_until_ready(result) if mesh.devices.flat[0].platform == "cpu" else result
+
+
+def computed_once(x: Float32[Array, "*s"]) -> Float32[Array, "*s"]:
+    """`x`, held in memory before anything reads it.
+
+    XLA would otherwise compute a master afresh for each reader, and round the copies apart, so
+    that a compute parameter and its master, or its residual bits, no longer belong together.
+    XLA:CPU drops barriers before it fuses, but not loops. Seen on JAX 0.10.2.
+    """
+
+    def through_an_empty_loop(x: Array) -> Array:
+        return lax.fori_loop(0, lax.optimization_barrier(0), lambda _, v: -v, x)
+
+    return lax.platform_dependent(x, cpu=through_an_empty_loop, default=lax.optimization_barrier)
+
+
+def update_if(condition: Bool[Array, ""], update: Callable[..., tuple], old: tuple) -> tuple:
+    """`update(*old)` if `condition` holds, or else `old`.
+
+    For a select, XLA:CPU copies all of the optimizer's state, but it runs a loop of at most one
+    iteration in place. Seen on JAX 0.10.2.
+    """
+    if device_kind() != "cpu":
+        return select(condition, update(*old), old)
+
+    def once(carry: tuple) -> tuple:
+        return False, jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), update(*carry[1]), old)
+
+    return lax.while_loop(lambda carry: carry[0], once, (condition, old))[1]
+
+
+def select(condition: Bool[Array, ""], new: Tree, old: Tree) -> Tree:
+    """`new` if `condition` holds, or else `old`. An array that is in both is not touched."""
+    return jax.tree.map(lambda a, b: b if a is b else jnp.where(condition, a, b), new, old)
+
+
+def strongly_typed(x: Any) -> Array:
+    """`x` without a weak type, which a step would drop and so compile twice. On every version."""
+    x = jnp.asarray(x)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+def unrolls_better(length: int) -> bool:
+    """Whether a scan that keeps its activations compiles sooner unrolled.
+
+    On XLA:CPU two unrolled blocks share their kernels, while a loop adds two kernels for each value
+    that it keeps. Seen on JAX 0.10.2.
+    """
+    return length == 2 and device_kind() == "cpu"
