@@ -1,4 +1,4 @@
-"""Every test process has 8 simulated CPU devices, unless JAX_PLATFORMS names another platform."""
+"""Tests and doctests get 8 simulated CPU devices, unless JAX_PLATFORMS names another platform."""
 
 import os
 from importlib.metadata import version
@@ -12,9 +12,16 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.setdefault("XLA_FLAGS", flags)
 
 import jax
+import pytest
 from hypothesis import settings
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()  # starts the backend, so that no test can change that number
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def doctests_write_outside_the_repository(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
