@@ -1,4 +1,4 @@
-"""Compare `jaxmoe plan` with the compiler, and print the table in docs/experiments.md.
+"""Compare `jaxmoe plan` with the compiler, and print the table in benchmarks/figures.md.
 
 python -m benchmarks.check_plan cpu     # simulated devices
 python -m benchmarks.check_plan h100    # compiled only; needs the CUDA plugin, no GPU

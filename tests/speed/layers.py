@@ -39,7 +39,7 @@ def temporary_bytes(*args, **options):
     return lower_layer(*args, **options).compile().memory_analysis().temp_size_in_bytes
 
 
-if __name__ == "__main__":  # the figures in docs/performance.md
+if __name__ == "__main__":  # the figures in benchmarks/figures.md
     jax.config.update("jax_num_cpu_devices", 64)
     for k, transport in (2, None), (8, None), (8, AllToAll()):
         sizes = 4096, 1024, 256, 256, k
