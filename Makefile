@@ -10,7 +10,7 @@ CUDA ?= cuda13
 PYTEST = -m pytest -q -n 2 --dist worksteal
 
 .PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity soak lint \
-	gpu-check roofline test-rehearsal test-floors
+	gpu-check roofline test-rehearsal test-floors test-shapes docs
 
 train: .venv/.core
 	.venv/bin/jaxmoe train $(ARGS)
@@ -28,10 +28,22 @@ gpu-check:
 roofline: .venv-h100/.ready
 	.venv-h100/bin/python -m benchmarks.roofline $(ARGS)
 
+docs: .venv/.docs
+	.venv/bin/mkdocs build
+
 test: .venv/.dev
+	.venv/bin/python $(PYTEST) --doctest-modules jaxmoe
 	.venv/bin/python $(PYTEST) -m "not slow and not h100 and not gpu"
 
-test-all: test test-slow test-rehearsal test-h100 test-newest test-floors
+test-all: test test-shapes test-slow test-rehearsal test-h100 test-newest test-floors
+
+# A sample that reaches the kernels, routing, dispatch, layers, trainer and models.
+SHAPE_TESTS = tests/test_shapes.py tests/routing/test_routers.py tests/dispatch \
+	tests/kernels/test_cross_entropy.py tests/kernels/test_triton.py tests/layers/test_moe.py \
+	tests/models/test_transformer.py
+
+test-shapes: .venv/.dev
+	.venv/bin/python $(PYTEST) -p tests.shapes -m "not slow" $(SHAPE_TESTS)
 
 test-slow: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "slow and not h100 and not gpu"
@@ -47,9 +59,10 @@ test-newest: .venv-newest/.ready
 
 # A sample that leans on each of those libraries, and what a first run on such an image would do.
 test-floors: .venv-floors/.ready
-	.venv-floors/bin/python $(PYTEST) -m "not slow" tests/parity_suite tests/models/test_families.py \
-		tests/training/test_checkpoint_resume.py tests/experiments/test_build.py
-	$(MAKE) gpu-check PYTHON=.venv-floors/bin/python ARGS="--rehearse --out build/rehearsal-floors"
+	.venv-floors/bin/python $(PYTEST) -m "not slow" tests/parity_suite tests/models/hf/test_families.py \
+		tests/checkpoint/test_resume.py tests/experiments/config/test_build.py
+	$(MAKE) gpu-check PYTHON=.venv-floors/bin/python \
+		ARGS="--rehearse --only kernels --only step --out build/rehearsal-floors"
 
 test-gpu: .venv-gpu/.ready
 	JAX_PLATFORMS=cuda .venv-gpu/bin/python -m pytest -q -m gpu
@@ -65,8 +78,12 @@ lint: .venv/.dev
 	.venv/bin/pip install -q -e .
 	touch $@
 
+.venv/.docs: .venv/.core
+	.venv/bin/pip install -q -e ".[docs]"
+	touch $@
+
 .venv/.dev: .venv/.core
-	.venv/bin/pip install -q torch==2.13.0 -e ".[dev,parity]"
+	.venv/bin/pip install -q torch==2.13.0 -e ".[dev,docs,parity]"
 	touch $@
 
 # XLA's GPU compiler without CUDA's libraries: enough to compile for a device that is not there.

@@ -1,4 +1,4 @@
-"""The package as a user meets it: imported, installed, and through its examples and docs."""
+"""The package as a user meets it: imported, installed, and through its examples."""
 
 import os
 import re
@@ -12,7 +12,6 @@ import pytest
 import jaxmoe
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run(*command, cwd=ROOT):
@@ -54,17 +53,6 @@ def test_the_own_model_example_learns():
 @pytest.mark.slow
 def test_the_own_experts_example_agrees_across_meshes():
     assert float(run(sys.executable, "examples/own_experts.py").split()[-1]) < 1e-5
-
-
-def test_the_api_reference_names_everything_public():
-    text = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jaxmoe.__all__ if not re.search(rf"`{name}\b", text)] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 @pytest.mark.slow

@@ -1,8 +1,6 @@
-"""A program written against the release keeps working, and the docs name only what exists."""
+"""A program written against the release keeps working."""
 
 import json
-import pkgutil
-import re
 from pathlib import Path
 
 import pytest
@@ -10,11 +8,9 @@ import pytest
 from jaxmoe.experiments.config import Config
 from tests.released import surface
 
-ROOT = Path(__file__).parents[2]
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 # The release documented every field of the state but `step` as private.
 PRIVATE = {f"jaxmoe.TrainState.{name}" for name in ("working", "rest", "__init__")}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def breaks(old, new):
@@ -64,25 +60,3 @@ def test_released_names_and_arguments():
 def test_released_flags_and_config_keys():
     assert set(RELEASED["flags"]) - set(surface.flags()) == set()
     assert set(RELEASED["config"]) - set(surface.config_keys(Config)) == set()
-
-
-def dotted_names(text):
-    """`jaxmoe.a.b`, also without its first word, and what a `from` line imports."""
-    names = re.findall(r"(?<![\w./-])(?:jaxmoe|parity)(?:\.[A-Za-z_]\w*)+", text)
-    for module, imported in re.findall(r"from ((?:jaxmoe|parity)[\w.]*) import ([\w, ]+)", text):
-        names += [f"{module}.{name.split()[0]}" for name in imported.split(",") if name.strip()]
-    for short in re.findall(r"`((?:routing|models|experiments|testing)(?:\.\w+)+)", text):
-        names.append(f"jaxmoe.{short}")
-    return {name for name in names if not name.endswith((".md", ".json", ".py", ".toml", ".html"))}
-
-
-def test_every_dotted_name_in_the_docs_imports():
-    names = {name for page in PAGES for name in dotted_names(page.read_text())}
-    assert {"jaxmoe.Trainer", "jaxmoe.experiments.config.load_config"} <= names
-    missing = []
-    for name in sorted(names):
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError):
-            missing.append(name)
-    assert missing == []

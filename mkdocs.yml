@@ -1,0 +1,64 @@
+site_name: jaxmoe
+site_dir: build/site
+strict: true
+use_directory_urls: false  # so that the site opens from the disk, without a server
+hooks: [scripts/mkdocs_hooks.py]
+theme:
+  name: readthedocs
+  highlightjs: false  # it would be loaded from the network
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight: {noclasses: true}
+  - toc: {permalink: true}
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            inherited_members: true
+            merge_init_into_class: true
+            members_order: source
+            separate_signature: true
+            show_signature_annotations: true
+            docstring_section_style: list
+            filters: ["!^_", "^__call__$"]
+
+nav:
+  - README.md
+  - docs/tutorial.md
+  - The library:
+      - docs/library.md
+      - docs/routing.md
+      - docs/sharding.md
+      - docs/checkpoints.md
+      - docs/models.md
+      - docs/extending.md
+  - The commands:
+      - docs/training.md
+      - docs/config.md
+      - docs/fine-tuning.md
+      - docs/plan.md
+      - docs/sweep.md
+      - docs/report.md
+  - Hardware and evidence:
+      - docs/gpus.md
+      - docs/multi-host.md
+      - docs/performance.md
+      - docs/parity.md
+      - benchmarks/figures.md
+  - Reference:
+      - docs/api.md
+      - docs/architecture.md
+      - CONTRIBUTING.md
