@@ -22,22 +22,34 @@ _MISREAD = re.compile(r"[*?[\\\ud800-\udfff]|:/|\.__lock/")
 
 
 def start_writing(folder: Path, arrays: dict[str, Any]) -> Callable[[], None]:
-    """Copy `arrays` to the host and start to write them. The result waits for all processes."""
+    """Copy `arrays` to the host and start to write them into `folder`, which must exist.
+
+    The function that it returns completes the writing, together with the other processes. That
+    needs no thread pool and no new thread, so it also works while Python exits. Orbax's own
+    `AsyncCheckpointer` would then fail, as it writes its metadata last, through a pool.
+    """
     import orbax.checkpoint as ocp
 
     _quieten_failed_writes()
-    # Were the folder made in the background, a failure to make it would leave the writes waiting.
-    options = ocp.options.AsyncOptions(_TIMEOUT_SECONDS, create_directories_asynchronously=False)
-    checkpointer = ocp.AsyncCheckpointer(_handler(), async_options=options)
     # Orbax takes neither empty arrays, nor ones that each process has for itself.
     stored = {
         name: x if _is_global(x) else np.asarray(x) for name, x in arrays.items() if np.size(x)
     }
     with ExitStack() as stack:
         path = stack.enter_context(_plainly_named(folder))
-        checkpointer.save(path, args=ocp.args.PyTreeSave(stored))
-        stack.callback(checkpointer.close)
-        return stack.pop_all().close
+        writes = stack.enter_context(ExitStack())  # closing it waits for each, even if one fails
+        handler = _handler(on_write=lambda write: writes.callback(write.result, _TIMEOUT_SECONDS))
+        handler.save(path, args=ocp.args.PyTreeSave(stored))
+        unfinished = stack.pop_all()
+
+    def finish() -> None:
+        with unfinished:
+            writes.close()
+            barrier("written")
+            if jax.process_index() == 0:
+                handler.finalize(path)  # joins the processes' indexes
+
+    return finish
 
 
 def read(folder: Path, shapes: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
@@ -70,14 +82,24 @@ def barrier(name: str) -> None:
     ocp.multihost.get_barrier_sync_fn()(key=f"jaxmoe_{name}", timeout_ms=_TIMEOUT_SECONDS * 1000)
 
 
-def _handler() -> Any:
+def _handler(on_write: Callable[[Any], object] = lambda _: None) -> Any:
+    """Its `save` waits only for the metadata, and gives `on_write` the arrays' futures."""
     import orbax.checkpoint as ocp
 
-    handlers = ocp.type_handlers
-    registry = handlers.create_type_handler_registry(
+    class InBackground:
+        async def serialize(self, *args: Any, **kwargs: Any) -> list:
+            for write in await super().serialize(*args, **kwargs):  # type: ignore[misc]
+                on_write(write)
+            return []
+
+    class ArrayHandler(InBackground, ocp.type_handlers.ArrayHandler): ...
+
+    class NumpyHandler(InBackground, ocp.type_handlers.NumpyHandler): ...
+
+    registry = ocp.type_handlers.create_type_handler_registry(
         # Splitting a replicated array's write among its replicas compiles a program for each.
-        (jax.Array, handlers.ArrayHandler(use_replica_parallel=False)),
-        (np.ndarray, handlers.NumpyHandler()),
+        (jax.Array, ArrayHandler(use_replica_parallel=False)),
+        (np.ndarray, NumpyHandler()),
     )
     # CUDA's pinned memory is limited to 64 GiB by default, less than one host's state.
     return ocp.PyTreeCheckpointHandler(

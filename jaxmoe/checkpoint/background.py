@@ -1,8 +1,7 @@
 """This process's saves in flight. They are global so that no reader, and no exit, can miss one."""
 
+import atexit
 import logging
-import sys
-import threading
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +9,7 @@ from pathlib import Path
 
 from jaxmoe.errors import UsageError, printable
 
-# These Pythons start no thread once the main one has ended, so an exit would lose a save in flight.
-SURVIVES_EXIT = not (3, 12) <= sys.version_info < (3, 12, 3)
-
+# An exit waits for the work that a pool has been given, though no pool then accepts more.
 _worker = ThreadPoolExecutor(1, "jaxmoe_save")
 _saves: dict[Path, futures.Future[None]] = {}
 
@@ -29,14 +26,10 @@ def wait(path: Path) -> None:
         save.result()
 
 
-def _wait_at_exit() -> None:
+@atexit.register
+def _report_failures() -> None:
     for path in list(_saves):
         try:
             wait(path)
         except UsageError as error:
             logging.getLogger("jaxmoe").error("%s", printable(error))
-
-
-# `atexit` would be too late: by then Python has closed the thread pools that Orbax writes with.
-# This is the hook that closes them, and later callbacks run first.
-threading._register_atexit(_wait_at_exit)  # type: ignore[attr-defined]

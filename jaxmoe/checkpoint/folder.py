@@ -72,7 +72,7 @@ class Checkpoints:
         with self._undoing(step, primary):
             if primary:
                 self._sweep()
-                partial.mkdir(parents=True)
+                (partial / _ARRAYS).mkdir(parents=True)
             arrays.barrier("folder_made")
             written = arrays.start_writing(partial / _ARRAYS, named)
 
@@ -87,7 +87,7 @@ class Checkpoints:
                     arrays.barrier("committed")
 
         background.start(self.path, finish)
-        if wait or not background.SURVIVES_EXIT:
+        if wait:
             self.wait()
 
     def wait(self) -> None:

@@ -143,8 +143,11 @@ def describe(arrays: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def fingerprints(folder: Path) -> dict[str, dict[str, int]]:
     """A manifest's `files`."""
     files = _files(folder)
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(files, pool.map(_fingerprint, files.values()), strict=True))
+    try:
+        with ThreadPoolExecutor() as pool:
+            return dict(zip(files, pool.map(_fingerprint, files.values()), strict=True))
+    except RuntimeError:  # Python is exiting, and its pools take no more work
+        return {name: _fingerprint(path) for name, path in files.items()}
 
 
 def flush(path: Path) -> None:

@@ -20,10 +20,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxmoe import RunError, UsageError, make_mesh
-from jaxmoe.checkpoint import Checkpoints, background, manifest
+from jaxmoe.checkpoint import Checkpoints, manifest
 from tests.damage import JSON, damaged_bytes, replaced
-
-asynchronous = pytest.mark.skipif(not background.SURVIVES_EXIT, reason="saves block on this Python")
 
 
 def tree(step, seed=0):
@@ -139,7 +137,6 @@ def test_a_step_can_be_saved_again_but_not_before_a_later_one(saved):
     assert names(saved) == ["step-00000009", "step-00000010"]
 
 
-@asynchronous
 def test_a_save_runs_in_the_background_unseen_and_readers_wait_for_it(tmp_path, monkeypatch):
     release, flush = threading.Event(), manifest.flush
     monkeypatch.setattr(manifest, "flush", lambda path: (release.wait(60), flush(path)))
@@ -305,7 +302,6 @@ def test_refuses_a_mistaken_call(saved, call, message):
     assert names(saved) == ["step-00000009", "step-00000010"]
 
 
-@asynchronous
 def test_a_failure_in_the_background_is_raised_by_the_next_save(saved, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -343,3 +339,34 @@ def test_a_full_disk_harms_nothing_and_an_exit_waits_for_the_save(saved):
     assert names(saved) == ["step-00000009", "step-00000010", "step-00000012"]
     assert_identical(saved.restore(shapes(), step=10), tree(10))
     assert_identical(saved.read()["params"], {"w": np.random.default_rng(0).normal(size=10**5)})
+
+
+EXIT_BEFORE_ANY_WRITE = """
+import sys, threading
+import jax.numpy as jnp, numpy as np, tensorstore
+from concurrent.futures import ThreadPoolExecutor
+from jaxmoe.checkpoint import Checkpoints
+
+def open_once_python_exits(*args, original=tensorstore.open, **kwargs):
+    while accepts_work():
+        threading.Event().wait(0.01)
+    return original(*args, **kwargs)
+
+def accepts_work(pool=ThreadPoolExecutor(1)):
+    try:
+        return pool.submit(bool, 1).result()
+    except RuntimeError:
+        print("exiting", flush=True)
+
+tensorstore.open = open_once_python_exits
+params = {"jax": jnp.arange(6.0), "numpy": np.arange(4.0)}
+Checkpoints(sys.argv[1]).save({"step": np.int32(1), "params": params})
+"""
+
+
+def test_a_save_ends_though_python_has_closed_its_thread_pools(tmp_path):
+    command = [sys.executable, "-c", EXIT_BEFORE_ANY_WRITE, str(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert "exiting" in done.stdout and "Traceback" not in done.stderr
+    expected = {"jax": np.arange(6, dtype=np.float32), "numpy": np.arange(4.0)}
+    assert_identical(Checkpoints(tmp_path).read()["params"], expected)
