@@ -14,7 +14,7 @@ from jaxtyping import Array
 from jaxmoe.layers import MoE
 from jaxmoe.layers.params import Split, expert_split, stacked_axes
 from jaxmoe.layers.state import Path, variables
-from jaxmoe.mesh import AnyMesh, Axes, expert_axes, refine, split_axes
+from jaxmoe.mesh import AnyMesh, Axes, Grid, expert_axes, refine
 
 Shape = tuple[int, ...]
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
@@ -118,8 +118,8 @@ def lay_out(
     """Choose a tensor's layout on a refined mesh. Depth axes are never sharded."""
     copies = mesh.size // split.ways
     # With one copy, the other axes have size 1. Counting them as owners leaves nothing to sum.
-    owners = expert_axes(mesh, split.ways) if copies > 1 else split_axes(mesh)
-    replicas = tuple(axis for axis in split_axes(mesh) if axis not in owners)
+    owners = expert_axes(mesh, split.ways) if copies > 1 else Grid.of(mesh).all
+    replicas = tuple(axis for axis in Grid.of(mesh).all if axis not in owners)
 
     def cutting(cut: range) -> TensorLayout:
         return TensorLayout(shape, split, owners, replicas, copies, cut)

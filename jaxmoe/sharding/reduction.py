@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from jaxmoe.mesh import Axes, batch_axes, rank, total, varying
+from jaxmoe.mesh import Axes, Grid, rank, total, varying
 from jaxmoe.sharding.layout import Shape, TensorLayout
 from jaxmoe.sharding.zero import Zero
 
@@ -65,13 +65,13 @@ class Reducer:
             layout = self.layouts[name]
             counts = True if layout.cut else rank(layout.replicas) == 0
             squares += varying(jnp.where(counts, jnp.square(grad).sum(), 0))
-        return jnp.sqrt(total(jnp.asarray(squares, jnp.float32)))
+        return jnp.sqrt(total(jnp.asarray(squares, jnp.float32), Grid.current().all))
 
     def zeros(self, reduced: bool) -> Tensors:
         """Float32 zeros with the shapes and types of local gradients, or of reduced ones."""
 
         def one(layout: TensorLayout) -> Array:
-            axes: Axes = layout.owners if reduced and not layout.cut else batch_axes()
+            axes: Axes = layout.owners if reduced and not layout.cut else Grid.current().all
             return varying(jnp.zeros(layout.local_shape(reduced), jnp.float32), axes)
 
         return {name: one(self.layouts[name]) for name in self.reduce_dtypes}

@@ -11,7 +11,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE
 from jaxmoe.layers.params import Fp32Param
 from jaxmoe.layers.state import variables
-from jaxmoe.mesh import batch_axes
+from jaxmoe.mesh import Grid
 from jaxmoe.training.precision import cast_floats
 
 
@@ -36,12 +36,13 @@ def adapt(model: nnx.Module, dtype: Any, training: bool) -> nnx.GraphDef:
 class _Synchronised(nnx.BatchNorm):
     def __call__(self, x: Array, use_running_average: Any = None, *, mask: Any = None) -> Array:
         fixed = self.use_running_average if use_running_average is None else use_running_average
-        if mask is not None and batch_axes() and not fixed:
+        axes = Grid.current().tokens
+        if mask is not None and axes and not fixed:
             raise UsageError(
                 "BatchNorm with a mask weighs devices equally, whatever their real rows, so its "
                 "result would depend on the mesh. Drop the mask, or use LayerNorm."
             )
-        self.axis_name = batch_axes() or None  # type: ignore[assignment]
+        self.axis_name = axes or None  # type: ignore[assignment]
         y = super().__call__(x, use_running_average, mask=mask)
         return y.astype(self.dtype or x.dtype)  # the float32 statistics would promote it
 

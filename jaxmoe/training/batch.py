@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import AnyMesh, split_axes
+from jaxmoe.mesh import AnyMesh, Grid
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ def batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
     """Rows are split over all devices, behind a microbatch axis if there are several."""
     if not x.shape:
         return P()
-    return P(None, split_axes(mesh)) if microbatches > 1 else P(split_axes(mesh))
+    grid = Grid.of(mesh)
+    rows = grid.stages + grid.rows
+    return P(None, rows) if microbatches > 1 else P(rows)
 
 
 def microbatch(batch: Any, index: Int[Array, ""] | int, microbatches: int) -> Any:

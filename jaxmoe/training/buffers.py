@@ -9,7 +9,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE
 from jaxmoe.layers.randomness import Microbatch, RowKey
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
-from jaxmoe.mesh import batch_axes, rank, varies_over
+from jaxmoe.mesh import Grid, rank, varies_over
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.abstract_model import AbstractModel, leaf_name
 from jaxmoe.training.precision import carried
@@ -19,7 +19,7 @@ def reseed(model: nnx.Module, step: Int[Array, ""], index: Int[Array, ""]) -> No
     """Give every key a new value each step, and Flax's own one for each microbatch and device."""
     for variable in variables(model, nnx.RngKey).values():
         keys = variable.get_value()
-        salts = [step] if isinstance(variable, RowKey) else [step, index, rank(batch_axes())]
+        salts = [step] if isinstance(variable, RowKey) else [step, index, rank(Grid.current().all)]
         for salt in salts:
             keys = jax.vmap(jax.random.fold_in, (0, None))(keys.ravel(), salt).reshape(keys.shape)
         variable.set_value(keys)
