@@ -1,4 +1,4 @@
-"""A folder of numbered checkpoints, each of which appears whole or not at all."""
+"""A folder of numbered checkpoints, each of which appears atomically."""
 
 import contextlib
 import json
@@ -34,6 +34,14 @@ class Checkpoints:
 
     Every method first waits for this process's saves in flight. With several processes, all of
     them call `save`, `newest`, `restore` and `read` together.
+
+    Examples:
+        >>> import tempfile, jaxmoe, numpy as np
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     checkpoints = jaxmoe.Checkpoints(folder)
+        ...     checkpoints.save({"step": np.int32(7), "params": {"w": np.arange(3)}})
+        ...     checkpoints.steps(), checkpoints.read()["params"]
+        ([7], {'w': array([0, 1, 2])})
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -115,7 +123,7 @@ class Checkpoints:
         return self._open(None, on_damage)[1].step
 
     def extra(self, step: int | None = None) -> Any:
-        """What was saved as `extra`, by default with the newest whole checkpoint."""
+        """What was saved as `extra`, by default with the newest intact checkpoint."""
         if step is None:
             return self._open(None)[1].extra
         return Manifest.read(self._find(step), step).extra
@@ -123,7 +131,7 @@ class Checkpoints:
     def restore(
         self, shapes: dict[str, Any], *, step: int | None = None, ignore: Collection[str] = ()
     ) -> dict[str, Any]:
-        """The tree of `step`, by default the newest whole one, sharded as `shapes` asks.
+        """The tree of `step`, by default the newest intact one, sharded as `shapes` asks.
 
         `ignore` names top-level parts that the checkpoint may hold though `shapes` leaves them out.
         """
@@ -170,7 +178,7 @@ class Checkpoints:
     def _open(
         self, step: int | None, on_damage: Callable[[str], object] = warnings.warn
     ) -> tuple[Path, Manifest]:
-        """The checkpoint of `step`, or the newest whole one, with all its files checked."""
+        """The checkpoint of `step`, or the newest intact one, with all its files checked."""
         if step is not None:
             folder = self._find(step)
             manifest = Manifest.read(folder, step)

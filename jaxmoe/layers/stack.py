@@ -64,7 +64,19 @@ _POLICIES = {
 
 
 class PerBlock(NamedTuple):
-    """Marks an argument of a `Stack` whose leading axis is the depth: each block gets its slice."""
+    """Marks an argument of a `Stack` whose leading axis is the depth: each block gets its slice.
+
+    Examples:
+        >>> import jaxmoe, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> class Scale(nnx.Module):
+        ...     def __call__(self, x, factor):
+        ...         return x * factor, None
+        >>> stack = jaxmoe.Stack(lambda rngs: Scale(), depth=3, rngs=nnx.Rngs(0))
+        >>> y, _ = stack(jnp.ones(()), jaxmoe.PerBlock(jnp.array([2.0, 3.0, 4.0])))
+        >>> float(y)
+        24.0
+    """
 
     value: Any
 
@@ -72,10 +84,31 @@ class PerBlock(NamedTuple):
 class Stack(nnx.Module):
     """`depth` blocks from `make_block(rngs)`, each `x, stats = block(x, *args, **kwargs)`.
 
-    They are stored as one module, `block`, whose variables have a leading depth axis. `remat`
-    says what the backward pass recomputes: "everything", "full" (all but the routers' choices and
-    a fused attention kernel's output), "matmuls" (nor the products with weights), "none", or a
-    policy from `jax.checkpoint_policies`.
+    They are stored as one module, `block`, whose variables have a leading depth axis.
+
+    By default each block uses activation checkpointing, from "Training Deep Nets with Sublinear
+    Memory Cost" (arXiv:1604.06174). ZeRO-3 gathers one block at a time.
+
+    Args:
+        make_block: Makes one block.
+        depth: The number of blocks.
+        remat: What the backward pass recomputes: "everything", "full" (all but the routers' choices
+            and a fused attention kernel's output), "matmuls" (nor the products with weights),
+            "none", or a policy from `jax.checkpoint_policies`.
+
+    Examples:
+        >>> import jaxmoe, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> class Block(nnx.Module):
+        ...     def __init__(self, rngs):
+        ...         self.linear = nnx.Linear(4, 4, rngs=rngs)
+        ...
+        ...     def __call__(self, x):
+        ...         return x + self.linear(x), None
+        >>> stack = jaxmoe.Stack(Block, depth=3, rngs=nnx.Rngs(0))
+        >>> y, stats = stack(jnp.ones((2, 4)))
+        >>> y.shape, stack.block.linear.kernel.shape
+        ((2, 4), (3, 4, 4))
     """
 
     def __init__(

@@ -29,7 +29,13 @@ class BucketPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class PerTensor:
-    """One collective for each tensor."""
+    """One collective for each tensor.
+
+    Examples:
+        >>> from jaxmoe import PerTensor
+        >>> PerTensor().plan([10, 20, 30], itemsize=4, group_size=2).groups
+        ((0,), (1,), (2,))
+    """
 
     by_first_use: ClassVar[bool] = False
 
@@ -45,6 +51,14 @@ class Buckets:
     """Buckets of at most `max_bytes`; a larger tensor travels alone.
 
     They fill from the last tensor to the first, the order in which gradients become ready.
+
+    This is the gradient bucketing of "PyTorch Distributed: Experiences on Accelerating Data
+    Parallel Training" (arXiv:2006.15704).
+
+    Examples:
+        >>> from jaxmoe import Buckets
+        >>> Buckets(max_bytes=200).plan([10, 20, 30], itemsize=4, group_size=2).groups
+        ((2, 1), (0,))
     """
 
     max_bytes: int = 25 * _MIB
@@ -62,17 +76,25 @@ class Buckets:
 
 @dataclass(frozen=True)
 class Chunks:
-    """Elixir's chunks: runs of whole tensors that fit one common size.
+    """Elixir's chunks: runs of uncut tensors that fit one common size.
+
+    From "Elixir: Train a Large Language Model on a Small GPU Cluster" (arXiv:2212.05339).
 
     Attributes:
         search: "simple" cuts the tensors into `split_number` runs of equal count. "minimum_waste"
-            takes the size that leaves the least room unused. "optimal" packs in order of first use,
+            takes the size that leaves the least room unused. "optimal" fills in order of first use,
             at the size that gathers the fewest bytes over a forward and a backward pass.
         split_number: The number of chunks in the simple search.
         min_bytes: The other two searches double this until the largest tensor fits, then try
             sizes from there to three times as much.
         step_bytes: The distance between the sizes they try. By default at least 1 KiB, and
             coarser for more tensors, so that a search stays quick.
+
+    Examples:
+        >>> from jaxmoe import Chunks
+        >>> plan = Chunks(split_number=2).plan([10, 20, 30, 41], itemsize=4, group_size=2)
+        >>> plan.groups, plan.chunk_size
+        (((0, 1), (2, 3)), 72)
     """
 
     search: Literal["simple", "minimum_waste", "optimal"] = "simple"

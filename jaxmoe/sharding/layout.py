@@ -156,6 +156,15 @@ def model_layouts(
 
 
 def param_shardings(model: nnx.Module, mesh: AnyMesh) -> dict[Path, NamedSharding]:
-    """Where each parameter, in its logical shape, lives when spread over all devices."""
+    """Where each parameter, in its logical shape, lives when spread over all devices.
+
+    Examples:
+        >>> from jaxmoe import make_mesh
+        >>> from jaxmoe.training import param_shardings
+        >>> from flax import nnx
+        >>> model = nnx.Linear(8, 3, rngs=nnx.Rngs(0))
+        >>> param_shardings(model, make_mesh(data=4))["kernel",].shard_shape((8, 3))
+        (2, 3)
+    """
     fine, layouts = model_layouts(model, mesh, shard=True)
     return {path: NamedSharding(fine, layout.logical_spec) for path, layout in layouts.items()}

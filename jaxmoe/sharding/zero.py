@@ -10,10 +10,14 @@ from jaxmoe.sharding.bucketing import Bucketing, Buckets
 class Zero:
     """How training state is sharded over each parameter's replicas, and how it moves.
 
+    The stages are those of "ZeRO: Memory Optimizations Toward Training Trillion Parameter Models"
+    (arXiv:1910.02054). Stage 0 is plain data parallelism, and stage 3 is also known as fully
+    sharded data parallelism (FSDP).
+
     Attributes:
         stage: 1 shards master weights and optimizer state, 2 also gradients, 3 also the
             compute parameters.
-        packing: Which tensors share a collective.
+        packing: The bucketing: which tensors share a collective.
         overlap_grad_reduce: Reduce each bucket inside the backward pass rather than after it.
             Always on at stage 3, and on by default at stage 2 with several microbatches.
         overlap_param_gather: At stages 1 and 2, gather updated weights in the next forward pass
@@ -23,6 +27,12 @@ class Zero:
             running one: first on prefetching, then on keeping them for the backward pass.
         prefetch: How many blocks of that budget go to prefetching. By default one.
         offload: The share of masters' and optimizer state's bytes that live in host memory.
+
+    Examples:
+        >>> from jaxmoe import Buckets, Zero
+        >>> zero = Zero(3, packing=Buckets(max_bytes=2**26), cache_bytes=2**30)
+        >>> zero.stores_shards, zero.reduces_in_backward
+        (True, True)
     """
 
     stage: int = 0

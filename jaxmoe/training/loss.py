@@ -30,6 +30,15 @@ class Loss:
         weight: How many examples that was.
         stats: The MoE layers' statistics, or a list of them, for the step's metrics.
         metrics: Further scalars to report, averaged like `value`.
+
+    Examples:
+        A mean over the real tokens, however unevenly devices and microbatches hold them:
+
+        >>> import jaxmoe, numpy as np
+        >>> errors, real = np.array([1.0, 3.0, 9.0]), np.array([True, True, False])
+        >>> loss = jaxmoe.Loss(errors.mean(where=real), weight=real.sum())
+        >>> float(loss.value), int(loss.weight)
+        (2.0, 2)
     """
 
     value: Float[ArrayLike, ""]
@@ -39,7 +48,17 @@ class Loss:
 
 
 class Metrics(dict[str, Array]):
-    """A step's scalars by name. `stats` holds the per-layer statistics behind some of them."""
+    """A step's scalars by name. `stats` holds the per-layer statistics behind some of them.
+
+    Examples:
+        >>> import jaxmoe, numpy as np, optax
+        >>> from flax import nnx
+        >>> model, mesh = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jaxmoe.make_mesh(data=1)
+        >>> trainer = jaxmoe.Trainer(model, lambda m, x: m(x).mean(), optax.sgd(0.1), mesh=mesh)
+        >>> state, metrics = trainer.step(trainer.init(), np.ones((1, 2), np.float32))
+        >>> sorted(metrics)
+        ['grad_norm', 'loss', 'skipped', 'weight']
+    """
 
     def __init__(self, scalars: Mapping[str, Array], stats: Stats):
         super().__init__(scalars)

@@ -15,6 +15,8 @@ _SMALLEST, _LARGEST = 2.0**-126, 2.0**127
 class LossScale:
     """A dynamic loss scale, with the update rule that ColossalAI and Megatron share.
 
+    Loss scaling is from "Mixed Precision Training" (arXiv:1710.03740).
+
     Attributes:
         initial: The scale of the first step.
         growth_interval: The scale doubles after this many finite steps in a row.
@@ -22,6 +24,12 @@ class LossScale:
         minimum: The scale never falls below this. None sets no limit.
         maximum: The scale never grows past this, or past `initial` if that is larger. None sets
             no limit.
+
+    Examples:
+        >>> from jaxmoe import LossScale
+        >>> scale = LossScale(initial=1024, hysteresis=1)
+        >>> float(scale.update(scale.init(), finite=False)["scale"])
+        512.0
     """
 
     initial: float = 2.0**16

@@ -31,7 +31,21 @@ from jaxmoe.workarounds.programs import wait_on_cpus
 
 
 class NonFiniteGradient(FloatingPointError):
-    """A step's gradient was not finite. The step was skipped, and `state` carries on from it."""
+    """A step's gradient was not finite. The step was skipped, and `state` carries on from it.
+
+    Examples:
+        >>> import jaxmoe, numpy as np, optax
+        >>> from flax import nnx
+        >>> model, mesh = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jaxmoe.make_mesh(data=1)
+        >>> trainer = jaxmoe.Trainer(
+        ...     model, lambda m, x: m(x).mean(), optax.sgd(0.1), mesh=mesh, on_nonfinite="raise"
+        ... )
+        >>> try:
+        ...     trainer.step(trainer.init(), np.full((1, 2), np.inf, np.float32))
+        ... except jaxmoe.NonFiniteGradient as error:
+        ...     print(error.state.step, error.metrics["skipped"])
+        1 True
+    """
 
     def __init__(self, state: TrainState, metrics: Metrics):
         super().__init__(
@@ -45,6 +59,9 @@ class NonFiniteGradient(FloatingPointError):
 class Trainer:
     """Trains a model over a `data` x `expert` mesh.
 
+    It combines data parallelism, expert parallelism, ZeRO, gradient accumulation and mixed
+    precision. The mesh and the ZeRO stage change speed and memory, and the result only by rounding.
+
     Args:
         model: A function of `nnx.Rngs`, such as a module's class, or a module already built.
         loss_fn: `loss_fn(model, batch)` on one device's part of one microbatch. It returns a
@@ -54,13 +71,31 @@ class Trainer:
         zero: A ZeRO stage, or a `Zero`.
         precision: "fp32", "bf16" or "fp16": the dtype of the compute parameters and of the batch's
             floats. Masters, routers and the model's outputs are float32.
-        microbatches: How many parts a batch is accumulated in.
+        microbatches: How many parts a batch is cut into, for gradient accumulation.
         clip_norm: The largest global gradient norm.
         loss_scale: A `LossScale` or a constant. fp16 has a dynamic one by default.
         reduce_dtype: Sum gradients across devices in "fp32", or in "half", the compute dtype.
         frozen: An NNX filter for the parameters that get no gradient and no optimizer state. A
             module with only such parameters also keeps its batch statistics and selection bias.
         on_nonfinite: After skipping a step, carry on ("skip") or "raise" `NonFiniteGradient`.
+
+    Examples:
+        >>> import jaxmoe, numpy as np, optax
+        >>> from flax import nnx
+        >>> def loss_fn(model, batch):
+        ...     return ((model(batch["x"]) - batch["y"]) ** 2).mean()
+        >>> trainer = jaxmoe.Trainer(
+        ...     lambda rngs: nnx.Linear(2, 1, rngs=rngs),
+        ...     loss_fn,
+        ...     optax.sgd(0.1),
+        ...     mesh=jaxmoe.make_mesh(data=2),
+        ...     zero=3,
+        ... )
+        >>> batch = {"x": np.ones((8, 2), np.float32), "y": np.ones((8, 1), np.float32)}
+        >>> state, first = trainer.step(trainer.init(seed=0), batch)
+        >>> state, second = trainer.step(state, batch)
+        >>> bool(second["loss"] < first["loss"])
+        True
     """
 
     def __init__(

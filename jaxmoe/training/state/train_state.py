@@ -21,8 +21,8 @@ class TrainState:
     Examples:
         >>> import jaxmoe, optax
         >>> from flax import nnx
-        >>> model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
-        >>> trainer = jaxmoe.Trainer(model, lambda m, x: m(x).mean(), optax.sgd(0.1))
+        >>> model, mesh = nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jaxmoe.make_mesh(data=1)
+        >>> trainer = jaxmoe.Trainer(model, lambda m, x: m(x).mean(), optax.sgd(0.1), mesh=mesh)
         >>> state = trainer.init()
         >>> int(state.step), trainer.model(state).kernel.shape
         (0, (2, 3))
