@@ -11,7 +11,7 @@ from benchmarks.gpu_check.findings import Report
 from benchmarks.gpu_check.programs import check_fast_kernels, largest_error
 from benchmarks.gpu_check.sizes import Sizes
 from benchmarks.gpu_check.timing import seconds
-from jaxmoe.dispatch.rows import combine, routes_of, spread
+from jaxmoe.dispatch.permutation import combine, permute, routes_of
 from jaxmoe.dispatch.sorting import enqueue
 from jaxmoe.kernels import Affine, attention, grouped_matmul, grouped_network
 from jaxmoe.kernels.choice import tokamax_obstacle
@@ -68,7 +68,7 @@ def _experts(sizes: Sizes) -> Iterator[Problem]:
         moves, loads, weights = queue.window(0, chosen.size), queue.counts[0], weights.astype("f4")
         if isinstance(kernel, products.MatmulBlocks):
             return fused_experts(swiglu, x, layers, loads, routes_of(weights, moves), kernel)
-        rows = grouped_network(spread(x, moves), layers, loads, swiglu, kernel=kernel)
+        rows = grouped_network(permute(x, moves), layers, loads, swiglu, kernel=kernel)
         return combine(rows, weights, moves).astype(x.dtype)
 
     default = products.MatmulBlocks.default("bfloat16")

@@ -3,21 +3,21 @@
 from jaxmoe.dispatch.dispatchers import (
     AllGather,
     AllToAll,
+    Dispatcher,
     LocalExperts,
     RaggedAllToAll,
-    Tokens,
-    Transport,
-    choose_transport,
+    RoutedTokens,
+    choose_dispatcher,
     slot_rows,
 )
 
 __all__ = [
     "AllGather",
     "AllToAll",
+    "Dispatcher",
     "LocalExperts",
     "RaggedAllToAll",
-    "Tokens",
-    "Transport",
-    "choose_transport",
+    "RoutedTokens",
+    "choose_dispatcher",
     "slot_rows",
 ]

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxmoe.dispatch.permutation import combine, permute, routes_of, unpermute
 from jaxmoe.dispatch.rounds import sum_rounds
-from jaxmoe.dispatch.rows import collect, combine, routes_of, spread
 from jaxmoe.dispatch.sorting import Moves, Queue, by_expert, counts_in_round, enqueue
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.kernels import Routes
@@ -35,11 +35,11 @@ class LocalExperts(NamedTuple):
     number: int
     axes: Axes  # the devices that hold the layer's other experts
     sliced: bool = False  # each device holds a slice of every expert, and outputs add up
-    # `mix(params, x, sizes, routes)` is spread, `apply` and combine in one, where a kernel has it.
+    # `mix(params, x, sizes, routes)` is permute, `apply` and combine in one, where a kernel has it.
     mix: Callable[[Any, Array, Array, Routes], Array] | None = None
 
 
-class Tokens(NamedTuple):
+class RoutedTokens(NamedTuple):
     """A device's tokens and their choices. An expert of -1 is no choice."""
 
     x: Float[Array, "T D"]
@@ -57,7 +57,7 @@ def slot_rows(rows: int, ep: int, margin: float) -> int:
 
 
 @dataclass(frozen=True)
-class _Transport:
+class _BuiltIn:
     margin: float = 0.25
     _: KW_ONLY
     parts: int | None = None
@@ -75,21 +75,21 @@ class _Transport:
         parts = self.parts or min(_MAX_PARTS, int(rows_per_expert // _LEAST_ROWS_PER_EXPERT))
         return max(1, min(parts, tokens))
 
-    def _split(self, tokens: Tokens, local: LocalExperts) -> list[Tokens]:
+    def _split(self, tokens: RoutedTokens, local: LocalExperts) -> list[RoutedTokens]:
         parts = self.count_parts(len(tokens.x), tokens.experts.size / local.number)
         pieces = (jnp.array_split(array, parts) for array in tokens)
-        return [Tokens(*part) for part in zip(*pieces, strict=True)]
+        return [RoutedTokens(*part) for part in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True)
-class AllToAll(_Transport):
+class AllToAll(_BuiltIn):
     """Send each row to its expert's device, in rounds of one fixed slot for each peer.
 
     `margin` is the slot's room above a balanced load, as a share of it. The tokens go in `parts`
     independent parts, so that one travels while another computes: by default up to 4 on GPUs.
     """
 
-    def __call__(self, tokens: Tokens, local: LocalExperts) -> Result:
+    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Result:
         axes, peers = local.axes, group_size(local.axes)
         if peers == 1:
             return _stay(tokens, local)
@@ -110,13 +110,13 @@ class AllToAll(_Transport):
                     arrived = counts_in_round(incoming[n], index, slot)
                     # Weights travel with their rows, so that the backward pass needs nothing
                     # that came back: it is neither kept nor, under rematerialisation, sent again.
-                    outgoing = spread(x, moves), routes_of(weights, moves).weight[:, None]
+                    outgoing = permute(x, moves), routes_of(weights, moves).weight[:, None]
                     rows, weights = (self.exchange(v, sent, arrived.sum(1), axes) for v in outgoing)
                 regroup, call = by_expert(arrived, slot), index * len(pieces) + n
                 rows = run(params, state, rows, weights, regroup, arrived.sum(0), call)
                 with jax.named_scope("combine"):
                     rows = self.exchange(rows.astype(x.dtype), arrived.sum(1), sent, axes)
-                    outputs.append(collect(rows, moves))
+                    outputs.append(unpermute(rows, moves))
             return jnp.concatenate(outputs)
 
         rounds = _agree([queue.rounds(slot) for queue in queues]).max()
@@ -155,13 +155,13 @@ class RaggedAllToAll(AllToAll):
 
 
 @dataclass(frozen=True)
-class AllGather(_Transport):
+class AllGather(_BuiltIn):
     """Show every token to every peer, and sum their answers. Tokens move once, not `k` times.
 
     `margin` and `parts` are as in `AllToAll`. Further rounds send nothing more.
     """
 
-    def __call__(self, tokens: Tokens, local: LocalExperts) -> Result:
+    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Result:
         axes, peers = local.axes, group_size(local.axes)
         if peers == 1:
             return _stay(tokens, local)
@@ -186,10 +186,10 @@ class AllGather(_Transport):
         return jnp.concatenate(outputs), jnp.int32(1) if rounds is None else rounds.max()
 
 
-Transport = AllToAll | AllGather
+Dispatcher = AllToAll | AllGather
 
 
-def choose_transport(k: int, ep: int, fused: bool = False) -> Transport:
+def choose_dispatcher(k: int, ep: int, fused: bool = False) -> Dispatcher:
     """The transport that sends fewer bytes; with `k >= ep` its buffers are no larger either.
 
     The `fused` GPU kernel spends no time on spare rows, so it gets room for a real router's skew.
@@ -209,12 +209,12 @@ def _weighted(local: LocalExperts) -> Callable[..., Float[Array, "T D"]]:
     ) -> Array:
         if mix is not None:
             return mix(params, x, sizes, routes_of(weights, moves))
-        return combine(apply(params, state, spread(x, moves), sizes, call), weights, moves)
+        return combine(apply(params, state, permute(x, moves), sizes, call), weights, moves)
 
     return run
 
 
-def _stay(tokens: Tokens, local: LocalExperts) -> Result:
+def _stay(tokens: RoutedTokens, local: LocalExperts) -> Result:
     """With every expert on this device, one round holds all rows."""
     with jax.named_scope("dispatch"):
         queue = enqueue(tokens.experts, 1, local.number)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmoe.dispatch import AllGather, Tokens, Transport, choose_transport
+from jaxmoe.dispatch import AllGather, Dispatcher, RoutedTokens, choose_dispatcher
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import project_in_fp32
@@ -62,7 +62,7 @@ class MoE(nnx.Module):
         shared_gate: bool = False,
         residual: bool = False,
         split: str = "experts",
-        dispatch: Transport | None = None,
+        dispatch: Dispatcher | None = None,
         kernel: str = "auto",
         rngs: nnx.Rngs,
     ):
@@ -72,7 +72,7 @@ class MoE(nnx.Module):
         check_choice("split", split, ("experts", "hidden"))
         if not callable(router) or isinstance(router, type):
             raise UsageError(f"router must be a router, such as TopK(2), not {router!r}.")
-        if not isinstance(dispatch, Transport | None):
+        if not isinstance(dispatch, Dispatcher | None):
             raise UsageError(f"dispatch must be AllToAll(), AllGather() or None, not {dispatch!r}.")
         if split == "hidden" and (
             experts is not None or not isinstance(dispatch, AllGather | None)
@@ -211,12 +211,12 @@ class MoE(nnx.Module):
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
         peers = 1 if local.sliced else group_size(local.axes)
-        default = choose_transport(kept.shape[1], peers, fused=local.mix is not None)
+        default = choose_dispatcher(kept.shape[1], peers, fused=local.mix is not None)
         experts = routing.experts
         if (copies := group_size(local.axes) * local.number // self.num_experts) > 1 and not hidden:
             # Each expert stands on several peers, which share its tokens.
             experts += self.num_experts * (jnp.arange(len(tokens)) % copies)[:, None]
-        routed = Tokens(
+        routed = RoutedTokens(
             tokens.astype(row_dtype(self.experts, tokens)),
             jnp.where(kept, experts, -1).astype(jnp.int32),
             jnp.where(kept, routing.weights, 0).astype(

@@ -18,10 +18,10 @@ from jaxmoe.models.rope import Angles
 from jaxmoe.routing import Stats
 
 Hidden = Float[Array, "batch seq d"]
-Routes = Sequence[Int[Array, "batch seq k"]]
+Replay = Sequence[Int[Array, "batch seq k"]]
 
 
-class Layout(NamedTuple):
+class Sequences(NamedTuple):
     """Where the tokens are: what every layer needs beside its input."""
 
     angles: Angles
@@ -66,12 +66,12 @@ class Layer(nnx.Module):
             )
 
     def __call__(
-        self, x: Hidden, layout: Layout, routes: Int[Array, "batch seq k"] | None = None
+        self, x: Hidden, sequences: Sequences, routes: Int[Array, "batch seq k"] | None = None
     ) -> tuple[Hidden, Stats]:
-        y = self.attention(self.attention_norm(x), layout.angles, layout.segments)
+        y = self.attention(self.attention_norm(x), sequences.angles, sequences.segments)
         x = x + _scaled(y, self.branch_scale)
         if self.sparse:
-            y, stats = self.moe(self.mlp_norm(x), mask=layout.mask, routes=routes)
+            y, stats = self.moe(self.mlp_norm(x), mask=sequences.mask, routes=routes)
         else:
             y, stats = self.mlp(self.mlp_norm(x)), Stats()
         return x + _scaled(y, self.branch_scale), stats
@@ -85,15 +85,17 @@ class Group(nnx.Module):
     ) -> None:
         self.layers = nnx.List([Layer(config, kind, rngs=rngs) for kind in kinds])
 
-    def __call__(self, x: Hidden, layout: Layout, routes: Routes = ()) -> tuple[Hidden, Stats]:
+    def __call__(
+        self, x: Hidden, sequences: Sequences, routes: Replay = ()
+    ) -> tuple[Hidden, Stats]:
         stats, replay = Stats(), iter(routes)
         for layer in self.layers:
-            x, more = layer(x, layout, next(replay, None) if layer.sparse else None)
+            x, more = layer(x, sequences, next(replay, None) if layer.sparse else None)
             stats += more
         return x, stats
 
 
-class Run(NamedTuple):
+class StackSpec(NamedTuple):
     """`depth` repeats of the layers `kinds`, from layer `start` on."""
 
     start: int
@@ -101,22 +103,22 @@ class Run(NamedTuple):
     depth: int
 
 
-def runs(config: TransformerConfig) -> tuple[Run, ...]:
+def stack_specs(config: TransformerConfig) -> tuple[StackSpec, ...]:
     """Cut the layers into repeating groups, so that as few as possible are compiled.
 
     The result names the weights in checkpoints, so it must never change for a given config.
     """
-    return _runs(config.layers)
+    return _stack_specs(config.layers)
 
 
 @lru_cache(16)
-def _runs(kinds: tuple[LayerKind, ...]) -> tuple[Run, ...]:
+def _stack_specs(kinds: tuple[LayerKind, ...]) -> tuple[StackSpec, ...]:
     """Dynamic programming from the last layer down, over all lengths of a group at once."""
     count, numbers = len(kinds), {kind: i for i, kind in enumerate(kinds)}
     codes = np.array([*map(numbers.get, kinds), -1])
     cost = np.zeros(count + 1, int)  # how many layers are compiled, from this one on
     period = np.zeros(count, int)  # the length of the group that achieves it
-    ends = np.zeros((count + 1, count + 1), np.int16)  # [start, period]: where a run had best end
+    ends = np.zeros((count + 1, count + 1), np.int16)  # [start, period]: where a stack had best end
     matched = np.zeros(count + 1, int)  # [period]: how many layers in a row recur a period later
     for start in reversed(range(count)):
         periods = np.arange(1, count - start + 1)
@@ -130,7 +132,7 @@ def _runs(kinds: tuple[LayerKind, ...]) -> tuple[Run, ...]:
     found, start = [], 0
     while start < count:
         size, stop = int(period[start]), int(ends[start, period[start]])
-        found.append(Run(start, kinds[start : start + size], (stop - start) // size))
+        found.append(StackSpec(start, kinds[start : start + size], (stop - start) // size))
         start = stop
     return tuple(found)
 
@@ -153,8 +155,8 @@ class Transformer(nnx.Module):
         table = small if config.tie_embeddings else nnx.initializers.normal(1.0)
         self.embed = nnx.Embed(vocab, d, embedding_init=table, rngs=rngs)
         self.stacks = nnx.List(
-            Stack(partial(Group, config, run.kinds), run.depth, remat=config.remat, rngs=rngs)
-            for run in runs(config)
+            Stack(partial(Group, config, spec.kinds), spec.depth, remat=config.remat, rngs=rngs)
+            for spec in stack_specs(config)
         )
         self.norm = nnx.RMSNorm(d, epsilon=config.norm_eps, rngs=rngs)
         if not config.tie_embeddings:
@@ -166,7 +168,7 @@ class Transformer(nnx.Module):
         mask: Shaped[ArrayLike, "batch seq"] | None = None,
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,
-        routes: Routes | None = None,
+        routes: Replay | None = None,
     ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
         """The logits, in fp32, and the MoE layers' statistics.
 
@@ -181,16 +183,16 @@ class Transformer(nnx.Module):
         return self.logits(x), stats
 
     def features(
-        self, x: Hidden, layout: Layout, routes: Routes | None = None
+        self, x: Hidden, layout: Sequences, routes: Replay | None = None
     ) -> tuple[Hidden, Stats]:
         """Run every layer and the last norm on what `inputs` gives."""
         sparse = sum(kind.num_experts > 0 for kind in self.config.layers)
         if routes is not None and len(routes) != sparse:
             raise UsageError(f"Got routes for {len(routes)} layers; the model has {sparse} MoEs.")
         stats, left = Stats(), list(routes or ())
-        for stack, run in zip(self.stacks, runs(self.config), strict=True):
-            period = sum(kind.num_experts > 0 for kind in run.kinds)
-            mine, left = left[: period * run.depth], left[period * run.depth :]
+        for stack, spec in zip(self.stacks, stack_specs(self.config), strict=True):
+            period = sum(kind.num_experts > 0 for kind in spec.kinds)
+            mine, left = left[: period * spec.depth], left[period * spec.depth :]
             replay = [jnp.stack(mine[i::period]) for i in range(period)] if mine else []
             x, more = stack(x, layout, PerBlock(replay))
             stats += more
@@ -202,7 +204,7 @@ class Transformer(nnx.Module):
         mask: Shaped[ArrayLike, "batch seq"] | None = None,
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,
-    ) -> tuple[Hidden, Layout]:
+    ) -> tuple[Hidden, Sequences]:
         """The first layer's arguments."""
         ids, config = jnp.asarray(tokens), self.config
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -219,8 +221,8 @@ class Transformer(nnx.Module):
         if config.pad_id is not None:
             x = jnp.where((ids == config.pad_id)[..., None], lax.stop_gradient(x), x)
         places = jnp.arange(ids.shape[1])[None] if places is None else places
-        layout = Layout(config.rope.angles(places, config.rope_dim), real, parts)
-        return _scaled(x, config.embed_scale).astype(table.dtype), layout
+        sequences = Sequences(config.rope.angles(places, config.rope_dim), real, parts)
+        return _scaled(x, config.embed_scale).astype(table.dtype), sequences
 
     def logits(self, features: Hidden) -> Float[Array, "batch seq vocab"]:
         """Apply the head to `features`."""

@@ -17,7 +17,7 @@ from jaxmoe.layers import Fp32Param, MoE, RouterBias
 from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.state import Path, assign, path_name, variables
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.transformer import Transformer, runs
+from jaxmoe.models.transformer import Transformer, stack_specs
 from jaxmoe.training import param_shardings
 
 WEIGHT = nnx.Any(nnx.Param, RouterBias)
@@ -130,11 +130,11 @@ def places(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
     members: dict[Path, list[Path]] = {}
     for path in paths:
         members.setdefault(path[:5], []).append(path)
-    for stack, run in enumerate(runs(model.config)):
-        for offset in range(run.depth * len(run.kinds)):
-            at, member = divmod(offset, len(run.kinds))
+    for stack, spec in enumerate(stack_specs(model.config)):
+        for offset in range(spec.depth * len(spec.kinds)):
+            at, member = divmod(offset, len(spec.kinds))
             for path in members["stacks", stack, "block", "layers", member]:
-                yield Key(run.start + offset, path_name(path[5:])), path, at
+                yield Key(spec.start + offset, path_name(path[5:])), path, at
 
 
 def _shapes(model: Transformer) -> dict[str, tuple[int, ...]]:

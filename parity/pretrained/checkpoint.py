@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jaxmoe.layers.state import assign, variables
 from jaxmoe.models import Source, Transformer, from_hf
 from jaxmoe.models.hf.save import hf_tensors
-from jaxmoe.models.transformer import runs
+from jaxmoe.models.transformer import stack_specs
 from jaxmoe.routing import Context
 from jaxmoe.testing import relative_error
 from parity.reference.pretrained import Trace, trace
@@ -145,7 +145,7 @@ def _compare_layers(
         return layer(x, layout, routed.experts)[0], _count_routes(layer.moe, *routed)
 
     errors, routes = [], {}
-    for stack, plan in zip(model.stacks, runs(model.config), strict=True):
+    for stack, plan in zip(model.stacks, stack_specs(model.config), strict=True):
         for offset in range(plan.depth * len(plan.kinds)):
             (at, member), i = divmod(offset, len(plan.kinds)), plan.start + offset
             y, counts = run(

@@ -17,7 +17,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
-from jaxmoe.models.transformer import runs
+from jaxmoe.models.transformer import stack_specs
 from jaxmoe.models.weights import abstract_model
 from jaxmoe.routing import TopK
 from jaxmoe.training import Trainer
@@ -32,7 +32,7 @@ TOKENS = BATCH["tokens"]
 def test_the_stacks_hold_every_layer_in_order(counts):
     config = TransformerConfig(num_layers=len(counts), num_experts=tuple(counts))
     layers = []
-    for start, kinds, depth in runs(config):
+    for start, kinds, depth in stack_specs(config):
         assert start == len(layers)
         layers += [kind.num_experts for kind in kinds] * depth
     assert layers == counts
@@ -49,7 +49,7 @@ def test_the_stacks_hold_every_layer_in_order(counts):
     ],
 )
 def test_stacks_are_cut_as_checkpoints_expect(counts, expected):
-    cut = runs(TransformerConfig(num_layers=len(counts), num_experts=counts))
+    cut = stack_specs(TransformerConfig(num_layers=len(counts), num_experts=counts))
     assert [(tuple(k.num_experts for k in r.kinds), r.depth) for r in cut] == expected
 
 

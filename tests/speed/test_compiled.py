@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxmoe.dispatch import AllGather, AllToAll, choose_transport
+from jaxmoe.dispatch import AllGather, AllToAll, choose_dispatcher
 from jaxmoe.layers import MoE
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Transformer, TransformerConfig, lm_loss
@@ -47,7 +47,7 @@ def test_the_default_transport_sends_fewer_bytes(k):
         lowered = lower_layer(mesh, 512, 64, 8, 8, k, gradients=False, dispatch=transport)
         return sum(c.sent for c in collectives(lowered.compile()) if not c.dynamic)
 
-    assert min([AllToAll(), AllGather()], key=sent) == choose_transport(k, 4)
+    assert min([AllToAll(), AllGather()], key=sent) == choose_dispatcher(k, 4)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractDevice, AbstractMesh
 from jaxtyping import Array
 
-from jaxmoe.dispatch import LocalExperts, Tokens, Transport
+from jaxmoe.dispatch import Dispatcher, LocalExperts, RoutedTokens
 from jaxmoe.experiments.plan.program import FlatProgram, Operation, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
@@ -61,7 +61,7 @@ class Call:
     itemsize: int
     experts: int
     shapes: tuple[tuple[int, ...], ...]
-    dispatcher: Transport | None
+    dispatcher: Dispatcher | None
     sliced: bool
     fused: bool
     layers: int = 0
@@ -95,7 +95,7 @@ def trace(workload: Workload, abstract_model: AbstractModel, rows: int, cpu: boo
     rows = next(n for n in itertools.count(max(rows, 3)) if all(size % n for size in weight_sizes))
     calls: list[Call] = []
 
-    def stand_in(layer: Any, dispatcher: Any, tokens: Tokens, local: LocalExperts) -> tuple:
+    def stand_in(layer: Any, dispatcher: Any, tokens: RoutedTokens, local: LocalExperts) -> tuple:
         (count, width), k = tokens.x.shape, tokens.experts.shape[1]
         shapes = tuple(w.shape[1:] for w in jax.tree.leaves(local.params))
         sizes = count / rows, k, width, tokens.x.dtype.itemsize, layer.num_experts

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxmoe.dispatch import AllGather, RaggedAllToAll, choose_transport, slot_rows
+from jaxmoe.dispatch import AllGather, RaggedAllToAll, choose_dispatcher, slot_rows
 from jaxmoe.experiments.plan.persistent import PersistentMemory
 from jaxmoe.experiments.plan.trace import Call
 from jaxmoe.utils.collectives import sent_bytes
@@ -53,7 +53,7 @@ def exchange(call: Call, rows: int, expert: int) -> Exchange:
     """For a microbatch of `rows` rows per device, on an `expert` axis of that size."""
     peers = expert if call.sliced else min(call.experts, expert)
     tokens = math.ceil(call.tokens * rows)
-    dispatcher = call.dispatcher or choose_transport(
+    dispatcher = call.dispatcher or choose_dispatcher(
         call.k, 1 if call.sliced else peers, call.fused
     )
     gathers, padded = isinstance(dispatcher, AllGather), not isinstance(dispatcher, RaggedAllToAll)

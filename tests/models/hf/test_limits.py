@@ -15,7 +15,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.models import Source, TransformerConfig, from_hf, read_config, read_source, to_hf
 from jaxmoe.models.hf import files
 from jaxmoe.models.hf.settings import to_settings, with_defaults, with_length
-from jaxmoe.models.transformer import runs
+from jaxmoe.models.transformer import stack_specs
 from tests.models.checkpoints import BASE, CASES, edit_settings
 from tests.models.tiny import random_model
 
@@ -44,12 +44,12 @@ def test_layers_are_cut_into_the_stacks_that_checkpoints_name():
         groups = (rng.choice([0, 2, 4][: rng.integers(2, 4)], rng.integers(1, 5)) for _ in range(4))
         experts = [n for group in groups for n in group.tolist() * rng.integers(1, 5)]
         config = TransformerConfig(num_layers=len(experts), num_experts=experts)
-        assert runs(config) == format_1_runs(config.layers)
+        assert stack_specs(config) == format_1_runs(config.layers)
 
 
 def test_the_deepest_model_is_cut_and_a_deeper_one_refused():
     config = TransformerConfig(num_layers=4096, num_experts=[0] * 4 + [0, 2, 8] * 1364)
-    assert [(len(run.kinds), run.depth) for run in runs(config)] == [(1, 4), (3, 1364)]
+    assert [(len(run.kinds), run.depth) for run in stack_specs(config)] == [(1, 4), (3, 1364)]
     with pytest.raises(UsageError, match="limit of 4096"):
         TransformerConfig(num_layers=2**30)
 
@@ -181,7 +181,7 @@ def test_any_config_json_is_read_or_refused(tmp_path_factory, data):
         return
     assert eos is None or 0 <= eos < 2**31
     assert coef is None or 0 <= coef <= 0.01
-    assert sum(len(run.kinds) * run.depth for run in runs(config)) == config.num_layers
+    assert sum(len(run.kinds) * run.depth for run in stack_specs(config)) == config.num_layers
     # What is read can be written again, and a longer limit leaves the network as it is.
     if kind not in ("llama", "olmoe"):  # for which transformers refuses some head sizes
         file.write_text(json.dumps(with_length(to_settings(config, content), 2**20)))

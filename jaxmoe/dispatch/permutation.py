@@ -22,28 +22,30 @@ def _wide(x: Array) -> Array:
 
 
 @jax.custom_vjp
-def spread(x: Float[Array, "T D"], moves: Moves) -> Float[Array, "N D"]:
+def permute(x: Float[Array, "T D"], moves: Moves) -> Float[Array, "N D"]:
     """Copy each token to the rows of its choices. Other rows are zero."""
     return _take(x, moves.choice_of_row // moves.row_of_choice.shape[1])
 
 
 @jax.custom_vjp
-def collect(rows: Float[Array, "N D"], moves: Moves) -> Float[Array, "T D"]:
-    """Sum each token's rows, in float32. It is the transpose of `spread`."""
+def unpermute(rows: Float[Array, "N D"], moves: Moves) -> Float[Array, "T D"]:
+    """Sum each token's rows, in float32. It is the transpose of `permute`."""
     return _wide(_take(rows, moves.row_of_choice)).sum(1)
 
 
-def _spread_backward(moves: Moves, d_rows: Float[Array, "N D"]) -> tuple:
-    return collect(d_rows, moves).astype(d_rows.dtype), None
+def _permute_backward(moves: Moves, d_rows: Float[Array, "N D"]) -> tuple:
+    return unpermute(d_rows, moves).astype(d_rows.dtype), None
 
 
-def _collect_backward(saved: tuple, d_y: Float[Array, "T D"]) -> tuple:
+def _unpermute_backward(saved: tuple, d_y: Float[Array, "T D"]) -> tuple:
     no_rows, moves = saved
-    return spread(d_y.astype(no_rows.dtype), moves), None
+    return permute(d_y.astype(no_rows.dtype), moves), None
 
 
-spread.defvjp(lambda x, moves: (spread(x, moves), moves), _spread_backward)
-collect.defvjp(lambda rows, moves: (collect(rows, moves), (rows[:0], moves)), _collect_backward)
+permute.defvjp(lambda x, moves: (permute(x, moves), moves), _permute_backward)
+unpermute.defvjp(
+    lambda rows, moves: (unpermute(rows, moves), (rows[:0], moves)), _unpermute_backward
+)
 
 
 @jax.custom_vjp
@@ -56,7 +58,7 @@ def combine(
 
 def _combine_backward(saved: tuple, d_y: Float[Array, "T D"]) -> tuple:
     rows, weights, moves = saved
-    d_rows = spread(d_y, moves)
+    d_rows = permute(d_y, moves)
     d_weights = _take((d_rows * rows).sum(1), moves.row_of_choice)
     d_rows *= _take(weights.ravel(), moves.choice_of_row)[:, None]
     return d_rows.astype(rows.dtype), d_weights.astype(weights.dtype), None
@@ -66,6 +68,6 @@ combine.defvjp(lambda *args: (combine(*args), args), _combine_backward)
 
 
 def routes_of(weights: Float[Array, "T K"], moves: Moves) -> Routes:
-    """`moves` for a kernel that spreads and combines by itself."""
+    """`moves` for a kernel that permutes and combines by itself."""
     choice = moves.choice_of_row
     return Routes(choice // weights.shape[1], _take(weights.ravel(), choice), moves.row_of_choice)
