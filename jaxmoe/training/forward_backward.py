@@ -128,7 +128,8 @@ class ForwardBackward:
             trained, sinks = {name: varying(inputs.params[name]) for name in abstract.trainable}, {}
 
         with explaining_varying():
-            _, backward, (loss, changed) = jax.vjp(objective, trained, sinks, has_aux=True)
+            forward: tuple = jax.vjp(objective, trained, sinks, has_aux=True)  # type: ignore[call-overload]
+            _, backward, (loss, changed) = forward
             share: Any = 1
             if self.microbatches > 1:
                 accumulator, share = accumulator.admit(loss.weight, abstract.dtype)
@@ -150,8 +151,13 @@ class ForwardBackward:
             graph = self.abstract_model.eval_graph
             model, _ = self._loader.load(graph, inputs.params, inputs.buffers, {})
             reseed(model, inputs.step, index)
+            before = snapshot(model)
             with explaining_varying():
-                return across_devices(self.loss_fn(model, self._rows(inputs.batch, index)))
+                result = self.loss_fn(model, self._rows(inputs.batch, index))
+            changed_buffers(
+                self.abstract_model, model, before
+            )  # checked as in a step, then dropped
+            return across_devices(result)
 
         def on_device(inputs: Inputs) -> Loss:
             loss_of = with_float32_sums(

@@ -47,7 +47,7 @@ class ModelLoader:
         model = self.abstract_model.merge(graph, params, buffers)
         weight_gathers = []
         for path, stack in nnx.iter_modules(model):
-            if isinstance(stack, Stack) and (names := stacks.get(path)):
+            if isinstance(stack, Stack) and (names := stacks.get(path, [])):
                 plan = self.prefetch_plans.get(path, PrefetchPlan())
                 stack.weight_gather = WeightGather(
                     inputs=_only(names, stored),
