@@ -40,14 +40,14 @@ def check_shapes(function):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the tests of bad input, in which the checker would speak before the library."""
+    """Leave out the tests of errors and warnings, which the checker would replace or misplace."""
 
-    def gives_bad_input(item):
+    def tests_a_message(item):
         names = item.function.__code__.co_names if hasattr(item, "function") else ()
-        return "raises" in names and "TypeCheckError" not in names
+        return bool({"raises", "warns"} & {*names}) and "TypeCheckError" not in names
 
-    config.hook.pytest_deselected(items=[item for item in items if gives_bad_input(item)])
-    items[:] = [item for item in items if not gives_bad_input(item)]
+    config.hook.pytest_deselected(items=[item for item in items if tests_a_message(item)])
+    items[:] = [item for item in items if not tests_a_message(item)]
 
 
 jaxtyping.install_import_hook("jaxmoe", f"{__name__}.check_shapes")
