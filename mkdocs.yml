@@ -24,16 +24,15 @@ plugins:
           options:
             heading_level: 3
             show_root_heading: true
+            show_root_full_path: false
             show_source: false
             show_bases: false
             show_if_no_docstring: true
             inherited_members: true
             merge_init_into_class: true
-            members_order: source
             separate_signature: true
             show_signature_annotations: true
             docstring_section_style: list
-            filters: ["!^_", "^__call__$"]
 
 nav:
   - README.md

@@ -32,7 +32,7 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
         for name in names:
             if (definition := definition_of(name)) not in seen:
                 seen.add(definition)
-                markdown += f"\n::: {definition}\n    options:\n      heading: {name}\n"
+                markdown += f"\n::: {definition}\n    options:\n      members: {members_of(name)}\n"
     return markdown
 
 
@@ -42,3 +42,12 @@ def definition_of(name: str) -> str:
     if inspect.isclass(value) or inspect.isfunction(value):
         return f"{value.__module__}.{value.__name__}"
     return name
+
+
+def members_of(name: str) -> list[str]:
+    """A class's public fields, methods and properties, without what only `__init__` assigns."""
+    classes = reversed(getattr(pkgutil.resolve_name(name), "__mro__", ()))
+    ours = [cls for cls in classes if cls.__module__.startswith("jaxmoe")]
+    members = [m for cls in ours for m in (*inspect.get_annotations(cls), *vars(cls))]
+    public = [m for m in members if m == "__call__" or not m.startswith(("_", "model_"))]
+    return list(dict.fromkeys(public))
