@@ -1,12 +1,16 @@
 """The `[data]` table of a config file. docs/config.md describes each key."""
 
 import codecs
-from typing import Annotated, Literal
+import glob
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 from jaxmoe.errors import UsageError
-from jaxmoe.utils.schema import BelowOne, Count, Natural, Patterns, Section, Text
+from jaxmoe.utils.schema import BelowOne, Count, Natural, Patterns, Positive, Section, Text
 
 
 def _text_encoding(name: str) -> str:
@@ -17,11 +21,35 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _paths(value: Any) -> Any:
+    paths = list(value) if isinstance(value, list | tuple) else [value]
+    if not paths or not all(isinstance(path, str) and path for path in paths):
+        raise UsageError(f"It must be a path or a list of paths, not {value!r:.60}.")
+    return paths[0] if len(paths) == 1 else tuple(paths)
+
+
+Paths = Annotated[str | tuple[str, ...], BeforeValidator(_paths)]
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+class SourceConfig:
+    """One source of a mixture. Its share of the sequences is its share of the weights."""
+
+    path: Paths
+    weight: Positive = 1.0
+    name: Text | None = None
+    text_key: Text | None = None
+
+
 class DataConfig(Section):
+    # A new key defaults to None, so that stored configs and sweeps compare equal.
     main = "path"
-    path: Text | None = None
-    eval_path: Text | None = None
-    format: Literal["auto", "text", "jsonl"] = "auto"
+    path: Paths | None = None
+    sources: Annotated[tuple[SourceConfig, ...], Field(min_length=1)] | None = None
+    eval_path: Paths | None = None
+    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] = "auto"
+    token_dtype: Literal["uint8", "uint16", "uint32", "int64"] | None = None
+    train_on: Literal["assistant", "last", "all"] | None = None
     text_key: Text = "text"
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     exclude: Patterns = ()
@@ -31,4 +59,33 @@ class DataConfig(Section):
     batch_size: Count = 48
     holdout: BelowOne = 0.05
     holdout_rows: Count = 480
+    holdout_documents: bool | None = None
     isolate_documents: bool = True
+
+
+def as_tuple(paths: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (paths,) if isinstance(paths, str) else paths or ()
+
+
+def anchored(value: Any, folder: Path | None) -> Any:
+    """The value of `path`, `eval_path` or `sources`, with each path or glob made absolute.
+
+    A path starts from `folder` if it is found there, and else from the current folder.
+    """
+    if isinstance(value, list | tuple):
+        return [anchored(entry, folder) for entry in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": anchored(value["path"], folder)}
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        return value
+    if "\0" in str(value):
+        raise UsageError("A data path holds a NUL character, which no path can. Remove it.")
+    path = os.path.expanduser(value)
+    for start in (os.path.abspath(folder or ""), os.getcwd()):
+        whole = os.path.abspath(os.path.join(start, path))
+        if os.path.lexists(whole) or os.path.lexists(f"{whole}.idx"):
+            return whole
+        pattern = os.path.normpath(os.path.join(glob.escape(start), path))
+        if any(glob.iglob(pattern, recursive=True)):
+            return pattern
+    return path  # a mistake that its reader will name
