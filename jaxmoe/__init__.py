@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+    from jaxmoe.dispatch import AllGather, AllToAll, Dispatcher, RaggedAllToAll
     from jaxmoe.distributed import start_distributed
     from jaxmoe.errors import RunError, UsageError
     from jaxmoe.kernels import grouped_matmul
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         Gaussian,
         Jitter,
         LayerStats,
+        Router,
         Routing,
         Sinkhorn,
         Stats,
@@ -61,6 +62,7 @@ __all__ = [
     "Checkpoints",
     "Chunks",
     "Context",
+    "Dispatcher",
     "Dropout",
     "ExpertParam",
     "FeedForward",
@@ -78,6 +80,7 @@ __all__ = [
     "Placement",
     "RaggedAllToAll",
     "Role",
+    "Router",
     "Routing",
     "RunError",
     "Sinkhorn",

@@ -3,17 +3,17 @@
 from jaxmoe.dispatch.dispatchers import (
     AllGather,
     AllToAll,
-    Dispatcher,
-    LocalExperts,
+    Auto,
     RaggedAllToAll,
-    RoutedTokens,
     choose_dispatcher,
     slot_rows,
 )
+from jaxmoe.dispatch.protocol import Dispatcher, LocalExperts, RoutedTokens
 
 __all__ = [
     "AllGather",
     "AllToAll",
+    "Auto",
     "Dispatcher",
     "LocalExperts",
     "RaggedAllToAll",

@@ -1,9 +1,9 @@
-"""The ways that tokens reach their experts and return. All give the same result."""
+"""The built-in token dispatchers. All give the same result."""
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,43 +11,19 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.permutation import combine, permute, routes_of, unpermute
+from jaxmoe.dispatch.protocol import Combined, LocalExperts, RoutedTokens
 from jaxmoe.dispatch.rounds import sum_rounds
 from jaxmoe.dispatch.sorting import Moves, Queue, by_expert, counts_in_round, enqueue
 from jaxmoe.errors import UsageError, check_count
-from jaxmoe.kernels import Routes
 from jaxmoe.kernels.device import device_kind
 from jaxmoe.mesh import Axes, Grid, group_size, rank, varying
 
 # Uniformly random routing overfills a slot this many deviations wide about once in 50,000.
 _DEVIATIONS = 4.25
-# More parts hide more of the exchange, but each leaves every expert a half-empty block of rows.
+# More parts hide more of the transfer, but each leaves every expert a half-empty block of rows.
 _MAX_PARTS, _LEAST_ROWS_PER_EXPERT = 4, 2048
 # Released routers give the busiest of 8 devices about 1.6 times the mean.
 _SKEWED_MARGIN = 1.0
-
-
-class LocalExperts(NamedTuple):
-    """A device's experts as a pure function, `apply(params, state, rows, sizes, round)`."""
-
-    apply: Callable[[Any, Any, Array, Array, Array], Array]
-    params: Any
-    state: Any
-    number: int
-    axes: Axes  # the devices that hold the layer's other experts
-    sliced: bool = False  # each device holds a slice of every expert, and outputs add up
-    # `mix(params, x, sizes, routes)` is permute, `apply` and combine in one, where a kernel has it.
-    mix: Callable[[Any, Array, Array, Routes], Array] | None = None
-
-
-class RoutedTokens(NamedTuple):
-    """A device's tokens and their choices. An expert of -1 is no choice."""
-
-    x: Float[Array, "T D"]
-    experts: Int[Array, "T K"]
-    weights: Float[Array, "T K"]
-
-
-Result = tuple[Float[Array, "T D"], Int[Array, ""]]  # the mixed outputs, and the rounds taken
 
 
 def slot_rows(rows: int, ep: int, margin: float) -> int:
@@ -87,9 +63,16 @@ class AllToAll(_BuiltIn):
 
     `margin` is the slot's room above a balanced load, as a share of it. The tokens go in `parts`
     independent parts, so that one travels while another computes: by default up to 4 on GPUs.
+
+    This is the expert parallelism of GShard (arXiv:2006.16668), with more rounds in place of drops.
+
+    Examples:
+        >>> import jaxmoe
+        >>> jaxmoe.TransformerConfig(dispatch=jaxmoe.AllToAll(margin=0.5, parts=2)).dispatch
+        AllToAll(margin=0.5, parts=2)
     """
 
-    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Result:
+    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
         axes, peers = local.axes, group_size(local.axes)
         if peers == 1:
             return _stay(tokens, local)
@@ -133,7 +116,13 @@ class AllToAll(_BuiltIn):
 
 @dataclass(frozen=True)
 class RaggedAllToAll(AllToAll):
-    """`AllToAll` without sending the slots' empty rows. It does not run on CPUs."""
+    """`AllToAll` without sending the slots' empty rows. It does not run on CPUs.
+
+    Examples:
+        >>> import jaxmoe
+        >>> jaxmoe.TransformerConfig(dispatch=jaxmoe.RaggedAllToAll(margin=1.0)).dispatch
+        RaggedAllToAll(margin=1.0, parts=None)
+    """
 
     def exchange(
         self, rows: Float[Array, "N D"], sent: Int[Array, " P"], arrived: Array, axes: Axes
@@ -159,9 +148,14 @@ class AllGather(_BuiltIn):
     """Show every token to every peer, and sum their answers. Tokens move once, not `k` times.
 
     `margin` and `parts` are as in `AllToAll`. Further rounds send nothing more.
+
+    Examples:
+        >>> import jaxmoe
+        >>> jaxmoe.TransformerConfig(split="hidden", dispatch=jaxmoe.AllGather()).dispatch
+        AllGather(margin=0.25, parts=None)
     """
 
-    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Result:
+    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
         axes, peers = local.axes, group_size(local.axes)
         if peers == 1:
             return _stay(tokens, local)
@@ -186,11 +180,36 @@ class AllGather(_BuiltIn):
         return jnp.concatenate(outputs), jnp.int32(1) if rounds is None else rounds.max()
 
 
-Dispatcher = AllToAll | AllGather
+@dataclass(frozen=True, kw_only=True)
+class Auto:
+    """The built-in dispatcher that sends fewer bytes, which is a layer's default.
+
+    Attributes:
+        parts: As in `AllToAll`.
+
+    Examples:
+        >>> from jaxmoe.dispatch import Auto
+        >>> Auto(parts=2).choose(k=2, ep=8)
+        AllToAll(margin=0.25, parts=2)
+    """
+
+    parts: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.parts is not None:
+            check_count("parts", self.parts)
+
+    def choose(self, k: int, ep: int, fused: bool = False) -> AllToAll | AllGather:
+        """The dispatcher for `k` choices a token among `ep` peers: see `choose_dispatcher`."""
+        return replace(choose_dispatcher(k, ep, fused), parts=self.parts)
+
+    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
+        ep = 1 if local.sliced else group_size(local.axes)
+        return self.choose(tokens.experts.shape[1], ep, fused=local.mix is not None)(tokens, local)
 
 
-def choose_dispatcher(k: int, ep: int, fused: bool = False) -> Dispatcher:
-    """The transport that sends fewer bytes; with `k >= ep` its buffers are no larger either.
+def choose_dispatcher(k: int, ep: int, fused: bool = False) -> AllToAll | AllGather:
+    """The dispatcher that sends fewer bytes; with `k >= ep` its buffers are no larger either.
 
     The `fused` GPU kernel spends no time on spare rows, so it gets room for a real router's skew.
     """
@@ -214,7 +233,7 @@ def _weighted(local: LocalExperts) -> Callable[..., Float[Array, "T D"]]:
     return run
 
 
-def _stay(tokens: RoutedTokens, local: LocalExperts) -> Result:
+def _stay(tokens: RoutedTokens, local: LocalExperts) -> Combined:
     """With every expert on this device, one round holds all rows."""
     with jax.named_scope("dispatch"):
         queue = enqueue(tokens.experts, 1, local.number)

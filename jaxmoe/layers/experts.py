@@ -1,4 +1,4 @@
-"""The built-in expert network, and its dense twin."""
+"""The built-in expert network, and its dense counterpart."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -93,6 +93,17 @@ class FeedForward(_TwoLayers):
 
     `activation` is "swiglu", "gelu" (exact), "relu" or "clamped_swiglu" (GPT-OSS's).
     `kernel` is as in `grouped_matmul`.
+
+    SwiGLU is from GLU Variants Improve Transformer (arXiv:2002.05202).
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> def apply(rows, sizes):
+        ...     return jaxmoe.FeedForward(8, 16, num_experts=2, rngs=nnx.Rngs(0))(rows, sizes)
+        >>> jax.eval_shape(apply, jnp.ones((5, 8)), jnp.array([2, 3])).shape
+        (5, 8)
     """
 
     def __init__(
@@ -131,7 +142,15 @@ class FeedForward(_TwoLayers):
 
 
 class MLP(_TwoLayers):
-    """One network like an expert, applied to every token."""
+    """One network like an expert, applied to every token.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> jaxmoe.MLP(8, 8, activation="gelu", rngs=nnx.Rngs(0))(jnp.ones((2, 5, 8))).shape
+        (2, 5, 8)
+    """
 
     def __init__(
         self,

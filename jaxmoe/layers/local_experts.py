@@ -1,19 +1,20 @@
-"""Turn an experts module into the pure function that dispatch calls once a round."""
+"""What a layer hands its dispatcher: the routed tokens, and its experts as a pure function."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxmoe.dispatch import LocalExperts
+from jaxmoe.dispatch import LocalExperts, RoutedTokens
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.experts import FeedForward
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.randomness import RowKey
 from jaxmoe.layers.state import changes, path_name, snapshot, split_params, variables
-from jaxmoe.mesh import Grid, expert_axes, rank, varying
+from jaxmoe.mesh import Grid, expert_axes, group_size, rank, varying
+from jaxmoe.routing import Routing
 
 
 def check_experts(experts: nnx.Module, num_experts: int) -> None:
@@ -31,14 +32,36 @@ def check_experts(experts: nnx.Module, num_experts: int) -> None:
             )
 
 
-def row_dtype(experts: nnx.Module, tokens: Array) -> Any:
+def routed_tokens(
+    tokens: Float[Array, "T D"],
+    routing: Routing,
+    kept: Bool[Array, "T K"],
+    experts: nnx.Module,
+    local: LocalExperts,
+    num_experts: int,
+) -> RoutedTokens:
+    """The `kept` choices, numbered as the peers of `local` hold the experts."""
+    chosen = routing.experts
+    copies = group_size(local.axes) * local.number // num_experts
+    if copies > 1 and not local.sliced:
+        # Each expert stands on several peers, which share its tokens.
+        chosen += num_experts * (jnp.arange(len(tokens)) % copies)[:, None]
+    weight_dtype = jnp.promote_types(tokens.dtype, jnp.float32)
+    return RoutedTokens(
+        tokens.astype(_row_dtype(experts, tokens)),
+        jnp.where(kept, chosen, -1).astype(jnp.int32),
+        jnp.where(kept, routing.weights, 0).astype(weight_dtype),
+    )
+
+
+def _row_dtype(experts: nnx.Module, tokens: Array) -> Any:
     """The dtype of the experts' matrices; that of the tokens if those are quantised."""
     dtype = max(variables(experts, ExpertParam).values(), key=lambda weight: weight.ndim).dtype
     return dtype if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 else tokens.dtype
 
 
 def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalExperts:
-    """This device's part of `experts`. `hidden` is their whole width, if they are cut along it."""
+    """This device's part of `experts`. `hidden` is their full width, if they are cut along it."""
     number = next(iter(variables(experts, ExpertParam).values())).shape[0]
     ways = num_experts // number if hidden is None else hidden // experts.w_up.shape[-1]
     axes = expert_axes(jax.sharding.get_abstract_mesh(), ways)

@@ -8,19 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Integer, Shaped
 
-from jaxmoe.dispatch import AllGather, Dispatcher, RoutedTokens, choose_dispatcher
+from jaxmoe.dispatch import AllGather, Auto, Dispatcher
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import project_in_fp32
-from jaxmoe.layers.local_experts import check_experts, local_experts, row_dtype
+from jaxmoe.layers.local_experts import check_experts, local_experts, routed_tokens
 from jaxmoe.layers.on_mesh import call_on_mesh
 from jaxmoe.layers.params import Fp32Param, RouterBias, RouterLoad
 from jaxmoe.layers.randomness import RowRngs
+from jaxmoe.layers.role import role_of
 from jaxmoe.layers.state import variables
-from jaxmoe.mesh import Grid, group_size, mesh_sizes, total, varies_over, varying
-from jaxmoe.routing import Context, LayerStats, Router, Routing, Stats, TopK, update_bias
+from jaxmoe.mesh import Grid, mesh_sizes, varying
+from jaxmoe.routing import Context, Routing, Stats, TopK, update_bias
+from jaxmoe.routing.router import RouterLike, as_router
+from jaxmoe.routing.stats import measure
 
 _TOP_2 = TopK(2)
 
@@ -30,11 +33,15 @@ class MoE(nnx.Module):
 
     It gives one result alone, under `jax.set_mesh`, and in a `Trainer`.
 
+    The layer is from Shazeer et al. (arXiv:1701.06538). It drops no tokens by default, as in
+    MegaBlocks (arXiv:2211.15841). Shared experts are from DeepSeekMoE (arXiv:2401.06066), and PR-
+    MoE from DeepSpeed-MoE (arXiv:2201.05596).
+
     Args:
         d_model: The width of the input and the output.
         d_hidden: Each expert's hidden width.
         num_experts: How many experts there are, over all devices.
-        router: Chooses each token's experts from its logits.
+        router: Chooses each token's experts from its logits: a `Router`, or a function like one.
         activation: "swiglu", "gelu", "relu" or "clamped_swiglu".
         bias: Whether the experts' projections have biases.
         experts: Your own network, `experts(rows, sizes)`, with `ExpertParam` weights.
@@ -43,8 +50,18 @@ class MoE(nnx.Module):
         shared_gate: Scales that MLP's output by a learned sigmoid.
         residual: Mixes the output with a dense MLP's by a learned softmax (PR-MoE).
         split: "experts" places whole experts; "hidden" gives each device a slice of all.
-        dispatch: How tokens travel. By default, the way that sends fewer bytes.
+        dispatch: The token `Dispatcher`. By default, the built-in one that sends fewer bytes.
         kernel: "auto", or "portable" to turn the GPU kernels off.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> def layer(x):
+        ...     return jaxmoe.MoE(8, 16, num_experts=4, router=jaxmoe.TopK(2), rngs=nnx.Rngs(0))(x)
+        >>> y, stats = jax.eval_shape(layer, jnp.ones((2, 5, 8)))
+        >>> y.shape, stats.layers[0].load.shape
+        ((2, 5, 8), (4,))
     """
 
     def __init__(
@@ -53,7 +70,7 @@ class MoE(nnx.Module):
         d_hidden: int,
         num_experts: int,
         *,
-        router: Router = _TOP_2,
+        router: RouterLike = _TOP_2,
         activation: str = "swiglu",
         bias: bool = False,
         experts: nnx.Module | None = None,
@@ -69,22 +86,13 @@ class MoE(nnx.Module):
         check_count("d_model", d_model)
         check_count("d_hidden", d_hidden)
         check_count("num_experts", num_experts)
-        check_choice("split", split, ("experts", "hidden"))
-        if not callable(router) or isinstance(router, type):
-            raise UsageError(f"router must be a router, such as TopK(2), not {router!r}.")
-        if not isinstance(dispatch, Dispatcher | None):
-            raise UsageError(f"dispatch must be AllToAll(), AllGather() or None, not {dispatch!r}.")
-        if split == "hidden" and (
-            experts is not None or not isinstance(dispatch, AllGather | None)
-        ):
-            raise UsageError(
-                'split="hidden" needs the built-in experts and the all-gather transport. '
-                "Leave out `experts` and `dispatch`."
-            )
+        _check_dispatch(split, dispatch, own_experts=experts is not None)
         if shared_gate and shared_hidden is None:
             raise UsageError("shared_gate needs a shared expert: set shared_hidden too.")
-        if hasattr(router, "check"):
-            router.check(num_experts)
+        hooks = as_router(router)
+        hooks.check(num_experts)
+        if isinstance(router, nnx.Module):
+            _mark_as_router(router)
         self.d_model, self.d_hidden, self.num_experts = d_model, d_hidden, num_experts
         self.router, self.split, self.dispatch = router, split, dispatch
         self.deterministic = False
@@ -97,38 +105,38 @@ class MoE(nnx.Module):
         def mlp(width: int) -> MLP:
             return MLP(d_model, width, activation=activation, bias=bias, rngs=rngs)
 
+        # The order of what follows decides which key each weight is drawn from.
         self.gate = gate(num_experts)
         self.gate_bias = Fp32Param(jnp.zeros(num_experts), role="bias") if router_bias else None
+
         if experts is None:
             options: dict[str, Any] = {"activation": activation, "bias": bias, "kernel": kernel}
             experts = FeedForward(d_model, d_hidden, num_experts, **options, rngs=rngs)
         else:
-            dense = shared_hidden is not None or residual
-            _warn_of_idle_options(
-                kernel=kernel != "auto",
-                activation=activation != "swiglu" and not dense,
-                bias=bias and not dense,
-            )
+            has_mlp = shared_hidden is not None or residual
+            _warn_of_idle_options(activation, bias, kernel, has_mlp)
         check_experts(experts, num_experts)
         self.experts = experts
         if split == "hidden":
             for weight in variables(experts, nnx.Param).values():
                 weight.set_metadata(split_hidden=True)
+
         self.shared = None if shared_hidden is None else mlp(shared_hidden)
         self.shared_gate = gate(1) if shared_gate else None
         self.residual = mlp(d_hidden) if residual else None
         self.mixer = gate(2) if residual else None
         self.mixer_bias = Fp32Param(jnp.zeros(2), role="bias") if residual else None
-        rate = getattr(router, "bias_rate", None)
+
+        rate = hooks.bias_rate
         self.selection_bias = None if rate is None else RouterBias(jnp.zeros(num_experts))
         self.step_load = RouterLoad(jnp.zeros(num_experts, jnp.int32)) if rate else None
-        self.rngs = RowRngs(rngs) if getattr(router, "random", True) else None
+        self.rngs = RowRngs(rngs) if hooks.random else None
 
     def __call__(
         self,
         x: Float[Array, "*batch D"],
-        mask: Bool[Array, "*batch"] | None = None,
-        routes: Int[Array, "*batch K"] | None = None,
+        mask: Shaped[Array, "*batch"] | None = None,
+        routes: Integer[Array, "*batch K"] | None = None,
     ) -> tuple[Float[Array, "*batch D"], Stats]:
         """Tokens where `mask` is False give zero and count for nothing.
 
@@ -145,15 +153,7 @@ class MoE(nnx.Module):
         tokens, real = varying((x.reshape(-1, self.d_model), real.ravel()))
         if mask is not None:
             tokens = jnp.where(real[:, None], tokens, 0)
-        context = Context(
-            key=self.rngs.peek() if self.rngs else None,
-            mask=real,
-            training=not self.deterministic,
-            sequence_length=x.shape[-2] if x.ndim > 2 else None,
-            offset=self.rngs.first_row(len(tokens)) if self.rngs else 0,
-            axes=Grid.current().rows,
-            replay=None if routes is None else jnp.reshape(routes, (len(tokens), -1)),
-        )
+        context = self._context(tokens, real, routes, x.shape[-2] if x.ndim > 2 else None)
         logits, routing = self._route(tokens, context)
         kept = real[:, None] & (routing.weights != 0 if routing.kept is None else routing.kept)
         kept &= (routing.experts >= 0) & (routing.experts < self.num_experts)
@@ -161,7 +161,7 @@ class MoE(nnx.Module):
         y = self._add_dense(tokens, y)
         if mask is not None:
             y = jnp.where(real[:, None], y, 0)
-        stats = _measure(logits, routing, real, kept, rounds, x.shape[:-1])
+        stats = measure(logits, routing, real, kept, rounds, x.shape[:-1])
         if self.step_load is not None and self.counts_load and not self.deterministic:
             self.step_load[...] += stats.load
         return y.astype(x.dtype).reshape(x.shape), Stats((stats,))
@@ -169,7 +169,7 @@ class MoE(nnx.Module):
     def end_step(self) -> None:
         """Move the selection bias against the step's load. The trainer calls this."""
         if self.selection_bias is not None and self.step_load is not None:
-            load, rate = self.step_load[...], self.router.bias_rate  # type: ignore[attr-defined]
+            load, rate = self.step_load[...], as_router(self.router).bias_rate or 0.0
             self.selection_bias[...] = update_bias(self.selection_bias[...], load, rate)
             self.step_load[...] = jnp.zeros_like(load)
 
@@ -189,16 +189,34 @@ class MoE(nnx.Module):
         if routes is not None and jnp.shape(routes)[:-1] != batch:
             raise UsageError(f"x is {x.shape}, so routes must be {batch} + (k,): {routes.shape}.")
 
+    def _context(
+        self,
+        tokens: Float[Array, "T D"],
+        real: Bool[Array, " T"],
+        routes: Integer[Array, "*batch K"] | None,
+        sequence_length: int | None,
+    ) -> Context:
+        return Context(
+            key=self.rngs.peek() if self.rngs else None,
+            mask=real,
+            training=not self.deterministic,
+            sequence_length=sequence_length,
+            offset=self.rngs.first_row(len(tokens)) if self.rngs else 0,
+            axes=Grid.current().rows,
+            replay=None if routes is None else jnp.reshape(routes, (len(tokens), -1)),
+            hidden=tokens,
+        )
+
     @jax.named_scope("route")
     def _route(
         self, tokens: Float[Array, "T D"], context: Context
     ) -> tuple[Float[Array, "T E"], Routing]:
         tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.float32))
-        if hasattr(self.router, "perturb_input"):
-            tokens = self.router.perturb_input(tokens, context)
+        router = as_router(self.router)
+        tokens = router.perturb_input(tokens, context)
         logits = project_in_fp32(tokens, self.gate, self.gate_bias)
         bias = None if self.selection_bias is None else self.selection_bias[...]
-        routing = self.router(logits, bias, context=context)
+        routing = router(logits, bias, context=context)
         if context.replay is not None and "replay" not in context.used:
             raise UsageError("This router cannot replay routes: have it call context.choose.")
         if self.rngs and "key" in context.used:
@@ -210,24 +228,15 @@ class MoE(nnx.Module):
     ) -> tuple[Float[Array, "T D"], Int[Array, ""]]:
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
-        peers = 1 if local.sliced else group_size(local.axes)
-        default = choose_dispatcher(kept.shape[1], peers, fused=local.mix is not None)
-        experts = routing.experts
-        if (copies := group_size(local.axes) * local.number // self.num_experts) > 1 and not hidden:
-            # Each expert stands on several peers, which share its tokens.
-            experts += self.num_experts * (jnp.arange(len(tokens)) % copies)[:, None]
-        routed = RoutedTokens(
-            tokens.astype(row_dtype(self.experts, tokens)),
-            jnp.where(kept, experts, -1).astype(jnp.int32),
-            jnp.where(kept, routing.weights, 0).astype(
-                jnp.promote_types(tokens.dtype, jnp.float32)
-            ),
-        )
-        result = (self.dispatch or default)(routed, local)
+        routed = routed_tokens(tokens, routing, kept, self.experts, local, self.num_experts)
+        dispatch: Dispatcher = Auto() if self.dispatch is None else self.dispatch
+        y, rounds = dispatch(routed, local)
+        if y.shape != tokens.shape:
+            raise UsageError(f"The dispatcher turned tokens {tokens.shape} into {y.shape}.")
         if not self.deterministic:
             for count in variables(self.experts, nnx.RngCount).values():
                 count[...] += 1
-        return result
+        return y, jnp.asarray(rounds)
 
     def _add_dense(self, x: Float[Array, "T D"], y: Float[Array, "T D"]) -> Float[Array, "T D"]:
         if self.shared is not None:
@@ -243,7 +252,26 @@ class MoE(nnx.Module):
         return y
 
 
-def _warn_of_idle_options(**given: bool) -> None:
+def _check_dispatch(split: str, dispatch: Dispatcher | None, own_experts: bool) -> None:
+    check_choice("split", split, ("experts", "hidden"))
+    if dispatch is not None and (not callable(dispatch) or isinstance(dispatch, type)):
+        raise UsageError(
+            f"dispatch must be AllToAll(), AllGather(), a dispatcher of your own or None, "
+            f"not {dispatch!r}."
+        )
+    if split == "hidden" and (own_experts or not isinstance(dispatch, AllGather | Auto | None)):
+        raise UsageError(
+            'split="hidden" needs the built-in experts and the all-gather transport. '
+            "Leave out `experts` and `dispatch`."
+        )
+
+
+def _warn_of_idle_options(activation: str, bias: bool, kernel: str, has_mlp: bool) -> None:
+    given = {
+        "kernel": kernel != "auto",
+        "activation": activation != "swiglu" and not has_mlp,
+        "bias": bias and not has_mlp,
+    }
     if idle := [name for name in given if given[name]]:
         warnings.warn(
             f"With your own experts, MoE ignores {' and '.join(idle)}. Set such options on the "
@@ -252,41 +280,8 @@ def _warn_of_idle_options(**given: bool) -> None:
         )
 
 
-def _measure(
-    logits: Float[Array, "T E"],
-    routing: Routing,
-    real: Bool[Array, " T"],
-    kept: Bool[Array, "T K"],
-    rounds: Int[Array, ""],
-    batch: tuple[int, ...],
-) -> LayerStats:
-    count = logits.shape[1]
-    probs = nnx.softmax(logits)
-    entropy = -(probs * nnx.log_softmax(logits)).sum(-1)
-    load, dropped, tokens, devices, entropy, probs = total(
-        (
-            jnp.bincount(jnp.where(kept, routing.experts, count).ravel(), length=count + 1)[:count],
-            (real[:, None] & ~kept).sum(),
-            real.sum(),
-            real.any().astype(jnp.int32),
-            jnp.where(real, entropy, 0).sum(),
-            jnp.where(real[:, None], probs, 0).sum(0),
-        )
-    )
-
-    def shared(loss: Any) -> Float[Array, ""]:
-        loss = jnp.asarray(loss, logits.dtype)
-        if not varies_over(loss):
-            return loss
-        return total(jnp.where(real.any(), loss, 0)) / jnp.maximum(devices, 1)
-
-    return LayerStats(
-        balance_loss=shared(routing.balance_loss),
-        z_loss=shared(routing.z_loss),
-        entropy=entropy / jnp.maximum(tokens, 1),
-        probs=probs / jnp.maximum(tokens, 1),
-        load=load,
-        dropped=dropped,
-        rounds=rounds,
-        routes=routing.experts.reshape(*batch, -1),
-    )
+def _mark_as_router(router: nnx.Module) -> None:
+    """Give a router's own matrices the role "router", unless they declare another."""
+    for path, param in variables(router, nnx.Param).items():
+        if "role" not in param.get_metadata() and role_of(path, param).is_matrix:
+            param.set_metadata(role="router")

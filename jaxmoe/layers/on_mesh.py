@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Integer
 
 from jaxmoe.layers.params import expert_split
 from jaxmoe.layers.state import assign, changes, entries, snapshot
@@ -20,7 +20,7 @@ def call_on_mesh(
     mesh: AbstractMesh,
     x: Float[Array, "B ... D"],
     mask: Bool[Array, "B ..."],
-    routes: Int[Array, "B ... K"] | None,
+    routes: Integer[Array, "B ... K"] | None,
 ) -> tuple[Float[Array, "B ... D"], Stats]:
     """Split the batch over all devices and the experts over theirs, and call `layer` on each."""
     graph, state = nnx.split(layer)

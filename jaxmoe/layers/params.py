@@ -9,11 +9,25 @@ from jaxmoe.mesh import AnyMesh, divisors, mesh_sizes, placement
 
 
 class ExpertParam(nnx.Param):
-    """A weight whose leading axis is the expert. Each device holds its own experts' slices."""
+    """A weight whose leading axis is the expert. Each device holds its own experts' slices.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> jaxmoe.ExpertParam(jnp.zeros((4, 8, 16))).shape  # a matrix for each of 4 experts
+        (4, 8, 16)
+    """
 
 
 class Fp32Param(nnx.Param):
-    """A weight that stays in float32 under half precision, as a router's does."""
+    """A weight that stays in float32 under half precision, as a router's does.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> jaxmoe.Fp32Param(jnp.zeros((8, 4)), role="router").dtype.name
+        'float32'
+    """
 
 
 class RouterBias(nnx.Variable):

@@ -43,6 +43,16 @@ class Dropout(nnx.Module):
     """Dropout whose mask depends on neither the mesh nor the number of microbatches.
 
     The input's leading axis must be the batch.
+
+    From Srivastava et al., Dropout: A Simple Way to Prevent Neural Networks from Overfitting.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> dropout = jaxmoe.Dropout(0.5, rngs=nnx.Rngs(0))
+        >>> sorted(set(dropout(jnp.ones((4, 16))).ravel().tolist()))
+        [0.0, 2.0]
     """
 
     def __init__(self, rate: float, *, deterministic: bool = False, rngs: nnx.Rngs):

@@ -1,10 +1,8 @@
 """The device mesh, where experts live on it, and the axis groups that collectives run over."""
 
 from jaxmoe.mesh.axes import (
-    batch_axes,
     group_size,
     rank,
-    split_axes,
     total,
     varies_over,
     varying,
@@ -19,7 +17,6 @@ __all__ = [
     "Axes",
     "Grid",
     "Placement",
-    "batch_axes",
     "divisors",
     "expert_axes",
     "group_size",
@@ -28,7 +25,6 @@ __all__ = [
     "placement",
     "rank",
     "refine",
-    "split_axes",
     "total",
     "varies_over",
     "varying",

@@ -6,19 +6,9 @@ import jax
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxmoe.mesh.grid import AnyMesh, Axes, Grid
+from jaxmoe.mesh.grid import Axes, Grid
 
 Tree = TypeVar("Tree")
-
-
-def split_axes(mesh: AnyMesh) -> Axes:
-    """The axes that a batch is split over, major first: all of them, or none on one device."""
-    return Grid.of(mesh).all
-
-
-def batch_axes() -> Axes:
-    """The axes that the running `shard_map` splits the batch over; none outside one."""
-    return Grid.current().all
 
 
 def rank(axes: Axes) -> Int[Array, ""] | int:

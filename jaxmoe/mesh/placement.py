@@ -18,6 +18,12 @@ class Placement:
     """A layer's experts are split over `ep_size` devices, and that group repeats `dp_size` times.
 
     A rank is a device's position in the mesh, counted along `expert` first.
+
+    Examples:
+        >>> import jaxmoe
+        >>> placed = jaxmoe.placement(16, jaxmoe.make_mesh(data=2, expert=4))
+        >>> placed.experts_of(5), placed.expert_group(5), list(placed.replica_group(5))
+        (range(4, 8), range(4, 8), [1, 5])
     """
 
     ep_size: int

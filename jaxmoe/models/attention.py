@@ -1,4 +1,4 @@
-"""Causal self-attention: grouped-query and latent."""
+"""Causal self-attention: grouped-query (GQA) and multi-head latent (MLA)."""
 
 from functools import partial
 

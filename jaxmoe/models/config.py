@@ -4,19 +4,31 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from flax import nnx
+
+from jaxmoe.dispatch import Dispatcher
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.models.rope import Rope
-from jaxmoe.routing import TopK
+from jaxmoe.routing import Router, TopK
+from jaxmoe.routing.router import RouterLike, as_router
 
 MAX_LAYERS = 4096
+_TOP_2 = TopK(2)
 
 
 @dataclass(frozen=True)
 class Latent:
-    """Latent attention: keys and values, and queries if `q_rank` is set, pass through a low rank.
+    """Multi-head latent attention (MLA), from DeepSeek-V2 (arXiv:2405.04434).
 
+    Keys and values, and queries if `q_rank` is set, pass through a low rank.
     The last `rope_dim` of a head's `head_dim` query and key features are rotated, and that part
-    of the key is shared by all heads. Values have `v_dim` features a head.
+    of the key is shared by all heads. Values have `v_dim` features per head.
+
+    Examples:
+        >>> import jaxmoe
+        >>> latent = jaxmoe.models.Latent(kv_rank=32, rope_dim=8, v_dim=16)
+        >>> jaxmoe.TransformerConfig(head_dim=24, latent=latent).rope_dim
+        8
     """
 
     kv_rank: int
@@ -46,6 +58,18 @@ class TransformerConfig:
 
     `num_experts` and `window` take one value for all layers, or a pattern that repeats over them:
     `num_experts=(0, 8)` alternates dense and MoE layers.
+
+    Each MoE layer calls `make_router(d_model, num_experts, rngs=rngs)`, if it is given, for a
+    router of its own, which may have parameters; and likewise
+    `make_experts(d_model, d_hidden, num_experts, rngs=rngs)` for its experts.
+
+    Fewer `num_kv_heads` than `num_heads` is grouped-query attention (GQA, arXiv:2305.13245).
+
+    Examples:
+        >>> import jaxmoe
+        >>> config = jaxmoe.TransformerConfig(num_layers=4, num_experts=(0, 8), num_kv_heads=2)
+        >>> [layer.num_experts for layer in config.layers]
+        [0, 8, 0, 8]
     """
 
     vocab_size: int = 256
@@ -70,7 +94,7 @@ class TransformerConfig:
     activation: str = "swiglu"
     mlp_bias: bool = False
     num_experts: int | tuple[int, ...] = 8
-    router: Callable[..., Any] = field(default_factory=lambda: TopK(2))
+    router: RouterLike = _TOP_2
     router_bias: bool = False
     shared_hidden: int | None = None
     shared_gate: bool = False
@@ -85,14 +109,18 @@ class TransformerConfig:
     # Speed and memory only
     remat: str | Callable[..., Any] = "full"
     kernel: str = "auto"
-    dispatch: Any = None
+    dispatch: Dispatcher | None = None
     split: Literal["experts", "hidden"] = "experts"
+    # Parts of your own
+    make_router: Callable[..., RouterLike] | None = None
+    make_experts: Callable[..., nnx.Module] | None = None
 
     def __post_init__(self) -> None:
         for name in ("num_experts", "window"):
             if isinstance(value := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(value))
         self._check_numbers()
+        self._check_own_parts()
         self._check_layers()
         self._check_attention()
 
@@ -152,13 +180,29 @@ class TransformerConfig:
         if self.pad_id is not None and self.pad_id not in range(self.vocab_size):
             raise UsageError(f"pad_id={self.pad_id} is outside a vocabulary of {self.vocab_size}.")
 
+    def _check_own_parts(self) -> None:
+        for name in ("make_router", "make_experts"):
+            make = getattr(self, name)
+            if make is not None and (not callable(make) or isinstance(make, nnx.Module | Router)):
+                raise UsageError(
+                    f"Each layer calls {name} to make its own, so give it a class or a function, "
+                    f"not an instance of {type(make).__name__}."
+                )
+        if self.make_router is not None and self.router != _TOP_2:
+            raise UsageError("make_router replaces router. Give only one of them.")
+        if isinstance(self.router, nnx.Module) and nnx.state(self.router, nnx.Param):
+            raise UsageError(
+                f"The router {type(self.router).__name__} has parameters, so each layer needs its "
+                "own. Pass make_router, called as make_router(d_model, num_experts, rngs=rngs)."
+            )
+
     def _check_layers(self) -> None:
         for kind in dict.fromkeys(self.layers):
             check_count("num_experts", kind.num_experts, minimum=0)
             if kind.window is not None:
                 check_count("window", kind.window)
-            if kind.num_experts and hasattr(self.router, "check"):
-                self.router.check(kind.num_experts)
+            if kind.num_experts and self.make_router is None:
+                as_router(self.router).check(kind.num_experts)
 
     def _check_attention(self) -> None:
         check_choice("qk_norm", self.qk_norm, (None, "head", "projection"))

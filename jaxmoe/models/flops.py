@@ -48,6 +48,8 @@ def flops_per_token(config: TransformerConfig, lengths: int | Int[np.ndarray, " 
     """The mean over the tokens of documents of these `lengths`, or of this one length."""
     sizes = np.atleast_1d(lengths).astype(np.float64)
     d, sparse = config.d_model, [kind.num_experts for kind in config.layers if kind.num_experts]
+    if sparse and (config.make_router or config.make_experts):
+        raise UsageError("The FLOPs of your own make_router or make_experts cannot be counted.")
     k = getattr(config.router, "k", None) if sparse else 0
     if k is None:
         raise UsageError("Counting FLOPs needs the router's `k`, the experts that a token goes to.")

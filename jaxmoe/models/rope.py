@@ -21,6 +21,17 @@ class Rope:
     than `slow_turns` times in `original_length` tokens, with a blend up to `fast_turns`
     ("llama3", "yarn"). `truncate` rounds YaRN's blend to whole dimensions. `magnitude` multiplies
     cosines and sines. `interleaved` pairs neighbouring features instead of the two halves.
+
+    RoPE is from RoFormer (arXiv:2104.09864), linear scaling is position interpolation
+    (arXiv:2306.15595), and YaRN is arXiv:2309.00071.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxmoe.models import Rope
+        >>> rope = Rope(scaling="yarn", factor=4.0, original_length=4096)
+        >>> cos, sin = rope.angles(jnp.arange(5)[None], dim=16)
+        >>> cos.shape
+        (1, 5, 1, 8)
     """
 
     theta: float = 10_000.0

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, Shaped
+from jaxtyping import Array, ArrayLike, Float, Int, Integer, Shaped
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MLP, Linear, MoE, PerBlock, Stack
@@ -18,7 +18,7 @@ from jaxmoe.models.rope import Angles
 from jaxmoe.routing import Stats
 
 Hidden = Float[Array, "batch seq d"]
-Replay = Sequence[Int[Array, "batch seq k"]]
+Replay = Sequence[Integer[Array, "batch seq k"]]
 
 
 class Sequences(NamedTuple):
@@ -40,22 +40,7 @@ class Layer(nnx.Module):
         self.mlp_norm = nnx.RMSNorm(config.d_model, epsilon=config.norm_eps, rngs=rngs)
         self.sparse = kind.num_experts > 0
         if self.sparse:
-            self.moe = MoE(
-                config.d_model,
-                config.d_hidden,
-                kind.num_experts,
-                router=config.router,
-                activation=config.activation,
-                bias=config.mlp_bias,
-                router_bias=config.router_bias,
-                shared_hidden=config.shared_hidden,
-                shared_gate=config.shared_gate,
-                residual=config.residual,
-                split=config.split,
-                dispatch=config.dispatch,
-                kernel=config.kernel,
-                rngs=rngs,
-            )
+            self.moe = _moe(config, kind.num_experts, rngs)
         else:
             self.mlp = MLP(
                 config.d_model,
@@ -66,7 +51,7 @@ class Layer(nnx.Module):
             )
 
     def __call__(
-        self, x: Hidden, sequences: Sequences, routes: Int[Array, "batch seq k"] | None = None
+        self, x: Hidden, sequences: Sequences, routes: Integer[Array, "batch seq k"] | None = None
     ) -> tuple[Hidden, Stats]:
         y = self.attention(self.attention_norm(x), sequences.angles, sequences.segments)
         x = x + _scaled(y, self.branch_scale)
@@ -75,6 +60,33 @@ class Layer(nnx.Module):
         else:
             y, stats = self.mlp(self.mlp_norm(x)), Stats()
         return x + _scaled(y, self.branch_scale), stats
+
+
+def _moe(config: TransformerConfig, num_experts: int, rngs: nnx.Rngs) -> MoE:
+    router = config.router
+    if config.make_router is not None:
+        router = config.make_router(config.d_model, num_experts, rngs=rngs)
+    mlp_options: dict[str, Any] = {"activation": config.activation, "bias": config.mlp_bias}
+    options = mlp_options | {"kernel": config.kernel}
+    if config.make_experts is not None:
+        # The config's options are then for attention and the MLPs alone.
+        options = mlp_options if config.shared_hidden or config.residual else {}
+        sizes = config.d_model, config.d_hidden, num_experts
+        options["experts"] = config.make_experts(*sizes, rngs=rngs)
+    return MoE(
+        config.d_model,
+        config.d_hidden,
+        num_experts,
+        router=router,
+        router_bias=config.router_bias,
+        shared_hidden=config.shared_hidden,
+        shared_gate=config.shared_gate,
+        residual=config.residual,
+        split=config.split,
+        dispatch=config.dispatch,
+        rngs=rngs,
+        **options,
+    )
 
 
 class Group(nnx.Module):
@@ -140,9 +152,23 @@ def _stack_specs(kinds: tuple[LayerKind, ...]) -> tuple[StackSpec, ...]:
 class Transformer(nnx.Module):
     """A causal language model: `logits, stats = model(tokens)`.
 
+    The architecture is from Attention Is All You Need (arXiv:1706.03762), with RMSNorm
+    (arXiv:1910.07467) before each branch and MoE layers as in Mixtral (arXiv:2401.04088).
+
     Attributes:
         config: Its options.
         source: What `from_hf` remembered about the checkpoint for `to_hf`, or None.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> config = jaxmoe.TransformerConfig(vocab_size=100, num_layers=2, num_experts=4)
+        >>> def forward(tokens):
+        ...     return jaxmoe.Transformer(config, rngs=nnx.Rngs(0))(tokens)
+        >>> logits, stats = jax.eval_shape(forward, jnp.zeros((2, 5), int))
+        >>> logits.shape
+        (2, 5, 100)
     """
 
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
@@ -164,7 +190,7 @@ class Transformer(nnx.Module):
 
     def __call__(
         self,
-        tokens: Int[ArrayLike, "batch seq"],
+        tokens: Integer[ArrayLike, "batch seq"],
         mask: Shaped[ArrayLike, "batch seq"] | None = None,
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,
@@ -200,7 +226,7 @@ class Transformer(nnx.Module):
 
     def inputs(
         self,
-        tokens: Int[ArrayLike, "batch seq"],
+        tokens: Integer[ArrayLike, "batch seq"],
         mask: Shaped[ArrayLike, "batch seq"] | None = None,
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,

@@ -32,6 +32,8 @@ def upcycle(
 ) -> Transformer:
     """An MoE that by default computes what `dense` does, to rounding.
 
+    From Sparse Upcycling (arXiv:2212.05055).
+
     Args:
         dense: A model with no MoE layer. It is left as it is.
         experts: How many copies of each MLP to make.
@@ -41,6 +43,15 @@ def upcycle(
         renormalize: Without it, a token's expert weights sum to less than 1.
         seed: For the routers and the noise, which do not depend on the mesh.
         mesh: Spread the new weights over these devices.
+
+    Examples:
+        >>> import jax
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> config = jaxmoe.TransformerConfig(d_model=8, num_layers=1, d_hidden=8, num_experts=0)
+        >>> dense = jax.jit(lambda: jaxmoe.Transformer(config, rngs=nnx.Rngs(0)))()
+        >>> jaxmoe.upcycle(dense, experts=4, top_k=2).config.num_experts
+        (4,)
     """
     if not isinstance(dense, Transformer):
         raise UsageError(f"upcycle takes a model, such as from_hf gives, not {dense!r}.")
@@ -105,6 +116,8 @@ def upcycled_config(
         shared_hidden=None,
         shared_gate=False,
         residual=False,
+        make_router=None,
+        make_experts=None,
     )
 
 

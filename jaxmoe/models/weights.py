@@ -41,7 +41,8 @@ def abstract_model(config: TransformerConfig) -> Transformer:
 
 def checked_config(model: Transformer) -> TransformerConfig:
     """The config of the model as it now is. Refuses one with weights that no config describes."""
-    routers = [layer.router for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)]
+    layers = [layer for _, layer in nnx.iter_modules(model) if isinstance(layer, MoE)]
+    routers = [] if model.config.make_router else [layer.router for layer in layers]
     if other := next((router for router in routers if router != routers[0]), None):
         raise UsageError(f"The layers must share one router, but have {routers[0]} and {other}.")
     config = dataclasses.replace(model.config, router=routers[0]) if routers else model.config

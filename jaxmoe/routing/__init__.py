@@ -2,10 +2,11 @@
 
 from jaxmoe.routing.balance import balance_loss, update_bias, z_loss
 from jaxmoe.routing.capacity import Capacity
-from jaxmoe.routing.context import ROUTER_CHOICES, Context, Router, Routing
+from jaxmoe.routing.context import ROUTER_CHOICES, Context, Routing
 from jaxmoe.routing.noise import Gaussian, Jitter
+from jaxmoe.routing.router import Router
 from jaxmoe.routing.sinkhorn import Sinkhorn
-from jaxmoe.routing.stats import LayerStats, Stats
+from jaxmoe.routing.stats import LayerStats, Stats, imbalance
 from jaxmoe.routing.topk import TopK
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Stats",
     "TopK",
     "balance_loss",
+    "imbalance",
     "update_bias",
     "z_loss",
 ]

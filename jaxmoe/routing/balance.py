@@ -4,7 +4,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, Integer
 
 from jaxmoe.errors import check_choice
 from jaxmoe.routing.context import Context
@@ -15,7 +15,7 @@ SCOPES = ("global", "device", "sequence")
 
 def balance_loss(
     probs: Float[Array, "T E"],
-    experts: Int[Array, "T K"],
+    experts: Integer[Array, "T K"],
     context: Context | None = None,
     *,
     scope: Scope = "global",
@@ -25,6 +25,8 @@ def balance_loss(
     `scope` says which tokens should be balanced together: those of all devices, of each device,
     or of each sequence. The result is the mean over such sets that hold a real token, and is
     the same on every device.
+
+    From Switch Transformers (arXiv:2101.03961).
     """
     check_choice("The balance loss's scope", scope, SCOPES)
     context = context or Context()
@@ -48,7 +50,10 @@ def balance_loss(
 
 
 def z_loss(logits: Float[Array, "T E"], context: Context | None = None) -> Float[Array, ""]:
-    """The mean squared logsumexp of the logits over all devices' real tokens; 0 with none."""
+    """The mean squared logsumexp of the logits over all devices' real tokens; 0 with none.
+
+    From ST-MoE (arXiv:2202.08906).
+    """
     context = context or Context()
     real = context.real(len(logits))
     squares = jax.nn.logsumexp(clean(logits, context), axis=1) ** 2
@@ -59,10 +64,13 @@ def z_loss(logits: Float[Array, "T E"], context: Context | None = None) -> Float
 def update_bias(
     bias: Float[ArrayLike, "*layers E"], load: Int[ArrayLike, "*layers E"], rate: float
 ) -> Float[Array, "*layers E"]:
-    """Raise the selection bias of each expert below the mean load by `rate`; lower those above."""
+    """Raise the selection bias of each expert below the mean load by `rate`; lower those above.
+
+    This is auxiliary-loss-free load balancing (arXiv:2408.15664).
+    """
     load = jnp.asarray(load)
     num_experts = load.shape[-1]
-    # Whole numbers keep the sign exact where an fp32 mean would round.
+    # Integers keep the sign exact where an fp32 mean would round.
     mean, rest = jnp.divmod(load.sum(-1, keepdims=True), num_experts)
     return _widen(bias) + rate * jnp.sign(mean - load + rest / num_experts)
 

@@ -1,16 +1,17 @@
 """The steps that the built-in routers share, before and after they choose."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Integer
 
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.routing.balance import clean, z_loss
 from jaxmoe.routing.capacity import Capacity
 from jaxmoe.routing.context import Context, Routing
 from jaxmoe.routing.noise import Gaussian, Jitter
+from jaxmoe.routing.router import Router
 
 
-class BaseRouter:
+class BuiltInRouter(Router):
     """Checks, noise, padding and capacity, for a frozen dataclass with these three fields."""
 
     k: int
@@ -25,7 +26,7 @@ class BaseRouter:
             raise UsageError(f"noise must be a Jitter(), a Gaussian() or None, not {self.noise!r}.")
 
     @property
-    def random(self) -> bool:
+    def random(self) -> bool:  # type: ignore[override]
         """Whether the context must carry a key."""
         drops_randomly = self.capacity is not None and self.capacity.drop == "random"
         return self.noise is not None or drops_randomly
@@ -60,7 +61,7 @@ class BaseRouter:
     def _finish(
         self,
         logits: Float[Array, "T E"],
-        experts: Int[Array, "T K"],
+        experts: Integer[Array, "T K"],
         weights: Float[Array, "T K"],
         balance_loss: Float[Array, ""],
         context: Context,

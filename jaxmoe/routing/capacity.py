@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Integer
 
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.routing.context import Context
@@ -19,6 +19,9 @@ _STREAM = 2
 class Capacity:
     """Each expert serves about `factor` times its even share of the choices and drops the rest.
 
+    Expert capacity is from GShard (arXiv:2006.16668), and its factor from Switch Transformers
+    (arXiv:2101.03961).
+
     Attributes:
         factor: The multiple of `k * T / E`. T counts padding, though padding takes no place.
         minimum: The least capacity.
@@ -29,6 +32,12 @@ class Capacity:
         eval_factor: The factor in evaluation. None keeps `factor`; `math.inf` drops nothing.
         scope: Count within each device's tokens, as both upstreams do, which makes the result
             depend on the mesh; or within each sequence, which does not.
+
+    Examples:
+        >>> import jaxmoe
+        >>> router = jaxmoe.TopK(2, capacity=jaxmoe.Capacity(1.25))
+        >>> router.capacity.size(tokens=64, k=2, num_experts=8)
+        20
     """
 
     factor: float
@@ -69,7 +78,7 @@ class Capacity:
 
     def keep(
         self,
-        experts: Int[Array, "T K"],
+        experts: Integer[Array, "T K"],
         weights: Float[Array, "T K"],
         num_experts: int,
         context: Context | None = None,

@@ -1,13 +1,13 @@
 """What a router is given, and what it returns."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Integer, PRNGKeyArray, Shaped
 
 from jaxmoe.errors import UsageError
 from jaxmoe.mesh import Axes, total
@@ -23,13 +23,22 @@ class Routing:
 
     `kept` tells a dropped choice from a weight that underflowed; None means `weights != 0`.
     A loss that differs between devices is averaged by the layer, over those with real tokens.
+    A router that makes `logits` of its own returns them, and the statistics then describe those.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> routing = jaxmoe.Routing(experts=jnp.array([[3, 0]]), weights=jnp.array([[1.0, 0.0]]))
+        >>> routing.experts[routing.weights != 0].tolist()  # the second choice is dropped
+        [3]
     """
 
-    experts: Int[Array, "T K"]
+    experts: Integer[Array, "T K"]
     weights: Float[Array, "T K"]
     balance_loss: Float[Array, ""] | float = 0.0
     z_loss: Float[Array, ""] | float = 0.0
     kept: Bool[Array, "T K"] | None = None
+    logits: Float[Array, "T E"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,15 +54,26 @@ class Context:
         offset: The position of this device's first token in the global batch.
         axes: The mesh axes that the batch is split over.
         replay: Recorded choices for `choose` to return.
+        hidden: The layer's input, in its own dtype, with zeros for padding. None outside a layer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> scores = jnp.array([[0.0, 2.0, 1.0]])
+        >>> jaxmoe.Context().choose(scores, 2).tolist()
+        [[1, 2]]
+        >>> jaxmoe.Context(replay=jnp.array([[0, 1]])).choose(scores, 2).tolist()
+        [[0, 1]]
     """
 
     key: PRNGKeyArray | None = None
-    mask: Bool[Array, " T"] | None = None
+    mask: Shaped[Array, " T"] | None = None
     training: bool = True
     sequence_length: int | None = None
     offset: Int[Array, ""] | int = 0
     axes: Axes = ()
-    replay: Int[Array, "T K"] | None = None
+    replay: Integer[Array, "T K"] | None = None
+    hidden: Float[Array, "T D"] | None = None
     # Lets the layer advance its random state only on use, and refuse a replay that was ignored.
     used: set[str] = field(default_factory=set, repr=False, compare=False)
 
@@ -66,7 +86,7 @@ class Context:
         """Sum each device's part over all devices."""
         return total(tree, self.axes)
 
-    def real(self, tokens: int) -> Bool[Array, " T"]:
+    def real(self, tokens: int) -> Shaped[Array, " T"]:
         """The mask, or all True when there is none."""
         return jnp.ones(tokens, bool) if self.mask is None else self.mask
 
@@ -79,14 +99,14 @@ class Context:
             )
         return tokens // (self.sequence_length or tokens)
 
-    def token_keys(self, tokens: int, stream: int = 0) -> PRNGKeyArray:
+    def token_keys(self, tokens: int, stream: int = 0) -> Shaped[Array, "T ..."]:
         """One key a token, which follows its global position and so not the mesh."""
         if self.key is None:
             raise UsageError("This router draws random numbers: pass context=Context(key=...).")
         key = jax.random.fold_in(self.key, stream)
         return jax.vmap(lambda i: jax.random.fold_in(key, i))(self.offset + jnp.arange(tokens))
 
-    def choose(self, scores: Float[Array, "T E"], k: int) -> Int[Array, "T K"]:
+    def choose(self, scores: Float[Array, "T E"], k: int) -> Integer[Array, "T K"]:
         """Each token's `k` best experts, the lowest index on ties, or else the replayed ones."""
         if self.replay is None:
             return checkpoint_name(lax.top_k(lax.stop_gradient(scores), k)[1], ROUTER_CHOICES)
@@ -94,15 +114,3 @@ class Context:
             raise UsageError(f"The routes hold {self.replay.shape[-1]} experts a token, not {k}.")
         self.used.add("replay")
         return self.replay
-
-
-class Router(Protocol):
-    """Any callable of this form is a router."""
-
-    def __call__(
-        self,
-        logits: Float[Array, "T E"],
-        bias: Float[Array, " E"] | None = None,
-        *,
-        context: Context | None = None,
-    ) -> Routing: ...

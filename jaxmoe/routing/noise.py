@@ -17,6 +17,16 @@ class Jitter:
     """Multiply by U(1 - eps, 1 + eps): the logits (ColossalAI) or the gate's input (Megatron).
 
     The experts never see it.
+
+    Jitter on the input is from Switch Transformers (arXiv:2101.03961).
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxmoe
+        >>> context = jaxmoe.Context(key=jax.random.key(0))
+        >>> noisy = jax.jit(lambda x: jaxmoe.Jitter(0.1)(x, context))(jnp.ones((4, 8)))
+        >>> bool(0 < abs(noisy - 1).max() <= 0.1)
+        True
     """
 
     eps: float = 0.01
@@ -36,7 +46,16 @@ class Jitter:
 
 @dataclass(frozen=True)
 class Gaussian:
-    """Add normal noise to the logits. `std` defaults to ColossalAI's 1 / E**2."""
+    """Add normal noise to the logits. `std` defaults to ColossalAI's 1 / E**2.
+
+    Noisy gating is from Shazeer et al. (arXiv:1701.06538), who learn the deviation.
+
+    Examples:
+        >>> import jaxmoe
+        >>> router = jaxmoe.TopK(2, noise=jaxmoe.Gaussian(std=0.1))
+        >>> router.random  # so the layer gives it a key
+        True
+    """
 
     std: float | None = None
 

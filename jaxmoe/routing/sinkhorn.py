@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
-from jaxmoe.routing.base import BaseRouter
+from jaxmoe.routing.base import BuiltInRouter
 from jaxmoe.routing.capacity import Capacity
 from jaxmoe.routing.context import Context, Routing
 from jaxmoe.routing.noise import Gaussian, Jitter
@@ -19,11 +19,13 @@ _Carry = tuple[Array, Array, Array | int]
 
 
 @dataclass(frozen=True)
-class Sinkhorn(BaseRouter):
+class Sinkhorn(BuiltInRouter):
     """Choose the top `k` after rescaling `exp(logits)` so that every expert has an equal share.
 
     Evaluation takes the plain top `k`. The weights are the logits' sigmoid for k=1 and their
     softmax otherwise, not renormalised. The balance loss is 0.
+
+    This is S-BASE, from Unified Scaling Laws for Routed Language Models (arXiv:2202.01169).
 
     Attributes:
         k: The experts that a token goes to.
@@ -33,6 +35,13 @@ class Sinkhorn(BaseRouter):
             does, which saves a small sum an iteration but makes the result depend on the mesh.
         tolerance: Stop when the experts' factors change by no more than this on average.
         max_iterations: Stop here at the latest: fp32 may never settle for extreme logits.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxmoe
+        >>> logits = jnp.array([[3.0, 0.0], [1.0, 0.0]])  # both tokens prefer expert 0
+        >>> jax.jit(jaxmoe.Sinkhorn(1))(logits).experts.tolist()
+        [[0], [1]]
     """
 
     k: int

@@ -2,15 +2,18 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Integer
 
 from jaxmoe.errors import UsageError
+from jaxmoe.mesh import total, varies_over
+from jaxmoe.routing.context import Routing
 
 
 @jax.tree_util.register_dataclass
@@ -25,8 +28,18 @@ class LayerStats:
         probs: The mean of that softmax.
         load: The rows that each expert served, after drops.
         dropped: The choices that capacity dropped.
-        rounds: The rounds that the exchange took.
+        rounds: The rounds that the dispatcher took.
         routes: The experts that this device's tokens chose. A step's metrics leave them out.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> def call(x):
+        ...     return jaxmoe.MoE(8, 16, 4, rngs=nnx.Rngs(0))(x)[1].layers[0]
+        >>> layer = jax.eval_shape(call, jnp.ones((2, 5, 8)))
+        >>> layer.load.shape, layer.routes.shape
+        ((4,), (2, 5, 2))
     """
 
     balance_loss: Float[Array, "*depth"]
@@ -36,13 +49,25 @@ class LayerStats:
     load: Int[Array, "*depth E"]
     dropped: Int[Array, "*depth"]
     rounds: Int[Array, "*depth"]
-    routes: Int[Array, "... K"] | None = None
+    routes: Integer[Array, "... K"] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stats:
-    """The statistics of any number of MoE layers. `a + b` joins two; `Stats()` has none."""
+    """The statistics of any number of MoE layers. `a + b` joins two; `Stats()` has none.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> layer = jaxmoe.LayerStats(
+        ...     *jnp.ones(3), probs=jnp.ones(2) / 2, load=jnp.array([4, 2]),
+        ...     dropped=jnp.int32(2), rounds=jnp.int32(1),
+        ... )
+        >>> stats = jaxmoe.Stats((layer,)) + jaxmoe.Stats((layer,))
+        >>> len(stats.layers), stats.load.tolist(), float(stats.drop_rate)
+        (2, [8, 4], 0.25)
+    """
 
     parts: tuple["LayerStats | Stats", ...] = ()
     # A Stack's parts stay stacked, so that the program does not grow with its depth.
@@ -114,12 +139,12 @@ class Stats:
         return self._flat("rounds", jnp.int32).max(initial=0)
 
     @property
-    def routes(self) -> list[Int[Array, "... K"] | None]:
+    def routes(self) -> list[Integer[Array, "... K"] | None]:
         """Each layer's choices, to be replayed through its `routes` argument."""
         return [layer.routes for layer in self.layers]
 
     def map(self, f: Callable[..., LayerStats], *others: "Stats") -> "Stats":
-        """Apply `f` to each `LayerStats`, stacked or not, and its twins in `others`."""
+        """Apply `f` to each `LayerStats`, stacked or not, and its counterparts in `others`."""
         return jax.tree.map(f, self, *others, is_leaf=_is_layer)
 
     def with_routes(self, f: Callable[[Array], Array | None]) -> "Stats":
@@ -136,6 +161,62 @@ class Stats:
     def _mean(self, name: str) -> Float[Array, ""]:
         values = self._flat(name)
         return values.sum() / max(values.size, 1)
+
+
+def measure(
+    logits: Float[Array, "T E"],
+    routing: Routing,
+    real: Bool[Array, " T"],
+    kept: Bool[Array, "T K"],
+    rounds: Int[Array, ""],
+    batch: tuple[int, ...],
+) -> LayerStats:
+    """Sum one layer's statistics over the devices. `batch` is the shape of this one's tokens."""
+    if routing.logits is not None:
+        logits = routing.logits
+    count = logits.shape[1]
+    probs = jax.nn.softmax(logits)
+    entropy = -(probs * jax.nn.log_softmax(logits)).sum(-1)
+    load, dropped, tokens, devices, entropy, probs = total(
+        (
+            jnp.bincount(jnp.where(kept, routing.experts, count).ravel(), length=count + 1)[:count],
+            (real[:, None] & ~kept).sum(),
+            real.sum(),
+            real.any().astype(jnp.int32),
+            jnp.where(real, entropy, 0).sum(),
+            jnp.where(real[:, None], probs, 0).sum(0),
+        )
+    )
+
+    def over_devices(loss: Any) -> Float[Array, ""]:
+        loss = jnp.asarray(loss, logits.dtype)
+        if not varies_over(loss):
+            return loss
+        return total(jnp.where(real.any(), loss, 0)) / jnp.maximum(devices, 1)
+
+    return LayerStats(
+        balance_loss=over_devices(routing.balance_loss),
+        z_loss=over_devices(routing.z_loss),
+        entropy=entropy / jnp.maximum(tokens, 1),
+        probs=probs / jnp.maximum(tokens, 1),
+        load=load,
+        dropped=dropped,
+        rounds=rounds,
+        routes=routing.experts.reshape(*batch, -1),
+    )
+
+
+def imbalance(loads: Iterable[Any]) -> float:
+    """The busiest expert's load over the mean, in the worst of these layers; 1 is perfect balance.
+
+    Examples:
+        >>> from jaxmoe.routing import imbalance
+        >>> imbalance([[4, 4], [6, 2, 0, 0]])
+        3.0
+    """
+    layers = [np.asarray(load, float) for load in loads]
+    ratios = [load.max() * load.size / load.sum() for load in layers if load.any()]
+    return float(max(ratios, default=1))
 
 
 def _is_layer(node: object) -> bool:

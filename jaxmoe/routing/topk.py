@@ -12,15 +12,18 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, either
 from jaxmoe.mesh import divisors
 from jaxmoe.routing.balance import SCOPES, Scope, balance_loss
-from jaxmoe.routing.base import BaseRouter
+from jaxmoe.routing.base import BuiltInRouter
 from jaxmoe.routing.capacity import Capacity
 from jaxmoe.routing.context import Context, Routing
 from jaxmoe.routing.noise import Gaussian, Jitter
 
 
 @dataclass(frozen=True)
-class TopK(BaseRouter):
+class TopK(BuiltInRouter):
     """Send each token to the `k` experts that score best, the lowest index on ties.
+
+    Top-k gating is from Shazeer et al. (arXiv:1701.06538); sigmoid scores, group-limited routing
+    and the selection bias are as in DeepSeek-V3 (arXiv:2412.19437).
 
     Attributes:
         k: The experts that a token goes to.
@@ -36,6 +39,13 @@ class TopK(BaseRouter):
             choice but not the weights, and the trainer moves it by this much each step.
         group_top: A group ranks by the sum of this many of its best scores. By default
             `k // top_groups` as in Megatron; transformers' DeepSeek-V3 has 2.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> routing = jaxmoe.TopK(2)(jnp.array([[1.0, 0.0, 1.0, -1.0]]))
+        >>> routing.experts.tolist(), routing.weights.tolist()
+        ([[0, 2]], [[0.5, 0.5]])
     """
 
     k: int

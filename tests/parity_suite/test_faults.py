@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 
 from jaxmoe.layers import moe
-from jaxmoe.mesh import Placement, batch_axes, rank
+from jaxmoe.mesh import Grid, Placement, rank
 from jaxmoe.routing import Capacity, Gaussian, topk
 from jaxmoe.sharding import reduction
 from jaxmoe.training.state.layout import StateLayout
@@ -41,11 +41,11 @@ def doubled_psum(all_reduce, grads, layouts):
 
 
 def local_clipping_norm(norm, self, grads):
-    return norm(self, {n: jnp.where(rank(batch_axes()) == 0, g, 0) for n, g in grads.items()})
+    return norm(self, {n: jnp.where(rank(Grid.current().all) == 0, g, 0) for n, g in grads.items()})
 
 
 def local_overflow_decision(norm, self, grads):
-    last = rank(batch_axes()) == lax.axis_size(batch_axes()) - 1
+    last = rank(Grid.current().all) == lax.axis_size(Grid.current().all) - 1
     return norm(self, {n: jnp.where(last | jnp.isfinite(g), g, 0) for n, g in grads.items()})
 
 

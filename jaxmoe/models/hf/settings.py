@@ -81,6 +81,12 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
     Raises `UsageError`, naming the options in the way, if no family can express it.
     """
     sparse = any(kind.num_experts for kind in config.layers)
+    for name in ("make_router", "make_experts"):
+        if sparse and (make := getattr(config, name)):
+            raise UsageError(
+                f"No Hugging Face family has your {name}={getattr(make, '__name__', make)}. "
+                "Keep this model in a jaxmoe checkpoint."
+            )
     if sparse and not isinstance(config.router, TopK):
         raise UsageError(f"No Hugging Face family has the router {config.router}; they use TopK.")
     wanted, misses = _essence(config), []
