@@ -1,0 +1,153 @@
+"""The forms in which conversations are published, read into one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxmoe.errors import UsageError, either
+
+Message = dict[str, Any]
+
+_KEYS = ("messages", "conversations", "conversation")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_ROLE_ALIASES = {
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "function"), "tool"),
+    "human": "user",
+}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages as templates take them.
+
+    Attributes:
+        messages: Each has a `role`.
+        variables: What else the template reads, such as `tools`.
+        context: How many of the first messages are a prompt, whose answers are not scored.
+    """
+
+    messages: list[Message]
+    variables: dict[str, Any]
+    context: int = 0
+
+
+def is_conversation(record: object) -> bool:
+    """Whether a record has `messages`, ShareGPT's `conversations`, or `prompt` and `completion`."""
+    if not isinstance(record, Mapping):
+        return False
+    keys = {key for key, value in record.items() if value is not None}
+    return bool(keys.intersection(_KEYS)) or {"prompt", "completion"} <= keys
+
+
+def is_plain_pair(record: Mapping[str, Any]) -> bool:
+    """Whether a record is a prompt and its completion as two strings, which need no template."""
+    strings = all(isinstance(record.get(key), str) for key in ("prompt", "completion"))
+    return strings and all(record.get(key) is None for key in _KEYS)
+
+
+def read_conversation(record: Mapping[str, Any]) -> Conversation:
+    """The conversation in a record of any form."""
+    if not is_conversation(record):
+        raise UsageError(
+            'A conversation needs "messages", "conversations", or "prompt" with "completion".'
+        )
+    if key := next((key for key in _KEYS if record.get(key) is not None), None):
+        context, rest = [], _read_messages(parsed(record[key], key), key)
+    else:
+        context = _read_messages(_as_messages(record["prompt"], "user"), "prompt")
+        rest = _read_messages(_as_messages(record["completion"], "assistant"), "completion")
+    system = record.get("system")
+    if system and isinstance(system, str) and (context + rest)[0]["role"] != "system":
+        context = [{"role": "system", "content": system}, *context]
+    return Conversation(context + rest, _read_variables(record), len(context))
+
+
+def parsed(value: Any, name: str) -> Any:
+    """A nested value, which tables often store as a string of JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise UsageError(f'"{name}" is a string, but not of JSON: {value!r:.60}.') from None
+
+
+def _as_messages(value: object, role: str) -> object:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def _read_variables(record: Mapping[str, Any]) -> dict[str, Any]:
+    options = parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(options, Mapping):
+        raise UsageError(f'"chat_template_kwargs" must be an object, not {options!r:.60}.')
+    variables = _without_nulls(options)
+    for key in ("tools", "documents"):
+        if items := parsed(record.get(key) or None, key):
+            variables[key] = _objects(items, key)
+    return variables
+
+
+def _read_messages(value: object, name: str) -> list[Message]:
+    if not (messages := _objects(value, name)):
+        raise UsageError(f'"{name}" is empty. A conversation needs at least one message.')
+    return [_read_message(_without_nulls(message)) for message in messages]
+
+
+def _read_message(message: Message) -> Message:
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+    if "content" not in message and "value" in message:
+        message["content"] = message.pop("value")
+    role = str(message.get("role")).lower()
+    if role == "function_call":
+        calls = parsed(message.pop("content", None), "function_call")
+        role, message["tool_calls"] = "assistant", calls if isinstance(calls, list) else [calls]
+    message["role"] = _ROLE_ALIASES.get(role, role)
+    if message["role"] not in _ROLES:
+        # An unknown name for the assistant would leave its answers unscored.
+        raise UsageError(f'A message\'s "role" must be {either(_ROLES)}, not {role!r:.60}.')
+
+    if calls := parsed(message.pop("tool_calls", None) or None, "tool_calls"):
+        message["tool_calls"] = [_read_call(call) for call in _objects(calls, "tool_calls")]
+    elif "content" not in message:
+        raise UsageError(f'A message of the role "{message["role"]}" has no "content".')
+    is_result = message["role"] in ("tool", "ipython")  # which may be any JSON value
+    if "content" in message and not is_result:
+        message["content"] = _read_text(message["content"])
+
+    # Templates disagree on this field's name, so transformers gives it under both.
+    if key := next((key for key in _REASONING if key in message), None):
+        message.setdefault("thinking", message[key])
+        message["reasoning_content"] = message[key]
+    return message
+
+
+def _read_call(call: Message) -> Message:
+    if call.get("function") is None:
+        call = {"type": "function", **call, "function": call}
+    function = call["function"]
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise UsageError(f'A tool call needs a "name", which {function!r:.60} lacks.')
+    return _without_nulls(call)
+
+
+def _read_text(content: object) -> str:
+    """Text, alone or in parts. Most templates would drop a list, or print it as Python does."""
+    parts = content if isinstance(content, list) else [content]
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f'A message\'s "content" must be text, not {content!r:.60}.')
+    return "".join(texts)
+
+
+def _objects(value: object, name: str) -> list[Message]:
+    items = [parsed(item, name) for item in value] if isinstance(value, list | tuple) else None
+    if items is None or not all(isinstance(item, Mapping) for item in items):
+        raise UsageError(f'"{name}" must be a list of objects, not {value!r:.60}.')
+    return [dict(item) for item in items]
+
+
+def _without_nulls(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Parquet gives every object each key that any has, and templates test for a key's presence."""
+    return {key: value for key, value in table.items() if value is not None}
