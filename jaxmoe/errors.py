@@ -12,7 +12,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 class UsageError(ValueError):
     """Bad input. The message gives the numbers and the fix; the command line prints it alone.
 
-    Example:
+    Examples:
         >>> import jaxmoe
         >>> try:
         ...     jaxmoe.TopK(0)
@@ -27,7 +27,7 @@ class RunError(UsageError):
 
     The input was valid, so the same command may succeed later or elsewhere.
 
-    Example:
+    Examples:
         >>> import jaxmoe
         >>> issubclass(jaxmoe.RunError, jaxmoe.UsageError)  # so catch it first
         True

@@ -29,7 +29,7 @@ def relative_error(actual: ArrayLike, expected: ArrayLike, *, floor: float = 0.0
     It is infinite if the shapes differ or a value is not finite, so that it passes no tolerance.
     Two JAX arrays are compared on their devices, in float32; all others in float64.
 
-    Example:
+    Examples:
         >>> relative_error([1.0, 3.5], [1.0, 4.0])
         0.125
     """

@@ -28,7 +28,7 @@ class Hardware:
         efficiency: The share of each peak rate and bandwidth that a step reaches.
         latency: The seconds that any collective takes.
 
-    Example:
+    Examples:
         >>> import dataclasses
         >>> from jaxmoe.experiments.plan import PROFILES
         >>> slower = dataclasses.replace(PROFILES["h100"], network=25e9)

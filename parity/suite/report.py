@@ -3,12 +3,13 @@
 import json
 import time
 import traceback
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import jax
 
+import jaxmoe
 from jaxmoe.errors import UsageError
 from parity.compare.machine import Machine
 from parity.compare.results import HOPELESS, Comparison
@@ -39,7 +40,8 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
         side: sorted({name for row in rows for name in row["devices"][side]})
         for side in ("jax", "torch")
     }
-    versions = {name: _version(name) for name in ("jaxmoe", "jax", "torch", "transformers")}
+    versions = {"jaxmoe": jaxmoe.__version__}
+    versions |= {name: version(name) for name in ("jax", "torch", "transformers")}
     backend = "NCCL" if machine.gpu else "gloo"
     passed = sum(row["passed"] for row in rows)
     _print_details(rows)
@@ -62,13 +64,6 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
         }
         json_path.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
     return passed == len(rows)
-
-
-def _version(name: str) -> str | None:
-    try:
-        return version(name)
-    except PackageNotFoundError:  # a checkout that is not installed
-        return None
 
 
 def _run(case: Case, machine: Machine) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Estimate:
         collective_bytes: The same bytes, by the kind of collective.
         estimated_seconds: The step's time, from the hardware's nominal speeds.
 
-    Example:
+    Examples:
         >>> from jaxmoe.experiments.plan import plan
         >>> row = plan(devices=1, hardware="cpu").recommended
         >>> row.peak_bytes == sum(row.memory.values()), row.collective_bytes

@@ -9,12 +9,10 @@ from jax.sharding import AbstractMesh
 
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import DATA, EXPERT
-from jaxmoe.sharding.layout import model_layouts
-from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.training import Zero
 from jaxmoe.training.abstract_model import AbstractModel
-from jaxmoe.training.prefetch import PrefetchPlan, plan_prefetch
-from jaxmoe.training.state.layout import StateLayout
+from jaxmoe.training.assembly import assemble
+from jaxmoe.training.prefetch import PrefetchPlan
 
 
 class Tensor(NamedTuple):
@@ -57,10 +55,15 @@ class PersistentMemory:
 def persistent_memory(
     workload: Workload, abstract_model: AbstractModel, data: int, expert: int, zero: Zero
 ) -> PersistentMemory:
-    mesh = AbstractMesh((data, expert), (DATA, EXPERT))
-    fine, by_path = model_layouts(abstract_model.model, mesh, zero.stage > 0)
-    layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
-    half_wire = workload.options["reduce_dtype"] == "half"
+    parts = assemble(
+        abstract_model,
+        workload.loss_fn,
+        workload.optimizer,
+        AbstractMesh((data, expert), (DATA, EXPERT)),
+        zero=zero,
+        reduce_dtype=workload.options["reduce_dtype"],
+    )
+    layouts, stored, reduced_in = parts.layouts, parts.state_layout, parts.reducer.reduce_dtypes
     tensors = {
         name: Tensor(
             unsharded=math.prod(layout.local_shape(False)),
@@ -70,19 +73,18 @@ def persistent_memory(
             copies=layout.copies,
             sharded=bool(layout.cut),
             trained=name in abstract_model.trainable,
-            wire=abstract_model.dtypes[name].itemsize if half_wire else 4,
+            wire=reduced_in[name].itemsize if name in reduced_in else 0,
         )
         for name, layout in layouts.items()
     }
-    storage = StateLayout(abstract_model, workload.optimizer, Reducer(layouts, zero, {}), fine)
     movable = sum(
         math.prod(slot.layout.local_shape(True)) * slot.dtype.itemsize
-        for slot in storage.slots.values()
+        for slot in stored.slots.values()
     )
     movable += sum(
         tensor.shard * (2 if zero.reuse_fp32_param else 4)
         for name, tensor in tensors.items()
-        if abstract_model.dtypes[name] != storage.master_shapes[name].dtype
+        if abstract_model.dtypes[name] != stored.master_shapes[name].dtype
     )
     host = round(movable * zero.offload)
     weights = sum(
@@ -92,13 +94,12 @@ def persistent_memory(
         x.size * x.dtype.itemsize for x in jax.tree.leaves(abstract_model.buffer_shapes())
     )
 
-    prefetch_plans = plan_prefetch(zero, abstract_model, layouts)
     stacks = [
         WeightGroup(
             [tensors.pop(name) for name in names if name in tensors],
             layouts[names[0]].shape[0],
             stacked=True,
-            prefetch_plan=prefetch_plans.get(path, PrefetchPlan()),
+            prefetch_plan=parts.prefetch_plans.get(path, PrefetchPlan()),
         )
         for path, names in abstract_model.stacks.items()
         if names

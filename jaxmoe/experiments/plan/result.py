@@ -25,7 +25,7 @@ class Plan:
         notes: What was assumed, and what would fit if nothing does.
         memory_fraction: The share of a device's memory that JAX will take.
 
-    Example:
+    Examples:
         >>> from jaxmoe.experiments.plan import plan
         >>> found = plan(devices=2, hardware="cpu")
         >>> sorted({(row.data, row.expert) for row in found.rows})

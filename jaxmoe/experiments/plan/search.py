@@ -18,6 +18,7 @@ from jaxmoe.experiments.plan.trace import trace
 from jaxmoe.experiments.workload import Workload, valid_meshes
 from jaxmoe.mesh import divisors
 from jaxmoe.training import Zero
+from jaxmoe.training.batch import check_batch_size
 from jaxmoe.utils.units import format_bytes, parse_bytes
 
 MAX_DEVICES = 2**17
@@ -71,12 +72,11 @@ def plan(
         hardware = dataclasses.replace(hardware, memory=parse_bytes(memory))
     if devices_per_host is not None:
         hardware = dataclasses.replace(hardware, devices_per_host=devices_per_host)
-    if workload.rows % devices:
-        raise UsageError(
-            f"A batch of {workload.rows} rows cannot be split over {devices} devices. Use a "
-            f"multiple of {devices}, such as {workload.rows + -workload.rows % devices} "
-            "(data.batch_size in a config)."
-        )
+
+    def advice(multiple: int, nearest: list[int]) -> str:
+        return f"Use a multiple of {multiple}, such as {nearest[-1]} (data.batch_size in a config)."
+
+    check_batch_size(workload.rows, devices, advice=advice)
 
     if workload.tokens > MAX_TOKENS * devices:
         raise UsageError(

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractDevice, AbstractMesh
@@ -24,10 +25,11 @@ from jaxmoe.experiments.plan.program import FlatProgram, Operation, flatten
 from jaxmoe.experiments.workload import Workload, moe_layers
 from jaxmoe.kernels import MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
+from jaxmoe.mesh import DATA, EXPERT
+from jaxmoe.training import Zero
 from jaxmoe.training.abstract_model import AbstractModel
-from jaxmoe.training.loss import across_devices
-from jaxmoe.training.precision import cast_floats
-from jaxmoe.utils.dtypes import DTYPES
+from jaxmoe.training.assembly import assemble
+from jaxmoe.training.forward_backward import Inputs
 
 _MARK = "jaxmoe.plan"
 _GPU = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
@@ -105,31 +107,28 @@ def trace(workload: Workload, abstract_model: AbstractModel, rows: int, cpu: boo
         weight = sum(w.sum() for w in jax.tree.leaves(local.params)) + tokens.weights.sum(1)
         return _experts(len(calls) - 1, tokens.x, weight), jnp.int32(1)
 
-    def objective(trained: dict, others: dict, rest: dict, batch: Any) -> Array:
-        model = abstract_model.merge(abstract_model.train_graph, others | trained, rest)
+    def loss_with_stand_ins(model: nnx.Module, batch: Any) -> Any:
         for layer in moe_layers(model):
             layer.dispatch = partial(stand_in, layer, layer.dispatch)  # type: ignore[assignment]
-        dtype = DTYPES[workload.options["precision"]]
-        return jnp.asarray(across_devices(workload.loss_fn(model, cast_floats(batch, dtype))).value)
+        return workload.loss_fn(model, batch)
 
     def resized(x: Any) -> Any:
         return jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) if getattr(x, "shape", 0) else x
 
+    one_device = AbstractMesh((1, 1), (DATA, EXPERT))
+    parts = assemble(
+        abstract_model, loss_with_stand_ins, workload.optimizer, one_device, zero=Zero()
+    )
     weights = {
         name: jax.ShapeDtypeStruct(p.shape, abstract_model.dtypes[name])
         for name, p in abstract_model.params.items()
     }
-    trained = {name: weights.pop(name) for name in abstract_model.trainable}
-    arguments = (
-        trained,
-        weights,
-        abstract_model.buffer_shapes(),
-        jax.tree.map(resized, workload.batch),
-    )
+    batch = jax.tree.map(resized, workload.batch)
+    inputs = Inputs(weights, abstract_model.buffer_shapes(), np.int32(0), batch, np.float32(1))  # type: ignore[arg-type]
 
     def program_for(cpu: bool) -> FlatProgram:
         with choosing_for(cpu), nnx.use_eager_sharding(False):
-            return flatten(jax.make_jaxpr(jax.value_and_grad(objective))(*arguments))
+            return flatten(jax.make_jaxpr(parts.forward_backward.on_device)(inputs))
 
     program = program_for(cpu)
     # A GPU kernel's FLOPs cannot be seen from outside, so its portable form's stand for them.

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxmoe.dispatch import AllGather, RaggedAllToAll, choose_dispatcher, slot_rows
+from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll, choose_dispatcher, slot_rows
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments.plan.persistent import PersistentMemory
 from jaxmoe.experiments.plan.trace import Call
 from jaxmoe.utils.collectives import sent_bytes
@@ -56,6 +57,11 @@ def exchange(call: Call, rows: int, expert: int) -> Exchange:
     dispatcher = call.dispatcher or choose_dispatcher(
         call.k, 1 if call.sliced else peers, call.fused
     )
+    if not isinstance(dispatcher, AllToAll | AllGather):
+        raise UsageError(
+            f"A plan cannot tell what the dispatcher {type(dispatcher).__name__} sends. Plan with "
+            "a built-in one, or measure yours with a sweep."
+        )
     gathers, padded = isinstance(dispatcher, AllGather), not isinstance(dispatcher, RaggedAllToAll)
     held = call.experts if call.sliced else call.experts / peers
     parts = dispatcher.count_parts(tokens, tokens * call.k / held) if peers > 1 else 1

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxmoe.testing import relative_error
+from jaxmoe.utils.files import atomic_file
 
 Arrays = dict[str, np.ndarray]
 
@@ -20,11 +21,9 @@ _FLOOR = 1e-3
 
 def save_reference(path: Path, result: Arrays) -> None:
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
+    with atomic_file(path) as file:
         # The prefix keeps a parameter named `file` from being taken for the argument.
         np.savez(file, **{f"_{name}": x for name, x in result.items()})  # type: ignore[arg-type]
-    partial.replace(path)
 
 
 def unchecked(cause: str) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
 
     `docs/sweep.md` describes each field.
 
-    Example:
+    Examples:
         >>> from jaxmoe.experiments.sweep import Row
         >>> Row(settings={"mesh": "2x4", "precision": "bf16"}, status="ok").work
         {'precision': 'bf16'}
@@ -76,7 +76,7 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
 class Sweep(pydantic.BaseModel, frozen=True):
     """The rows of a sweep, and the hardware that measured them.
 
-    Example:
+    Examples:
         >>> from jaxmoe.experiments.sweep import Row, Sweep
         >>> rows = [
         ...     Row(settings={"zero": zero}, status="ok", step_seconds=seconds, peak_bytes=size)

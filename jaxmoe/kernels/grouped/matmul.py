@@ -34,7 +34,7 @@ def grouped_matmul(
     XLA operations only) or "xla" (`lax.ragged_dot`, whose work grows with the number of groups).
     Dropless experts as one grouped product come from MegaBlocks (arXiv 2211.15841).
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, jaxmoe
         >>> weights = jnp.array([[[2.0]], [[10.0]]])
         >>> jaxmoe.grouped_matmul(jnp.ones((4, 1)), weights, jnp.array([1, 2])).ravel().tolist()
