@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config.loading import MAX_CONFIG_BYTES
 from jaxmoe.experiments.run.folder import RunFolder
-from jaxmoe.experiments.sweep.results import imbalance
 from jaxmoe.mesh import AnyMesh, mesh_sizes
+from jaxmoe.routing import imbalance
 
 MAX_METRICS = 1024
 MAX_EXPERTS = 1 << 20  # layers times the most experts in one
@@ -123,7 +123,7 @@ def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
                 raise ValueError("the step is out of range")
             if load is not None and len(load):
                 loads.add(int(step), load)
-                row["imbalance"] = max(imbalance(np.asarray(layer, float)) for layer in load)
+                row["imbalance"] = imbalance(load)
             for key, value in row.items():
                 if (
                     value is None

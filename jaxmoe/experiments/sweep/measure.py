@@ -16,11 +16,11 @@ import psutil
 from jaxmoe.distributed.devices import find_devices
 from jaxmoe.experiments.sweep.compare import LOSS, NOT_FINITE, compare, save_reference, unchecked
 from jaxmoe.experiments.sweep.process import Failure
-from jaxmoe.experiments.sweep.results import Row, imbalance
+from jaxmoe.experiments.sweep.results import Row
 from jaxmoe.experiments.sweep.steering import mesh_dependence
 from jaxmoe.experiments.sweep.subjects import Subject
 from jaxmoe.mesh import make_mesh
-from jaxmoe.routing import Stats
+from jaxmoe.routing import Stats, imbalance
 from jaxmoe.training.abstract_model import flatten
 from jaxmoe.utils.collectives import AXES, collectives, peak_bytes
 from jaxmoe.utils.units import format_bytes, parse_mesh
@@ -111,13 +111,11 @@ def _routing_and_traffic(
         by_axis[op.axis(expert)] += sent
     fields: dict[str, Any] = {"collective_bytes": by_kind, "axis_bytes": by_axis}
     if layers:
-        dropped = sum(int(layer.dropped) for layer in layers)
-        served = sum(int(layer.load.sum()) for layer in layers)
         fields |= {
             "rounds": max(int(layer.rounds) for layer in layers),
             "balance_loss": _finite(np.mean([layer.balance_loss for layer in layers])),
-            "imbalance": max(imbalance(np.asarray(layer.load)) for layer in layers),
-            "drop_rate": dropped / max(dropped + served, 1),
+            "imbalance": imbalance(layer.load for layer in layers),
+            "drop_rate": float(Stats(tuple(layers)).drop_rate),
         }
     return fields
 

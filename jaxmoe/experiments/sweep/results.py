@@ -8,7 +8,6 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 import pydantic
 
 from jaxmoe.data.text import read_text
@@ -189,11 +188,6 @@ def work_of(settings: dict[str, Any]) -> dict[str, Any]:
 def key_of(value: Any) -> str:
     """A short name that is equal for equal JSON values."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def imbalance(load: np.ndarray) -> float:
-    """The busiest expert's load over the mean; 1 is perfect balance."""
-    return float(load.max() / load.mean()) if load.any() else 1.0
 
 
 def as_text(value: Any) -> str:

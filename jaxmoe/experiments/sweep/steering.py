@@ -60,6 +60,11 @@ def steered(source: Any, routing: str, transport: str | None) -> Any:
     model = nnx.clone(source)
     for layer in moe_layers(model):
         if routing != "real":
+            if isinstance(layer.router, nnx.Module):
+                raise UsageError(
+                    f"The routing of {type(layer.router).__name__}, a router with parameters, "
+                    'cannot be forced. Sweep with routing="real".'
+                )
             layer.router = Forced(layer.router, routing == "skewed")
         if transport is not None:
             if layer.split == "hidden" and transport not in ("auto", "all_gather"):

@@ -281,3 +281,16 @@ def test_a_model_without_experts():
 def test_mistakes_are_named(options, message):
     with pytest.raises(UsageError, match=message):
         plan(own(), **{"devices": 4} | options)
+
+
+def test_a_dispatcher_of_one_s_own_is_refused():
+    def own(tokens, local):
+        return jaxmoe.AllToAll()(tokens, local)
+
+    def model(rngs):
+        return jaxmoe.MoE(8, 8, 4, dispatch=own, rngs=rngs)
+
+    batch = jax.ShapeDtypeStruct((4, 8), "float32")
+    workload = Workload(model, lambda moe, x: moe(x)[0].sum(), optax.sgd(1), batch)
+    with pytest.raises(UsageError, match="cannot tell what the dispatcher"):
+        plan(workload, devices=2)
