@@ -118,7 +118,7 @@ def compiled(workload: Workload, mesh: tuple[int, int], hardware: str) -> dict[s
     leaves = jax.tree.leaves(workload.batch)
     batch = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in leaves) // placed.size
     return {
-        "state": step.memory_analysis().argument_size_in_bytes - batch,
+        "state": step.memory_analysis().argument_size_in_bytes - batch,  # type: ignore[union-attr]
         "collectives": sum(op.sent for op in collectives(step) if not op.dynamic),
         "peak": peak_bytes(step),
     }

@@ -10,7 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from benchmarks.cards import absent_devices
-from jaxmoe.dispatch import AllGather, choose_dispatcher, slot_rows
+from jaxmoe.dispatch import AllGather, Auto, slot_rows
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.mesh import make_mesh, mesh_sizes
 from jaxmoe.models import TransformerConfig
@@ -78,7 +78,9 @@ class ReferenceJob:
         tokens = self.tokens // self.config.microbatches
         local_experts = self.model.layers[0].num_experts // peers
         with jax.set_mesh(self.mesh):
-            dispatcher = self.model.dispatch or choose_dispatcher(k, peers, fused=True)
+            dispatcher: Any = self.model.dispatch or Auto()
+            if isinstance(dispatcher, Auto):
+                dispatcher = dispatcher.choose(k, peers, fused=True)
             parts = dispatcher.count_parts(tokens, tokens * k / local_experts) if peers > 1 else 1
         rows = tokens * k // parts
         if isinstance(dispatcher, AllGather):

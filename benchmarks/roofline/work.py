@@ -69,8 +69,8 @@ def _experts(op: Instruction, name: str, data: Data) -> Work:
     """These kernels touch only the routed rows, and each weight once."""
     operands = [x.arrays[0] for x in op.operands]
     if name.startswith("sum_rows"):
-        rows, chosen = operands
-        return Work(data.routed_rows * rows.bytes / rows.shape[0] + chosen.bytes + op.bytes)
+        summed, chosen = operands
+        return Work(data.routed_rows * summed.bytes / summed.shape[0] + chosen.bytes + op.bytes)
     arrays = operands + op.arrays
     weights = [x for x in arrays if len(x.shape) == 3]
     per_row = sum(x.bytes / x.shape[0] for x in arrays if len(x.shape) == 2)

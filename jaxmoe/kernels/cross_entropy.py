@@ -121,7 +121,7 @@ def _summed(scale: float, hidden: Array, head: Array, labels: Array, scored: Arr
 def _summed_fwd(
     scale: float, hidden: Array, head: Array, labels: Array, scored: Array
 ) -> tuple[Array, Any]:
-    def chunk(total: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def chunk(total: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
         x, label, counts = inputs
         logits = contract(x, head) * scale
         nll, log_total = _score(logits, label)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll, choose_dispatcher, slot_rows
+from jaxmoe.dispatch import AllGather, AllToAll, Auto, RaggedAllToAll, slot_rows
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.plan.persistent import PersistentMemory
 from jaxmoe.experiments.plan.trace import Call
@@ -54,9 +54,9 @@ def exchange(call: Call, rows: int, expert: int) -> Exchange:
     """For a microbatch of `rows` rows per device, on an `expert` axis of that size."""
     peers = expert if call.sliced else min(call.experts, expert)
     tokens = math.ceil(call.tokens * rows)
-    dispatcher = call.dispatcher or choose_dispatcher(
-        call.k, 1 if call.sliced else peers, call.fused
-    )
+    dispatcher = call.dispatcher or Auto()
+    if isinstance(dispatcher, Auto):
+        dispatcher = dispatcher.choose(call.k, 1 if call.sliced else peers, call.fused)
     if not isinstance(dispatcher, AllToAll | AllGather):
         raise UsageError(
             f"A plan cannot tell what the dispatcher {type(dispatcher).__name__} sends. Plan with "

@@ -205,9 +205,9 @@ def _key_gradients_kernel(setting: _Setting, inputs: tuple, outputs: tuple) -> N
         d_weights = _inner(v_pieces, d_pieces) - load(means, row, head, queries)[None]
         d_scores = (weights * d_weights * setting.scale).astype(q.dtype)
         if d_q is not None:
-            start = (((row * length + queries.index) * heads + head) * width)[:, None]
+            start = (((row * length + queries.positions) * heads + head) * width)[:, None]
             for features, piece in zip(_pieces(q), k_pieces, strict=True):
-                atomic_add(d_q, start + features.index[None], dot(d_scores, piece, 0, 0))
+                atomic_add(d_q, start + features.positions[None], dot(d_scores, piece, 0, 0))
         return _add_products(sums[0], d_scores, q_pieces), v_sums
 
     def each_head(n: Array, sums: tuple) -> tuple:
@@ -263,7 +263,7 @@ def _visible(
 ) -> Bool[Array, "_ _"]:
     of_query = partial(jnp.expand_dims, axis=1 - query_axis)
     of_key = partial(jnp.expand_dims, axis=query_axis)
-    distance = of_query(queries.index) - of_key(keys.index)
+    distance = of_query(queries.positions) - of_key(keys.positions)
     return (distance >= 0) & (distance < setting.window) & (of_query(q_ids) == of_key(k_ids))
 
 
@@ -284,7 +284,7 @@ def _write(ref: Ref, row: Array, positions: Span, head: Array, pieces: list[Arra
 
 
 def _zeros(ref: Ref, positions: int) -> list[Array]:
-    return [jnp.zeros((positions, len(piece.index)), jnp.float32) for piece in _pieces(ref)]
+    return [jnp.zeros((positions, len(piece.positions)), jnp.float32) for piece in _pieces(ref)]
 
 
 def _inner(a: list[Array], b: list[Array]) -> Array:

@@ -53,6 +53,7 @@ def _forward(
     keep: bool = True,
 ) -> tuple[Array, Any]:
     (first, (down,)), dtype = layers, tokens.dtype
+    assert routes.rows is not None
 
     def activate(products: list[Array], scale: Array, biases: list[Array | None]) -> tuple:
         pairs = zip(products, biases, strict=True)

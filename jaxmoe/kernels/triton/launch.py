@@ -27,7 +27,7 @@ _FLOPS_PER_NANOSECOND, _BYTES_PER_NANOSECOND = 1e6, 3e3
 class Span(NamedTuple):
     """A block's positions along one axis, and which of them exist, if not all do."""
 
-    index: Int[Array, " n"]
+    positions: Int[Array, " n"]
     exists: Bool[Array, " n"] | None = None
 
 
@@ -94,7 +94,7 @@ def launch(
 
     def flat_kernel(*refs: Ref) -> None:
         read, written = refs[: len(given)], refs[-len(results) :]
-        kernel(structure.unflatten(read), result_structure.unflatten(written))
+        kernel(jax.tree.unflatten(structure, read), jax.tree.unflatten(result_structure, written))
 
     plain = jax.sharding.ManualAxisType()  # `unchecked` says how the results vary
     call = pl.pallas_call(
@@ -114,7 +114,7 @@ def launch(
 
     # Under `vmap` it runs once for each element: the kernels address their arrays from the start.
     run = sequential_vmap(functools.partial(unchecked, timed_call))
-    return result_structure.unflatten(run(*given, *(results[i] for i in updated)))
+    return jax.tree.unflatten(result_structure, run(*given, *(results[i] for i in updated)))
 
 
 def _interpreted() -> bool:
@@ -123,12 +123,12 @@ def _interpreted() -> bool:
 
 def _locate(where: tuple) -> tuple[tuple, Array | None]:
     """An index with one axis for each span, and its mask."""
-    shape = tuple(len(axis.index) for axis in where if isinstance(axis, Span))
+    shape = tuple(len(axis.positions) for axis in where if isinstance(axis, Span))
     index, masks, dims = [], [], iter(range(len(shape)))
     for axis in where:
         if isinstance(axis, Span):
             dim = (next(dims),)
-            index.append(lax.broadcast_in_dim(axis.index, shape, dim))
+            index.append(lax.broadcast_in_dim(axis.positions, shape, dim))
             masks += [] if axis.exists is None else [lax.broadcast_in_dim(axis.exists, shape, dim)]
         else:
             index.append(axis)

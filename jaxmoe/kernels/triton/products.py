@@ -77,7 +77,7 @@ def grouped_products(
 
         @pl.when(start < end)
         def _() -> None:
-            index, columns = span(start, height).index, span(column * width, width, outer)
+            index, columns = span(start, height).positions, span(column * width, width, outer)
             rows = Span(jnp.minimum(index, end - 1))  # repeating the last is cheaper than a mask
             source = rows if token is None else Span(load(token, rows))
 
@@ -148,7 +148,7 @@ def grouped_outer_products(
         start, end = starts[group], ends[group]
 
         def add(step: Array, sums: list) -> list:
-            index = span(start + step * depth, depth).index
+            index = span(start + step * depth, depth).positions
             rows = Span(index, index < end)
             of_left, of_right = (
                 rows if token is None else Span(load(token, rows), rows.exists)
