@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxmoe.layers import roles
 from jaxmoe.layers.params import stacked_axes
 
 
@@ -73,13 +74,8 @@ def with_weight_decay(
 
 
 def matrices(params: Any) -> Any:
-    # By name, as a stack's depth axis makes vectors look like matrices.
-    def is_matrix(path: Any, _: Any) -> bool:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        name = name.removesuffix("/value").rpartition("/")[2]
-        return not (name in ("scale", "sinks") or name.endswith("bias") or name.startswith("b_"))
-
-    return jax.tree.map_with_path(is_matrix, params)
+    """The mask of weight decay. It goes by role, as a stack's vectors have two axes too."""
+    return jax.tree.map(lambda role: role.is_matrix, roles(params))
 
 
 def with_bf16_moments(adam: optax.GradientTransformation) -> optax.GradientTransformation:

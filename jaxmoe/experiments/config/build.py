@@ -97,12 +97,8 @@ def trainer_options(config: Config) -> dict[str, Any]:
 
 def trainer_arguments(config: Config, model: TransformerConfig | ModelSource) -> dict[str, Any]:
     """All that `Trainer` takes but the mesh, for a transformer's config or for any model."""
-    made = (
-        (lambda rngs: Transformer(model, rngs=rngs))
-        if isinstance(model, TransformerConfig)
-        else model
-    )
-    parts = {"model": made, "loss_fn": loss_fn(config), "optimizer": optimizer(config)}
+    source = _transformer(model) if isinstance(model, TransformerConfig) else model
+    parts = {"model": source, "loss_fn": loss_fn(config), "optimizer": optimizer(config)}
     return parts | trainer_options(config)
 
 
@@ -121,3 +117,7 @@ def is_frozen(path: Iterable[Any], patterns: Iterable[str]) -> bool:
     """Whether a pattern matches whole parts of the path: `moe/gate` matches `.../moe/gate`."""
     name = f"/{'/'.join(map(str, path))}/"
     return any(fnmatchcase(name, f"*/{pattern.strip('/')}/*") for pattern in patterns)
+
+
+def _transformer(config: TransformerConfig) -> ModelSource:
+    return lambda rngs: Transformer(config, rngs=rngs)

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from flax import nnx
 
@@ -13,20 +14,24 @@ from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.models.weights import abstract_model, places
 
 
-def count_parameters(config: TransformerConfig, frozen: Sequence[str]) -> tuple[int, int]:
+def count_parameters(
+    model: TransformerConfig | nnx.Module, frozen: Sequence[str]
+) -> tuple[int, int]:
     """All parameters and the trained ones, after checking what each pattern matches."""
-    model = abstract_model(config)
-    sizes = {path: math.prod(v.shape) for path, v in variables(model, nnx.Param).items()}
+    module: Any = abstract_model(model) if isinstance(model, TransformerConfig) else model
+    numbered = isinstance(model, TransformerConfig)  # only the built-in model's layers are known
+    sizes = {path: math.prod(v.shape) for path, v in variables(module, nnx.Param).items()}
     for pattern in frozen:
-        meant, matched = _layers(model, pattern)
+        meant, matched = _layers(module, pattern) if numbered else (set(), set())
         if not any(is_frozen(path, [pattern]) for path in sizes):
             names = dict.fromkeys(path_name(path[5:] or path) for path in sizes)
-            advice = _advice(model, meant) if meant else f"Their names end in: {', '.join(names)}."
+            advice = _advice(module, meant) if meant else f"Their names end in: {', '.join(names)}."
             raise UsageError(f"The frozen pattern {pattern!r} matches no parameter. {advice}")
         if meant and meant != matched:
+            actual, intended = _spell(matched, module.config), _spell(meant, module.config)
             warnings.warn(
-                f"The frozen pattern {pattern!r} applies to {_spell(matched, config)}, not to "
-                f"{_spell(meant, config)}. {_advice(model, meant)}",
+                f"The frozen pattern {pattern!r} applies to {actual}, not to {intended}. "
+                f"{_advice(module, meant)}",
                 stacklevel=2,
             )
     trained = sum(size for path, size in sizes.items() if not is_frozen(path, frozen))

@@ -1,33 +1,55 @@
 """Config keys that change nothing, given the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from jaxmoe.experiments.config.loading import Config, load_config
+from jaxmoe.experiments.config.build import resolve
+from jaxmoe.experiments.config.loading import KEYS, Config, load_config
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Sinkhorn, TopK
 
 _MOE_KEYS = ["router", "loss.z_coef", "loss.balance_coef", "loss.pooled", "split", "transport"]
 _MOE_KEYS += ["model.router_bias", "model.shared_hidden", "model.shared_gate", "model.residual"]
+# The keys that a user's own part stands in for. The data is still held to the vocabulary, and the
+# tokenizer is exported; a run takes its batch's shape from the batches.
+_STILL_USED = (
+    "model.vocab_size",
+    "data.tokenizer",
+    "data.eos_id",
+    "data.batch_size",
+    "data.seq_len",
+)
+_MODEL_KEYS, _DATA_KEYS = (
+    [key for key in KEYS if key.startswith(table) and key not in _STILL_USED]
+    for table in ("model.", "data.")
+)
+_REPLACED_BY = {
+    "loss_fn": ["loss"],
+    "model": [*_MODEL_KEYS, "router", "transport", "split", "kernel", "remat"],
+    "batches": _DATA_KEYS,
+}
 # With these values a key asks for nothing, and gets it.
 _OFF = {"loss.balance_coef": 0, "loss.pooled": False, "data.holdout": 0, "eval_every": 0}
 
 
 def idle_keys(
-    config: Config, model: TransformerConfig, balance_coef: float | None
+    config: Config, model: TransformerConfig, balance_coef: float | None, own: Sequence[str] = ()
 ) -> Iterator[str]:
     """A message for each group of idle keys. `balance_coef` is the one in use.
 
+    `own` names the parts that the user gave to `train`.
     A stored config spells out every default, so only other values count.
     """
     defaults = load_config().flat() | load_config(None, {"init": config.init}).flat()
     defaults["loss.balance_coef"] = BALANCE_COEF
+    defaults["remat"] = resolve(config.replace({"remat": None})).remat
     changed = [
         key
         for key, value in config.flat().items()
         if value not in (defaults.get(key), _OFF.get(key))
     ]
-    for holds, names, reason in _rules(config, model, balance_coef):
+    replaced = [(True, _REPLACED_BY[part], f"train was given {part}") for part in own]
+    for holds, names, reason in [*replaced, *_rules(config, model, balance_coef)]:
         keys = [key for key in changed if any(f"{key}.".startswith(f"{name}.") for name in names)]
         if holds and keys:
             verb, them = ("changes", "it") if len(keys) == 1 else ("change", "them")

@@ -12,12 +12,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column
 
 from jaxmoe.data.batches import Dataset
+from jaxmoe.data.own import OwnBatches
 from jaxmoe.errors import printable
-from jaxmoe.experiments.run.logs import Callback, Row, imbalance
+from jaxmoe.experiments.run.logs import Callback, Record, imbalance
 from jaxmoe.mesh import Placement
 
 LINE_SECONDS = 10
 SHOWN_GROUPS = 8
+_SPEEDS = {
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "steps_per_second": "{:,.2f} steps/s",
+    "tflops": "{:.3g} TFLOP/s",
+    "mfu": "MFU {:.1%}",
+}
 
 
 class _Output:
@@ -54,15 +61,18 @@ class Display:
     def say(self, message: str) -> None:
         self.console.print(printable(message), soft_wrap=True)
 
-    def summary(self, info: dict[str, Any], dataset: Dataset) -> None:
+    def summary(self, info: dict[str, Any], dataset: Dataset | OwnBatches) -> None:
         """The model, the data, the mesh, and which devices hold which experts."""
         total, trained = info["parameters"], info["trained_parameters"]
         self.say(f"Model: {total:,} parameters" + f", {trained:,} trained" * (trained < total))
-        self.say(
-            f"Data: {dataset.train.name}, {info['data']['tokens']:,} tokens "
-            f"(fingerprint {dataset.fingerprint[:8]}); {dataset.train_rows:,} rows to train on, "
-            f"{dataset.eval_rows:,} held out"
-        )
+        if isinstance(dataset, OwnBatches):
+            self.say(f"Data: your own batches; {dataset.eval_rows:,} rows held out")
+        else:
+            self.say(
+                f"Data: {dataset.train.name}, {info['data']['tokens']:,} tokens "
+                f"(fingerprint {dataset.fingerprint[:8]}); {dataset.train_rows:,} rows to train "
+                f"on, {dataset.eval_rows:,} held out"
+            )
         mesh, count, processes = info["mesh"], len(info["devices"]), info["processes"]
         kind = "simulated CPU" if info["platform"] == "cpu" else info["device_kind"]
         self.say(
@@ -75,7 +85,8 @@ class Display:
             alike.setdefault(key, []).append(layer["layer"])
         for (experts, *sizes), layers in alike.items():
             names = f"Layer{'s' * (len(layers) > 1)} {_numbers(layers)}"
-            self.say(f"{names}: {experts} experts, run by the {info['kernel']} kernel")
+            kernel = f", run by the {info['kernel']} kernel" if info["kernel"] else ""
+            self.say(f"{names}: {experts} experts{kernel}")
             if info["split"] == "hidden":
                 self.say(f"  each expert's hidden width is split {mesh['expert']} ways")
                 continue
@@ -93,7 +104,7 @@ class Display:
     def progress(self, start: int, steps: int) -> Iterator[Callback]:
         """A function to call with each row."""
         live = self.console.is_terminal and not self.console.quiet
-        # On a narrow terminal the status wraps, and the count and the time stay whole.
+        # On a narrow terminal the status wraps, and the count and the time stay intact.
         bar = Progress(
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
             MofNCompleteColumn(table_column=Column(no_wrap=True)),
@@ -107,13 +118,9 @@ class Display:
         task = bar.add_task("", total=steps, completed=start)
         last_line = -float("inf")
 
-        def show(row: Row) -> None:
+        def show(row: Record) -> None:
             nonlocal last_line
-            status = f"loss {row['loss']:.3f}  {row['tokens_per_second']:,.0f} tokens/s"
-            status += f"  {row['tflops']:.3g} TFLOP/s"
-            status += f"  MFU {row['mfu']:.1%}" if "mfu" in row else ""
-            status += f"  balance {imbalance(row):.2f}" if "load" in row else ""
-            status += "  skipped: non-finite gradient" * row["skipped"]
+            status = _status(row)
             bar.update(task, completed=row["step"], description=status)
             if "eval_loss" in row:
                 status += f"  held-out loss {row['eval_loss']:.3f}"
@@ -126,6 +133,16 @@ class Display:
             return
         with bar:
             yield show
+
+
+def _status(row: Record) -> str:
+    parts = [f"loss {row['loss']:.3f}"]
+    parts += [form.format(row[key]) for key, form in _SPEEDS.items() if key in row]
+    if "load" in row:
+        parts.append(f"balance {imbalance(row):.2f}")
+    if row["skipped"]:
+        parts.append("skipped: non-finite gradient")
+    return "  ".join(parts)
 
 
 def _numbers(values: list[int]) -> str:

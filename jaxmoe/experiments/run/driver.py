@@ -2,38 +2,61 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.checkpoint.removal import set_aside
+from jaxmoe.data.own import Batches
 from jaxmoe.distributed.devices import find_devices, gpu_notes, request_devices
 from jaxmoe.distributed.processes import gather, stop_requests, together
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.run.display import Display
 from jaxmoe.experiments.run.folder import RUNS, RunFolder, new_folder
-from jaxmoe.experiments.run.job import Job, check_memory, prepare
-from jaxmoe.experiments.run.logs import Callback, Row, open_log
-from jaxmoe.experiments.run.loop import run_steps
+from jaxmoe.experiments.run.job import Job, Say, check_memory, prepare
+from jaxmoe.experiments.run.logs import Callback, Record, open_log
+from jaxmoe.experiments.run.loop import Recorder, run_steps
+from jaxmoe.experiments.run.own import BUILT_IN, OwnParts
 from jaxmoe.experiments.run.preflight import check_kernels
 from jaxmoe.experiments.run.profiling import Profiler, steps_to_trace
 from jaxmoe.experiments.run.replacing import delete_run, keep_history
 from jaxmoe.experiments.run.resuming import Position, find_position, restore
+from jaxmoe.models import TransformerConfig
 from jaxmoe.models.hf.files import check_writable
 from jaxmoe.models.hf.side_files import write_files
 from jaxmoe.training import Trainer, TrainState
+from jaxmoe.training.abstract_model import ModelSource
+from jaxmoe.training.forward_backward import LossFn
 from jaxmoe.utils.collectives import peak_bytes
 from jaxmoe.utils.files import is_run
 
 
 @dataclass(frozen=True)
 class Result:
-    """Where a run ended. `signal` is the one that stopped it early, or 0."""
+    """Where a run ended. `signal` is the one that stopped it early, or 0.
+
+    Examples:
+        >>> import tempfile, numpy as np
+        >>> from flax import nnx
+        >>> from jaxmoe.experiments.config import load_config
+        >>> from jaxmoe.experiments.run import train
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     result = train(
+        ...         load_config(None, {"steps": 2, "mesh": "1x1"}),
+        ...         out,
+        ...         model=lambda rngs: nnx.Linear(4, 1, rngs=rngs),
+        ...         loss_fn=lambda model, x: (model(x) ** 2).mean(),
+        ...         batches=[np.ones((8, 4), np.float32)],
+        ...     )
+        >>> int(result.state.step), result.trainer.model(result.state).kernel.shape
+        (2, (4, 1))
+    """
 
     folder: Path
     trainer: Trainer
@@ -45,22 +68,43 @@ def train(
     config: Config,
     out: str | os.PathLike[str] | None = None,
     *,
+    loss_fn: LossFn | None = None,
+    model: ModelSource | None = None,
+    batches: Batches | None = None,
+    eval_batches: Iterable[Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     cpu_devices: int | None = None,
     callback: Callback | None = None,
     profile: bool = False,
 ) -> Result:
-    """Train as `jaxmoe train` does, into the folder `out`.
+    """Train as `jaxmoe train` does, on the built-in loss, model and data or on your own.
 
-    `callback(row)` gets each row of `metrics.jsonl`, on process 0, once it is written.
-    `profile` traces a few steps of process 0 into the folder.
+    The folder does not hold your own parts: give them again to resume.
+
+    Args:
+        config: The run's settings.
+        out: The run's folder. By default the next of `runs/001`, `runs/002`, ...
+        loss_fn: As `Trainer` takes it. If it reports the metric "nll", its weight is logged as
+            the tokens and "nll" is the held-out loss.
+        model: As `Trainer` takes it. Without `loss_fn` it is a `Transformer`, or else
+            `model(tokens)` returns logits, or logits and the MoE layers' statistics.
+        batches: Global batches, the same on every process: a function of the step, counted from
+            0, or a sequence or another iterable, which starts again if it ends. To resume, give
+            them from their start. They are read one step ahead, in another thread.
+        eval_batches: With `batches`, those that give the held-out loss.
+        resume: Go on from the folder's newest intact checkpoint.
+        overwrite: Delete the run that the folder holds.
+        cpu_devices: Simulate this many CPU devices in each process, and use no accelerator.
+        callback: Gets each row of `metrics.jsonl`, on process 0, once it is written.
+        profile: Trace a few steps of process 0 into the folder.
     """
+    own = OwnParts(loss_fn, model, batches, eval_batches)
     if out is None and (resume or overwrite or jax.distributed.is_initialized()):
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
     folder = RunFolder(Path(out).expanduser()) if out is not None else None
-    resumable = folder if resume and folder and is_run(folder.path) else None
-    request_devices(cpu_devices, config.mesh or (resumable.mesh() if resumable else None))
+    stored = folder if resume and folder and is_run(folder.path) else None
+    request_devices(cpu_devices, config.mesh or (stored.mesh() if stored else None))
     find_devices(cpu_devices)
     leader = jax.process_index() == 0
     display = Display(quiet=not leader)
@@ -68,40 +112,32 @@ def train(
     with _naming_lack_of_memory(), ExitStack() as stack:
         # A folder that exists is claimed before the slow checks, and a new one only after them.
         with together():
-            claimed = leader and folder is not None and folder.path.exists()
-            if folder and claimed:
-                stack.enter_context(folder.claimed(reuse=resume or overwrite))
-            elif leader:
-                check_writable(folder.path if folder else RUNS)
-        earlier = _if_saved(folder) if resume else None
+            claimed = leader and _claim_existing(folder, stack, reuse=resume or overwrite)
         with together():
-            job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
+            earlier = _to_resume(folder, own) if folder and resume else None
+            job = prepare(config, own, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
         _check_agreement(job)
-        display.summary(job.info, job.dataset)
-        if job.info["platform"] == "gpu":
-            for note in gpu_notes(job.config.precision, resumed=bool(earlier)):
-                display.say(note)
+        _introduce(job, display, resumed=bool(earlier))
+
         position = find_position(job, earlier, display.say) if earlier else Position()
         if folder and resume and not earlier:
             display.say(_nothing_to_resume(folder))
-        trainer, state = _start(job, earlier, position.step, display.say)
         if earlier and position.step == job.config.steps:
             # The folder goes on describing the run that was trained, whatever this config says.
+            trainer = job.trainer()
+            state = restore(job, trainer, earlier, position.step)
             display.say("The run is finished. To go on, raise --steps.")
             return Result(earlier.path, trainer, state)
+        trainer, state = _start(job, earlier, position.step, display.say)
 
         poll = stack.enter_context(stop_requests(job.mesh))
         folder = folder or new_folder()
-        write: Callable[[Row, bool], None] | None = None
+        write: Recorder | None = None
         with together():
-            if leader and not claimed:
-                stack.enter_context(folder.claimed(reuse=False))
             if leader:
-                if overwrite and not resume:
-                    delete_run(folder)
-                elif not earlier and (kept := keep_history(folder)):
-                    display.say(f"The folder's earlier metrics and config are kept in {kept}.")
-                _set_up(folder, job, fresh=not earlier)
+                if not claimed:
+                    stack.enter_context(folder.claimed(reuse=False))
+                _set_up(folder, job, bool(earlier), overwrite and not resume, display.say)
                 write = open_log(folder, position.step)
         display.say(f"Run folder: {folder.path}")
 
@@ -109,7 +145,7 @@ def train(
         profiler = Profiler(folder.profile, traced, display.say)
         with display.progress(position.step, job.config.steps) as show, closing(profiler):
 
-            def record(row: Row, sync: bool) -> None:
+            def record(row: Record, sync: bool) -> None:
                 if write:
                     write(row, sync)
                     show(row)
@@ -119,12 +155,7 @@ def train(
             state, position, signal = run_steps(
                 job, trainer, state, position, folder, record, poll, profiler
             )
-        if skipped := position.step - position.updates:
-            display.say(f"{skipped} of {position.step} steps were skipped: non-finite gradients.")
-        if signal:
-            display.say(f"Stopped and saved at step {position.step}. Go on with --resume.")
-        else:
-            display.say(f"Finished, and saved step {position.step} in {folder.path}.")
+        _conclude(folder, position, "resume=True" if own.names else "--resume", signal, display.say)
         return Result(folder.path, trainer, state, signal)
 
 
@@ -134,7 +165,7 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     `resume` is the folder of a run that `config` is to continue.
     """
     display = Display()
-    earlier = _if_saved(RunFolder(resume)) if resume else None
+    earlier = _to_resume(RunFolder(resume), BUILT_IN) if resume else None
     job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
     job.trainer()
     display.summary(job.info, job.dataset)
@@ -143,13 +174,41 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     return job.config
 
 
-def _if_saved(folder: RunFolder | None) -> RunFolder | None:
-    if folder and folder.checkpoints.is_symlink() and not folder.checkpoints.exists():
+def _claim_existing(folder: RunFolder | None, stack: ExitStack, reuse: bool) -> bool:
+    """Whether the folder exists, and so was claimed. If not, check that it can be made."""
+    if folder and folder.path.exists():
+        stack.enter_context(folder.claimed(reuse))
+        return True
+    check_writable(folder.path if folder else RUNS)
+    return False
+
+
+def _to_resume(folder: RunFolder, own: OwnParts) -> RunFolder | None:
+    """The folder, if it has a checkpoint."""
+    if is_run(folder.path):
+        own.check_same(folder)
+    if folder.checkpoints.is_symlink() and not folder.checkpoints.exists():
         raise UsageError(
             f"{folder.checkpoints} links to {folder.checkpoints.readlink()}, which is not there. "
             "Mount or restore it, or delete the link to start from step 0."
         )
-    return folder if folder and Checkpoints(folder.checkpoints).steps() else None
+    return folder if Checkpoints(folder.checkpoints).steps() else None
+
+
+def _introduce(job: Job, display: Display, resumed: bool) -> None:
+    display.summary(job.info, job.dataset)
+    if job.info["platform"] == "gpu":
+        for note in gpu_notes(job.config.precision, resumed=resumed):
+            display.say(note)
+
+
+def _conclude(folder: RunFolder, end: Position, resume: str, signal: int, say: Say) -> None:
+    if skipped := end.step - end.updates:
+        say(f"{skipped} of {end.step} steps were skipped: non-finite gradients.")
+    if signal:
+        say(f"Stopped and saved at step {end.step}. Go on with {resume}.")
+    else:
+        say(f"Finished, and saved step {end.step} in {folder.path}.")
 
 
 def _nothing_to_resume(folder: RunFolder) -> str:
@@ -160,21 +219,18 @@ def _nothing_to_resume(folder: RunFolder) -> str:
     return message
 
 
-def _start(
-    job: Job, earlier: RunFolder | None, step: int, say: Callable[[str], None]
-) -> tuple[Trainer, TrainState]:
+def _start(job: Job, earlier: RunFolder | None, step: int, say: Say) -> tuple[Trainer, TrainState]:
     """Files are read before compiling, to show their faults early; new weights are made after."""
     trainer = job.trainer()
-    if step < job.config.steps:
+    if isinstance(job.model, TransformerConfig):
         with together():
             if kernels := check_kernels(job.model, job.config.precision, job.mesh.local_devices[0]):
                 say(kernels)
     state = restore(job, trainer, earlier, step) if earlier else job.imported_state()
-    if step < job.config.steps:
-        say("Compiling...")
-        with together():
-            compiled = trainer.compile(build.batch_shapes(job.config))
-            check_memory(peak_bytes(compiled), job.config, job.mesh)
+    say("Compiling...")
+    with together():
+        compiled = trainer.compile(job.batch_shapes(step))
+        check_memory(peak_bytes(compiled), job.config, job.mesh)
     return trainer, trainer.init(job.config.seed) if state is None else state
 
 
@@ -200,19 +256,25 @@ def _check_agreement(job: Job) -> None:
         raise UsageError("The processes have different configs or data. Give all the same ones.")
 
 
-def _set_up(folder: RunFolder, job: Job, fresh: bool) -> None:
-    """Describe the run, and if it is new copy its model's and its tokenizer's small files."""
-    if not fresh:
-        copies = folder.read_info().get("copies")
-        folder.describe(job.config.to_toml(), job.info | {"copies": copies})
+def _set_up(folder: RunFolder, job: Job, resumed: bool, overwrite: bool, say: Say) -> None:
+    """Describe the run. A new one clears the folder and copies its model's small files."""
+    text = job.config.to_toml()
+    if own := job.info.get("own"):
+        text = f"# Trained from Python with its own {' and '.join(own)}.\n{text}"
+    if resumed:
+        folder.describe(text, job.info | {"copies": folder.read_info().get("copies")})
         return
+    if overwrite:
+        delete_run(folder)
+    elif kept := keep_history(folder):
+        say(f"The folder's earlier metrics and config are kept in {kept}.")
     origins = {folder.source: job.source, folder.tokenizer: job.tokenizer}
     copies = []
     for path, origin in origins.items():
         if origin:
             set_aside(path)  # anything left in it would pass for one of the model's files
             copies += [f"{path.name}/{name}" for name, _ in origin.side_files]
-    folder.describe(job.config.to_toml(), job.info | {"copies": copies})
+    folder.describe(text, job.info | {"copies": copies})
     if job.source:
         job.source.save(folder.source)
     if job.tokenizer:

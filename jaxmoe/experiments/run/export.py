@@ -32,7 +32,7 @@ def export_run(
     """
     check_destination(out)
     folder = RunFolder(run)
-    folder.read_info()
+    own = folder.own_parts()
     checkpoints = Checkpoints(folder.checkpoints)
     if not (steps := checkpoints.steps()):
         raise UsageError(f"{run} has no checkpoint yet. Train it with --save-every above 0.")
@@ -53,14 +53,17 @@ def export_run(
                 f"The checkpoint does not match its model at {name}. Undo any edit in {run}."
             )
         weights[name].set_value(values[name])
-    to_hf(model, out, dtype=dtype, balance_coef=config.loss.balance_coef)
+    balance_coef = None if "loss_fn" in own else config.loss.balance_coef
+    to_hf(model, out, dtype=dtype, balance_coef=balance_coef)
+    if own:
+        say(f"The run had its own {' and '.join(own)}, of which the export records nothing.")
     exported = Source(read_side_files(Path(out).expanduser()))
-    for line in _changes(source, exported):
+    for line in _changes(source, exported, balance_coef is not None):
         say(line)
     return step, exported.settings["model_type"]
 
 
-def _changes(source: Source | None, exported: Source) -> Iterator[str]:
+def _changes(source: Source | None, exported: Source, records_coef: bool) -> Iterator[str]:
     """How the export's files differ from the `init` model's, and what a reader might not expect."""
     if source:
         old, new = dict(source.side_files), dict(exported.side_files)
@@ -81,7 +84,7 @@ def _changes(source: Source | None, exported: Source) -> Iterator[str]:
         if dropped := [name for name in old if name not in new]:
             yield f"Left out, as the run had another tokenizer: {', '.join(dropped)}."
     trained, again = exported.balance_coef, exported.training_balance_coef
-    if trained and again and not math.isclose(trained, again):
+    if records_coef and trained and again and not math.isclose(trained, again):
         yield (
             f"router_aux_loss_coef records this run's loss.balance_coef of {trained:g}. "
             "transformers applies it only with output_router_logits, so a fine-tune of this "

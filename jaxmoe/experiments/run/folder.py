@@ -43,6 +43,7 @@ class _Info(BaseModel, strict=True):
     devices_found: int
     data: _Data
     copies: list[Any] | None = None
+    own: list[str] = []
 
 
 class _CheckedInfo(dict[str, Any]):
@@ -142,6 +143,10 @@ class RunFolder:
         """The mesh that the run last had."""
         sizes = self.read_info()["mesh"]
         return format_mesh(sizes["data"], sizes["expert"])
+
+    def own_parts(self) -> list[str]:
+        """Which of `loss_fn`, `model` and `batches` the run was given from Python."""
+        return self.read_info().get("own", [])
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         """The rows, without a last one that is still being written."""

@@ -1,52 +1,72 @@
 """A config made ready to run: every check that needs no compiling, cheapest first."""
 
-import dataclasses
 import functools
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from jaxmoe.data.batches import Dataset, load_dataset
-from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
+from jaxmoe import __version__
+from jaxmoe.data.batches import Dataset
+from jaxmoe.data.own import OwnBatches
 from jaxmoe.distributed.devices import choose_mesh, device_memory, find_devices, request_devices
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.freezing import count_parameters
 from jaxmoe.experiments.config.idle import idle_keys
+from jaxmoe.experiments.run.architecture import Architecture, describe_module, describe_transformer
 from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.inputs import (
+    batch_keys,
+    check_side_files,
+    describe_batches,
+    load_data,
+    read_tokenizer,
+)
 from jaxmoe.experiments.run.lower_bound import least_bytes
-from jaxmoe.experiments.run.notices import balance_notice, token_notices, warn_about_export
-from jaxmoe.kernels import choose_grouped
-from jaxmoe.mesh import Placement, mesh_sizes, placement
+from jaxmoe.experiments.run.notices import balance_notice, warn_about_export
+from jaxmoe.experiments.run.own import BUILT_IN, OwnParts, logits_loss
+from jaxmoe.mesh import mesh_sizes
 from jaxmoe.models import Source, TransformerConfig, from_hf, read_source
-from jaxmoe.models.hf.side_files import SETTINGS
 from jaxmoe.training import Trainer, TrainState
-from jaxmoe.utils.dtypes import DTYPES
+from jaxmoe.training.abstract_model import ModelSource
+from jaxmoe.training.batch import check_batch_size
+from jaxmoe.training.forward_backward import LossFn
 from jaxmoe.utils.units import format_bytes, format_mesh
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Job:
-    """`config` is resolved. `source` is the `init` model's, `tokenizer` is `data.tokenizer`'s."""
+    """A run before its first step.
+
+    Attributes:
+        config: The config, with every default filled in.
+        model: The transformer's config, or the user's own model.
+        source: The files that came with the `init` model.
+        tokenizer: The files that `data.tokenizer` names.
+        info: The content of `run.json`.
+    """
 
     config: Config
-    model: TransformerConfig
+    model: TransformerConfig | ModelSource
+    loss_fn: LossFn
     mesh: Mesh
-    dataset: Dataset
+    dataset: Dataset | OwnBatches
     source: Source | None
     tokenizer: Source | None
     info: dict[str, Any]
 
     def trainer(self) -> Trainer:
-        return build.trainer(self.config, self.model, self.mesh)
+        arguments = build.trainer_arguments(self.config, self.model) | {"loss_fn": self.loss_fn}
+        return Trainer(**arguments, mesh=self.mesh)
 
     def imported_state(self) -> TrainState | None:
         """The first state, if the weights come from an `init` model."""
@@ -57,79 +77,78 @@ class Job:
         # By a trainer of its own, which would keep a second copy of the weights alive.
         return build.trainer(self.config, model, self.mesh).init()
 
+    def batch_shapes(self, step: int) -> Any:
+        """What the step that follows `step` finished ones is compiled for."""
+        own = isinstance(self.dataset, OwnBatches)
+        return self.dataset.batch(step) if own else build.batch_shapes(self.config)
+
 
 def prepare(
-    config: Config,
+    given: Config,
+    own: OwnParts = BUILT_IN,
     *,
     cpu_devices: int | None = None,
     earlier: RunFolder | None = None,
-    say: Callable[[str], None] = lambda _: None,
+    say: Say = lambda _: None,
 ) -> Job:
-    """Check `config` against the devices and the data. `earlier` is a run that it continues."""
-    saved = earlier.source if earlier and earlier.source.is_dir() else config.init
-    source = read_source(saved) if config.init and saved else None
-    if source and not earlier:
-        _check_side_files(source)
-    given, config = config, build.resolve(config, _imported_coef(source, earlier))
-    model = build.model_config(config, source.config if source else None)
-    build.optimizer(config)
-    build.trainer_options(config)
-    for message in idle_keys(given, model, config.loss.balance_coef):
+    """Check a config against the devices and the data. `earlier` is a run that it continues."""
+    # The config by itself.
+    source = _read_init(given, own, earlier)
+    config = build.resolve(given, _imported_coef(source, earlier))
+    transformer = build.model_config(config, source.config if source else None)
+    build.trainer_arguments(config, transformer)
+    for message in idle_keys(given, transformer, config.loss.balance_coef, own.names):
         warnings.warn(message, stacklevel=2)
     if source:
-        warn_about_export(config, model, source)
+        warn_about_export(config, transformer, source)
 
-    info = earlier.read_info() if earlier else None
-    last_mesh = earlier.mesh() if earlier else None
-    request_devices(cpu_devices, config.mesh or last_mesh)
-    devices = find_devices(cpu_devices)
-    if devices[0].platform == "cpu" and not cpu_devices:
-        say(f"No accelerator found: simulating {len(devices)} devices on the CPU.")
-    same = info and len(devices) in (len(info["devices"]), info["devices_found"])
-    counts = [layer.num_experts for layer in model.layers]
-    splittable = [model.d_hidden] if config.split == "hidden" else counts
-    mesh = choose_mesh(config.mesh or (last_mesh if same else None), devices, splittable, say)
+    # The model on the devices.
+    devices = _find_devices(config, cpu_devices, earlier, say)
+    model = describe_transformer(transformer) if own.model is None else describe_module(own.model)
+    mesh = choose_mesh(config.mesh or _last_mesh(earlier, devices), devices, model.splittable, say)
     config = config.replace({"mesh": format_mesh(*mesh_sizes(mesh))})
-    layers = [_layer(i, count, config, mesh) for i, count in enumerate(counts) if count]
-    _check_batch(config, mesh)
-    if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
-        raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
-    check_memory(least_bytes(config, model, *mesh_sizes(mesh)), config, mesh)
-    parameters, trained = count_parameters(model, config.frozen)
+    layers = model.placed_layers(mesh)
+    if own.batches is None:
+        _check_batch(config, mesh)
+    else:
+        batches = OwnBatches(own.batches, own.eval_batches)
+        config = config.replace(batch_keys(batches.first))
+    if own.model is None:
+        if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
+            raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
+        check_memory(least_bytes(config, transformer, *mesh_sizes(mesh)), config, mesh)
+    parameters, trained = count_parameters(model.abstract, config.frozen)
 
-    dataset, tokenizer, kind = _load_data(config, model, source, earlier, say)
-    corpus = dataset.train
+    # The data.
+    tokenizer = read_tokenizer(config, earlier)
     origin = tokenizer or (source if config.data.tokenizer is None else None)
-    # A stored run goes on even with a damaged file that it never needed.
-    with suppress(UsageError) if earlier else nullcontext():
-        for line in token_notices(config, origin, corpus.bos_id, corpus.eos_id, bool(kind)):
-            say(line)
-    if layers:
+    dataset: Dataset | OwnBatches
+    if own.batches is None:
+        vocab_size = (model.transformer or transformer).vocab_size
+        dataset, data_info = load_data(config, vocab_size, origin, bool(earlier), say)
+    else:
+        dataset, data_info = batches, describe_batches(config, batches, origin)
+
+    # The loss.
+    loss_fn = own.loss_fn or _default_loss(config, model, say)
+    if layers and own.loss_fn is None:
         say(balance_notice(config, source))
-    described = {
-        "jaxmoe": _version(),
-        "jax": jax.__version__,
-        "mesh": dict(zip(("data", "expert"), mesh_sizes(mesh), strict=True)),
-        "platform": devices[0].platform,
-        "device_kind": devices[0].device_kind,
-        "processes": jax.process_count(),
-        "devices": [{"id": d.id, "process": d.process_index} for d in mesh.devices.flat],
-        "devices_found": len(devices),
-        "kernel": _kernel(config, mesh),
-        "split": config.split,
+    if own.model is not None and given.optimizer.learning_rate is None:
+        rate = config.optimizer.learning_rate
+        say(f"Learning rate: {rate}, the built-in model's. Set optimizer.learning_rate for yours.")
+
+    info = {
+        **_describe_devices(mesh, devices),
+        "kernel": model.kernel(mesh, config.precision),
+        "split": model.split,
         "layers": layers,
         "parameters": parameters,
         "trained_parameters": trained,
-        "data": {
-            "name": corpus.name,
-            "tokens": len(corpus.tokens),
-            "fingerprint": dataset.fingerprint,
-            "tokenizer": kind,
-            "bos_id": corpus.bos_id,
-            "eos_id": corpus.eos_id,
-        },
+        "data": data_info,
+        **({"own": own.names} if own.names else {}),
     }
-    return Job(config, model, mesh, dataset, source, tokenizer, described)
+    trainable = transformer if own.model is None else own.model
+    return Job(config, trainable, loss_fn, mesh, dataset, source, tokenizer, info)
 
 
 def open_run(
@@ -140,7 +159,12 @@ def open_run(
     `config` stands in for the folder's own, which is only the latest that the run had.
     """
     folder = RunFolder(Path(path))
-    folder.read_info()
+    if "model" in folder.own_parts():
+        raise UsageError(
+            f"{path} was trained with its own model, which the folder does not hold. In Python, "
+            "result.trainer.model(result.state) is the trained one, where result is from "
+            "train(..., resume=True)."
+        )
     config = config or load_config(folder.config)
     source = read_source(folder.source) if config.init else None
     return config, build.model_config(config, source.config if source else None), source
@@ -157,34 +181,63 @@ def check_memory(need: int, config: Config, mesh: Mesh) -> None:
         )
 
 
-def _layer(index: int, experts: int, config: Config, mesh: Mesh) -> dict[str, int]:
-    data, expert = mesh_sizes(mesh)
-    hidden = config.split == "hidden"
-    place = Placement(expert, data, experts) if hidden else placement(experts, mesh)
-    return {"layer": index, "experts": experts, **dataclasses.asdict(place)}
+def _read_init(config: Config, own: OwnParts, earlier: RunFolder | None) -> Source | None:
+    """The `init` model's small files. A run that goes on reads its own copy of them."""
+    if not config.init:
+        return None
+    if own.model is not None:
+        raise UsageError("init and model both give the model. Leave one out.")
+    source = read_source(earlier.source if earlier and earlier.source.is_dir() else config.init)
+    if not earlier:
+        check_side_files(source)
+    return source
 
 
-def _kernel(config: Config, mesh: Mesh) -> str:
-    with jax.set_mesh(mesh):
-        return choose_grouped(config.kernel, DTYPES[config.precision])
+def _find_devices(
+    config: Config, cpu_devices: int | None, earlier: RunFolder | None, say: Say
+) -> list[jax.Device]:
+    request_devices(cpu_devices, config.mesh or (earlier.mesh() if earlier else None))
+    devices = find_devices(cpu_devices)
+    if devices[0].platform == "cpu" and not cpu_devices:
+        say(f"No accelerator found: simulating {len(devices)} devices on the CPU.")
+    return devices
+
+
+def _last_mesh(earlier: RunFolder | None, devices: list[jax.Device]) -> str | None:
+    """The mesh that the run had, if it has as many devices again."""
+    if earlier is None:
+        return None
+    info = earlier.read_info()
+    return earlier.mesh() if len(devices) in (len(info["devices"]), info["devices_found"]) else None
+
+
+def _describe_devices(mesh: Mesh, found: list[jax.Device]) -> dict[str, Any]:
+    return {
+        "jaxmoe": __version__,
+        "jax": jax.__version__,
+        "mesh": dict(zip(("data", "expert"), mesh_sizes(mesh), strict=True)),
+        "platform": found[0].platform,
+        "device_kind": found[0].device_kind,
+        "processes": jax.process_count(),
+        "devices": [{"id": d.id, "process": d.process_index} for d in mesh.devices.flat],
+        "devices_found": len(found),
+    }
+
+
+def _default_loss(config: Config, model: Architecture, say: Say) -> LossFn:
+    if model.transformer:
+        return build.loss_fn(config)
+    if config.loss.pooled:
+        raise UsageError("loss.pooled needs a jaxmoe.Transformer. Remove it, or give loss_fn.")
+    say("Loss: the cross-entropy of model(tokens), which is given no mask or document boundaries.")
+    return functools.partial(logits_loss, **config.loss.given("pooled"))
 
 
 def _check_batch(config: Config, mesh: Mesh) -> None:
-    size, unit = config.data.batch_size, mesh.size * config.microbatches
-    if size % unit:
-        near = [rows for rows in (size - size % unit, size - size % unit + unit) if rows]
-        raise UsageError(
-            f"A batch of {size} rows cannot be split over {mesh.size} devices x "
-            f"{config.microbatches} microbatch{'es' * (config.microbatches > 1)}. Use "
-            f"--set data.batch_size={either(near)}, or another multiple of {unit}."
-        )
+    def advice(multiple: int, nearest: list[int]) -> str:
+        return f"Use --set data.batch_size={either(nearest)}, or another multiple of {multiple}."
 
-
-def _check_side_files(source: Source) -> None:
-    """Refuse now what the export would stumble over after the training."""
-    for name in SETTINGS:
-        source.json(name)
-    list(source.end_tokens())
+    check_batch_size(config.data.batch_size, mesh.size, config.microbatches, advice)
 
 
 def _imported_coef(source: Source | None, earlier: RunFolder | None) -> float | None:
@@ -194,48 +247,3 @@ def _imported_coef(source: Source | None, earlier: RunFolder | None) -> float | 
             if (kept := load_config(earlier.config).loss.balance_coef) is not None:
                 return kept
     return source.training_balance_coef if source else None
-
-
-def _load_data(
-    config: Config,
-    model: TransformerConfig,
-    source: Source | None,
-    earlier: RunFolder | None,
-    say: Callable[[str], None],
-) -> tuple[Dataset, Source | None, str | None]:
-    """The dataset, the files that `data.tokenizer` names, and which tokenizer there is, if any."""
-    data, files = config.data, None
-    if data.tokenizer not in (None, "bytes"):
-        saved = earlier and earlier.tokenizer.is_dir() and earlier.tokenizer
-        files = read_tokenizer_files(saved or Path(data.tokenizer))
-        if not saved:
-            _check_side_files(files)
-    origin = files or (source if data.tokenizer is None else None)
-    if origin and data.eos_id is None:
-        data = data.model_copy(update={"eos_id": origin.eos_id})
-
-    @functools.cache
-    def tokenizer() -> Any:
-        if origin:
-            return load_tokenizer(origin, data.eos_id)
-        if data.eos_id not in (None, BYTES.eos_id):
-            raise UsageError(f"Byte-level text ends in {BYTES.eos_id}. Remove data.eos_id.")
-        return BYTES
-
-    dataset = load_dataset(
-        data,
-        tokenizer,
-        vocab_size=model.vocab_size,
-        seed=config.seed,
-        say=say,
-        pretrained=bool(source),
-    )
-    used = tokenizer.cache_info().currsize or data.tokenizer
-    return dataset, files, ("tokenizer.json" if origin else "bytes") if used else None
-
-
-def _version() -> str | None:
-    try:
-        return metadata.version("jaxmoe")
-    except metadata.PackageNotFoundError:
-        return None

@@ -11,31 +11,32 @@ from jaxmoe.errors import RunError
 from jaxmoe.experiments.run import events
 from jaxmoe.experiments.run.folder import EVENT_FILES, RunFolder, json_line
 
-Row = dict[str, Any]
-Callback = Callable[[Row], object]
+Record = dict[str, Any]
+Callback = Callable[[Record], object]
 
 # A metric of the loss's own that has one of these names is logged as `loss/NAME`.
 _RUN_KEYS = {"step", "tokens", "load", "imbalance", "learning_rate", "eval_loss"}
-_RUN_KEYS |= {"tokens_per_second", "tflops", "mfu"}
+_RUN_KEYS |= {"tokens_per_second", "steps_per_second", "tflops", "mfu"}
 
 
-def step_row(step: int, metrics: Any) -> Row:
+def step_record(step: int, metrics: Any) -> Record:
     """A trainer's metrics as plain numbers. Reading them waits for the step to finish."""
     scalars, stats = jax.device_get((dict(metrics), metrics.stats))
-    row: Row = {"step": step, "loss": float(scalars.pop("loss"))}
-    row["tokens"] = round(float(scalars.pop("weight")))
+    row: Record = {"step": step, "loss": float(scalars.pop("loss"))}
+    if "nll" in scalars:  # a language model's loss, whose weight counts the scored tokens
+        row["tokens"] = round(float(scalars.pop("weight")))
     row |= {f"loss/{name}" if name in _RUN_KEYS else name: x.item() for name, x in scalars.items()}
     if stats.layers:
         row["load"] = [layer.load.tolist() for layer in stats.layers]
     return row
 
 
-def imbalance(row: Row) -> float:
+def imbalance(row: Record) -> float:
     """The busiest expert's load over the mean, in the worst layer; 1 is perfect."""
     return max(max(load) * len(load) / max(sum(load), 1) for load in row["load"])
 
 
-def open_log(folder: RunFolder, step: int) -> Callable[[Row, bool], None]:
+def open_log(folder: RunFolder, step: int) -> Callable[[Record, bool], None]:
     """A function `write(row, sync)` for the rows after `step`. Any already there are dropped."""
     folder.rewind(step)
     folder.tensorboard.mkdir(exist_ok=True)
@@ -43,7 +44,7 @@ def open_log(folder: RunFolder, step: int) -> Callable[[Row, bool], None]:
     board = folder.tensorboard / EVENT_FILES.replace("*", f"{number:010}")
     _append(board, events.opening(step + 1))
 
-    def write(row: Row, sync: bool) -> None:
+    def write(row: Record, sync: bool) -> None:
         scalars = {key: value for key, value in row.items() if key not in ("step", "load")}
         scalars |= {"imbalance": imbalance(row)} if "load" in row else {}
         _append(folder.metrics, json_line(row).encode(), sync)

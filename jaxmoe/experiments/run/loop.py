@@ -16,19 +16,21 @@ import jax
 import numpy as np
 
 from jaxmoe.data.batches import Dataset
+from jaxmoe.data.own import OwnBatches
 from jaxmoe.distributed.processes import Poll
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.config import build
 from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.run.job import Job
-from jaxmoe.experiments.run.logs import Row, step_row
+from jaxmoe.experiments.run.logs import Record, step_record
 from jaxmoe.experiments.run.profiling import Profiler
 from jaxmoe.experiments.run.resuming import Position
 from jaxmoe.experiments.run.throughput import batch_flops_per_token, throughput
+from jaxmoe.models import TransformerConfig
 from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
 from jaxmoe.training.loss import Metrics
 
-Record = Callable[[Row, bool], None]
+Recorder = Callable[[Record, bool], None]
 _RATES_AT_ONCE = 4096
 
 
@@ -38,7 +40,7 @@ def run_steps(
     state: TrainState,
     position: Position,
     folder: RunFolder,
-    record: Record,
+    record: Recorder,
     poll: Poll,
     profiler: Profiler,
 ) -> tuple[TrainState, Position, int]:
@@ -46,12 +48,16 @@ def run_steps(
     config, signal = job.config, 0
     failure: UsageError | None = None
 
+    # The FLOPs of a user's own model or loss are not known.
+    built_in = "loss_fn" not in job.info.get("own", ())
+    counted = job.model if built_in and isinstance(job.model, TransformerConfig) else None
+
     def due(step: int, every: int) -> bool:
         return step == config.steps or bool(every and step % every == 0)
 
-    def read(finished: int) -> tuple[Any, float]:
+    def read(finished: int) -> tuple[Any, float | None]:
         batch = trainer.place(job.dataset.batch(finished))
-        return batch, batch_flops_per_token(job.model, batch.arrays)
+        return batch, batch_flops_per_token(counted, batch.arrays) if counted else None
 
     with _thread("jaxmoe_batches") as reader, _thread("jaxmoe_metrics") as fetcher:
         batch, flops = read(position.step)
@@ -73,7 +79,7 @@ def run_steps(
 
                 held_out = {}
                 try:
-                    batch, flops = upcoming.result() if upcoming else (None, 0)
+                    batch, flops = upcoming.result() if upcoming else (None, None)
                     if job.dataset.eval_rows and due(step, config.eval_every):
                         held_out["eval_loss"] = evaluate(trainer, state, job.dataset)
                 except UsageError as error:
@@ -100,41 +106,43 @@ def run_steps(
     return state, log.position, signal
 
 
-def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset) -> float:
-    """The held-out rows' cross-entropy in nats a token, without the router's losses."""
+def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset | OwnBatches) -> float:
+    """The held-out rows' cross-entropy in nats a token, without the router's losses.
+
+    For a loss that reports no "nll", it is the mean of that loss.
+    """
     launched = (trainer.evaluate(state, batch) for batch in dataset.eval_batches())
-    total = tokens = 0.0
-    for nll, weight in jax.device_get(
-        [(metrics["nll"], metrics["weight"]) for metrics in launched]
-    ):
-        total += float(nll) * float(weight)
-        tokens += float(weight)
-    return total / tokens if tokens else math.nan
+    scores = [(metrics.get("nll", metrics["loss"]), metrics["weight"]) for metrics in launched]
+    total = weights = 0.0
+    for loss, weight in jax.device_get(scores):
+        total += float(loss) * float(weight)
+        weights += float(weight)
+    return total / weights if weights else math.nan
 
 
 class _LateLog:
     """Records each step's row when the next step is added, or sooner on request."""
 
     def __init__(
-        self, job: Job, position: Position, record: Record, fetcher: ThreadPoolExecutor
+        self, job: Job, position: Position, record: Recorder, fetcher: ThreadPoolExecutor
     ) -> None:
         self.position = position  # after the last recorded row
         self._job, self._record, self._fetcher = job, record, fetcher
         self._learning_rate = _learning_rates(build.schedule(job.config))
-        self._pending: Future[Row] | None = None
+        self._pending: Future[Record] | None = None
         self.restart_clock()
 
     def restart_clock(self) -> None:
         """After `flush`: leave the time since the last step out of the next one's speed."""
         self._last_end = time.perf_counter()
 
-    def add(self, step: int, metrics: Metrics, flops_per_token: float) -> None:
+    def add(self, step: int, metrics: Metrics, flops_per_token: float | None) -> None:
         """Start to fetch the metrics of a step that may still be running."""
         fetching = self._fetcher.submit(self._fetch, step, metrics, flops_per_token)
         self.flush()
         self._pending = fetching
 
-    def flush(self, more: Row | None = None, sync: bool = False) -> None:
+    def flush(self, more: Record | None = None, sync: bool = False) -> None:
         """Wait for the last step that was added, and record its row with `more`."""
         pending, self._pending = self._pending, None
         if pending:
@@ -143,11 +151,14 @@ class _LateLog:
             self.position = Position(row["step"], updates + (not row["skipped"]))
             self._record(row, sync)
 
-    def _fetch(self, step: int, metrics: Metrics, flops_per_token: float) -> Row:
+    def _fetch(self, step: int, metrics: Metrics, flops_per_token: float | None) -> Record:
         # Timed in this thread, as the main one may be held up launching the next step.
-        row = step_row(step, metrics)
+        row = step_record(step, metrics)
         start, self._last_end = self._last_end, time.perf_counter()
-        rate = row["tokens"] / (self._last_end - start)
+        seconds = self._last_end - start
+        if "tokens" not in row:
+            return row | {"steps_per_second": 1 / seconds}
+        rate = row["tokens"] / seconds
         return row | throughput(rate, flops_per_token, self._job.mesh, self._job.config.precision)
 
 

@@ -1,11 +1,13 @@
 """Where a run stands, and whether a config may carry it on."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.data.own import OwnBatches
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.loading import parse_toml
@@ -32,12 +34,12 @@ class Position:
     def extra(self, job: Job) -> dict[str, object]:
         """What a checkpoint holds besides the trainer's state."""
         rows = self.step * job.config.data.batch_size
-        data = {"rows_read": rows, "fingerprint": job.dataset.fingerprint}
+        data = {"rows_read": rows, "fingerprint": _fingerprint(job, self.step)}
         return {"config": job.config.to_toml(), "updates": self.updates, "data": data}
 
 
 def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Position:
-    """The newest whole checkpoint's position, if `job` continues the same run."""
+    """The newest intact checkpoint's position, if `job` continues the same run."""
     checkpoints = Checkpoints(folder.checkpoints)
     step = checkpoints.newest(say)
     old, new = (_UNSET | config.flat() for config in (saved_config(checkpoints, step), job.config))
@@ -55,11 +57,7 @@ def find_position(job: Job, folder: RunFolder, say: Callable[[str], None]) -> Po
                 f"Cannot resume {folder.path}: the config changes {change}. Undo that, or start "
                 "a new run with another --out."
             )
-    if extra["data"]["fingerprint"] != job.dataset.fingerprint:
-        raise UsageError(
-            f"Cannot resume {folder.path}: {job.dataset.train.name} is not the data that it was "
-            "trained on. Pass that data with --data, or start a new run with another --out."
-        )
+    _check_data(job, folder, step, extra["data"]["fingerprint"])
     if step > job.config.steps:
         raise UsageError(
             f"{folder.path} is at step {step}, past --steps {job.config.steps}. Ask for more steps."
@@ -89,6 +87,31 @@ def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainSt
     checkpoints = Checkpoints(folder.checkpoints)
     old, new = build.loss_scale(saved_config(checkpoints, step)), build.loss_scale(job.config)
     return trainer.restore(folder.checkpoints, step=step, reset_loss_scale=old != new)
+
+
+def _fingerprint(job: Job, step: int) -> str:
+    """Of the data at a checkpoint: of all its tokens, or of the last of a user's own batches."""
+    data = job.dataset
+    return data.digest(step - 1) if isinstance(data, OwnBatches) else data.fingerprint
+
+
+def _check_data(job: Job, folder: RunFolder, step: int, saved: str) -> None:
+    data = job.dataset
+    if _fingerprint(job, step) == saved:
+        return
+    if not isinstance(data, OwnBatches):
+        raise UsageError(
+            f"Cannot resume {folder.path}: {data.train.name} is not the data that it was "
+            "trained on. Pass that data with --data, or start a new run with another --out."
+        )
+    differs = f"batch {step - 1} is not the one that step {step} was trained on"
+    if not data.is_function:
+        raise UsageError(
+            f"Cannot resume {folder.path}: {differs}. Give the same batches from their start, "
+            "shuffled by the same seed. To go on with others, give a function of the step."
+        )
+    # It may sample on purpose, as from the model that is being trained.
+    warnings.warn(f"The resumed run will differ from an unbroken one: {differs}.", stacklevel=2)
 
 
 def _moved(old: str, new: str) -> bool:

@@ -52,21 +52,28 @@ def peak_flops(device_kind: str, precision: str) -> float | None:
 
 
 def batch_flops_per_token(model: TransformerConfig, batch: Mapping[str, jax.Array]) -> float:
-    """The useful FLOPs per token of a placed batch, from the rows that this process holds."""
+    """The useful FLOPs per scored token of a placed batch, from this process's rows."""
 
     def rows(name: str) -> np.ndarray:
         shards = [np.asarray(shard.data) for shard in batch[name].addressable_shards]
         return np.concatenate([shard.reshape(-1, shard.shape[-1]) for shard in shards])
 
-    lengths = document_lengths(rows("mask"), rows("segments") if "segments" in batch else None)
-    return flops_per_token(model, lengths).total
+    labels = rows("labels")
+    mask = rows("mask").astype(bool) if "mask" in batch else np.ones(labels.shape, bool)
+    if not (scored := np.count_nonzero(mask & (labels >= 0))):
+        return 0.0
+    lengths = document_lengths(mask, rows("segments") if "segments" in batch else None)
+    return flops_per_token(model, lengths).total * float(lengths.sum() / scored)
 
 
 def throughput(
-    tokens_per_second: float, flops_per_token: float, mesh: Mesh, precision: str
+    tokens_per_second: float, flops_per_token: float | None, mesh: Mesh, precision: str
 ) -> dict[str, float]:
     """The keys of `metrics.jsonl` that tell a step's speed. `tflops` is for one device."""
+    speed = {"tokens_per_second": round(tokens_per_second, 1)}
+    if flops_per_token is None:
+        return speed
     rate = tokens_per_second * flops_per_token / mesh.size
-    speed = {"tokens_per_second": round(tokens_per_second, 1), "tflops": rate / _TERA}
+    speed["tflops"] = rate / _TERA
     peak = peak_flops(mesh.devices.flat[0].device_kind, precision)
     return speed | {"mfu": rate / peak} if peak else speed

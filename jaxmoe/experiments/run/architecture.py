@@ -1,0 +1,72 @@
+"""What a run needs to know of its model to choose a mesh and to describe itself."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmoe.experiments.workload import moe_layers
+from jaxmoe.kernels import choose_grouped
+from jaxmoe.mesh import Placement, mesh_sizes, placement
+from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.training.abstract_model import AbstractModel, ModelSource
+from jaxmoe.utils.dtypes import DTYPES
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A model's outline.
+
+    Attributes:
+        abstract: The built-in model's config, or else the model without its arrays.
+        transformer: Its config, if it is a `Transformer`.
+        experts: How many each layer has. In other models, the `MoE` modules count as the layers.
+        splittable: The sizes that the expert axis should divide.
+        split: "hidden" if every layer splits its experts' width, or else "experts".
+    """
+
+    abstract: TransformerConfig | nnx.Module
+    transformer: TransformerConfig | None
+    experts: list[int]
+    splittable: list[int]
+    split: str
+
+    def placed_layers(self, mesh: Mesh) -> list[dict[str, int]]:
+        """Each MoE layer's number, its experts, and how they lie on `mesh`."""
+        data, expert = mesh_sizes(mesh)
+
+        layers = []
+        for index, count in enumerate(self.experts):
+            if count:
+                hidden = self.split == "hidden"
+                place = Placement(expert, data, count) if hidden else placement(count, mesh)
+                layers.append({"layer": index, "experts": count, **dataclasses.asdict(place)})
+        return layers
+
+    def kernel(self, mesh: Mesh, precision: str) -> str | None:
+        """The kernel that runs the experts, where that is known."""
+        if not isinstance(self.abstract, TransformerConfig):
+            return None
+        with jax.set_mesh(mesh):
+            return choose_grouped(self.abstract.kernel, DTYPES[precision])
+
+
+def describe_transformer(config: TransformerConfig) -> Architecture:
+    experts = [layer.num_experts for layer in config.layers]
+    splittable = [config.d_hidden] if config.split == "hidden" else experts
+    return Architecture(config, config, experts, splittable, config.split)
+
+
+def describe_module(source: ModelSource) -> Architecture:
+    model: Any = AbstractModel(source, jnp.float32, None).model
+    if isinstance(model, Transformer):
+        return dataclasses.replace(describe_transformer(model.config), abstract=model)
+    layers = moe_layers(model)
+    experts = [layer.num_experts for layer in layers]
+    splittable = [m.d_hidden if m.split == "hidden" else m.num_experts for m in layers]
+    hidden = layers and all(layer.split == "hidden" for layer in layers)
+    return Architecture(model, None, experts, splittable, "hidden" if hidden else "experts")
