@@ -20,7 +20,7 @@ from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.run import throughput
 from jaxmoe.experiments.run.display import Display
 from jaxmoe.experiments.run.job import Job, prepare
-from jaxmoe.experiments.run.logs import step_row
+from jaxmoe.experiments.run.logs import step_record
 from jaxmoe.experiments.run.profiling import steps_to_trace
 from jaxmoe.models.flops import flops_per_token
 from jaxmoe.routing import Stats
@@ -115,7 +115,7 @@ def test_the_losses_own_metrics_are_kept_and_replace_none_of_the_runs():
         "pooled_balance_loss": 1.5,
         "step": 9.0,
     }
-    row = step_row(3, Metrics({name: np.array(x) for name, x in scalars.items()}, Stats()))
+    row = step_record(3, Metrics({name: np.array(x) for name, x in scalars.items()}, Stats()))
     own = {"pooled_balance_loss": 1.5, "loss/step": 9.0}
     assert row == {"step": 3, "loss": 2.0, "tokens": 7, "skipped": False, **own}
 

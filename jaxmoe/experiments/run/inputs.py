@@ -99,7 +99,7 @@ def batch_keys(batch: Any) -> dict[str, int]:
     """The config keys that describe a batch, as far as they apply to it."""
     keys = {"data.batch_size": count_rows(batch)}
     tokens = batch.get("tokens") if isinstance(batch, Mapping) else None
-    shape = getattr(tokens, "shape", ())
+    shape: tuple[int, ...] = getattr(tokens, "shape", ())
     return keys | {"data.seq_len": shape[-1]} if len(shape) > 1 else keys
 
 

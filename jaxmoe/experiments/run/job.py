@@ -65,7 +65,8 @@ class Job:
     info: dict[str, Any]
 
     def trainer(self) -> Trainer:
-        arguments = build.trainer_arguments(self.config, self.model) | {"loss_fn": self.loss_fn}
+        arguments = build.trainer_arguments(self.config, self.model)
+        arguments["loss_fn"] = self.loss_fn
         return Trainer(**arguments, mesh=self.mesh)
 
     def imported_state(self) -> TrainState | None:
