@@ -112,11 +112,12 @@ def test_the_losses_own_metrics_are_kept_and_replace_none_of_the_runs():
         "loss": 2.0,
         "weight": 7.0,
         "skipped": False,
+        "nll": 1.75,
         "pooled_balance_loss": 1.5,
         "step": 9.0,
     }
     row = step_record(3, Metrics({name: np.array(x) for name, x in scalars.items()}, Stats()))
-    own = {"pooled_balance_loss": 1.5, "loss/step": 9.0}
+    own = {"nll": 1.75, "pooled_balance_loss": 1.5, "loss/step": 9.0}
     assert row == {"step": 3, "loss": 2.0, "tokens": 7, "skipped": False, **own}
 
 

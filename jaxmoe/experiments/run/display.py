@@ -14,8 +14,9 @@ from rich.table import Column
 from jaxmoe.data.batches import Dataset
 from jaxmoe.data.own import OwnBatches
 from jaxmoe.errors import printable
-from jaxmoe.experiments.run.logs import Callback, Record, imbalance
+from jaxmoe.experiments.run.logs import Callback, Record
 from jaxmoe.mesh import Placement
+from jaxmoe.routing import imbalance
 
 LINE_SECONDS = 10
 SHOWN_GROUPS = 8
@@ -139,7 +140,7 @@ def _status(row: Record) -> str:
     parts = [f"loss {row['loss']:.3f}"]
     parts += [form.format(row[key]) for key, form in _SPEEDS.items() if key in row]
     if "load" in row:
-        parts.append(f"balance {imbalance(row):.2f}")
+        parts.append(f"balance {imbalance(row['load']):.2f}")
     if row["skipped"]:
         parts.append("skipped: non-finite gradient")
     return "  ".join(parts)

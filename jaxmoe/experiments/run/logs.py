@@ -10,6 +10,7 @@ import jax
 from jaxmoe.errors import RunError
 from jaxmoe.experiments.run import events
 from jaxmoe.experiments.run.folder import EVENT_FILES, RunFolder, json_line
+from jaxmoe.routing import imbalance
 
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
@@ -31,11 +32,6 @@ def step_record(step: int, metrics: Any) -> Record:
     return row
 
 
-def imbalance(row: Record) -> float:
-    """The busiest expert's load over the mean, in the worst layer; 1 is perfect."""
-    return max(max(load) * len(load) / max(sum(load), 1) for load in row["load"])
-
-
 def open_log(folder: RunFolder, step: int) -> Callable[[Record, bool], None]:
     """A function `write(row, sync)` for the rows after `step`. Any already there are dropped."""
     folder.rewind(step)
@@ -46,7 +42,7 @@ def open_log(folder: RunFolder, step: int) -> Callable[[Record, bool], None]:
 
     def write(row: Record, sync: bool) -> None:
         scalars = {key: value for key, value in row.items() if key not in ("step", "load")}
-        scalars |= {"imbalance": imbalance(row)} if "load" in row else {}
+        scalars |= {"imbalance": imbalance(row["load"])} if "load" in row else {}
         _append(folder.metrics, json_line(row).encode(), sync)
         _append(board, events.scalars(row["step"], scalars))
 
