@@ -67,7 +67,7 @@ def _moe(config: TransformerConfig, num_experts: int, rngs: nnx.Rngs) -> MoE:
     if config.make_router is not None:
         router = config.make_router(config.d_model, num_experts, rngs=rngs)
     mlp_options: dict[str, Any] = {"activation": config.activation, "bias": config.mlp_bias}
-    options = mlp_options | {"kernel": config.kernel}
+    options: dict[str, Any] = mlp_options | {"kernel": config.kernel}
     if config.make_experts is not None:
         # The config's options are then for attention and the MLPs alone.
         options = mlp_options if config.shared_hidden or config.residual else {}
