@@ -70,7 +70,8 @@ def config_keys(kind, key=""):
         for name, field in kind.model_fields.items():
             dotted = f"{key}.{name}".lstrip(".")
             found += [dotted, *config_keys(field.annotation, dotted)]
-        return found
+        # A table with a `kind` has a subclass for each.
+        return found + [k for sub in kind.__subclasses__() for k in config_keys(sub, key)]
     return [found for part in typing.get_args(kind) for found in config_keys(part, key)]
 
 
