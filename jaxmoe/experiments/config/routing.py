@@ -120,9 +120,12 @@ class _SlotKeys(BaseModel):
 
 class AutoConfig(DispatcherConfig):
     kind: Literal["auto"] = "auto"
+    parts: Count | None = None
 
     def build(self) -> Any:
-        self.check()
+        from jaxmoe.dispatch import Auto
+
+        return Auto(**options) if (options := self.options()) else None
 
 
 class AllToAllConfig(_SlotKeys, DispatcherConfig):

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -220,7 +221,7 @@ def _nothing_to_resume(folder: RunFolder) -> str:
 
 
 def _start(job: Job, earlier: RunFolder | None, step: int, say: Say) -> tuple[Trainer, TrainState]:
-    """Files are read before compiling, to show their faults early; new weights are made after."""
+    """The compiled trainer and its state. Files are read first, to show their faults early."""
     trainer = job.trainer()
     if isinstance(job.model, TransformerConfig):
         with together():
@@ -228,8 +229,18 @@ def _start(job: Job, earlier: RunFolder | None, step: int, say: Say) -> tuple[Tr
                 say(kernels)
     state = restore(job, trainer, earlier, step) if earlier else job.imported_state()
     say("Compiling...")
+    shapes = job.batch_shapes(step)
     with together():
-        compiled = trainer.compile(job.batch_shapes(step))
+        if state is None and job.info["platform"] == "cpu" and jax.process_count() == 1:
+            # XLA releases the GIL, so the two programs compile at once. Not on GPUs, where
+            # autotuning needs the memory, nor on several processes, which wait for each other.
+            trainer.lower(shapes)
+            with ThreadPoolExecutor(1, "jaxmoe_compile") as pool:
+                compiling = pool.submit(trainer.compile, shapes)
+                state = trainer.init(job.config.seed)
+            compiled = compiling.result()
+        else:
+            compiled = trainer.compile(shapes)
         check_memory(peak_bytes(compiled), job.config, job.mesh)
     return trainer, trainer.init(job.config.seed) if state is None else state
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 
-from jaxmoe.dispatch import AllGather, AllToAll, RaggedAllToAll
+from jaxmoe.dispatch import AllGather, AllToAll, Auto, RaggedAllToAll
 from jaxmoe.distributed.devices import choose_mesh
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import build, load_config
@@ -60,6 +60,7 @@ def test_an_imported_model_keeps_what_the_config_does_not_name():
     ("table", "transport"),
     [
         ("auto", None),
+        ({"parts": 2}, Auto(parts=2)),
         ("all-gather", AllGather()),
         ("ragged_all_to_all", RaggedAllToAll()),
         ({"kind": "all_to_all", "margin": 0.5}, AllToAll(0.5)),
