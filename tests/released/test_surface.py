@@ -11,6 +11,7 @@ from tests.released import surface
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_text())
 # The release documented every field of the state but `step` as private.
 PRIVATE = {f"jaxmoe.TrainState.{name}" for name in ("working", "rest", "__init__")}
+PRIVATE.add("jaxmoe.routing.Router.__init__")  # only the stub that typing.Protocol adds
 
 
 def breaks(old, new):
