@@ -83,7 +83,7 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.core
-	.venv/bin/pip install -q torch==2.13.0 -e ".[dev,docs,parity]"
+	.venv/bin/pip install -q torch==2.13.0 -e ".[dev,docs,parity,peers]"
 	touch $@
 
 # XLA's GPU compiler without CUDA's libraries: enough to compile for a device that is not there.

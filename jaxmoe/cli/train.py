@@ -20,7 +20,7 @@ def command(
         Path | None, Argument(metavar="CONFIG.toml", help="Settings, which flags override.")
     ] = None,
     data: Annotated[
-        str | None, _text("PATH", "A text, JSON Lines or .npy file, or a folder of them.")
+        list[str] | None, _text("PATH", "A data file, a folder or a glob. May be repeated.")
     ] = None,
     init: Annotated[
         str | None, _text("MODEL", "Fine-tune a Hugging Face model: a folder or a hub name.")
@@ -79,10 +79,15 @@ def command(
         raise UsageError("--check takes no step for --profile to trace. Choose one.")
     if failure_status is not None and not 3 <= failure_status <= 125:
         raise UsageError(f"--failure-status must be from 3 to 125, not {failure_status}.")
-    flags = {"data.path": data, "init": init, "steps": steps, "mesh": mesh, "zero.stage": zero}
+    paths = data[0] if data and len(data) == 1 else data or None
+    flags = {"data.path": paths, "init": init, "steps": steps, "mesh": mesh, "zero.stage": zero}
     flags |= {"precision": precision, "save_every": save_every}
     flagged = [(key, value) for key, value in flags.items() if value is not None]
     overrides = _last_values([*map(parse_override, settings or ()), *flagged])
+    # A flag replaces the config's other way to say the same thing.
+    for flag, other in (("data.path", "data.sources"), ("steps", "epochs")):
+        if overrides.get(flag) is not None:
+            overrides = {other: None} | overrides
     if resume:
         if out is None and config and is_run(config.parent):
             out = config.parent
@@ -131,7 +136,7 @@ def _last_values(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if values.get(key, value) != value:
             given = f"{key} is given as {values[key]} and as {value}"
             if key == "data.path":
-                raise UsageError(f"{given}, but takes one path. Give a folder that holds them all.")
+                raise UsageError(f"{given}. To read both, give --data for each.")
             warnings.warn(f"{given}. Using {value}.", stacklevel=2)
         values[key] = value
     return values

@@ -1,141 +1,153 @@
-"""Rows of packed documents, and which of them each step and each evaluation gets."""
+"""Which sequences of which corpus each step and each evaluation gets."""
 
-import functools
-import warnings
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxmoe.data.builtin import builtin_documents
-from jaxmoe.data.config import DataConfig
-from jaxmoe.data.documents import find_files, format_of, is_npy, read_documents
+from jaxmoe.data import holdout
+from jaxmoe.data.chat import Chat
+from jaxmoe.data.config import DataConfig, SourceConfig, as_tuple
+from jaxmoe.data.corpus import PADDING, Arrays, Batch, Corpus, lazy_batch
+from jaxmoe.data.packing import PackedCorpus
+from jaxmoe.data.reading import Reader
 from jaxmoe.data.shuffle import shuffled
-from jaxmoe.data.store import (
-    BOUNDARY,
-    Tokens,
-    npy_tokens,
-    text_tokens,
-    vocabulary_advice,
-)
 from jaxmoe.data.tokenizer import Tokenizer
+from jaxmoe.data.vocabulary import Vocabulary
 from jaxmoe.errors import UsageError
 
-PADDING = -1  # the number of a row that only fills up the last evaluation batch
 
-Batch = dict[str, Any]
+@dataclass(frozen=True)
+class Rows:
+    """`count` of a corpus's rows, from `start` on in a fixed random order."""
+
+    corpus: Corpus
+    start: int
+    count: int
+
+    def numbers(self, index: Int[np.ndarray, " B"]) -> Int[np.ndarray, " B"]:
+        # Without the seed, so that runs with different seeds hold out the same rows.
+        return shuffled(self.start + index, self.corpus.rows)
+
+    def batches(self) -> Iterator[Batch]:
+        """Each row once, in batches of the training batch's shape."""
+        size = self.corpus.config.batch_size
+        for start in range(0, self.count, size):
+            index = np.arange(start, min(start + size, self.count))
+            rows = index if self.count == self.corpus.rows else self.numbers(index)
+            yield self.corpus.batch(np.pad(rows, (0, size - len(rows)), constant_values=PADDING))
 
 
 @dataclass(frozen=True)
-class Column:
-    """One of a batch's arrays. Slicing it reads those rows from disk, and no others."""
-
-    shape: tuple[int, int]
-    dtype: np.dtype
-    read: Callable[[tuple[int, ...]], np.ndarray]
-
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        rows, *rest = rows if isinstance(rows, tuple) else (rows,)
-        return self.read(tuple(np.arange(self.shape[0])[rows].tolist()))[:, *rest]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self[:], dtype)
-
-
-@dataclass(frozen=True)
-class Corpus:
-    """Tokens cut into rows, so that every token but the first is the label of one position."""
+class DataSource:
+    """One source of a mixture, or all of the data."""
 
     name: str
-    tokens: Tokens
-    bos_id: int | None  # None for token files with no `eos_id`, which have no boundaries
-    eos_id: int | None
-    config: DataConfig
+    weight: float
+    train: Rows
+    held_out: Rows | None
 
-    @property
-    def rows(self) -> int:
-        return -(-(len(self.tokens) - 1) // self.config.seq_len)
-
-    def batch(self, rows: Int[np.ndarray, " B"]) -> Batch:
-        read = functools.cache(lambda chosen: self._read(rows[list(chosen)]))
-
-        def column(name: str, dtype: np.dtype) -> Column:
-            return Column((len(rows), self.config.seq_len), dtype, lambda at: read(at)[name])
-
-        return {name: column(name, empty.dtype) for name, empty in read(()).items()}
-
-    def _read(self, rows: Int[np.ndarray, " B"]) -> dict[str, np.ndarray]:
-        length = self.config.seq_len
-        ids = np.zeros((len(rows), length + 1), np.int32)
-        mask = np.zeros((len(rows), length), bool)
-        for i, row in enumerate(rows.tolist()):
-            if row != PADDING:
-                found = self.tokens.read(row * length, length + 1)
-                ids[i, : len(found)], mask[i, : len(found) - 1] = found, True
-        # A boundary ends one document as a label, and opens the next as an input.
-        opens, ends = ids[:, :-1] == BOUNDARY, ids[:, 1:] == BOUNDARY
-        arrays = {
-            "tokens": np.where(opens, self.bos_id or 0, ids[:, :-1]),
-            "labels": np.where(ends, self.eos_id or 0, ids[:, 1:]),
-            "mask": mask,
-        }
-        if self.config.isolate_documents:
-            arrays["segments"] = np.cumsum(opens, axis=1, dtype=np.int32)
-        return arrays
+    def read(self, draws: Int[np.ndarray, " B"], seed: int) -> Arrays:
+        """The rows that this source gives the `draws`-th time that it is asked for one."""
+        epochs, index = np.divmod(draws, self.train.count)
+        for epoch in np.unique(epochs).tolist():
+            chosen = epochs == epoch
+            index[chosen] = shuffled(index[chosen], self.train.count, seed, epoch)
+        return self.train.corpus.read(self.train.numbers(index))
 
 
 @dataclass(frozen=True)
 class Dataset:
     """Batches as a function of the step. Nothing here knows the mesh, or keeps a position."""
 
-    train: Corpus
-    held_out: Corpus | None  # a corpus of its own, or else...
-    held_rows: int  # ...this many of the training corpus's rows
+    sources: Sequence[DataSource]
+    held_out: Rows | None  # `data.eval_path`, in place of the sources' own
     seed: int
 
     @property
+    def train(self) -> Corpus:
+        """The first source's corpus."""
+        return self.sources[0].train.corpus
+
+    @property
+    def name(self) -> str:
+        return " + ".join(source.train.corpus.name for source in self.sources)
+
+    @property
+    def size(self) -> int:
+        return sum(source.train.corpus.size for source in self.sources)
+
+    @property
     def corpora(self) -> list[Corpus]:
-        return [self.train, self.held_out] if self.held_out else [self.train]
+        parts = [source.train for source in self.sources] + self._evaluated
+        return list({id(rows.corpus): rows.corpus for rows in parts}.values())
 
     @property
     def train_rows(self) -> int:
-        return self.train.rows - self.held_rows
+        return sum(source.train.count for source in self.sources)
 
     @property
     def eval_rows(self) -> int:
-        return self.held_out.rows if self.held_out else self.held_rows
+        return sum(rows.count for rows in self._evaluated)
+
+    @property
+    def shares(self) -> list[Fraction]:
+        weights = [Fraction(str(source.weight)) for source in self.sources]
+        return [weight / sum(weights) for weight in weights]
 
     @property
     def fingerprint(self) -> str:
         """Equal for equal training tokens, wherever and however their files are saved."""
-        return self.train.tokens.notes["fingerprint"]
+        marks = []
+        for source in self.sources:
+            tokens = source.train.corpus.tokens
+            marks.append(tokens.notes["fingerprint"])
+            if source.held_out and source.held_out.corpus.tokens.notes is tokens.notes:
+                marks += [len(tokens)] * (source.held_out.corpus is not source.train.corpus)
+        if len(marks) == 1:
+            return marks[0]
+        return hashlib.sha256(" ".join(map(str, marks + self.shares)).encode()).hexdigest()
 
     def batch(self, step: int) -> Batch:
         """The global batch of the step that follows `step` finished ones."""
         for corpus in self.corpora:
             corpus.tokens.check_files()
-        size = self.train.config.batch_size
-        epochs, index = np.divmod(np.arange(step * size, (step + 1) * size), self.train_rows)
-        for epoch in np.unique(epochs).tolist():
-            chosen = epochs == epoch
-            index[chosen] = shuffled(index[chosen], self.train_rows, self.seed, epoch)
-        return self.train.batch(self._rows(self.held_rows + index))
+        size, shares = self.train.config.batch_size, self.shares
+
+        def read(at: Int[np.ndarray, " n"]) -> Arrays:
+            turns = [_turn(step * size + position, shares) for position in at.tolist()]
+            owners, draws = np.array(turns, np.int64).reshape(-1, 2).T
+            parts = [s.read(draws[owners == i], self.seed) for i, s in enumerate(self.sources)]
+            order = np.argsort(np.argsort(owners, kind="stable"))
+            return {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
+
+        return lazy_batch(read, size)
 
     def eval_batches(self) -> Iterator[Batch]:
         """Each held-out row once, in batches of the training batch's shape."""
-        size = self.train.config.batch_size
-        for start in range(0, self.eval_rows, size):
-            rows = np.arange(start, min(start + size, self.eval_rows))
-            rows = rows if self.held_out else self._rows(rows)
-            filled = np.pad(rows, (0, size - len(rows)), constant_values=PADDING)
-            yield (self.held_out or self.train).batch(filled)
+        return (batch for rows in self._evaluated for batch in rows.batches())
 
-    def _rows(self, index: Int[np.ndarray, " B"]) -> Int[np.ndarray, " B"]:
-        # Without the seed, so that runs with different seeds hold out the same rows.
-        return shuffled(index, self.train.rows)
+    @property
+    def _evaluated(self) -> list[Rows]:
+        return [rows for rows in (self.held_out, *(s.held_out for s in self.sources)) if rows]
+
+
+def _turn(row: int, shares: Sequence[Fraction]) -> tuple[int, int]:
+    """The source of a run's `row`-th sequence, and how many that source gave before it.
+
+    Each source takes its share of the rows that those before it leave, evenly spaced.
+    """
+    left = Fraction(1)
+    for source, share in enumerate(shares[:-1]):
+        before, after = row * share // left, (row + 1) * share // left
+        if after > before:
+            return source, before
+        row, left = row - before, left - share
+    return len(shares) - 1, row
 
 
 def load_dataset(
@@ -146,93 +158,96 @@ def load_dataset(
     seed: int,
     say: Callable[[str], None] = lambda _: None,
     pretrained: bool = False,
+    chat: Callable[[], Chat] = lambda: Chat(None),
+    bos_id: int | None = None,
+    pad_id: int | None = None,
+    verbatim: bool = False,
 ) -> Dataset:
-    """Check and prepare the data. `tokenizer` is called only if there is text to tokenize.
-
-    `pretrained` says that an `init` model decides the vocabulary.
-    """
-    train = _corpus(config.path, config, tokenizer, vocab_size, pretrained, say)
-    held_out, held_rows = None, 0
-    if config.eval_path:
-        held_out = _corpus(config.eval_path, config, tokenizer, vocab_size, pretrained, say)
-    elif config.holdout:
-        held_rows = min(max(1, int(config.holdout * train.rows)), config.holdout_rows)
-    if train.rows - held_rows < config.batch_size:
-        need = (config.batch_size + held_rows) * config.seq_len
+    """Check and prepare the data. `Vocabulary` and `Reader` describe the arguments."""
+    if config.path and config.sources:
+        raise UsageError("data.path and data.sources both name the data. Remove one of them.")
+    vocabulary = Vocabulary(vocab_size, tokenizer, chat, pretrained, bos_id, pad_id)
+    reader = Reader(vocabulary, say, verbatim)
+    if config.sources:
+        named = zip(config.sources, _source_names(config.sources), strict=True)
+        sources = [_source(reader, config, source, name) for source, name in named]
+    else:
+        sources = [_source(reader, config, SourceConfig(config.path) if config.path else None, "")]
+    held_out = whole(reader, as_tuple(config.eval_path), config) if config.eval_path else None
+    dataset = Dataset(sources, held_out, seed)
+    if dataset.train_rows < config.batch_size or not all(s.train.count for s in sources):
         raise UsageError(
-            f"{train.name} is too short: it has {len(train.tokens):,} tokens, and one batch of "
-            f"{config.batch_size} x {config.seq_len} with the held-out rows takes {need:,}. "
-            "Give more data, or lower data.batch_size or data.seq_len."
+            f"{dataset.name} is too short: it has {dataset.size:,} tokens, which leave "
+            f"{dataset.train_rows:,} sequences of {config.seq_len} to train on, and one batch "
+            f"takes {config.batch_size}, with at least one in each source. Give more data, or "
+            "lower data.batch_size or data.seq_len."
         )
-    dataset = Dataset(train, held_out, held_rows, seed)
-    _warn_of_unused_keys(
-        config, [f.path for corpus in dataset.corpora for f in corpus.tokens.files]
-    )
+    reader.warn_of_unused_keys(config)
     return dataset
 
 
-def _warn_of_unused_keys(config: DataConfig, files: list[Path]) -> None:
-    def texts() -> Iterator[Path]:
-        return (file for file in files if not is_npy(file))
-
-    records = (file for file in texts() if format_of(file, config) == "jsonl")
-    folders = (path for path in (config.path, config.eval_path) if path and Path(path).is_dir())
-    for key, users, kind in (
-        ("format", texts(), "text file"),
-        ("encoding", texts(), "text file"),
-        ("text_key", records, "JSON Lines"),
-        ("exclude", folders, "folder"),
-    ):
-        if getattr(config, key) != DataConfig.model_fields[key].default and not any(users):
-            warnings.warn(f"data.{key} changes nothing, as the data has no {kind}.", stacklevel=3)
+def whole(reader: Reader, paths: Sequence[str], config: DataConfig) -> Rows:
+    """All the rows of some data to evaluate. Of a data set, its validation or test split."""
+    name, found = ", ".join(paths), reader.find(paths, config)
+    files = found.validation or found.test or found.train
+    unused = [f for f in (*found.train, *found.test, *found.passed) if f not in files]
+    reader.report_unused(name, unused)
+    corpus = reader.read(name, files, config)
+    return Rows(corpus, 0, corpus.rows)
 
 
-def _corpus(
-    path: str | None,
-    config: DataConfig,
-    get_tokenizer: Callable[[], Tokenizer],
-    vocab_size: int,
-    pretrained: bool,
-    say: Callable[[str], None],
-) -> Corpus:
-    name = path or "Python's documentation and source"
-    files, passed = find_files(Path(path), config.exclude, config.eval_path) if path else ([], [])
-    if passed:
-        some = ", ".join(entry.name for entry in passed[:3]) + ", ..." * (len(passed) > 3)
-        say(
-            f"Passed over {len(passed)} hidden, excluded, held-out or run entries of {name}: {some}"
-        )
-    kinds = {is_npy(file): file for file in files}
-    if len(kinds) > 1:
-        raise UsageError(
-            f"{name} mixes token files ({kinds[True].name}) with others ({kinds[False].name}). "
-            "Leave one kind out with data.exclude."
-        )
-    if True in kinds:
-        tokens = npy_tokens(files, vocab_size, config.eos_id, pretrained)
-        bos_id = eos_id = config.eos_id
-        largest = eos_id or 0
-        needed = largest + 1
+def _source_names(sources: Sequence[SourceConfig]) -> list[str]:
+    """For metrics: the last part of each path that is not a pattern."""
+    names = []
+    for source in sources:
+        parts = Path(as_tuple(source.path)[0]).parts
+        plain = [part for part in parts if not {*part} & {*"*?["}]
+        names.append(source.name or (plain or parts or ["."])[-1])
+    return [f"{n}-{i}" if names.count(n) > 1 else n for i, n in enumerate(names, 1)]
+
+
+def _source(
+    reader: Reader, config: DataConfig, source: SourceConfig | None, name: str
+) -> DataSource:
+    """Read a source, or the built-in text, and set its held-out rows apart."""
+    holds_out = bool(config.holdout and not config.eval_path)
+    validation = []
+    if source:
+        config = config.model_copy(update={"text_key": source.text_key or config.text_key})
+        paths = as_tuple(source.path)
+        label, found = ", ".join(paths), reader.find(paths, config)
+        validation = found.validation if holds_out else []
+        unused = found.passed + found.test + ([] if validation else found.validation)
+        reader.report_unused(label, unused)
+        corpus = reader.read(label, found.train, config)
     else:
-        tokenizer = get_tokenizer()
-        documents = (document for file in files for document in read_documents(file, config))
-        settings = [config.format, config.text_key, config.encoding]
-        tokens = text_tokens(
-            documents if path else ([text] for text in builtin_documents()),
-            tokenizer,
-            files,
-            settings,
-        )
-        bos_id, eos_id = tokenizer.bos_id, tokenizer.eos_id
-        largest = max(tokens.notes["largest"], tokenizer.bos_id, tokenizer.eos_id)
-        needed = max(tokenizer.vocab_size, largest + 1)
-    if len(tokens) < 2:
-        raise UsageError(f"{name} is empty. Give a file with text or tokens in it.")
-    if largest >= vocab_size:
-        raise UsageError(
-            f"{name} uses token {largest}, which is outside the vocabulary of {vocab_size:,}. "
-            + vocabulary_advice(needed, pretrained)
-        )
-    if empty := tokens.notes.get("empty"):
-        say(f"Left out {empty:,} empty document{'s' * (empty > 1)} of {name}.")
-    return Corpus(name, tokens, bos_id, eos_id, config)
+        corpus = reader.builtin(config)
+
+    held: Corpus | None = None
+    count = min(max(1, int(config.holdout * corpus.rows)), config.holdout_rows) * holds_out
+    by_document = config.holdout_documents
+    if by_document is None:
+        by_document = bool(config.sources)
+    if validation:
+        reader.say("Holding out the validation split.")
+        held = reader.read(f"the validation split of {corpus.name}", validation, config)
+    elif count and by_document and corpus.rows > 1 and not isinstance(corpus, PackedCorpus):
+        corpus, held = _hold_out_documents(reader, corpus, count * config.seq_len)
+    weight = source.weight if source else 1
+    if held:
+        evaluated = Rows(held, 0, min(held.rows, config.holdout_rows))
+        return DataSource(name, weight, Rows(corpus, 0, corpus.rows), evaluated)
+    train = Rows(corpus, count, corpus.rows - count)
+    return DataSource(name, weight, train, Rows(corpus, 0, count) if count else None)
+
+
+def _hold_out_documents(reader: Reader, corpus: Corpus, budget: int) -> tuple[Corpus, Corpus]:
+    if not (spans := holdout.choose_documents(corpus.tokens, budget)):
+        if corpus.config.holdout_documents:
+            raise UsageError(
+                f"{corpus.name} is one document, so data.holdout_documents has none to hold out. "
+                "Remove that key, or give data.eval_path."
+            )
+        reader.say(f"{corpus.name} is one document, so its last {budget:,} tokens are held out.")
+        spans = [(len(corpus.tokens) - 1 - budget, len(corpus.tokens) - 1)]
+    return holdout.split(corpus, spans)

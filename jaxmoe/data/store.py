@@ -4,9 +4,9 @@ Reads use `pread` rather than a memory map, whose touched pages count as the pro
 """
 
 import bisect
+import copy
 import errno
 import hashlib
-import io
 import itertools
 import json
 import os
@@ -14,7 +14,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,11 +23,8 @@ import pydantic
 from filelock import FileLock
 from jaxtyping import Int
 
-from jaxmoe.data.documents import PIECE, Document, pieces
-from jaxmoe.data.text import is_gzip, open_bytes
-from jaxmoe.data.tokenizer import Tokenizer
 from jaxmoe.data.watch import Stamp, Watched, stamp
-from jaxmoe.errors import RunError, UsageError
+from jaxmoe.errors import RunError
 from jaxmoe.utils.caches import cache_dir
 from jaxmoe.utils.files import atomic_file
 
@@ -37,6 +34,7 @@ CACHE_FROM_BYTES = 1 << 24  # smaller corpora are prepared again, rather than le
 FILES_PER_CHECK = 64  # looked at in turn, as a corpus may have thousands on a network disk
 
 Notes = dict[str, Any]
+_COUNTS = ("documents", "empty", "largest", "too_long", "longest", "unscored", "scored", "tokens")
 
 
 class _Entry(pydantic.BaseModel):
@@ -49,6 +47,11 @@ class _Entry(pydantic.BaseModel):
     documents: int = 0
     empty: int = 0
     largest: int = 0
+    too_long: int = 0
+    longest: int = 0
+    unscored: int = 0
+    scored: int = 0
+    tokens: int = 0
     starts: list[int] = []
 
 
@@ -95,6 +98,7 @@ class Tokens:
         self.parts, self.notes, self.files = parts, notes, files
         self._in_turn = itertools.cycle(files)
         self._starts = [0, *itertools.accumulate(part.length for part in parts)]
+        self._whole: Tokens | None = None  # keeps a selection's file open
         weakref.finalize(self, spill.close)
 
     def __len__(self) -> int:
@@ -112,138 +116,55 @@ class Tokens:
             i = bisect.bisect_right(self._starts, start) - 1
             part, end = self.parts[i], min(stop, self._starts[i + 1])
             raw = part.raw(start - self._starts[i], end - start)
-            found.append(np.where(raw == part.boundary, BOUNDARY, raw.astype(np.int32)))
+            ids = raw.astype(np.int32)
+            if part.boundary is not None:
+                ids[raw == part.boundary] = BOUNDARY
+            found.append(ids)
             start = end
         return np.concatenate(found)
 
+    def select(self, spans: Iterable[tuple[int, int]]) -> "Tokens":
+        """The tokens from each start to its stop, joined. Nothing is copied."""
+        parts = []
+        for start, stop in spans:
+            while start < stop:
+                i = bisect.bisect_right(self._starts, start) - 1
+                part, end = self.parts[i], min(stop, self._starts[i + 1])
+                offset = part.offset + (start - self._starts[i]) * part.dtype.itemsize
+                parts.append(replace(part, offset=offset, length=end - start))
+                start = end
+        view = copy.copy(self)
+        view.parts, view._whole = parts, self
+        view._starts = [0, *itertools.accumulate(part.length for part in parts)]
+        return view
 
-def text_tokens(
-    documents: Iterable[Document], tokenizer: Tokenizer, files: Sequence[Path], settings: Any
+
+def stored_tokens(
+    files: Sequence[Path], settings: Any, dtype: np.dtype, fill: Callable[[Notes], Iterable[Any]]
 ) -> Tokens:
-    """Tokenize `documents`, which `files` and `settings` fully determine."""
-    size = 255 if tokenizer.identity == "bytes" else tokenizer.vocab_size
-    dtype = np.min_scalar_type(size).newbyteorder("<")
-    boundary = int(np.iinfo(dtype).max)
-    notes: Notes = {"documents": 0, "empty": 0, "largest": 0}
+    """The arrays that `fill(notes)` yields, which `files` and `settings` fully determine.
 
-    def texts() -> Iterator[str]:
-        """Pieces of text, with an empty one after each document."""
-        for document in documents:
-            key = "empty"
-            for piece in pieces(document):
-                key = "documents"
-                yield piece
-            notes[key] += 1
-            if key == "documents":
-                yield ""
+    In an unsigned `dtype` the largest value is the boundary between documents.
+    """
 
     def write(out: IO[bytes], _: Sequence[Watched]) -> Notes:
-        mark, digest = np.array([boundary], dtype), hashlib.sha256()
-        out.write(mark.tobytes())
-        for group in _groups(texts()):
-            encoded = zip(group, tokenizer.encode(group), strict=True)
-            ids = np.concatenate([np.asarray(x, dtype) if text else mark for text, x in encoded])
-            notes["largest"] = int(ids.max(where=ids != boundary, initial=notes["largest"]))
-            digest.update(ids.data)
-            out.write(ids.tobytes())
+        notes: Notes = dict.fromkeys(_COUNTS, 0)
+        digest = hashlib.sha256()
+        if boundary is not None:
+            out.write(np.array([boundary], dtype).tobytes())
+        for ids in fill(notes):
+            data = np.asarray(ids, dtype).tobytes()
+            digest.update(data)
+            out.write(data)
         return notes | {"fingerprint": digest.hexdigest()}
 
-    spill, saved, watched = _prepared(files, ["text", tokenizer.identity, settings], write)
+    boundary = int(np.iinfo(dtype).max) if dtype.kind == "u" else None
+    spill, saved, watched = prepared(files, settings, write)
     length = os.fstat(spill.fileno()).st_size // dtype.itemsize
     return Tokens([Part(spill, 0, dtype, length, boundary)], saved, spill, watched)
 
 
-def npy_tokens(
-    files: Sequence[Path], vocab_size: int, eos_id: int | None, pretrained: bool
-) -> Tokens:
-    """Token files, checked once and then read where they are. Only gzipped ones are copied."""
-
-    def parts(spill: IO[bytes], starts: list[int], watched: Sequence[Watched]) -> Iterator[Part]:
-        for path, file, start, end in zip(files, watched, starts[:-1], starts[1:], strict=True):
-            dtype, length, offset = _npy_header(path)
-            zipped = is_gzip(path)
-            held = ((end - start if zipped else path.stat().st_size) - offset) // dtype.itemsize
-            if held != length:
-                raise UsageError(
-                    f"{path} should hold {length:,} tokens but has room for {held:,}: it is cut "
-                    "off or holds several arrays. Write it again, with one call of numpy.save."
-                )
-            yield Part(spill if zipped else file, start * zipped + offset, dtype, length, eos_id)
-
-    def write(out: IO[bytes], watched: Sequence[Watched]) -> Notes:
-        starts, digest = [0], hashlib.sha256()
-        for path in files:
-            if is_gzip(path):
-                dtype, length, offset = _npy_header(path)
-                end = out.tell() + offset + (length + 1) * dtype.itemsize  # enough to see excess
-                with open_bytes(path) as file:
-                    while out.tell() < end and (block := file.read(BLOCK)):
-                        out.write(block)
-            starts.append(out.tell())
-        out.flush()
-        for path, part in zip(files, parts(out, starts, watched), strict=True):
-            for start, ids in part.blocks():
-                if ids.min() < 0 or ids.max() >= vocab_size:
-                    at = int(np.argmax((ids < 0) | (ids >= vocab_size)))
-                    advice = vocabulary_advice(int(ids.max()) + 1, pretrained)
-                    advice = "Ids start at 0." if ids[at] < 0 else advice
-                    raise UsageError(
-                        f"{path}: token {ids[at]} at position {start + at:,} is outside the "
-                        f"vocabulary of {vocab_size:,}. {advice}"
-                    )
-                digest.update(ids.astype("<i4").data)
-        return {"starts": starts, "fingerprint": digest.hexdigest()}
-
-    spill, notes, watched = _prepared(files, ["npy", vocab_size], write)
-    return Tokens(list(parts(spill, notes["starts"], watched)), notes, spill, watched)
-
-
-def vocabulary_advice(needed: int, pretrained: bool) -> str:
-    """What to do about a token that takes a vocabulary of `needed`."""
-    if pretrained:
-        return (
-            "The init model has no embedding for it. Take the token out of the data, or first grow "
-            f"the model with transformers: resize_token_embeddings({needed}), then save_pretrained."
-        )
-    return f"Set model.vocab_size to at least {needed}, or use the model's own tokenizer."
-
-
-def _groups(texts: Iterable[str]) -> Iterator[list[str]]:
-    """Enough text to keep the tokenizer's threads busy, and little enough to keep memory flat."""
-    group, size = [], 0
-    for text in texts:
-        group.append(text)
-        size += len(text) + 64
-        if size >= 16 * PIECE:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _npy_header(path: Path) -> tuple[np.dtype, int, int]:
-    """The tokens' type and number, and the byte at which they start."""
-    with open_bytes(path) as stream:
-        file = io.BytesIO(stream.read(1 << 14))  # NumPy's limit is lower, but it reads first
-    formats = np.lib.format
-    try:
-        old = formats.read_magic(file) == (1, 0)
-        read = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
-        shape, fortran, dtype = read(file)
-    except Exception as error:  # a broken header fails in NumPy's parser in many ways
-        raise UsageError(f"{path} is not a .npy file ({error!s:.200}). Use numpy.save.") from None
-    if dtype.kind not in "iu":
-        raise UsageError(f"{path} holds {dtype} values, but token ids are integers. Save those.")
-    transposed = fortran and len(shape) == 2 and min(shape) > 1
-    if len(shape) not in (1, 2) or min(shape) < 0 or transposed:
-        raise UsageError(
-            f"{path} has shape {shape}{' in Fortran order' * fortran}. Save the tokens in reading "
-            "order, as one row or as rows in C order: numpy.save(path, tokens.ravel())."
-        )
-    return dtype, int(np.prod(shape, dtype=object)), file.tell()
-
-
-def _prepared(
+def prepared(
     files: Sequence[Path], settings: Any, write: Callable[[IO[bytes], Sequence[Watched]], Notes]
 ) -> tuple[IO[bytes], Notes, list[Watched]]:
     """The file that `write` fills, the notes that it returns, and `files` as they then were."""

@@ -1,14 +1,16 @@
 """The one place that turns users' files into text."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from jaxmoe.errors import UsageError
 
@@ -18,20 +20,44 @@ MAX_LINE = 1 << 26  # characters; bounds the memory that one record can take
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 
 
-def is_gzip(path: Path) -> bool:
+def _open_zstd(path: Path) -> IO[bytes]:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(path, compression="zstd"))
+
+
+# Each compression's first bytes, and what opens it.
+_COMPRESSIONS: dict[str, tuple[bytes, Callable[[Path], Any]]] = {
+    "gzip": (rb"\x1f\x8b", gzip.open),
+    "bz2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    "xz": (rb"\xfd7zXZ\x00", lzma.open),
+    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _open_zstd),
+}
+
+
+def compression(path: Path) -> str | None:
     """Told by content, so the file's name does not matter."""
     with path.open("rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+        start = file.read(10)
+    return next((name for name, (mark, _) in _COMPRESSIONS.items() if re.match(mark, start)), None)
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, unzipped if they are gzip."""
+    """The file's bytes, decompressed."""
+    kind = compression(path)
     try:
-        with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
-            yield cast(IO[bytes], file)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UsageError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
+        with _COMPRESSIONS[kind][1](path) if kind else path.open("rb") as file:
+            yield file
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        if not kind or getattr(error, "errno", None):  # the system's errors have a number
+            raise
+        raise UsageError(f"{path} is a damaged {kind} file ({error}). Copy it again.") from None
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with open_bytes(path) as file:
+        return file.read(count)
 
 
 def read_text(path: Path, limit: int, advice: str) -> str:
@@ -60,8 +86,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
 def _read(path: Path, named: str | None, read: Callable[[IO[str]], str]) -> Iterator[str]:
     """The first four bytes choose among UTF-8, -16 and -32. `named` overrules all but a mark."""
     with open_bytes(path) as raw:
-        encoding: str = json.detect_encoding(raw.read(4))
-        raw.seek(0)
+        encoding: str = json.detect_encoding(first_bytes(path, 4))
         if named and encoding not in ("utf-8-sig", "utf-16", "utf-32"):
             encoding = encoding if encoding.startswith(named) else named
         # Without a mark, zero bytes are the only sign of UTF-16, and binary files have those too.

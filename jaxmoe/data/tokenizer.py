@@ -26,6 +26,7 @@ class Tokenizer:
     bos_id: int
     eos_id: int
     encode: Callable[[list[str]], Sequence[Any]]
+    eos_text: str | None = None
 
 
 def _encode_bytes(texts: list[str]) -> list[np.ndarray]:
@@ -81,4 +82,4 @@ def load_tokenizer(source: Source, eos_id: int | None = None) -> Tokenizer:
         raise UsageError(
             "The tokenizer.json has no tokens. Train the tokenizer, or fetch it again."
         )
-    return Tokenizer(identity, max(ids) + 1, bos_id, eos_id, encode)
+    return Tokenizer(identity, max(ids) + 1, bos_id, eos_id, encode, inner.id_to_token(eos_id))

@@ -18,7 +18,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxmoe.data import documents, store, text
+from jaxmoe.data import documents, files, store, text
 from jaxmoe.data.batches import load_dataset
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.shuffle import shuffled
@@ -115,15 +115,15 @@ def test_held_out_data_in_the_training_folder_is_not_trained_on(tmp_path):
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
-    files = {"b/c.jsonl": LINES + '{"text": ""}', "A.txt": "first", "d.md": "last", "e.png": "\0"}
-    files |= {".git/x": "hidden", "run/run.json": "{}", "run/config.toml": "steps = 1"}
-    for name, content in files.items():
+    saved = {"b/c.jsonl": LINES + '{"text": ""}', "A.txt": "first", "d.md": "last", "e.png": "\0"}
+    saved |= {".git/x": "hidden", "run/run.json": "{}", "run/config.toml": "steps = 1"}
+    for name, content in saved.items():
         write(tmp_path, name, content)
     said = []
     dataset = load(tmp_path, exclude="*.png", say=said.append)
     assert in_order(dataset) == labels_of(["first", *DOCS, "last"])
     assert ".git, e.png, run" in said[0]
-    assert "1 empty document" in said[1]
+    assert "A.txt, c.jsonl, d.md" in said[1] and "1 empty document" in said[2]
 
 
 @pytest.mark.parametrize("dtype", ["u1", "<i2", ">u4", "<i8"])
@@ -144,17 +144,17 @@ BROKEN = {
     "d.txt": (b"plain text\n\x00", "line 2: binary data"),
     "e.txt": (LINES, "looks like JSON Lines"),
     "f.txt.gz": (gzip.compress(PROSE.encode())[:-9], "damaged gzip"),
-    "g.bin": (PROSE, "not text, JSON Lines or .npy"),
-    "h.pickle": (pickle.dumps(PROSE, 0), "not text, JSON Lines or .npy"),
+    "g.bin": (PROSE, "does not hold token ids below 256"),
+    "h.pickle": (pickle.dumps(PROSE, 0), "not text, JSON, CSV"),
     "i.dat": (pickle.dumps(DOCS), "i.dat, line 1: binary data"),
     "j.txt": (PROSE.encode("utf-16")[:-1], "does not look like UTF-16"),
     "tokens": (np.arange(1, 99, dtype="<u2").tobytes(), "not a text file"),
     "a.jsonl": (LINES + '\n{"text": "cut', "a.jsonl, line 6: not JSON"),
     "b.jsonl": (LINES + '{"Text": "a"}', "line 5: no key 'text' among ['Text']"),
-    "c.jsonl": ('{"text": null}', "line 1: 'text' is null, not a string"),
+    "c.jsonl": ('{"text": 3}', "line 1: 'text' is 3, not a string"),
     "d.jsonl": ('{"text": "a", "text": "b"}', "stands twice"),
     "e.jsonl": ('{"text": "\\ud83d"}', "half of a character"),
-    "f.json": ('[{"text": "a"}]', "is not an object"),
+    "f.json": ('[{"text": "a"}, "b"]', "record 2: 'b' is not an object"),
     "g.jsonl": ("[" * 10**5, "nested too deeply"),
     "h.jsonl": ('{"text": "a", "b": [' + "[]," * 3_000_000, "characters outside strings"),
     "a.npy": (npy(np.r_[np.zeros(50, int), 256]), "token 256 at position 50 is outside"),
@@ -299,7 +299,7 @@ def test_a_large_corpus_is_prepared_once_until_it_changes(tmp_path, monkeypatch)
     path = write(tmp_path, "a.jsonl", LINES)
     load(path)
     with monkeypatch.context() as patch:
-        patch.setattr(documents, "read_lines", None)
+        patch.setattr(documents, "pieces", None)
         assert in_order(load(path)) == labels_of(DOCS)
     write(tmp_path, "a.jsonl", LINES * 2)
     assert in_order(load(path)) == labels_of(DOCS * 2)
@@ -362,7 +362,7 @@ def test_a_zipped_token_file_is_not_unzipped_past_its_header(tmp_path):
 
 
 def test_folders_without_end_are_refused(tmp_path):
-    tmp_path.joinpath(*"a" * (documents.MAX_DEPTH + 1)).mkdir(parents=True)
+    tmp_path.joinpath(*"a" * (files.MAX_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(UsageError, match="more than 256 deep"):
         load(tmp_path)
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxmoe.data.config import as_tuple
+from jaxmoe.data.files import matches_of
 from jaxmoe.data.tokenizer import BYTES
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config, build, format_override, load_config
@@ -114,10 +116,13 @@ def _unmet_needs(config: Config, model: TransformerConfig) -> Iterator[str]:
     """These are notes and not errors, as a plan often comes before the data."""
     data = config.data
     tokenizer = None if data.tokenizer == "bytes" else data.tokenizer
-    for path in (data.path, data.eval_path, tokenizer):
-        if path and not os.path.exists(path):
+    trained = [data.path, *(source.path for source in data.sources or ())]
+    for path in (
+        each for paths in (*trained, data.eval_path, tokenizer) for each in as_tuple(paths)
+    ):
+        if not matches_of(path):
             yield f"To train, the command needs {path}, which is not here."
-    if not (data.path or tokenizer or config.init) and model.vocab_size < BYTES.vocab_size:
+    if not (any(trained) or tokenizer or config.init) and model.vocab_size < BYTES.vocab_size:
         yield f"To train, the command needs --data with tokens below {model.vocab_size}."
 
 

@@ -13,6 +13,7 @@ from rich.table import Column
 
 from jaxmoe.data.batches import Dataset
 from jaxmoe.data.own import OwnBatches
+from jaxmoe.data.packing import PackedCorpus
 from jaxmoe.errors import printable
 from jaxmoe.experiments.run.logs import Callback, Record
 from jaxmoe.mesh import Placement
@@ -70,10 +71,13 @@ class Display:
             self.say(f"Data: your own batches; {dataset.eval_rows:,} rows held out")
         else:
             self.say(
-                f"Data: {dataset.train.name}, {info['data']['tokens']:,} tokens "
+                f"Data: {dataset.name}, {info['data']['tokens']:,} tokens "
                 f"(fingerprint {dataset.fingerprint[:8]}); {dataset.train_rows:,} rows to train "
                 f"on, {dataset.eval_rows:,} held out"
             )
+            for source, share in zip(dataset.sources, dataset.shares, strict=True):
+                if share < 1:
+                    self.say(f"  {source.name}: {float(share):.1%}, of {source.train.count:,} rows")
         mesh, count, processes = info["mesh"], len(info["devices"]), info["processes"]
         kind = "simulated CPU" if info["platform"] == "cpu" else info["device_kind"]
         self.say(
@@ -101,6 +105,14 @@ class Display:
             if place.ep_size > SHOWN_GROUPS:
                 self.say(f"  and {place.ep_size - SHOWN_GROUPS} more groups in the same way")
 
+    def examples(self, dataset: Dataset | OwnBatches) -> None:
+        """One example of each source that scores only some tokens, with those in brackets."""
+        for source in dataset.sources if isinstance(dataset, Dataset) else ():
+            if isinstance(corpus := source.train.corpus, PackedCorpus):
+                self.say(f"An example of {corpus.name}, with its scored tokens in [[ ]]:")
+                runs = [f"[[{text}]]" if scored else text for text, scored in corpus.example()]
+                self.say("".join(runs))
+
     @contextmanager
     def progress(self, start: int, steps: int) -> Iterator[Callback]:
         """A function to call with each row."""
@@ -125,6 +137,8 @@ class Display:
             bar.update(task, completed=row["step"], description=status)
             if "eval_loss" in row:
                 status += f"  held-out loss {row['eval_loss']:.3f}"
+                for key in filter(lambda key: key.startswith("eval_loss/"), row):
+                    status += f", {key.partition('/')[2]} {row[key]:.3f}"
             if "eval_loss" in row or (not live and time.monotonic() - last_line > LINE_SECONDS):
                 self.say(f"step {row['step']}/{steps}  {status}")
                 last_line = time.monotonic()

@@ -21,14 +21,14 @@ from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.freezing import count_parameters
 from jaxmoe.experiments.config.idle import idle_keys
 from jaxmoe.experiments.run.architecture import Architecture, describe_module, describe_transformer
-from jaxmoe.experiments.run.folder import RunFolder
-from jaxmoe.experiments.run.inputs import (
+from jaxmoe.experiments.run.dataset import (
     batch_keys,
     check_side_files,
     describe_batches,
     load_data,
     read_tokenizer,
 )
+from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.run.lower_bound import least_bytes
 from jaxmoe.experiments.run.notices import balance_notice, warn_about_export
 from jaxmoe.experiments.run.own import BUILT_IN, OwnParts, logits_loss
@@ -126,7 +126,7 @@ def prepare(
     dataset: Dataset | OwnBatches
     if own.batches is None:
         vocab_size = (model.transformer or transformer).vocab_size
-        dataset, data_info = load_data(config, vocab_size, origin, bool(earlier), say)
+        dataset, data_info = load_data(config, vocab_size, origin, earlier, say)
     else:
         dataset, data_info = batches, describe_batches(config, batches, origin)
 

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxmoe.data.batches import Dataset
+from jaxmoe.data.corpus import Batch
 from jaxmoe.data.own import OwnBatches
 from jaxmoe.distributed.processes import Poll
 from jaxmoe.errors import RunError, UsageError
@@ -81,7 +82,7 @@ def run_steps(
                 try:
                     batch, flops = upcoming.result() if upcoming else (None, None)
                     if job.dataset.eval_rows and due(step, config.eval_every):
-                        held_out["eval_loss"] = evaluate(trainer, state, job.dataset)
+                        held_out = _held_out_losses(trainer, state, job.dataset)
                 except UsageError as error:
                     if jax.process_count() > 1:  # the others may not know, and would not save
                         raise
@@ -111,7 +112,26 @@ def evaluate(trainer: Trainer, state: TrainState, dataset: Dataset | OwnBatches)
 
     For a loss that reports no "nll", it is the mean of that loss.
     """
-    launched = (trainer.evaluate(state, batch) for batch in dataset.eval_batches())
+    return _held_out_losses(trainer, state, dataset)["eval_loss"]
+
+
+def _held_out_losses(trainer: Trainer, state: TrainState, dataset: Dataset | OwnBatches) -> Record:
+    """`eval_loss`, which in a mixture is the weighted mean of each source's `eval_loss/NAME`."""
+    if isinstance(dataset, OwnBatches) or dataset.held_out or len(dataset.sources) == 1:
+        return {"eval_loss": _mean_nll(trainer, state, dataset.eval_batches())}
+    losses = {
+        f"eval_loss/{source.name}": _mean_nll(trainer, state, source.held_out.batches())
+        for source in dataset.sources
+        if source.held_out
+    }
+    if not losses:
+        return {"eval_loss": math.nan}
+    weighted = zip(dataset.shares, losses.values(), strict=True)
+    return {"eval_loss": sum(float(share) * loss for share, loss in weighted), **losses}
+
+
+def _mean_nll(trainer: Trainer, state: TrainState, batches: Iterator[Batch]) -> float:
+    launched = (trainer.evaluate(state, batch) for batch in batches)
     scores = [(metrics.get("nll", metrics["loss"]), metrics["weight"]) for metrics in launched]
     total = weights = 0.0
     for loss, weight in jax.device_get(scores):

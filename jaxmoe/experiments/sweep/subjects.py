@@ -28,8 +28,8 @@ from jaxmoe.utils.dtypes import DTYPES
 
 Settings = dict[str, Any]
 
-_PATH_KEYS = {"init", "data", "data.path", "data.eval_path", "data.tokenizer"}
-_RUN_KEYS = ("steps", "eval_every", "save_every", "keep_checkpoints")
+_PATH_KEYS = {"init", "data", "data.path", "data.sources", "data.eval_path", "data.tokenizer"}
+_RUN_KEYS = ("steps", "epochs", "eval_every", "save_every", "keep_checkpoints")
 
 
 class Inputs(NamedTuple):

@@ -1,0 +1,102 @@
+"""Stored tokens as numbered sequences, which a batch reads only when it is sliced."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxmoe.data.config import DataConfig
+from jaxmoe.data.store import BOUNDARY, Tokens
+
+PADDING = -1  # the number of a row that only fills up the last evaluation batch
+
+Batch = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Column:
+    """One of a batch's arrays. Slicing it reads those rows from disk, and no others."""
+
+    shape: tuple[int, int]
+    dtype: np.dtype
+    read: Callable[[tuple[int, ...]], np.ndarray]
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        rows, *rest = rows if isinstance(rows, tuple) else (rows,)
+        return self.read(tuple(np.arange(self.shape[0])[rows].tolist()))[:, *rest]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+
+def lazy_batch(read: Callable[[Int[np.ndarray, " n"]], Arrays], size: int) -> Batch:
+    """A batch of `size` rows, of which `read` gives those at some positions."""
+    cached = functools.cache(lambda at: read(np.array(at, np.int64)))
+
+    def column(name: str, empty: np.ndarray) -> Column:
+        return Column((size, empty.shape[1]), empty.dtype, lambda at: cached(at)[name])
+
+    return {name: column(name, empty) for name, empty in cached(()).items()}
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Documents end to end, cut into rows so that each token but the first is a label once."""
+
+    name: str
+    tokens: Tokens
+    bos_id: int | None  # None for token files with no `eos_id`, which have no boundaries
+    eos_id: int | None
+    config: DataConfig
+    # Right after a boundary these tokens are not predicted, as they only open or pad.
+    fillers: tuple[int, ...] = ()
+    pad_id: int | None = None
+    bare: bool = False  # whether a boundary only separates, and stands for no token
+
+    @property
+    def rows(self) -> int:
+        return -(-(len(self.tokens) - 1) // self.config.seq_len)
+
+    @property
+    def size(self) -> int:
+        """The number of tokens."""
+        return len(self.tokens)
+
+    def batch(self, rows: Int[np.ndarray, " B"]) -> Batch:
+        return lazy_batch(lambda at: self.read(rows[at]), len(rows))
+
+    def read(self, rows: Int[np.ndarray, " B"]) -> Arrays:
+        length = self.config.seq_len
+        ids = np.zeros((len(rows), length + 1), np.int32)
+        mask = np.zeros((len(rows), length), bool)
+        for i, row in enumerate(rows.tolist()):
+            if row != PADDING:
+                found = self._ids(row * length, length + 1)
+                ids[i, : len(found)], mask[i, : len(found) - 1] = found, True
+        # A boundary ends one document as a label, and opens the next as an input.
+        opens, ends = ids[:, :-1] == BOUNDARY, ids[:, 1:] == BOUNDARY
+        skipped = opens | ends if self.bare else opens & np.isin(ids[:, 1:], self.fillers)
+        arrays = {
+            "tokens": np.where(opens, self.bos_id or 0, ids[:, :-1]),
+            "labels": np.where(ends, self.eos_id or 0, ids[:, 1:]),
+            "mask": mask & ~skipped,
+        }
+        if self.config.isolate_documents:
+            starts = opens & ~skipped
+            starts[:, 1:] |= skipped[:, :-1]
+            arrays["segments"] = np.cumsum(starts, axis=1, dtype=np.int32)
+        return arrays
+
+    def _ids(self, start: int, count: int) -> Int[np.ndarray, " n"]:
+        """Padding reads as boundaries. A pad token amid a document is an ordinary token."""
+        if self.pad_id is None:
+            return self.tokens.read(start, count)
+        before = min(start, 1)
+        ids = self.tokens.read(start - before, count + before)
+        pads = ids == self.pad_id
+        follows_end = np.r_[True, (pads | (ids == BOUNDARY))[:-1]]
+        return np.where(pads & follows_end, BOUNDARY, ids)[before:]

@@ -1,0 +1,117 @@
+"""Examples with scored tokens, such as conversations, packed whole into sequences."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxmoe.data.chat import Chat, Example
+from jaxmoe.data.corpus import PADDING, Arrays, Corpus
+from jaxmoe.data.store import Notes, Tokens, stored_tokens
+
+OPEN_ROWS = 64  # rows being filled at once; stored runs depend on it
+UNSCORED = -100  # the label of a token that is read but not predicted
+
+# A position is stored as an input and a label. `~input` opens an example; `~label` is not scored.
+_EMPTY = np.iinfo(np.int32).min
+
+
+def packed_tokens(
+    examples: Iterable[Example], length: int, files: Sequence[Path], settings: Any
+) -> Tokens:
+    """Rows of `length` positions. Each example goes into the fullest open row that has room."""
+
+    def padded(row: list[np.ndarray], room: int) -> np.ndarray:
+        return np.concatenate([*row, np.full((room, 2), _EMPTY)])
+
+    def fill(notes: Notes) -> Iterator[np.ndarray]:
+        rows: list[list[np.ndarray]] = []
+        room: list[int] = []
+        for pairs in _positions(examples, length, notes):
+            fitting = [i for i, free in enumerate(room) if free >= len(pairs)]
+            if not fitting:
+                if len(rows) == OPEN_ROWS:
+                    fullest = room.index(min(room))
+                    yield padded(rows.pop(fullest), room.pop(fullest))
+                fitting = [len(rows)]
+                rows.append([])
+                room.append(length)
+            best = min(fitting, key=room.__getitem__)
+            rows[best].append(pairs)
+            room[best] -= len(pairs)
+        yield from map(padded, rows, room)
+
+    return stored_tokens(files, ["packed", length, settings], np.dtype("<i4"), fill)
+
+
+def _positions(
+    examples: Iterable[Example], length: int, notes: Notes
+) -> Iterator[Int[np.ndarray, "n 2"]]:
+    """The stored form of each example that fits and has a scored token. The rest are counted."""
+    for example in examples:
+        ids, scored = example.tokens.astype(np.int32), example.scored[1:]
+        if not scored.any():
+            notes["unscored"] += 1
+        elif len(scored) > length:
+            notes["too_long"] += 1
+            notes["longest"] = max(notes["longest"], len(scored))
+        else:
+            notes["documents"] += 1
+            notes["tokens"] += len(ids)
+            notes["scored"] += int(scored.sum())
+            notes["largest"] = max(notes["largest"], int(ids.max()))
+            pairs = np.stack([ids[:-1], np.where(scored, ids[1:], ~ids[1:])], axis=1)
+            pairs[0, 0] = ~ids[0]
+            yield pairs
+
+
+@dataclass(frozen=True)
+class PackedCorpus(Corpus):
+    """Rows of whole examples, so that to hold out a row is to hold out whole documents."""
+
+    chat: Chat | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) // (2 * self.config.seq_len)
+
+    @property
+    def size(self) -> int:
+        return self.tokens.notes["tokens"]
+
+    def read(self, rows: Int[np.ndarray, " B"]) -> Arrays:
+        pairs = np.full((len(rows), self.config.seq_len, 2), _EMPTY, np.int32)
+        for i, row in enumerate(rows.tolist()):
+            if row != PADDING:
+                pairs[i] = self._pairs(row)
+        inputs, labels = pairs[..., 0], pairs[..., 1]
+        mask = inputs != _EMPTY
+        arrays = {
+            "tokens": np.where(inputs < 0, ~inputs, inputs) * mask,
+            "labels": np.where(labels < 0, UNSCORED, labels),
+            "mask": mask,
+        }
+        if self.config.isolate_documents:
+            opens = inputs < 0
+            opens[:, 1:] &= mask[:, :-1]  # the padding is one more segment
+            arrays["segments"] = np.cumsum(opens, axis=1, dtype=np.int32)
+        return arrays
+
+    def example(self) -> list[tuple[str, bool]]:
+        """The first stored example, as runs of text and whether each is scored."""
+        inputs, labels = self._pairs(0).T
+        labels = labels[: 1 + int(np.argmax(np.r_[inputs[1:], -1] < 0))]
+        tokens = np.r_[~inputs[0], np.where(labels < 0, ~labels, labels)]
+        scored = np.r_[False, labels >= 0]
+        if self.chat:
+            return self.chat.show(Example(tokens, scored))
+        cuts = np.flatnonzero(scored[1:] != scored[:-1]) + 1
+        runs = zip(np.split(tokens, cuts), np.split(scored, cuts), strict=True)
+        return [(f" {' '.join(map(str, ids))} ", bool(flags[0])) for ids, flags in runs]
+
+    def _pairs(self, row: int) -> Int[np.ndarray, "seq 2"]:
+        size = 2 * self.config.seq_len
+        return self.tokens.read(row * size, size).reshape(-1, 2)

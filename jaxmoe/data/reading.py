@@ -1,0 +1,219 @@
+"""From files to a corpus, saying what was read and what was left out."""
+
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxmoe.data import records
+from jaxmoe.data.builtin import builtin_documents
+from jaxmoe.data.chat import is_conversation
+from jaxmoe.data.config import DataConfig, as_tuple
+from jaxmoe.data.corpus import Corpus
+from jaxmoe.data.documents import Document, id_tokens, text_tokens
+from jaxmoe.data.files import Files, find_files
+from jaxmoe.data.packing import PackedCorpus, packed_tokens
+from jaxmoe.data.readers import READERS, TOKEN_FORMATS, format_of
+from jaxmoe.data.store import BOUNDARY
+from jaxmoe.data.token_files import ends_its_documents, file_tokens, header_of
+from jaxmoe.data.vocabulary import Vocabulary
+from jaxmoe.errors import UsageError
+
+BUILTIN = "Python's documentation and source"
+LISTED = 8  # files named in a message
+
+_TEXT_FILES = {"text", "jsonl", "json", "csv", "tsv"}
+# What the data must have for a key to change anything.
+_KEY_USERS = {
+    "format": ({*READERS} - {"megatron"}, "text file"),
+    "encoding": (_TEXT_FILES, "text file"),
+    "text_key": ({*READERS} - {"text", "megatron"}, "records"),
+    "exclude": ({"folder"}, "folder or glob"),
+    "token_dtype": ({"bin"}, "flat .bin file"),
+    "train_on": ({records.CHAT}, "conversations"),
+}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads corpora for one model.
+
+    `verbatim` is the first release's reading, which the runs that it started keep: all of a folder
+    is data, an unknown format is text, and special tokens in the data are tokens like any other.
+    """
+
+    vocabulary: Vocabulary
+    say: Callable[[str], None]
+    verbatim: bool = False
+    seen: set[str] = field(default_factory=set)  # formats and kinds of record
+
+    def find(self, paths: Sequence[str], config: DataConfig, splits: bool = True) -> Files:
+        held_out = [path for path in as_tuple(config.eval_path) if path not in paths]
+        found = find_files(paths, config.exclude, held_out, splits and not self.verbatim)
+        if not all(Path(path).is_file() for path in paths):
+            self.seen.add("folder")
+        return found
+
+    def report_unused(self, name: str, unused: Sequence[Path]) -> None:
+        if unused:
+            self.say(f"Passed over {_count(len(unused), 'file')} of {name}: {_names(unused)}")
+
+    def warn_of_unused_keys(self, config: DataConfig) -> None:
+        for key, (users, kind) in _KEY_USERS.items():
+            given = getattr(config, key) != DataConfig.model_fields[key].default
+            if given and not users & self.seen:
+                message = f"data.{key} changes nothing, as the data has no {kind}."
+                warnings.warn(message, stacklevel=3)
+
+    def builtin(self, config: DataConfig) -> Corpus:
+        return self._text(BUILTIN, builtin_documents(), [], None, config)
+
+    def read(self, name: str, files: list[Path], config: DataConfig) -> Corpus:
+        formats = {file: format_of(file, config, self.verbatim) for file in files}
+        self.seen.update(formats.values())
+        arrays = {format in TOKEN_FORMATS: file for file, format in formats.items()}
+        if len(arrays) > 1:
+            raise UsageError(
+                f"{name} mixes token files ({arrays[True].name}) with others "
+                f"({arrays[False].name}). Leave one kind out with data.exclude, or give each a "
+                "place in data.sources."
+            )
+        # Without end tokens, only Megatron's index says where a document ends.
+        indexed = {*formats.values()} == {"megatron"}
+        by_index = indexed and not all(ends_its_documents(f, config.eos_id) for f in files)
+        read = self._token_files if True in arrays and not by_index else self._records
+        corpus = read(name, formats, config)
+        kinds = Counter(self._describe(file, format, config) for file, format in formats.items())
+        described = " and ".join(_count(n, f"{kind} file") for kind, n in kinds.items())
+        self.say(f"Read {described}: {_names(files)}")
+        self._report(corpus)
+        return corpus
+
+    def _describe(self, file: Path, format: str, config: DataConfig) -> str:
+        if format != "bin":
+            return format
+        return f"{header_of(file, format, config, self.vocabulary.size)[0].name} bin"
+
+    def _token_files(self, name: str, formats: dict[Path, str], config: DataConfig) -> Corpus:
+        vocabulary, eos_id = self.vocabulary, config.eos_id
+        tokens = file_tokens(formats, config, vocabulary)
+        self._check_largest(name, eos_id or 0)
+        if self.verbatim:
+            return Corpus(name, tokens, eos_id, eos_id, config)
+        fillers = (BOUNDARY,) if vocabulary.bos_id is None else (BOUNDARY, vocabulary.bos_id)
+        return Corpus(name, tokens, eos_id, eos_id, config, fillers, vocabulary.pad_id)
+
+    def _records(self, name: str, formats: dict[Path, str], config: DataConfig) -> Corpus:
+        """The first record that is not null decides what the corpus holds."""
+        vocabulary, files, eos_id = self.vocabulary, list(formats), config.eos_id
+
+        def entries() -> Iterator[tuple[str | None, str, Any]]:
+            for file, format in formats.items():
+                for where, record in READERS[format](file, config):
+                    yield records.kind_of(where, record, config), where, record
+
+        kind, first_place, first = next((e for e in entries() if e[0]), (records.TEXT, name, None))
+        self.seen.add(kind or "")
+
+        def each(convert: Callable[[str, Any], Any], null: Any) -> Iterator[Any]:
+            for found, where, record in entries():
+                if found not in (kind, None):
+                    raise UsageError(
+                        f"{where} holds {found}, but {first_place} holds {kind}. Give each kind "
+                        "its own files, and mix those with data.sources."
+                    )
+                yield convert(where, record) if found else null
+
+        def ids(where: str, record: Any) -> Any:
+            return records.ids_of(where, record, vocabulary, eos_id)
+
+        settings = [list(formats.values()), config.text_key, config.encoding, config.train_on]
+        if kind == records.TEXT:
+            if isinstance(first, dict) and (is_conversation(first) or "input_ids" in first):
+                other = "input_ids" if "input_ids" in first else "a conversation"
+                key = 'text_key = "input_ids"' if "input_ids" in first else 'train_on = "assistant"'
+                self.say(f"Training on {config.text_key!r}. For {other} instead, set data.{key}.")
+            texts = each(lambda where, record: records.text_of(where, record, config.text_key), "")
+            return self._text(name, texts, files, settings, config)
+        nothing = ids(name, {"input_ids": []})
+        settings += [eos_id, vocabulary.pad_id, vocabulary.size]
+        if kind == records.IDS:
+            documents = (example.tokens for example in each(ids, nothing))
+            tokens = id_tokens(documents, vocabulary.size, files, settings)
+            return Corpus(name, tokens, eos_id, eos_id, config, bare=True)
+        if kind == records.LABELLED:
+            tokens = packed_tokens(each(ids, nothing), config.seq_len, files, settings)
+            return PackedCorpus(name, tokens, eos_id, eos_id, config)
+        chat, tokenizer = vocabulary.chat(), vocabulary.tokenizer()
+        examples = each(lambda at, r: records.conversation_of(at, r, chat, config), nothing)
+        settings += [chat.identity, tokenizer.identity]
+        tokens = packed_tokens(examples, config.seq_len, files, settings)
+        self._check_largest(name, tokens.notes["largest"], tokenizer.vocab_size)
+        return PackedCorpus(name, tokens, tokenizer.bos_id, tokenizer.eos_id, config, chat=chat)
+
+    def _text(
+        self,
+        name: str,
+        documents: Iterator[Document],
+        files: list[Path],
+        settings: Any,
+        config: DataConfig,
+    ) -> Corpus:
+        tokenizer = self.vocabulary.tokenizer()
+        bos_id, eos_id = tokenizer.bos_id, tokenizer.eos_id
+        tokens = text_tokens(documents, tokenizer, files, settings, self.verbatim)
+        largest = max(tokens.notes["largest"], bos_id, eos_id)
+        self._check_largest(name, largest, tokenizer.vocab_size)
+        fillers = () if self.verbatim else (BOUNDARY, bos_id)
+        return Corpus(name, tokens, bos_id, eos_id, config, fillers)
+
+    def _check_largest(self, name: str, largest: int, needed: int = 0) -> None:
+        if largest >= self.vocabulary.size:
+            raise UsageError(
+                f"{name} uses token {largest}, which is outside the vocabulary of "
+                f"{self.vocabulary.size:,}. {self.vocabulary.advice(max(needed, largest + 1))}"
+            )
+
+    def _report(self, corpus: Corpus) -> None:
+        """Say what was left out, and refuse a corpus of which nothing is left."""
+        name, notes, length = corpus.name, Counter(corpus.tokens.notes), corpus.config.seq_len
+        noun = "conversation" if getattr(corpus, "chat", None) else "example"
+        too_long = (
+            f"{_count(notes['too_long'], noun)} of {name}, too long for data.seq_len = {length}. "
+            f"The longest needs {notes['longest']}."
+        )
+        if corpus.rows < 1 and notes["too_long"]:
+            raise UsageError(f"Nothing is left without {too_long} Raise data.seq_len.")
+        if corpus.rows < 1 and notes["unscored"]:
+            raise UsageError(
+                f"{name} has no scored token in its {_count(notes['unscored'], noun)}. Give "
+                'answers or labels that are not -100, or set data.train_on = "all".'
+            )
+        if corpus.rows < 1:
+            raise UsageError(f"{name} is empty. Give a file with text or tokens in it.")
+        if notes["empty"]:
+            self.say(f"Left out {_count(notes['empty'], 'empty document')} of {name}.")
+        if notes["unscored"]:
+            self.say(f"Left out {_count(notes['unscored'], noun)} of {name} with no scored token.")
+        if notes["too_long"]:
+            self.say(f"Left out {too_long}")
+        if isinstance(corpus, PackedCorpus):
+            self.say(
+                f"Packed {_count(notes['documents'], noun)} into {_count(corpus.rows, 'sequence')}"
+                f": {notes['scored']:,} of {notes['tokens']:,} tokens are scored."
+            )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _names(files: Sequence[Path]) -> str:
+    """Where names repeat, as in the splits of `save_to_disk`, with their folders."""
+    repeated = len({file.name for file in files}) < len(files)
+    names = [f"{f.parent.name}/{f.name}" if repeated else f.name for f in files[:LISTED]]
+    more = [f"and {len(files) - LISTED:,} more"] * (len(files) > LISTED)
+    return ", ".join(itertools.chain(names, more))

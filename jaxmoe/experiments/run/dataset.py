@@ -1,0 +1,180 @@
+"""A config's data, read with the tokenizer and the special tokens of its model."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from jaxmoe.data.batches import Dataset, load_dataset, whole
+from jaxmoe.data.chat import Chat
+from jaxmoe.data.config import DataConfig, as_tuple
+from jaxmoe.data.corpus import Batch
+from jaxmoe.data.own import OwnBatches, count_rows
+from jaxmoe.data.packing import PackedCorpus
+from jaxmoe.data.reading import Reader
+from jaxmoe.data.tokenizer import BYTES, Tokenizer, load_tokenizer, read_tokenizer_files
+from jaxmoe.data.vocabulary import Vocabulary
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.notices import token_notices
+from jaxmoe.models import Source
+from jaxmoe.models.hf.side_files import SETTINGS, TOKENIZER_CONFIG
+from jaxmoe.models.hf.source import token_text
+
+# How files become tokens. A run keeps the reading that it started with; the first wrote no number.
+READING = 2
+
+Say = Callable[[str], None]
+
+
+def read_tokenizer(config: Config, earlier: RunFolder | None) -> Source | None:
+    """The files that `data.tokenizer` names. A run that goes on reads its own copy of them."""
+    if config.data.tokenizer is None or config.data.tokenizer == "bytes":
+        return None
+    if earlier and earlier.tokenizer.is_dir():
+        return read_tokenizer_files(earlier.tokenizer)
+    files = read_tokenizer_files(Path(config.data.tokenizer))
+    check_side_files(files)
+    return files
+
+
+def check_side_files(source: Source) -> None:
+    """Refuse now what the export would stumble over after the training."""
+    for name in SETTINGS:
+        source.json(name)
+    list(source.end_tokens())
+
+
+def load_data(
+    config: Config, vocab_size: int, origin: Source | None, earlier: RunFolder | None, say: Say
+) -> tuple[Dataset, dict[str, Any]]:
+    """The config's data and its description.
+
+    `origin` has the tokenizer's files, if any, and `earlier` is a run that goes on.
+    """
+    reading = earlier.read_info()["data"].get("reading", 1) if earlier else READING
+    if reading not in (1, READING):
+        raise UsageError("The run's data was read by a newer release. Upgrade jaxmoe.")
+    data, vocabulary = _vocabulary(config, vocab_size, origin)
+    tokenizer = functools.cache(vocabulary.tokenizer)
+    dataset = load_dataset(
+        data,
+        tokenizer,
+        vocab_size=vocab_size,
+        seed=config.seed,
+        say=say,
+        pretrained=vocabulary.pretrained,
+        chat=vocabulary.chat,
+        bos_id=vocabulary.bos_id,
+        pad_id=vocabulary.pad_id,
+        verbatim=reading == 1,
+    )
+    corpus, tokenized = dataset.train, bool(tokenizer.cache_info().currsize or data.tokenizer)
+    # A stored run goes on even with a damaged file that it never needed.
+    with suppress(UsageError) if earlier else nullcontext():
+        lines = token_notices(config, origin, corpus.bos_id, corpus.eos_id, tokenized)
+        # Records of ids and conversations bring their own special tokens.
+        for line in () if corpus.bare or isinstance(corpus, PackedCorpus) else lines:
+            say(line)
+    return dataset, {
+        "name": dataset.name,
+        "tokens": dataset.size,
+        "fingerprint": dataset.fingerprint,
+        "tokenizer": _tokenizer_name(origin) if tokenized else None,
+        "bos_id": corpus.bos_id,
+        "eos_id": corpus.eos_id,
+        "reading": reading,
+    }
+
+
+def with_steps(config: Config, dataset: Dataset | OwnBatches, resumed: bool) -> Config:
+    """`config` with `epochs` turned into the steps that read every sequence so many times."""
+    if config.epochs is None:
+        return config
+    if isinstance(dataset, OwnBatches):
+        raise UsageError("epochs needs the config's data, not your own batches. Set steps.")
+    steps = math.ceil(round(config.epochs * dataset.train_rows / config.data.batch_size, 6))
+    if "steps" in config.model_fields_set and config.steps != steps and not resumed:
+        message = f"epochs = {config.epochs:g} makes {steps:,} steps, in place of {config.steps:,}."
+        warnings.warn(message, stacklevel=2)
+    return config.replace({"steps": max(steps, 1), "epochs": None})
+
+
+def evaluation_batches(
+    config: Config,
+    vocab_size: int,
+    source: Source | None,
+    run: RunFolder | None = None,
+    say: Say = lambda _: None,
+) -> Iterator[Batch]:
+    """All of `data.path`, in batches that score each token once. `run` has a tokenizer's copy."""
+    if not config.data.path:
+        raise UsageError("There is no data to evaluate. Give it with --data.")
+    origin = read_tokenizer(config, run) or (source if config.data.tokenizer is None else None)
+    data, vocabulary = _vocabulary(config, vocab_size, origin)
+    data = data.model_copy(update={"eval_path": None})
+    return whole(Reader(vocabulary, say), as_tuple(data.path), data).batches()
+
+
+def describe_batches(config: Config, batches: OwnBatches, origin: Source | None) -> dict[str, Any]:
+    """Own batches count as token files: a tokenizer that the config names is only exported."""
+    data = config.data
+    bos_id = eos_id = data.eos_id
+    if data.tokenizer:
+        eos_id = origin.eos_id if origin and eos_id is None else eos_id
+        tokenizer = load_tokenizer(origin, eos_id) if origin else BYTES
+        bos_id, eos_id = tokenizer.bos_id, tokenizer.eos_id
+    return {
+        "name": "own batches",
+        "fingerprint": batches.fingerprint,
+        "tokenizer": _tokenizer_name(origin) if data.tokenizer else None,
+        "bos_id": bos_id,
+        "eos_id": eos_id,
+    }
+
+
+def batch_keys(batch: Any) -> dict[str, int]:
+    """The config keys that describe a batch, as far as they apply to it."""
+    keys = {"data.batch_size": count_rows(batch)}
+    tokens = batch.get("tokens") if isinstance(batch, Mapping) else None
+    shape: tuple[int, ...] = getattr(tokens, "shape", ())
+    return keys | {"data.seq_len": shape[-1]} if len(shape) > 1 else keys
+
+
+def _tokenizer_name(origin: Source | None) -> str:
+    return "tokenizer.json" if origin else "bytes"
+
+
+def _vocabulary(config: Config, size: int, origin: Source | None) -> tuple[DataConfig, Vocabulary]:
+    """The `[data]` table with the model's end token, and what its readers need of the model."""
+    data, pretrained = config.data, bool(config.init)
+    if origin is None:
+        return data, Vocabulary(size, lambda: _byte_tokenizer(data), lambda: Chat(None), pretrained)
+    if data.eos_id is None:
+        data = data.model_copy(update={"eos_id": origin.eos_id})
+    tokenizer = functools.cache(lambda: load_tokenizer(origin, data.eos_id))
+    chat = functools.cache(lambda: Chat(origin, config.data.eos_id))
+    bos_id, pad_id = _special_id(origin, "bos"), _special_id(origin, "pad")
+    return data, Vocabulary(size, tokenizer, chat, pretrained, bos_id, pad_id)
+
+
+def _byte_tokenizer(data: DataConfig) -> Tokenizer:
+    if data.eos_id not in (None, BYTES.eos_id):
+        raise UsageError(f"Byte-level text ends in {BYTES.eos_id}. Remove data.eos_id.")
+    return BYTES
+
+
+def _special_id(origin: Source, role: str) -> int | None:
+    """The model's "bos" or "pad" token, if its files name one."""
+    try:
+        stated = origin.settings.get(f"{role}_token_id")
+        if isinstance(stated, int) and stated >= 0:
+            return stated
+        token = token_text(origin.json(TOKENIZER_CONFIG).get(f"{role}_token"))
+        return origin.tokenizer().token_to_id(token) if token else None
+    except UsageError:  # token files need no tokenizer, and text reports what is wrong with it
+        return None
