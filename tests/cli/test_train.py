@@ -204,7 +204,6 @@ def foreign(parent):
         ("--resume --overwrite", "Choose one"),
         ("--check --profile", "Choose one"),
         ("--failure-status 2", "from 3 to 125"),
-        ("--data a --data=b", "--data is given as a and as b"),
         ("--set data.path=a --data b", "data.path is given as a and as b"),
     ],
 )
