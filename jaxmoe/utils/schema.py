@@ -87,7 +87,7 @@ class Kind(Section):
     def owner(cls, key: str) -> "type[Kind] | None":
         """The first kind that has `key`, among all those of this class's table."""
         table = next(base for base in cls.__mro__ if Kind in base.__bases__)
-        kinds: list[type[Kind]] = table.__subclasses__()
+        kinds: list[Any] = table.__subclasses__()
         return next((kind for kind in kinds if key in kind.model_fields), None)
 
     @model_validator(mode="wrap")
