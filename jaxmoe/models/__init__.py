@@ -1,6 +1,7 @@
 """The transformer, its Hugging Face import and export, and upcycling."""
 
 from jaxmoe.models.config import Latent, TransformerConfig
+from jaxmoe.models.generation import generate, stream
 from jaxmoe.models.hf.load import from_hf
 from jaxmoe.models.hf.save import to_hf
 from jaxmoe.models.hf.source import Source, read_config, read_source
@@ -16,9 +17,11 @@ __all__ = [
     "Transformer",
     "TransformerConfig",
     "from_hf",
+    "generate",
     "lm_loss",
     "read_config",
     "read_source",
+    "stream",
     "to_hf",
     "upcycle",
 ]

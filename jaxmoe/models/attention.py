@@ -1,5 +1,6 @@
 """Causal self-attention: grouped-query (GQA) and multi-head latent (MLA)."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ Heads = Float[Array, "batch seq _heads _dim"]
 class Attention(nnx.Module):
     """What both kinds share. A subclass says how queries, keys and values are made."""
 
+    # The kernel. Generation gives its own copy of the layer one that keeps keys and values.
+    attend: Callable[..., Heads] = staticmethod(attention)
+
     def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
         self.config, self.window = config, window
         width = config.num_heads * (config.latent.v_dim if config.latent else config.head_size)
@@ -33,7 +37,7 @@ class Attention(nnx.Module):
         angles: Angles,
         segments: Int[Array, "batch seq"] | None,
     ) -> Float[Array, "batch seq d"]:
-        heads = attention(
+        heads = self.attend(
             *self.project(x, angles),
             scale=self.config.score_scale,
             segments=segments,

@@ -1,0 +1,73 @@
+"""The token dispatcher of a decoding step, which reads only the experts that were chosen."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.dispatch.protocol import Combined, LocalExperts, RoutedTokens
+from jaxmoe.kernels.common import ceil_div
+from jaxmoe.layers import ExpertParam
+from jaxmoe.mesh import group_size, rank, varying
+
+_LEAST_TILE = 8  # so few rows take no longer than reading the expert's weights does
+_Progress = tuple[Bool[Array, "L T"], Float[Array, "T D"]]
+
+
+@dataclass(frozen=True, eq=False)
+class ChosenExperts:
+    """Shows all tokens to all peers, each of which visits those of its experts that have any.
+
+    It takes an expert's weights straight from the stack. The layer's own slice of the stack, in
+    `local.params`, would be a copy of all its experts, and is dropped by the compiler as unused.
+
+    Attributes:
+        stacked: The parameters of this device's experts, for all repeats of the layer.
+        repeat: The layer's index along the stack's depth.
+    """
+
+    stacked: nnx.State
+    repeat: Int[Array, ""]
+
+    def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
+        peers = group_size(local.axes)
+        x, experts, weights = (
+            lax.all_gather(tokens, local.axes, tiled=True) if peers > 1 else tokens
+        )
+        first = 0 if local.sliced else rank(local.axes) * local.number
+        chosen = experts == first + jnp.arange(local.number)[:, None, None]  # [L, T, K]
+        shares = jnp.where(chosen, weights, 0).sum(-1)
+        even_load = ceil_div(experts.size, local.number * (1 if local.sliced else peers))
+        tile = min(len(x), max(_LEAST_TILE, 2 * even_load))
+
+        @jax.named_scope("experts")
+        def visit(progress: _Progress) -> _Progress:
+            waiting, y = progress
+            expert = waiting.any(1).argmax()
+            live, rows = lax.top_k(waiting[expert].astype(jnp.int32), tile)
+            count = live.sum(keepdims=True)
+            out = local.apply(self._params(expert), local.state, x[rows], count, expert)
+            out = jnp.where(live[:, None] > 0, out * shares[expert, rows, None], 0)
+            return waiting.at[expert, rows].set(False), y.at[rows].add(out.astype(y.dtype))
+
+        start = varying((chosen.any(-1), jnp.zeros(x.shape, weights.dtype)))
+        _, y = lax.while_loop(lambda progress: progress[0].any(), visit, start)
+        return lax.psum_scatter(y, local.axes, tiled=True) if peers > 1 else y, jnp.int32(1)
+
+    def _params(self, expert: Int[Array, ""]) -> nnx.State:
+        """Those of a layer that has only this expert."""
+
+        def one_expert(array: Array) -> Array:
+            corner = (self.repeat, expert, *[0] * (array.ndim - 2))
+            return lax.dynamic_slice(array, corner, (1, 1, *array.shape[2:]))[0]
+
+        def take(_: Any, param: nnx.Param) -> nnx.Param:
+            if isinstance(param, ExpertParam):
+                return jax.tree.map(one_expert, varying(param))
+            return jax.tree.map(lambda array: array[self.repeat], varying(param))
+
+        return nnx.map_state(take, self.stacked)

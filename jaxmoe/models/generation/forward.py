@@ -1,0 +1,73 @@
+"""One device's forward pass over a key-value cache: for the prompt, or for one new token."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxmoe.layers import MoE, Stack
+from jaxmoe.mesh import varying
+from jaxmoe.models.generation.cache import Cache, CachedAttention, KeysValues
+from jaxmoe.models.generation.experts import ChosenExperts
+from jaxmoe.models.transformer import Hidden, Sequences, Transformer
+from jaxmoe.routing import Capacity
+
+_Carry = tuple[Hidden, list[KeysValues]]
+
+
+def next_logits(
+    model: Transformer,
+    cache: Cache,
+    tokens: Int[Array, "batch seq"],
+    mask: Bool[Array, "batch seq"],
+    starts: Int[Array, " batch"],
+    column: Int[Array, ""] | None = None,
+) -> tuple[Float[Array, "batch vocab"], Cache]:
+    """The logits after `tokens`: the prompt, or else one token for each row in `column`.
+
+    `starts` counts each row's padding. Tokens outside `mask` go to no expert.
+    """
+    columns = jnp.arange(tokens.shape[1]) if column is None else column
+    x, sequences = model.inputs(tokens, mask, None, columns - starts[:, None])
+    updated = []
+    for stack, stored in zip(model.stacks, cache, strict=True):
+        # The cache is the loop's carry, which is updated in place. A scan would stack a new one.
+        group = partial(_run_group, stack, sequences, starts, column)
+        x, stored = lax.fori_loop(0, stack.depth, group, varying((x, stored)))
+        updated.append(stored)
+    return model.logits(model.norm(x[:, -1:]))[:, 0], updated
+
+
+def _run_group(
+    stack: Stack,
+    sequences: Sequences,
+    starts: Int[Array, " batch"],
+    column: Int[Array, ""] | None,
+    repeat: Int[Array, ""],
+    carry: _Carry,
+) -> _Carry:
+    x, stored = carry
+    graph, state = nnx.split(stack.block)
+    group: Any = nnx.merge(graph, jax.tree.map(lambda array: array[repeat], state), copy=True)
+    kernels = [CachedAttention(entry, repeat, column, starts) for entry in stored]
+    for layer, stacked, kernel in zip(group.layers, stack.block.layers, kernels, strict=True):
+        layer.attention.attend = kernel
+        if layer.sparse:
+            _lift_capacity(layer.moe)
+        if layer.sparse and column is not None:
+            layer.moe.dispatch = ChosenExperts(nnx.state(stacked.moe.experts, nnx.Param), repeat)
+    y, _ = group(x, sequences)
+    return varying((y.astype(x.dtype), [kernel.stored for kernel in kernels]))
+
+
+def _lift_capacity(moe: MoE) -> None:
+    """With a capacity, a token's result would depend on the other rows and on later tokens."""
+    if isinstance(getattr(moe.router, "capacity", None), Capacity):
+        router = copy.copy(moe.router)
+        vars(router)["capacity"] = None  # also of a frozen dataclass
+        moe.router = router

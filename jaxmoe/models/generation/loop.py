@@ -1,0 +1,102 @@
+"""The two compiled programs: the pass over the prompts, and the decoding loop."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxmoe.mesh import Grid, rank, total, varying
+from jaxmoe.models.generation.cache import Cache, empty_cache
+from jaxmoe.models.generation.forward import next_logits
+from jaxmoe.models.generation.sampling import Sampling
+from jaxmoe.models.inference import PlacedModel
+from jaxmoe.models.transformer import Transformer
+
+NOT_FINITE = -1  # in place of a token whose logits hold NaN or infinity
+
+
+class Request(NamedTuple):
+    """The inputs that stay the same at every step."""
+
+    prompts: Int[Array, "batch width"]
+    starts: Int[Array, " batch"]  # each row's padding; `width` for a row that only fills the mesh
+    end_ids: Int[Array, " ends"]
+    key: PRNGKeyArray
+
+
+class Progress(NamedTuple):
+    """The loop's carry. A row's newest token also stands in all of its later columns."""
+
+    length: Int[Array, ""]  # how many tokens there are so far
+    running: Bool[Array, ""]
+    tokens: Int[Array, "batch new"]
+    ended: Bool[Array, " batch"]
+    cache: Cache
+
+
+@partial(jax.jit, static_argnames=("sampling", "max_new_tokens"))
+def prefill(
+    placed: PlacedModel, request: Request, sampling: Sampling, max_new_tokens: int
+) -> Progress:
+    """Read the prompts into a new cache, and choose the first token."""
+
+    def on_device(model: Transformer, request: Request) -> Progress:
+        prompts, starts = request.prompts, request.starts
+        batch, width = prompts.shape
+        dtype = model.embed.embedding.dtype
+        cache = empty_cache(model.config, batch, width + max_new_tokens, dtype)
+        mask = jnp.arange(width) >= starts[:, None]
+        logits, cache = next_logits(model, cache, prompts, mask, starts)
+        tokens = varying(jnp.zeros((batch, max_new_tokens), jnp.int32))
+        progress = Progress(jnp.int32(0), jnp.bool_(True), tokens, starts == width, cache)
+        return _append(progress, logits, request, sampling)
+
+    request_specs, progress_specs = _specs(placed)
+    return placed.on_devices(on_device, (request_specs,), progress_specs)(request)
+
+
+@partial(jax.jit, static_argnames="sampling", donate_argnames="progress")
+def decode(
+    placed: PlacedModel, request: Request, sampling: Sampling, progress: Progress, until: int
+) -> Progress:
+    """Add tokens until there are `until` of them, or every row has ended."""
+
+    def on_device(
+        model: Transformer, request: Request, progress: Progress, until: Int[Array, ""]
+    ) -> Progress:
+        def step(progress: Progress) -> Progress:
+            newest, mask = progress.tokens[:, -1:], ~progress.ended[:, None]
+            column = request.prompts.shape[1] + progress.length - 1
+            logits, cache = next_logits(model, progress.cache, newest, mask, request.starts, column)
+            return _append(progress._replace(cache=cache), logits, request, sampling)
+
+        return lax.while_loop(lambda now: now.running & (now.length < until), step, progress)
+
+    request_specs, progress_specs = _specs(placed)
+    mapped = placed.on_devices(on_device, (request_specs, progress_specs, P()), progress_specs)
+    return mapped(request, progress, until)
+
+
+def _append(
+    progress: Progress, logits: Float[Array, "batch vocab"], request: Request, sampling: Sampling
+) -> Progress:
+    length, _, tokens, ended, cache = progress
+    # A row's key follows its place in the whole batch, and so not the mesh.
+    rows = rank(Grid.current().rows) * len(tokens) + jnp.arange(len(tokens))
+    keys = jax.vmap(partial(jax.random.fold_in, jax.random.fold_in(request.key, length)))(rows)
+    finite = jnp.isfinite(logits).all(-1)
+    token = jnp.where(finite, sampling(logits, keys), NOT_FINITE).astype(jnp.int32)
+    open_columns = ~ended[:, None] & (jnp.arange(tokens.shape[1]) >= length)
+    tokens = jnp.where(open_columns, token[:, None], tokens)
+    ended |= ~finite | (token[:, None] == request.end_ids).any(1)
+    return Progress(length + 1, total((~ended).sum()) > 0, tokens, ended, cache)
+
+
+def _specs(placed: PlacedModel) -> tuple[tuple, tuple]:
+    rows: P = placed.rows
+    request = Request._make((rows, rows, P(), P()))
+    return request, Progress._make((P(), P(), rows, rows, P(None, *rows)))

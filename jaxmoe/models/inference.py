@@ -1,0 +1,74 @@
+"""A model laid out on a mesh for forward passes alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from jaxmoe.layers.state import Path
+from jaxmoe.mesh import Grid, make_mesh
+from jaxmoe.models.transformer import Transformer
+from jaxmoe.sharding.layout import model_layouts
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PlacedModel:
+    """Each device holds its own experts and all other weights, so none is gathered in a step."""
+
+    arrays: list[Array]
+    graph: nnx.GraphDef = field(metadata={"static": True})
+    structure: Any = field(metadata={"static": True})
+    specs: tuple[P, ...] = field(metadata={"static": True})
+    mesh: Mesh = field(metadata={"static": True})
+
+    @property
+    def rows(self) -> P:
+        """The partitioning of a batch: its sequences are split over all devices."""
+        return P(Grid.of(self.mesh).rows or None)
+
+    def place_batch(self, batch: Any) -> Any:
+        """Split the sequences of `batch`, which every process holds in full."""
+        return jax.device_put(batch, NamedSharding(self.mesh, self.rows))
+
+    def on_devices(self, function: Callable, in_specs: tuple, out_specs: Any) -> Callable:
+        """`function(model, *args)` in a `shard_map`, with the model in evaluation mode."""
+
+        def on_device(arrays: list[Array], *args: Any) -> Any:
+            state = jax.tree.unflatten(self.structure, arrays)
+            model: Transformer = nnx.merge(self.graph, state, copy=True)
+            model.eval()
+            return function(model, *args)
+
+        specs = (list(self.specs), *in_specs)
+        mapped = jax.shard_map(on_device, mesh=self.mesh, in_specs=specs, out_specs=out_specs)
+        return lambda *args: mapped(self.arrays, *args)
+
+
+def place_model(model: Transformer, mesh: Mesh | None = None) -> PlacedModel:
+    """Lay `model` out on `mesh`: by default the one that is set, or else where its weights are."""
+    graph, state = nnx.split(model)
+    arrays, structure = jax.tree.flatten(state)
+    fine, layouts = model_layouts(model, mesh or _default_mesh(arrays[0]), shard=False)
+
+    def spec(path: Path, _: Any) -> P:
+        return layouts[path].spec(sharded=False) if path in layouts else P()
+
+    specs = tuple(jax.tree.leaves(nnx.map_state(spec, state)))
+    arrays = jax.device_put(arrays, [NamedSharding(fine, spec) for spec in specs])
+    return PlacedModel(arrays, graph, structure, specs, fine)
+
+
+def _default_mesh(weight: Any) -> Mesh:
+    if not (current := jax.sharding.get_mesh()).empty:
+        return current
+    if not isinstance(weight, jax.Array):
+        return make_mesh(devices=jax.local_devices())
+    if isinstance(weight.sharding, NamedSharding) and isinstance(weight.sharding.mesh, Mesh):
+        return weight.sharding.mesh
+    return make_mesh(devices=list(weight.devices()))

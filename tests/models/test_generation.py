@@ -1,0 +1,213 @@
+"""Generation against the uncached forward pass and against transformers, on any mesh."""
+
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxmoe.errors import RunError, UsageError
+from jaxmoe.layers import ExpertParam
+from jaxmoe.mesh import make_mesh
+from jaxmoe.models import Latent, from_hf, generate, stream
+from jaxmoe.models.generation import cache
+from jaxmoe.models.generation.forward import next_logits
+from jaxmoe.models.generation.loop import Request, decode, prefill
+from jaxmoe.models.generation.sampling import Sampling
+from jaxmoe.models.inference import place_model
+from jaxmoe.routing import Capacity, TopK
+from tests.models.checkpoints import CASES, VOCAB, save
+from tests.models.tiny import random_model, run
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+PROMPTS = np.random.default_rng(2).integers(4, VOCAB, (3, 5), dtype=np.int32)
+STARTS = np.array([3, 0, 1], np.int32)
+MASK = np.arange(5) >= STARTS[:, None]
+SAMPLED = {"mask": MASK, "max_new_tokens": 6, "temperature": 1.5, "top_k": 20, "top_p": 0.9}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(window=4)
+
+
+@pytest.fixture(scope="module")
+def sampled(model):
+    return generate(model, PROMPTS, **SAMPLED)
+
+
+@jax.jit
+def cached_logits(model, following):
+    stored = cache.empty_cache(model.config, 3, 11, jnp.float32)
+    first, stored = next_logits(model, stored, PROMPTS, MASK, STARTS)
+
+    def step(stored, inputs):
+        tokens, column = inputs
+        real = jnp.ones((3, 1), bool)
+        return next_logits(model, stored, tokens[:, None], real, STARTS, column)[::-1]
+
+    later = jax.lax.scan(step, stored, (following.T, jnp.arange(5, 11)))[1]
+    return jnp.concatenate([first[None], later]).swapaxes(0, 1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (4, None), "num_experts": (4, 0), "sinks": True, "num_layers": 4},
+        slow({"latent": Latent(7, 4, 3), "num_kv_heads": None, "window": 7, "shared_hidden": 6}),
+        slow({"window": 1, "mlp_bias": True, "residual": True}),
+    ],
+)
+def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):
+    monkeypatch.setattr(cache, "_CPU_BLOCK", 3)  # several blocks, of which the last overlaps
+    model = random_model(**options)
+    following = np.random.default_rng(3).integers(VOCAB, size=(3, 6), dtype=np.int32)
+    found = cached_logits(model, following)
+    for row, start in enumerate(STARTS):
+        # Filled up on the right, which no earlier token sees, so that one program serves all.
+        alone = np.roll(np.concatenate([PROMPTS[row], following[row]]), -start)
+        expected = run(model, alone[None])[0][0, 4 - start : 11 - start]
+        np.testing.assert_allclose(found[row], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", [case if case == "deepseek_v3" else slow(case) for case in CASES])
+def test_greedy_tokens_equal_those_of_transformers(case, tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        save(tmp_path, case), attn_implementation="eager", experts_implementation="eager"
+    )
+    inputs = {
+        "input_ids": torch.tensor(PROMPTS).long(),
+        "attention_mask": torch.tensor(MASK).long(),
+    }
+    expected = reference.generate(**inputs, max_new_tokens=12, do_sample=False, eos_token_id=None)
+    found = generate(from_hf(tmp_path), PROMPTS, mask=MASK, max_new_tokens=12)
+    assert found.tolist() == expected[:, 5:].tolist()
+
+
+@pytest.mark.parametrize("sizes", [(2, 2), slow((1, 8)), slow((2, 1))])
+def test_the_mesh_changes_no_token(model, sampled, sizes):
+    assert generate(model, PROMPTS, **SAMPLED, mesh=make_mesh(*sizes)).tolist() == sampled.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"split": "hidden", "mlp_bias": True}, {"num_experts": (2, 8)}], ids=str
+)
+def test_nor_with_sliced_experts_or_layers_that_differ(options):
+    model, prompts = random_model(**options), np.random.default_rng(0).integers(VOCAB, size=(21, 3))
+    with jax.set_mesh(make_mesh(2, 4)):
+        found = generate(model, prompts, max_new_tokens=4)
+    logits = run(model, np.concatenate([prompts, found], axis=1))[0]
+    assert found.tolist() == logits[:, 2:-1].argmax(-1).tolist()
+
+
+def test_a_stream_has_the_same_tokens_and_a_seed_others(model, sampled):
+    assert np.stack(list(stream(model, PROMPTS, **SAMPLED)), axis=1).tolist() == sampled.tolist()
+    assert generate(model, PROMPTS, **SAMPLED, seed=1).tolist() != sampled.tolist()
+    twins = generate(model, PROMPTS[[1, 1, 1]], **SAMPLED | {"mask": None})
+    assert len({tuple(row) for row in twins}) == 3
+
+
+@pytest.mark.slow
+def test_a_row_repeats_its_end_token_and_the_loop_stops_with_the_last(model, sampled):
+    ends = [sampled[0, 0], sampled[1, 3], sampled[2, 1]]
+    lasts = np.isin(sampled, ends).argmax(1)
+    expected = np.take_along_axis(sampled, np.minimum(np.arange(6), lasts[:, None]), axis=1)
+    assert generate(model, PROMPTS, **SAMPLED, eos_id=ends).tolist() == expected.tolist()
+    assert len(list(stream(model, PROMPTS, **SAMPLED, eos_id=ends))) == lasts.max() + 1 < 6
+
+
+@pytest.mark.slow
+def test_a_capacity_drops_nothing_and_stays_on_the_model(sampled):
+    router = TopK(2, capacity=Capacity(0.1))
+    model = random_model(window=4, router=router)
+    assert generate(model, PROMPTS, **SAMPLED).tolist() == sampled.tolist()
+    moe = model.stacks[0].block.layers[0].moe
+    assert (moe.router.capacity, moe.deterministic) == (Capacity(0.1), False)
+
+
+def test_only_real_tokens_run_and_only_their_own_experts():
+    calls = []
+
+    class Counted(nnx.Module):
+        def __init__(self, d_model, d_hidden, num_experts, rngs):
+            self.gain = ExpertParam(jnp.ones(num_experts))
+
+        def __call__(self, rows, sizes):
+            jax.debug.callback(lambda sizes: calls.append(sizes.tolist()), sizes)
+            return rows * self.gain[...].mean()
+
+    model = random_model(num_layers=1, num_experts=8, make_experts=Counted)
+    generate(model, PROMPTS[:1], mask=MASK[:1], max_new_tokens=4)
+    jax.effects_barrier()
+    assert (len(calls[0]), sum(calls[0])) == (8, 2 * 2)  # the prompt's two real tokens
+    assert calls[1:] == [[1]] * (3 * 2)  # then one expert at a time, k for each step
+
+
+def test_a_step_copies_neither_a_layer_of_experts_nor_of_the_cache():
+    placed = place_model(random_model(num_layers=3, num_experts=32, d_hidden=256, head_dim=32))
+    request = Request(PROMPTS[:1], STARTS[:1], np.zeros(0, np.int32), jax.random.key(0))
+    progress = prefill.eval_shape(placed, request, Sampling(), 4091)
+    compiled = decode.lower(placed, request, Sampling(), progress, 9).compile()
+    one_matrix_of_all_experts, keys_of_one_layer = 4 * 32 * 16 * 256, 4 * 4096 * 32
+    temporary = compiled.memory_analysis().temp_size_in_bytes
+    assert temporary < min(one_matrix_of_all_experts, keys_of_one_layer) / 2
+    copied = re.findall(r"= f32\[([\d,]+)\]\S* copy\(", compiled.as_text())
+    assert all(math.prod(map(int, shape.split(","))) < 4096 * 32 for shape in copied)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1e-45}, [0, 1, 0, 0]),
+        ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "top_p": 0.75, "top_k": 99}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 1, "top_p": 0.75, "top_k": 3}, [0, 4 / 7, 0, 3 / 7]),
+        ({"temperature": 1, "top_p": 1e-9}, [0, 1, 0, 0]),
+    ],
+)
+def test_draws_follow_the_warped_distribution(options, expected):
+    logits = np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (4000, 1)))
+    drawn = jax.jit(Sampling(**options))(logits, jax.random.split(jax.random.key(0), 4000))
+    shares = np.bincount(drawn, minlength=4) / 4000
+    np.testing.assert_allclose(shares, expected, atol=0.025)
+    assert ((shares == 0) == (np.array(expected) == 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tokens": [[1, 2], [3]]}, "differ in length"),
+        ({"tokens": [1, 2]}, r"\[batch, seq\]"),
+        ({"tokens": [[1, VOCAB]]}, "outside the model's vocabulary"),
+        ({"mask": MASK[:, ::-1]}, "Row 0 .* on the left"),
+        ({"mask": MASK & [[True], [False], [True]]}, "Row 1 .* empty"),
+        ({"mask": MASK[:1]}, "mask has shape"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"max_new_tokens": 10**30}, "above the limit"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": math.nan}, "temperature"),
+        ({"top_p": 0.9}, "do nothing at temperature 0"),
+        ({"temperature": 1, "top_p": 90}, "at most 1"),
+        ({"eos_id": VOCAB}, "eos_id"),
+        ({"seed": 2**32}, "seed"),
+        ({"tokens": np.ones((10**5, 1), int), "max_new_tokens": 2**24}, "key-value cache"),
+    ],
+)
+def test_bad_input_is_refused(changes, message):
+    with pytest.raises(UsageError, match=message):
+        generate(random_model(), **{"tokens": PROMPTS, "max_new_tokens": 2} | changes)
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    model = random_model(window=4)
+    model.norm.scale.set_value(np.full(16, np.nan, np.float32))
+    with pytest.raises(RunError, match="not finite"):
+        generate(model, PROMPTS, **SAMPLED)
