@@ -114,9 +114,11 @@ class TransformerConfig:
     # Parts of your own
     make_router: Callable[..., RouterLike] | None = None
     make_experts: Callable[..., nnx.Module] | None = None
+    # Layers at which a new stack starts, so that those before can be frozen apart
+    stack_breaks: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("num_experts", "window"):
+        for name in ("num_experts", "window", "stack_breaks"):
             if isinstance(value := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(value))
         self._check_numbers()

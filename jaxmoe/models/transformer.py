@@ -1,5 +1,6 @@
 """A decoder-only transformer whose layers are scanned, dense and MoE alike."""
 
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -120,7 +121,13 @@ def stack_specs(config: TransformerConfig) -> tuple[StackSpec, ...]:
 
     The result names the weights in checkpoints, so it must never change for a given config.
     """
-    return _stack_specs(config.layers)
+    count = config.num_layers
+    edges = sorted({0, count, *(layer for layer in config.stack_breaks if 0 < layer < count)})
+    return tuple(
+        spec._replace(start=start + spec.start)
+        for start, stop in itertools.pairwise(edges)
+        for spec in _stack_specs(config.layers[start:stop])
+    )
 
 
 @lru_cache(16)
