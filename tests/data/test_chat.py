@@ -267,6 +267,23 @@ def test_arguments_in_a_string_are_not_quoted_again(name, expected):
     assert scored(chat, record | {"tools": json.dumps(TOOLS)})[0] == expected
 
 
+def test_an_empty_answer_after_a_prompt_that_opens_the_reasoning():
+    chat = Chat(files(letters(), SIMPLE.replace("<bot>{% endif", "<bot>  <think>{% endif")))
+    assert scored(chat, {"messages": [user("a"), bot(""), user("b")]}) == ["<end>"]
+
+
+def test_a_template_that_takes_arguments_only_as_a_string():
+    chat = Chat(files(letters(), stock("deepseekv3")))
+    with pytest.warns(UserWarning, match='does not read "tools"'):
+        assert '{"x": 1}' in scored(chat, {"messages": WITH_TOOL, "tools": TOOLS})[0]
+
+
+def test_a_template_that_ends_no_last_answer_says_so():
+    with pytest.warns(UserWarning, match="no end token"):
+        found = scored(Chat(files(letters(), stock("glm4moe"))), {"messages": TWO_TURNS})
+    assert found == ["\n<think></think>\nb<|user|>", "\n<think>s</think>\nd"]
+
+
 @pytest.mark.slow
 def test_the_real_tokenizer_of_smollm2():
     transformers = pytest.importorskip("transformers")

@@ -64,7 +64,7 @@ class Answers:
                 prefix = self.template.render(outline[: numbers[0]], variables, prompt=True)
                 prompts[kind] = prefix.rpartition(marker)[2]
             gap = _ANY_MARKER.split(outline_text.rpartition(marker)[2], maxsplit=1)[0]
-            start = common_prefix(prompts[kind], gap)
+            start = self._start(gap, prompts[kind])
             end = self._end(gap, start, "tool_calls" in messages[numbers[-1]])
 
             # What closes the question may depend on its content, as a string's quotes do.
@@ -92,6 +92,11 @@ class Answers:
     def takes_string_arguments(self) -> bool:
         """Whether a call's arguments may be a string of JSON. Others would quote it again."""
         return '{"a":1}' in self._render_call('{"a":1}')
+
+    @cached_property
+    def takes_object_arguments(self) -> bool:
+        """Whether a call's arguments may be an object."""
+        return bool(self._render_call({"a": 1}))
 
     @cached_property
     def _between(self) -> str:
@@ -136,6 +141,12 @@ class Answers:
             return self.template.render([_QUESTION, answer], {})
         except UsageError:
             return ""
+
+    def _start(self, gap: str, prompt: str) -> int:
+        """Where the answer starts: where it parts from the prompt, but not inside a token."""
+        start = common_prefix(prompt, gap)
+        cut = (token for token in self._added.finditer(gap) if token.start() < start < token.end())
+        return next((token.start() for token in cut), start)
 
     def _end(self, gap: str, start: int, is_call: bool) -> int:
         """Where the answer ends: after its last end token, or else before the next question."""

@@ -122,6 +122,8 @@ class Chat:
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         scored = np.zeros(len(starts), bool)
         spans = {} if train_on == "all" else answers.find(conversation, text)
+        if spans and not answers.end_token:
+            self._warn("puts no end token after the last answer, so that answer teaches no stop.")
         numbers = [
             number
             for number in spans
@@ -135,23 +137,21 @@ class Chat:
     def _adapt(self, conversation: Conversation, answers: Answers) -> Conversation:
         """Give calls their arguments in a form that the template takes, and say what it drops."""
         fields = set(conversation.variables).union(*conversation.messages)
-        for field in sorted(fields.intersection(_OPTIONAL_FIELDS) - self._warned):
+        for field in sorted(fields.intersection(_OPTIONAL_FIELDS)):
             if not any(word in answers.template.source for word in _OPTIONAL_FIELDS[field]):
-                self._warned.add(field)
-                warnings.warn(
-                    f'The model\'s chat template does not read "{field}", so that part of the '
-                    "conversations is left out.",
-                    stacklevel=2,
-                )
-        if "tool_calls" not in fields or answers.takes_string_arguments:
-            return conversation
+                self._warn(f'does not read "{field}", so that part of the data is left out.')
         messages = [
-            message | {"tool_calls": [_with_parsed_arguments(c) for c in message["tool_calls"]]}
+            message | {"tool_calls": [_adapt_call(call, answers) for call in message["tool_calls"]]}
             if "tool_calls" in message
             else message
             for message in conversation.messages
         ]
         return replace(conversation, messages=messages)
+
+    def _warn(self, fault: str) -> None:
+        if fault not in self._warned:
+            self._warned.add(fault)
+            warnings.warn(f"The model's chat template {fault}", stacklevel=2)
 
     def _answers_for(self, variables: Mapping[str, Any]) -> Answers:
         name = "tool_use" if "tools" in variables and "tool_use" in self._templates else "default"
@@ -194,8 +194,12 @@ class Chat:
         return BYTES if self._is_bytes else load_tokenizer(self._source, self._eos_id)
 
 
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = parsed(call["function"].get("arguments") or {}, "arguments")
+def _adapt_call(call: dict[str, Any], answers: Answers) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if not answers.takes_string_arguments:
+        arguments = parsed(arguments, "arguments")
+    elif not (isinstance(arguments, str) or answers.takes_object_arguments):
+        arguments = json.dumps(arguments, ensure_ascii=False)
     return call | {"function": {**call["function"], "arguments": arguments}}
 
 
