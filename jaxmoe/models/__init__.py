@@ -5,7 +5,7 @@ from jaxmoe.models.generation import generate, stream
 from jaxmoe.models.hf.load import from_hf
 from jaxmoe.models.hf.save import to_hf
 from jaxmoe.models.hf.source import Source, read_config, read_source
-from jaxmoe.models.loss import lm_loss
+from jaxmoe.models.loss import lm_loss, token_logprobs
 from jaxmoe.models.rope import Rope
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.upcycling import upcycle
@@ -23,5 +23,6 @@ __all__ = [
     "read_source",
     "stream",
     "to_hf",
+    "token_logprobs",
     "upcycle",
 ]

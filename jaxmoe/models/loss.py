@@ -1,12 +1,12 @@
-"""The language-model objective."""
+"""The language-model objective, and the log-probabilities that other objectives start from."""
 
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.kernels import summed_cross_entropy
+from jaxmoe.kernels import cross_entropy, summed_cross_entropy
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
@@ -34,15 +34,7 @@ def lm_loss(
             does. Only for reproducing its runs: layers that collapse onto different experts
             then look balanced.
     """
-    if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
-        raise UsageError('lm_loss needs a batch that is a dict with "tokens" and "labels".')
-    tokens, labels, mask = batch["tokens"], batch["labels"], batch.get("mask")
-    if labels.shape != tokens.shape:
-        raise UsageError(f"labels has shape {labels.shape}, but tokens has {tokens.shape}.")
-    inputs = model.inputs(tokens, mask, batch.get("segments"), batch.get("positions"))
-    x, stats = model.features(*inputs)
-    labels = labels.astype(jnp.int32)
-    scored = (labels >= 0) & (True if mask is None else mask.astype(bool))
+    x, labels, scored, stats = _features("lm_loss", model, batch)
     scale = model.config.logit_scale
     nll = summed_cross_entropy(x, model.head_matrix, labels, scored, logit_scale=scale)
     count = scored.sum()
@@ -51,6 +43,47 @@ def lm_loss(
     value = mean + balance_coef * balance + z_coef * stats.z_loss
     metrics = {"nll": mean, "pooled_balance_loss": balance} if pooled else {"nll": mean}
     return Loss(value, weight=count, stats=stats, metrics=metrics)
+
+
+def token_logprobs(model: Transformer, batch: Mapping[str, Array]) -> Float[Array, "batch seq"]:
+    """Each label's log-probability in float32, and 0 where it is not scored.
+
+    Logits exist for one chunk of tokens at a time, in the backward pass too.
+
+    Args:
+        model: The transformer.
+        batch: As for `lm_loss`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> def sequence_logprobs(tokens):
+        ...     model = jaxmoe.Transformer(jaxmoe.TransformerConfig(), rngs=nnx.Rngs(0))
+        ...     batch = {"tokens": tokens[:, :-1], "labels": tokens[:, 1:]}
+        ...     return jaxmoe.token_logprobs(model, batch).sum(-1)
+        >>> jax.eval_shape(sequence_logprobs, jnp.zeros((2, 5), int)).shape
+        (2,)
+    """
+    x, labels, scored, _ = _features("token_logprobs", model, batch)
+    nll = cross_entropy(x, model.head_matrix, labels, logit_scale=model.config.logit_scale)
+    return jnp.where(scored, -nll, 0)
+
+
+def _features(
+    caller: str, model: Transformer, batch: Mapping[str, Array]
+) -> tuple[Float[Array, "batch seq d"], Int[Array, "batch seq"], Bool[Array, "batch seq"], Stats]:
+    """What the head reads, the labels, which of them are scored, and the routers' statistics."""
+    if not isinstance(batch, Mapping) or not {"tokens", "labels"} <= batch.keys():
+        raise UsageError(f'{caller} needs a batch that is a dict with "tokens" and "labels".')
+    tokens, labels, mask = batch["tokens"], batch["labels"], batch.get("mask")
+    if labels.shape != tokens.shape:
+        raise UsageError(f"labels has shape {labels.shape}, but tokens has {tokens.shape}.")
+    inputs = model.inputs(tokens, mask, batch.get("segments"), batch.get("positions"))
+    x, stats = model.features(*inputs)
+    labels = labels.astype(jnp.int32)
+    scored = (labels >= 0) & (True if mask is None else mask.astype(bool))
+    return x, labels, scored, stats
 
 
 def _pooled_balance(stats: Stats) -> Float[Array, ""]:
