@@ -48,6 +48,7 @@ nav:
       - docs/training.md
       - docs/config.md
       - docs/fine-tuning.md
+      - docs/chat.md
       - docs/plan.md
       - docs/sweep.md
       - docs/report.md

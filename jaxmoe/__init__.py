@@ -25,7 +25,16 @@ if TYPE_CHECKING:
         roles,
     )
     from jaxmoe.mesh import Placement, make_mesh, placement, total, varying
-    from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, to_hf, upcycle
+    from jaxmoe.models import (
+        Transformer,
+        TransformerConfig,
+        from_hf,
+        lm_loss,
+        to_hf,
+        token_logprobs,
+        upcycle,
+    )
+    from jaxmoe.optim import muon
     from jaxmoe.routing import (
         Capacity,
         Context,
@@ -98,11 +107,13 @@ __all__ = [
     "has_role",
     "lm_loss",
     "make_mesh",
+    "muon",
     "per_block",
     "placement",
     "roles",
     "start_distributed",
     "to_hf",
+    "token_logprobs",
     "total",
     "upcycle",
     "varying",
@@ -120,6 +131,7 @@ _PACKAGES = (
     "layers",
     "training",
     "models",
+    "optim",
 )
 
 

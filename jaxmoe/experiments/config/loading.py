@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args
 import tomli_w
 from pydantic import AfterValidator, Field, SerializeAsAny, ValidationError
 
-from jaxmoe.data.config import DataConfig
+from jaxmoe.data.config import DataConfig, anchored
 from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.config.model import LossConfig, ModelConfig
@@ -24,7 +24,7 @@ from jaxmoe.experiments.config.optimizer import (
 )
 from jaxmoe.experiments.config.routing import AutoConfig, DispatcherConfig, RouterConfig, TopKConfig
 from jaxmoe.experiments.config.training import LossScaleConfig, ZeroConfig
-from jaxmoe.utils.schema import Bytes, Count, Kind, Natural, Patterns, Section, Text
+from jaxmoe.utils.schema import Bytes, Count, Kind, Natural, Patterns, Positive, Section, Text
 from jaxmoe.utils.units import format_mesh, parse_mesh
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -56,6 +56,7 @@ class Config(Section):
     """
 
     steps: Count = 500
+    epochs: Positive | None = None
     seed: Natural = 0
     init: Text | None = None
     frozen: Patterns = ()
@@ -139,7 +140,7 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise UsageError(f"Cannot read {text!r}. Write KEY=VALUE, such as router.k=1.")
-    if key in _PATHS and not value.startswith(('"', "'")):
+    if key in _PATHS and not value.startswith(('"', "'", '["', "['")):
         return key, value or None
     try:
         return key, parse_toml(f"value = {value}")["value"]
@@ -269,12 +270,14 @@ def _locate(key: str, file: Path | None, text: str) -> str:
 
 def _anchor(key: str, value: Any, folder: Path | None) -> Any:
     """Make a path absolute: from the config's folder if it is there, else from the current one."""
+    if key in _PATHS and isinstance(value, str | os.PathLike) and "\0" in str(value):
+        raise UsageError(f"{key} holds a NUL character, which no path can. Remove it.")
+    if key in ("data.path", "data.eval_path", "data.sources"):
+        return anchored(value, folder)
     if key not in _PATHS or not isinstance(value, str | os.PathLike) or not os.fspath(value):
         return value
     if (key, value) == ("data.tokenizer", "bytes"):
         return value
-    if "\0" in str(value):
-        raise UsageError(f"{key} holds a NUL character, which no path can. Remove it.")
     path = os.path.expanduser(value)
     for candidate in (os.path.join(folder or "", path), path):
         if os.path.lexists(candidate):

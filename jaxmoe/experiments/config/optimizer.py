@@ -5,9 +5,9 @@ To add an optimizer or a schedule, add its class here.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from jaxmoe.errors import UsageError
 from jaxmoe.utils.schema import BelowOne, Count, Kind, Natural, NonNegative, Positive, Share
@@ -93,6 +93,33 @@ class AdafactorConfig(OptimizerConfig):
         return optax.chain(optax.scale_by_factored_rms(), optax.clip_by_block_rms(1))
 
 
+class MuonConfig(OptimizerConfig):
+    kind: Literal["muon"] = "muon"
+    momentum: BelowOne | None = None
+    ns_steps: Annotated[Count, Field(le=100)] | None = None
+    consistent_rms: NonNegative | None = None
+    b1: BelowOne | None = None
+    b2: BelowOne | None = None
+    eps: Positive | None = None
+
+    def defaults(self) -> dict[str, Any]:
+        # With this RMS the default learning rate, which is AdamW's, suits Muon too.
+        return {"momentum": 0.95, "ns_steps": 5, "consistent_rms": 0.2} | AdamWConfig().defaults()
+
+    def state_bytes(self) -> int:
+        return 4
+
+    def direction(self) -> Any:
+        import optax
+
+        from jaxmoe.optim import scale_by_muon
+
+        values = self.defaults() | self.given()
+        adam = optax.scale_by_adam(values["b1"], values["b2"], values["eps"])
+        rms = values["consistent_rms"] or None
+        return scale_by_muon(adam, values["momentum"], values["ns_steps"], rms)
+
+
 class ScheduleConfig(Kind):
     table = "schedule"
     kind: str = "rsqrt"
@@ -155,3 +182,16 @@ class LinearConfig(_DecayKeys, ScheduleConfig):
         from jaxmoe.optim import linear_decay
 
         return linear_decay(step, **self.options())
+
+
+class WSDConfig(_DecayKeys, ScheduleConfig):
+    kind: Literal["wsd"] = "wsd"
+    decay_share: Annotated[Share, Field(gt=0)] | None = None
+
+    def defaults(self, steps: int) -> dict[str, Any]:
+        return super().defaults(steps) | {"decay_share": 0.2}
+
+    def share(self, step: Any) -> Any:
+        from jaxmoe.optim import stable_decay
+
+        return stable_decay(step, **self.options())
