@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxmoe.experiments.config.layer_ranges import by_path, stack_breaks
 from jaxmoe.experiments.config.loading import Config, flatten
 from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.loss import BALANCE_COEF
@@ -52,7 +53,9 @@ def model_config(config: Config, imported: TransformerConfig | None = None) -> T
 
 def model_options(config: Config, imported: TransformerConfig | None = None) -> dict[str, Any]:
     """The fields of `TransformerConfig` that `config` sets on any model, imported or not."""
+    breaks = stack_breaks(config.frozen)
     return {
+        **({"stack_breaks": breaks} if breaks else {}),
         "router": config.router.build(imported.router if imported else None),
         "remat": resolve(config).remat,
         "kernel": config.kernel,
@@ -98,6 +101,10 @@ def trainer_options(config: Config) -> dict[str, Any]:
 def trainer_arguments(config: Config, model: TransformerConfig | ModelSource) -> dict[str, Any]:
     """All that `Trainer` takes but the mesh, for a transformer's config or for any model."""
     source = _transformer(model) if isinstance(model, TransformerConfig) else model
+    if config.lora:
+        source = config.lora.adapt(source, config.seed)
+    if config.frozen:
+        config = config.replace({"frozen": by_path(config.frozen, model)})
     parts = {"model": source, "loss_fn": loss_fn(config), "optimizer": optimizer(config)}
     return parts | trainer_options(config)
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config.build import is_frozen
+from jaxmoe.experiments.config.layer_ranges import by_path
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.models.weights import abstract_model, places
@@ -21,7 +22,8 @@ def count_parameters(
     module: Any = abstract_model(model) if isinstance(model, TransformerConfig) else model
     numbered = isinstance(model, TransformerConfig)  # only the built-in model's layers are known
     sizes = {path: math.prod(v.shape) for path, v in variables(module, nnx.Param).items()}
-    for pattern in frozen:
+    paths = by_path(frozen, model)
+    for pattern in paths:
         meant, matched = _layers(module, pattern) if numbered else (set(), set())
         if not any(is_frozen(path, [pattern]) for path in sizes):
             names = dict.fromkeys(path_name(path[5:] or path) for path in sizes)
@@ -34,7 +36,7 @@ def count_parameters(
                 f"{_advice(module, meant)}",
                 stacklevel=2,
             )
-    trained = sum(size for path, size in sizes.items() if not is_frozen(path, frozen))
+    trained = sum(size for path, size in sizes.items() if not is_frozen(path, paths))
     if not trained:
         raise UsageError(f"frozen = {list(frozen)} leaves nothing to train. Narrow it.")
     return sum(sizes.values()), trained
@@ -64,7 +66,7 @@ def _advice(model: Transformer, meant: set[int]) -> str:
         return f"{text}: use that."
     return (
         f"{text}, whose arrays hold {_spell(alike, model.config)}. Those can only be frozen "
-        "together: use that name to do so."
+        f'together by that name. To freeze the one layer, write "layers:{layer}".'
     )
 
 

@@ -15,6 +15,7 @@ from pydantic import AfterValidator, Field, SerializeAsAny, ValidationError
 from jaxmoe.data.config import DataConfig, anchored
 from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError, either
+from jaxmoe.experiments.config.lora import LoraConfig
 from jaxmoe.experiments.config.model import LossConfig, ModelConfig
 from jaxmoe.experiments.config.optimizer import (
     AdamWConfig,
@@ -60,6 +61,7 @@ class Config(Section):
     seed: Natural = 0
     init: Text | None = None
     frozen: Patterns = ()
+    lora: LoraConfig | None = None
     eval_every: Natural = 100
     save_every: Natural = 250
     keep_checkpoints: Count = 3
