@@ -42,4 +42,5 @@ def main(out=None, mesh="1x1"):
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 4)  # without GPUs, simulate 4 devices
     main(*sys.argv[1:])
