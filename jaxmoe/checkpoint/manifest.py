@@ -27,6 +27,7 @@ _FAULTS = ("", "is missing or unreadable", "has the wrong size", "does not match
 _OTHER = {
     "params": "is of another model",
     "state": "is of another model",
+    "base": "is of another model",
     "optimizer": "has another optimizer, or other frozen weights",
     "loss_scale": "has another precision or loss scale",
 }

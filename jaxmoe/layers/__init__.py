@@ -2,6 +2,7 @@
 
 from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import Linear
+from jaxmoe.layers.lora import add_lora, merge_lora
 from jaxmoe.layers.moe import MoE
 from jaxmoe.layers.params import ExpertParam, Fp32Param, RouterBias
 from jaxmoe.layers.randomness import Dropout
@@ -20,7 +21,9 @@ __all__ = [
     "Role",
     "RouterBias",
     "Stack",
+    "add_lora",
     "has_role",
+    "merge_lora",
     "role_of",
     "roles",
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from jaxtyping import Array, Float, Int
 
 from jaxmoe.errors import check_choice, check_count
 from jaxmoe.kernels import KERNELS, Affine, Routes, choose_grouped, grouped_network
-from jaxmoe.layers.linear import project
+from jaxmoe.layers.adapter import Adapter, adapter_of
+from jaxmoe.layers.linear import project, with_adapter
 from jaxmoe.layers.params import ExpertParam
 
 # GPT-OSS's constants: where it clamps, and the slope that makes a sigmoid resemble GELU.
 SWIGLU_LIMIT, SWIGLU_ALPHA = 7.0, 1.702
 _FUSED = ("tiles", "triton")  # the kernels that copy and sum rows themselves
+_Map = Callable[[Array, Affine, Adapter | None], Array]
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,16 @@ class _TwoLayers(nnx.Module):
         )
         return tuple(first), (down,)
 
+    def _adapters(self) -> list[Adapter | None]:
+        """One for each map of `_layers`, in their order."""
+        names = [name for name in ("w_gate", "w_up", "w_down") if getattr(self, name) is not None]
+        return [adapter_of(self, name) for name in names]
+
+    def _map_by_map(self, rows: Float[Array, "N D"], apply: _Map) -> Float[Array, "N D"]:
+        (first, (down,)), (*first_adapters, down_adapter) = self._layers(), self._adapters()
+        inputs = (apply(rows, *pair) for pair in zip(first, first_adapters, strict=True))
+        return apply(ACTIVATIONS[self.activation](*inputs), down, down_adapter)
+
 
 class FeedForward(_TwoLayers):
     """`num_experts` two-layer networks, each applied to its own rows.
@@ -124,14 +137,25 @@ class FeedForward(_TwoLayers):
 
     def __call__(self, rows: Float[Array, "N D"], sizes: Int[Array, " E"]) -> Float[Array, "N D"]:
         """`rows` are sorted by expert, `sizes[e]` for each. Any rows after those give zero."""
-        activation = ACTIVATIONS[self.activation]
-        return grouped_network(rows, self._layers(), sizes, activation, kernel=self.kernel)
+        network = partial(grouped_network, sizes=sizes, kernel=self.kernel)
+        if not any(self._adapters()):
+            return network(rows, self._layers(), activation=ACTIVATIONS[self.activation])
+
+        def apply(x: Array, affine: Affine, adapter: Adapter | None) -> Array:
+            y = network(x, ((affine,),), activation=jnp.asarray)
+            if adapter is None:
+                return y
+            # Two narrow grouped products: no expert's update is ever formed as a matrix.
+            factors = tuple((Affine(factor),) for factor in adapter.factors(y.dtype))
+            return adapter.added_to(y, network(x, factors, activation=jnp.asarray))
+
+        return self._map_by_map(rows, apply)
 
     @property
     def mixes(self) -> bool:
-        """Whether `mix` is available: on this device, and as long as `__call__` is this one."""
-        overridden = type(self).__call__ is not FeedForward.__call__
-        return not overridden and choose_grouped(self.kernel, self.w_up.dtype) in _FUSED
+        """Whether `mix` is available: on this device, with this `__call__` and no adapters."""
+        changed = type(self).__call__ is not FeedForward.__call__ or any(self._adapters())
+        return not changed and choose_grouped(self.kernel, self.w_up.dtype) in _FUSED
 
     def mix(
         self, tokens: Float[Array, "T D"], sizes: Int[Array, " E"], routes: Routes
@@ -164,7 +188,7 @@ class MLP(_TwoLayers):
         super().__init__(nnx.Param, (), d_model, d_hidden, activation, bias, rngs)
 
     def __call__(self, x: Float[Array, "*batch D"]) -> Float[Array, "*batch D"]:
-        first, (down,) = self._layers()
-        rows = x.reshape(-1, x.shape[-1])
-        hidden = ACTIVATIONS[self.activation](*(project(rows, *affine) for affine in first))
-        return project(hidden, *down).reshape(x.shape)
+        def apply(rows: Array, affine: Affine, adapter: Adapter | None) -> Array:
+            return with_adapter(project(rows, *affine), rows, adapter)
+
+        return self._map_by_map(x.reshape(-1, x.shape[-1]), apply).reshape(x.shape)

@@ -5,6 +5,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxmoe.layers.adapter import Adapter, adapter_of
 from jaxmoe.layers.role import Kind
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -49,7 +50,8 @@ class Linear(nnx.Linear):
         )
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
-        return project(x, self.kernel[...], None if self.bias is None else self.bias[...])
+        y = project(x, self.kernel[...], None if self.bias is None else self.bias[...])
+        return with_adapter(y, x, adapter_of(self, "kernel"))
 
 
 def project(
@@ -64,6 +66,16 @@ def project(
         return y
     # Widened, so that the bias's gradient is summed over the rows in float32.
     return (y + bias.astype(jnp.promote_types(y.dtype, jnp.float32))).astype(y.dtype)
+
+
+def with_adapter(
+    y: Float[Array, "*batch outputs"], x: Float[Array, "*batch inputs"], adapter: Adapter | None
+) -> Float[Array, "*batch outputs"]:
+    """`y`, a projection of `x`, plus what the projection's adapter makes of `x`."""
+    if adapter is None:
+        return y
+    a, b = adapter.factors(y.dtype)
+    return adapter.added_to(y, project(project(x, a), b))
 
 
 def project_in_fp32(

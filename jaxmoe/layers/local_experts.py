@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.dispatch import LocalExperts, RoutedTokens
 from jaxmoe.errors import UsageError
+from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.experts import FeedForward
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.randomness import RowKey
@@ -56,7 +57,8 @@ def routed_tokens(
 
 def _row_dtype(experts: nnx.Module, tokens: Array) -> Any:
     """The dtype of the experts' matrices; that of the tokens if those are quantised."""
-    dtype = max(variables(experts, ExpertParam).values(), key=lambda weight: weight.ndim).dtype
+    weights = variables(experts, nnx.All(ExpertParam, nnx.Not(is_adapter)))
+    dtype = max(weights.values(), key=lambda weight: weight.ndim).dtype
     return dtype if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 else tokens.dtype
 
 

@@ -11,6 +11,7 @@ from jax.tree_util import DictKey, GetAttrKey
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param, Stack
+from jaxmoe.layers.adapter import is_adapter, is_base
 from jaxmoe.layers.params import RouterBias, RouterLoad
 from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, split_params, variables
 from jaxmoe.sharding.reduction import Tensors
@@ -29,6 +30,7 @@ class AbstractModel:
         dtype: The compute dtype.
         dtypes: Each parameter's compute dtype, which for some is float32 in any precision.
         trainable: The names of those that get gradients.
+        base: The names of those that LoRA's adapters stand on.
         frozen_statistics: The batch statistics and selection biases that no step changes.
         stacks: For each outermost `Stack`, its block's parameters in their state's order.
     """
@@ -53,12 +55,14 @@ class AbstractModel:
         by_path = variables(self.model, nnx.Param)
         self.paths = {path_name(path): path for path in order}
         self.params = {name: by_path[path] for name, path in self.paths.items()}
-        fixed = variables(self.model, nnx.All(nnx.Param, frozen))
+        self.base = [name for name, path in self.paths.items() if is_base(path, by_path[path])]
+        matched = variables(self.model, nnx.All(nnx.Param, frozen))
+        fixed = matched | variables(self.model, is_base)
         for path, param in by_path.items():
             _check_param(path, param, path in fixed)
         self.dtypes = {name: _compute_dtype(p, dtype) for name, p in self.params.items()}
 
-        if frozen is not None and not fixed:
+        if frozen is not None and not matched:
             raise UsageError(f"frozen matches no parameter. Some are: {list(self.params)[:5]}.")
         self._trained = nnx.filter_state(
             self._params, lambda at, p: at not in fixed and is_float(p)
@@ -129,12 +133,12 @@ def _fill(template: nnx.State, values: Tensors) -> nnx.State:
 
 
 def _frozen_statistics(model: nnx.Module, frozen: Iterable[nnx.Variable]) -> set[Path]:
-    """Those in a module whose parameters are all frozen."""
+    """Those in a module whose parameters are all frozen, adapters aside."""
     fixed, kinds = set(map(id, frozen)), (nnx.BatchStat, RouterBias, RouterLoad)
     found: set[int] = set()
     statistics = variables(model, kinds)
     for _, module in nnx.iter_modules(model) if fixed and statistics else ():
-        params = variables(module, nnx.Param).values()
+        params = variables(module, nnx.All(nnx.Param, nnx.Not(is_adapter))).values()
         if params and fixed.issuperset(map(id, params)):
             found.update(map(id, variables(module, kinds).values()))
     return {path for path, variable in statistics.items() if id(variable) in found}

@@ -8,8 +8,11 @@ import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.batch import put
+from jaxmoe.training.loss import Metrics
 from jaxmoe.training.state import logical
+from jaxmoe.training.state.base import Base
 from jaxmoe.training.state.initialisation import in_parts
 from jaxmoe.training.state.train_state import TrainState
 from jaxmoe.training.step import StepFunctions
@@ -22,6 +25,7 @@ class JittedFunctions:
 
     Attributes:
         shapes: A state's shapes, dtypes and shardings.
+        base: LoRA's base. Only `evaluate` and `gradients` take a state with it.
     """
 
     def __init__(self, functions: StepFunctions):
@@ -30,9 +34,18 @@ class JittedFunctions:
         with jax.set_mesh(self.mesh):
             shapes = jax.eval_shape(functions.init, layout.master_shapes, model.buffer_shapes())
         state, replicated = layout.shardings(shapes), NamedSharding(self.mesh, P())
-        self.shapes: TrainState = _with_shardings(shapes, state)
+        self.base = Base(layout)
+        self.shapes = self.base.join(_with_shardings(shapes, state), self.base.shapes)
         self._logical = logical.logical_shardings(layout)
         params = self._logical["params"]
+        grads = {n: NamedSharding(self.mesh, lay.logical_spec) for n, lay in layout.layouts.items()}
+
+        def step(
+            state: TrainState, batch: Any, base: Tensors | None = None
+        ) -> tuple[TrainState, Metrics]:
+            # The base is neither donated nor returned, so it is never copied.
+            state, metrics = functions.step(self.base.join(state, base or {}), batch)
+            return self.base.split(state)[0], metrics
 
         self.init = jax.jit(
             lambda key: functions.init(*model.values(key)),
@@ -40,15 +53,15 @@ class JittedFunctions:
             compiler_options=run_once_options(self.mesh),
         )
         self.step = jax.jit(
-            functions.step,
+            step,
             out_shardings=(state, replicated),
             donate_argnums=0,
             compiler_options=step_options(self.mesh),
         )
         self.evaluate = jax.jit(functions.evaluate)
-        self.gradients = jax.jit(functions.gradients, out_shardings=(replicated, params))
+        self.gradients = jax.jit(functions.gradients, out_shardings=(replicated, grads))
         self.model_arrays = jax.jit(
-            lambda state: (layout.read_params(state, list(layout.layouts)), state.buffers),
+            lambda state: (layout.read_params(state, list(params)), state.buffers),
             out_shardings=(params, replicated),
         )
         self.to_logical = jax.jit(
@@ -65,22 +78,31 @@ class JittedFunctions:
 
     def first_state(self, seed: int) -> TrainState:
         """The state before the first step, which no device ever holds unsharded."""
+        state = self._first_state_without_base(seed)
+        return self.base.join(state, self.base.load(seed))
+
+    def _first_state_without_base(self, seed: int) -> TrainState:
         layout, key = self._functions.state_layout, jax.random.key(seed)
         model, shardings = layout.abstract_model, (self._logical["params"], self._logical["state"])
+
+        def make_values(key: jax.Array) -> tuple[Tensors, Tensors]:
+            params, buffers = model.values(key)
+            return {name: params[name] for name in layout.master_shapes}, buffers
+
         if model.built:
-            values = model.values(key)
+            values = make_values(key)
             values = jax.tree.map(put, values, jax.tree.broadcast(shardings, values))
         elif layout.zero.offload:
-            values = self.run(jax.jit(model.values, out_shardings=shardings), key)
+            values = self.run(jax.jit(make_values, out_shardings=shardings), key)
         else:
             return jax.block_until_ready(self.run(self.init, key))
         with jax.set_mesh(self.mesh):
-            return in_parts(self._functions.init, values, self.shapes)
+            return in_parts(self._functions.init, values, self.base.split(self.shapes)[0])
 
     def logical_shapes(self) -> logical.Logical:
         """The shapes, dtypes and shardings of `to_logical`'s arrays."""
         with jax.set_mesh(self.mesh):
-            shapes = self.to_logical.eval_shape(self.shapes)
+            shapes = self.to_logical.eval_shape(self.base.split(self.shapes)[0])
         return _with_shardings(shapes, jax.tree.broadcast(self._logical, shapes))
 
 

@@ -123,7 +123,7 @@ class StepFunctions:
     def gradients(self, state: TrainState, batch: Any) -> tuple[Float[Array, ""], Tensors]:
         """The loss and every parameter's gradient; zeros for the frozen."""
         gradients = self.forward_backward(state, batch)
-        shapes = self.state_layout.master_shapes
+        shapes = self.state_layout.abstract_model.params | self.state_layout.master_shapes
         zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
         return jnp.asarray(gradients.loss.value), zeros | gradients.grads
 

@@ -147,7 +147,8 @@ class Trainer:
             StepFunctions(parts.forward_backward, layout, optimizer, clip_norm, self._scale)
         )
         self._outline = _outline(self._jitted.shapes)
-        self._transfer = CheckpointTransfer(layout, self._jitted.shapes)
+        self._base = self._jitted.base
+        self._transfer = CheckpointTransfer(layout, self._base.split(self._jitted.shapes)[0])
         warn_of_idle_options(self.zero, parts, self._jitted.shapes)
 
     def init(self, seed: int = 0) -> TrainState:
@@ -160,9 +161,10 @@ class Trainer:
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """One update on a pytree of global arrays. It consumes `state`: use the returned one."""
-        state, batch = self._checked(state), self._place(batch)
+        (state, base), batch = self._base.split(self._checked(state)), self._place(batch)
         with jax.set_mesh(self._mesh):
-            state, metrics = wait_on_cpus(self._jitted.step(state, batch), self._mesh)
+            state, metrics = wait_on_cpus(self._jitted.step(state, batch, base), self._mesh)
+        state = self._base.join(state, base)
         if self._raises and metrics["skipped"]:
             raise NonFiniteGradient(state, metrics)
         return state, metrics
@@ -179,16 +181,21 @@ class Trainer:
         return loss, self._abstract_model.param_tree(grads)
 
     def model(self, state: TrainState) -> Any:
-        """The model, with a copy of its float32 masters in their logical shapes."""
-        params, buffers = self._jitted.run(self._jitted.model_arrays, self._checked(state))
+        """The model, with a copy of its float32 masters in their logical shapes.
+
+        LoRA's base is not copied, and is in the compute dtype.
+        """
+        state, base = self._base.split(self._checked(state))
+        params, buffers = self._jitted.run(self._jitted.model_arrays, state)
+        params |= self._jitted.run(self._base.params, base)
         return self._abstract_model.merge(self._abstract_model.graph, params, buffers)
 
     def lower(self, batch: Any) -> jax.stages.Lowered:
         """The step before compilation. `batch` may hold `jax.ShapeDtypeStruct`s."""
+        state, base = self._base.split(self._jitted.shapes)
         with jax.set_mesh(self._mesh):
-            return self._jitted.step.lower(
-                self._jitted.shapes, batch_shapes(batch, self._mesh, self.microbatches)
-            )
+            rows = batch_shapes(batch, self._mesh, self.microbatches)
+            return self._jitted.step.lower(state, rows, base)
 
     def compile(self, batch: Any) -> jax.stages.Compiled:
         """The compiled step, without allocating any state."""
@@ -206,11 +213,12 @@ class Trainer:
     ) -> None:
         """Add a checkpoint to the folder `path`, in the background, and keep the last `keep`.
 
-        `extra` is any JSON value to store with it.
+        `extra` is any JSON value to store with it. Of LoRA's base it holds only fingerprints.
         """
         checkpoints = Checkpoints(path)
         checkpoints.wait()  # so that the host holds one copy of the state at a time
-        tree = self._transfer.outgoing(self._checked(state))
+        state, base = self._base.split(self._checked(state))
+        tree = self._transfer.outgoing(state) | self._jitted.run(self._base.described, base)
         checkpoints.save(tree, keep=keep, extra=extra, wait=wait)
         self._saved_to = path
 
@@ -220,13 +228,20 @@ class Trainer:
             Checkpoints(self._saved_to).wait()
 
     def restore(
-        self, path: str | os.PathLike, step: int | None = None, *, reset_loss_scale: bool = False
+        self,
+        path: str | os.PathLike,
+        step: int | None = None,
+        *,
+        reset_loss_scale: bool = False,
+        seed: int = 0,
     ) -> TrainState:
         """The newest intact checkpoint in `path`, or that of `step`, in this trainer's layout.
 
         With `reset_loss_scale`, this trainer's starts afresh, whatever the checkpoint has.
+        LoRA's base comes from this trainer's model, as in `init(seed)`, and must be the same.
         """
-        checkpoints, wanted = Checkpoints(path), self._transfer.request()
+        checkpoints = Checkpoints(path)
+        wanted = self._transfer.request() | self._base.described_shapes()
         if reset_loss_scale:
             tree = checkpoints.restore(
                 wanted | {"loss_scale": {}}, step=step, ignore=["loss_scale"]
@@ -234,22 +249,28 @@ class Trainer:
             tree["loss_scale"] = jax.device_get(self._scale.init()) if self._scale else {}
         else:
             tree = checkpoints.restore(wanted, step=step)
-        return self._transfer.incoming(tree)
+        return self._base.join(self._transfer.incoming(tree), self._base.reload(seed, tree))
 
     def to_logical(self, state: TrainState) -> Logical:
         """A copy of `state` that knows no layout: what a checkpoint holds."""
-        return self._jitted.run(self._jitted.to_logical, self._checked(state))
+        state, base = self._base.split(self._checked(state))
+        tree = self._jitted.run(self._jitted.to_logical, state)
+        return tree | self._jitted.run(self._base.described, base)
 
-    def from_logical(self, tree: Logical) -> TrainState:
-        """The state for this trainer's layout, from any trainer's `to_logical`."""
+    def from_logical(self, tree: Logical, *, seed: int = 0) -> TrainState:
+        """The state for this trainer's layout, from any trainer's `to_logical`.
+
+        `seed` is as in `restore`.
+        """
+        base = self._base.reload(seed, tree)
         scale = (tree["loss_scale"] or self._scale.init()) if self._scale else {}
         tree = tree | {"loss_scale": scale}
         placed = jax.tree.map(lambda x, like: put(x, like.sharding), tree, self.logical_shapes())
-        return self._jitted.run(self._jitted.from_logical, placed)
+        return self._base.join(self._jitted.run(self._jitted.from_logical, placed), base)
 
     def logical_shapes(self) -> Logical:
         """The shapes, dtypes and shardings of `to_logical`'s arrays."""
-        return self._jitted.logical_shapes()
+        return self._jitted.logical_shapes() | self._base.described_shapes()
 
     def _place(self, batch: Any) -> Any:
         if not isinstance(batch, PlacedBatch):

@@ -82,9 +82,9 @@ def persistent_memory(
         for slot in stored.slots.values()
     )
     movable += sum(
-        tensor.shard * (2 if zero.reuse_fp32_param else 4)
-        for name, tensor in tensors.items()
-        if abstract_model.dtypes[name] != stored.master_shapes[name].dtype
+        tensors[name].shard * (2 if zero.reuse_fp32_param else 4)
+        for name, master in stored.master_shapes.items()
+        if abstract_model.dtypes[name] != master.dtype
     )
     host = round(movable * zero.offload)
     weights = sum(

@@ -17,7 +17,7 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
 from jaxmoe.utils.dtypes import DTYPES
 
-_OPTIONS = ("router", "remat", "kernel", "dispatch", "split")
+_OPTIONS = ("router", "remat", "kernel", "dispatch", "split", "stack_breaks")
 _MAX_MISSING = 10_000  # more are not worth listing
 
 
@@ -30,7 +30,8 @@ def from_hf(
         path_or_name: A folder, or else a name on the Hugging Face hub.
         mesh: Spread the weights over these devices as they are read.
         dtype: "fp32", "bf16" or "fp16". Routers are always fp32.
-        **options: Replace `router`, `remat`, `kernel`, `dispatch` or `split` in its config.
+        **options: Replace `router`, `remat`, `kernel`, `dispatch`, `split` or `stack_breaks` in
+            its config.
     """
     check_choice("dtype", dtype, DTYPES)
     for name in options:

@@ -13,6 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxmoe.errors import RunError, UsageError, check_choice
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.state import variables
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families import FAMILIES, Settings
 from jaxmoe.models.hf.files import CONFIG, PathOrName, check_writable, dump_json, write_tensors
@@ -49,6 +51,10 @@ def to_hf(
     """
     if not isinstance(model, Transformer):
         raise UsageError(f"to_hf takes a jaxmoe.Transformer, not a {type(model).__name__}.")
+    if variables(model, is_adapter):
+        raise UsageError(
+            "The model has LoRA adapters. Export merge_lora(model), or the adapters with to_peft."
+        )
     check_choice("dtype", dtype, (None, *DTYPES))
     folder, source = check_destination(path), model.source or Source()
     settings = _settings(checked_config(model), source, balance_coef)
@@ -73,13 +79,13 @@ def to_hf(
         }
     if own or dtype != source.dtype or not {"dtype", "torch_dtype"} & settings.keys():
         settings |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[dtype].name)
-    cast = ((name, _cast(name, tensor, own.get(name, dtype))) for name, tensor in tensors())
-    _wait("to_hf checked")  # or a slow process would find the folder no longer empty
+    cast = ((name, cast_tensor(name, tensor, own.get(name, dtype))) for name, tensor in tensors())
+    wait_for_all("to_hf checked")  # or a slow process would find the folder no longer empty
     if jax.process_index() == 0:
-        _write(folder, cast, _side_files(source, family) | {CONFIG: dump_json(settings)})
+        write_folder(folder, _side_files(source, family) | {CONFIG: dump_json(settings)}, cast)
     else:
         deque(cast, maxlen=0)
-    _wait("to_hf written")
+    wait_for_all("to_hf written")
 
 
 def check_destination(path: PathOrName) -> Path:
@@ -158,7 +164,8 @@ def _holds(dtype: str, tensor: np.ndarray) -> bool:
         return np.array_equal(tensor.astype(DTYPES[dtype]).astype(np.float32), tensor, True)
 
 
-def _cast(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+def cast_tensor(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+    """`tensor` in `dtype`, unless it overflows there."""
     try:
         with np.errstate(over="raise"):
             return tensor.astype(DTYPES[dtype], copy=False)
@@ -166,26 +173,30 @@ def _cast(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
         raise UsageError(f"{name} has values too large for {dtype}. Use bf16 or fp32.") from None
 
 
-def _write(
-    folder: Path, tensors: Iterator[tuple[str, np.ndarray]], side_files: dict[str, bytes]
+def write_folder(
+    folder: Path,
+    files: dict[str, bytes],
+    tensors: Iterator[tuple[str, np.ndarray]] | None = None,
+    last: str = CONFIG,
 ) -> None:
-    """Write aside and move in, config.json last, so that half an export never looks like one."""
+    """Write aside and move in, the config `last`, so that half an export never looks like one."""
     from safetensors import SafetensorError
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as name:
             draft = Path(name)
-            write_files(draft, side_files)
-            write_tensors(draft, tensors)
-            made = sorted(draft.iterdir(), key=lambda file: file.name == CONFIG)
+            write_files(draft, files)
+            if tensors is not None:
+                write_tensors(draft, tensors)
+            made = sorted(draft.iterdir(), key=lambda file: file.name == last)
             if taken := [file.name for file in made if os.path.lexists(folder / file.name)]:
                 raise UsageError(
                     f"{folder / taken[0]} appeared during the export. Choose another folder."
                 )
             for file in made:
                 if file.suffix == ".safetensors":  # which the library lets only its owner read
-                    shutil.copymode(draft / CONFIG, file)
+                    shutil.copymode(draft / last, file)
                 file.rename(folder / file.name)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Could not write {folder} ({error}). Check its free space.") from None
@@ -193,6 +204,7 @@ def _write(
         raise RunError(f"The host ran out of memory while writing {folder}. Free some.") from None
 
 
-def _wait(name: str) -> None:
+def wait_for_all(name: str) -> None:
+    """A barrier for the processes, if there are several."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(name)

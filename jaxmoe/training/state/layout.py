@@ -42,9 +42,11 @@ class StateLayout:
     ):
         self.abstract_model, self.reducer, self.mesh = abstract_model, reducer, mesh
         self.layouts, self.zero = reducer.layouts, reducer.zero
+        # Of every parameter but LoRA's base, which `Base` holds.
         self.master_shapes: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(p.shape, jnp.float32 if is_float(p) else p.dtype)
             for name, p in abstract_model.params.items()
+            if name not in abstract_model.base
         }
         trainable = abstract_model.trainable_tree(self.master_shapes)
         paths = [path for path, _ in jax.tree.leaves_with_path(trainable)]
@@ -79,9 +81,8 @@ class StateLayout:
         for (field, name), (_, layout) in offloadable.items():
             kind = "pinned_host" if (field, name) in on_host else None
             placed[field][name] = NamedSharding(self.mesh, layout.spec(True), memory_kind=kind)
-        compute_params: Any = {
-            n: NamedSharding(self.mesh, s) for n, s in self.reducer.compute_specs().items()
-        }
+        specs = self.reducer.compute_specs()
+        compute_params: Any = {n: NamedSharding(self.mesh, specs[n]) for n in self.master_shapes}
         replicated = jax.tree.map(lambda _: NamedSharding(self.mesh, P()), shapes)
         return TrainState(
             replicated.step,

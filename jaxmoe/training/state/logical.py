@@ -17,7 +17,7 @@ def to_logical(state_layout: StateLayout, state: TrainState) -> Logical:
     """Strip padding and precision. Random keys become their raw data."""
     return {
         "step": state.step,
-        "params": state_layout.read_params(state, list(state_layout.layouts)),
+        "params": state_layout.read_params(state, list(state_layout.master_shapes)),
         "optimizer": unwrap_keys(state_layout.read_optimizer(state)),
         "state": unwrap_keys(state.buffers),
         "loss_scale": state.loss_scale,
@@ -41,7 +41,8 @@ def logical_shardings(state_layout: StateLayout) -> Logical:
     return {
         "step": replicated,
         "params": {
-            n: NamedSharding(mesh, lay.logical_spec) for n, lay in state_layout.layouts.items()
+            name: NamedSharding(mesh, state_layout.layouts[name].logical_spec)
+            for name in state_layout.master_shapes
         },
         "optimizer": {
             n: NamedSharding(mesh, s.layout.logical_spec) for n, s in state_layout.slots.items()

@@ -35,7 +35,7 @@ class CheckpointTransfer:
         moments = unwrap_keys(state.optimizer)
         return {
             "step": state.step,
-            "params": {name: self._master(state, name) for name in self.state_layout.layouts},
+            "params": {n: self._master(state, n) for n in self.state_layout.master_shapes},
             "optimizer": {n: self._logical(moments[n], slot.layout) for n, slot in slots.items()},
             "state": unwrap_keys(state.buffers),
             "loss_scale": state.loss_scale,
@@ -46,7 +46,7 @@ class CheckpointTransfer:
         shapes = self.shapes
         return {
             "step": shapes.step,
-            "params": {name: self._request_param(name) for name in self.state_layout.layouts},
+            "params": {n: self._request_param(n) for n in self.state_layout.master_shapes},
             "optimizer": {
                 name: jax.ShapeDtypeStruct(layout.shape, dtype)
                 if layout.padded
@@ -60,7 +60,7 @@ class CheckpointTransfer:
     def incoming(self, tree: Logical) -> TrainState:
         """The state made of arrays that were read as `request` says. It takes them over."""
         shapes, compute_params, masters = self.shapes, {}, {}
-        for name in self.state_layout.layouts:
+        for name in self.state_layout.master_shapes:
             compute_params[name], master = self._place_param(name, tree["params"].pop(name))
             if master is not None:
                 masters[name] = master

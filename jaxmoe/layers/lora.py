@@ -1,0 +1,203 @@
+"""Add low-rank adapters to a model, and merge them into its weights."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmoe.errors import UsageError, check_count, check_positive, some
+from jaxmoe.layers.adapter import SUFFIX, Adapter, adapter_of, is_adapter, is_base
+from jaxmoe.layers.experts import MLP, FeedForward
+from jaxmoe.layers.linear import Linear, with_adapter
+from jaxmoe.layers.params import stacked_axes
+from jaxmoe.layers.role import role_of
+from jaxmoe.layers.state import Path, path_name, variables
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+class _Weight(NamedTuple):
+    """The parameter `layer.name`, where `path` ends in `name`."""
+
+    path: Path
+    layer: nnx.Module
+    name: str
+    param: nnx.Param
+
+
+class _AdaptedLinear(nnx.Linear):
+    """What Flax's `Linear` is while it has an adapter."""
+
+    def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
+        y = super().__call__(inputs, *args, **kwargs)
+        return with_adapter(y, inputs, adapter_of(self, "kernel"))
+
+
+def add_lora(
+    model: Model,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    targets: str | Sequence[str] | None = None,
+    rngs: nnx.Rngs,
+) -> Model:
+    """A copy of `model` with low-rank adapters, which alone train in a `Trainer`.
+
+    It shares its arrays with `model`, and at first computes the same. Each routed expert gets
+    adapters of its own. From "LoRA: Low-Rank Adaptation of Large Language Models"
+    (arXiv:2106.09685).
+
+    Args:
+        model: Any NNX module.
+        rank: The width between an adapter's two factors.
+        alpha: Updates are scaled by `alpha / rank`. By default it is twice the rank.
+        targets: Whole parts of the paths of the matrices to adapt, with `*` for any text:
+            "attention", "experts", "attention/q", "down". By default every projection, which is
+            every matrix but the embedding, the head and the routers.
+        rngs: Draws the first factors.
+
+    Examples:
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> from jaxmoe.layers import add_lora
+        >>> moe = jaxmoe.MoE(8, 6, num_experts=4, rngs=nnx.Rngs(0))
+        >>> adapter = add_lora(moe, 2, targets=["up"], rngs=nnx.Rngs(1)).experts.w_up_lora
+        >>> adapter.a.shape, adapter.b.shape
+        ((4, 8, 2), (4, 2, 6))
+    """
+    check_count("The LoRA rank", rank)
+    alpha = 2 * rank if alpha is None else alpha
+    check_positive("LoRA's alpha", alpha)
+    if not isinstance(model, nnx.Module):
+        raise UsageError(f"add_lora takes an nnx.Module, not a {type(model).__name__}.")
+    if variables(model, is_adapter):
+        raise UsageError("The model already has adapters. Call merge_lora on it first.")
+    model = nnx.clone(model)
+    chosen = _choose(list(_weights(model)), targets)
+    widest = max(max(weight.param.shape[-2:]) for weight in chosen)
+    if rank > widest:
+        raise UsageError(
+            f"The LoRA rank {rank} exceeds the width of every target, at most {widest}. Lower it."
+        )
+    for param in variables(model, nnx.Param).values():
+        param.set_metadata(lora="base")
+    for _, layer, name, param in chosen:
+        if type(layer) is nnx.Linear:
+            layer.__class__ = _AdaptedLinear
+        setattr(layer, name + SUFFIX, Adapter(param, rank, alpha / rank, rngs=rngs))
+    return model
+
+
+def merge_lora(model: Model, *, donate: bool = False) -> Model:
+    """A plain copy of `model`, with each adapter added to its weight, in that weight's dtype.
+
+    Args:
+        model: From `add_lora`, or from `Trainer.model` after training that.
+        donate: Write into the weights' own memory. Every model that shares them is then unusable.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from jaxmoe.layers import add_lora, merge_lora
+        >>> adapted = add_lora(nnx.Linear(4, 3, rngs=nnx.Rngs(0)), 2, rngs=nnx.Rngs(1))
+        >>> list(nnx.state(merge_lora(adapted)))
+        ['bias', 'kernel']
+    """
+    if not variables(model, is_adapter):
+        raise UsageError("The model has no adapters to merge. They come from add_lora.")
+    model = nnx.clone(model)
+    for _, layer, name, param in list(_weights(model)):
+        if adapter := adapter_of(layer, name):
+            weight, factors = param.get_value(), (adapter.a.get_value(), adapter.b.get_value())
+            placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+            merge = _merge_program(weight.sharding if placed else None, donate)
+            param.set_value(merge(weight, *factors, adapter.scale, stacked_axes(param)))
+            delattr(layer, name + SUFFIX)
+            if type(layer) is _AdaptedLinear:
+                layer.__class__ = nnx.Linear  # type: ignore[assignment]
+    for param in variables(model, is_base).values():
+        param.del_metadata("lora")
+    return model
+
+
+@cache
+def _merge_program(sharding: Any, donate: bool) -> Any:
+    return jax.jit(
+        _merged, static_argnums=4, donate_argnums=(0,) if donate else (), out_shardings=sharding
+    )
+
+
+def _merged(
+    weight: Float[Array, "*leading inputs outputs"],
+    a: Float[Array, "*leading inputs rank"],
+    b: Float[Array, "*leading rank outputs"],
+    scale: float,
+    depth_axes: int,
+) -> Float[Array, "*leading inputs outputs"]:
+    if not depth_axes:
+        update = jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+        return (weight + scale * update).astype(weight.dtype)
+
+    # One block at a time, so that only one block's update exists in float32.
+    def merge_block(index: Array, weight: Array) -> Array:
+        block = _merged(weight[index], a[index], b[index], scale, depth_axes - 1)
+        return lax.dynamic_update_index_in_dim(weight, block, index, 0)
+
+    return lax.fori_loop(0, len(weight), merge_block, weight)
+
+
+def _weights(model: nnx.Module) -> Iterator[_Weight]:
+    """Every parameter with the module that holds it, in an order that depends only on names."""
+    layers = dict(nnx.iter_modules(model))
+    for path, param in variables(model, nnx.Param).items():
+        holder = next(path[:n] for n in reversed(range(len(path))) if path[:n] in layers)
+        yield _Weight(path, layers[holder], str(path[-1]), param)  # type: ignore[arg-type]
+
+
+def _choose(weights: list[_Weight], targets: str | Sequence[str] | None) -> list[_Weight]:
+    """The projections that `targets` names. Each target must name one, and all must be possible."""
+    matrices = [w for w in weights if role_of(w.path, w.param).is_matrix]
+    chosen = projections = [w for w in matrices if role_of(w.path, w.param).kind == "projection"]
+    if targets is not None:
+        targets = [targets] if isinstance(targets, str) else list(targets)
+        for target in targets:
+            if not any(_matches(weight, target) for weight in projections):
+                names = dict.fromkeys(path_name(_short(w.path)[-2:]) for w in projections)
+                raise UsageError(
+                    f"The LoRA target {target!r} matches no projection. Their names end in: "
+                    f"{', '.join(names)}. Embeddings, heads and routers take no adapter."
+                )
+        chosen = [w for w in projections if any(_matches(w, target) for target in targets)]
+    if not chosen:
+        raise UsageError("LoRA has no matrix to adapt: give a model and targets with a projection.")
+    if others := [path_name(weight.path) for weight in chosen if not _takes_adapter(weight)]:
+        raise UsageError(
+            f"LoRA adapts nnx.Linear and jaxmoe's Linear, MLP and FeedForward, but not "
+            f"{some(others)}. Give targets that leave those out."
+        )
+    return chosen
+
+
+def _takes_adapter(weight: _Weight) -> bool:
+    if isinstance(weight.layer, MLP | FeedForward):
+        return weight.name in ("w_gate", "w_up", "w_down")
+    is_linear = isinstance(weight.layer, Linear) or type(weight.layer) is nnx.Linear
+    return is_linear and weight.name == "kernel"
+
+
+def _matches(weight: _Weight, target: str) -> bool:
+    pattern = f"*/{str(target).strip('/')}/*"
+    return any(
+        fnmatchcase(f"/{path_name(p)}/", pattern) for p in (weight.path, _short(weight.path))
+    )
+
+
+def _short(path: Path) -> Path:
+    """`attention/q` for `attention/q/kernel`, and `experts/up` for `experts/w_up`."""
+    *layer, name = path
+    return tuple(layer) if name == "kernel" and layer else (*layer, str(name).removeprefix("w_"))

@@ -1,0 +1,140 @@
+"""LoRA's base: weights that are held once, in the compute dtype, and that no step changes.
+
+They have no master, and a checkpoint holds only their fingerprints. A step does not consume them,
+so a state shares them with the model that it came from wherever dtype and placement agree.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, UInt32
+
+from jaxmoe.errors import UsageError, some
+from jaxmoe.sharding.reduction import Tensors
+from jaxmoe.training.batch import put
+from jaxmoe.training.precision import is_float
+from jaxmoe.training.state.layout import StateLayout
+from jaxmoe.training.state.train_state import TrainState
+
+
+class Base:
+    """The base's part of a state's compute parameters. It is empty for a model without LoRA.
+
+    Attributes:
+        shapes: The shapes, dtypes and shardings in which it is held.
+    """
+
+    def __init__(self, layout: StateLayout):
+        self._layout, self._model = layout, layout.abstract_model
+        self._sharded = layout.zero.stores_shards
+        self._replicated = NamedSharding(layout.mesh, P())
+        self.shapes = {name: self._held_shape(name) for name in self._model.base}
+        self._fingerprints = jax.jit(
+            lambda base: {name: fingerprint(self._logical(name, x)) for name, x in base.items()},
+            out_shardings=self._replicated,
+        )
+
+    def split(self, state: TrainState) -> tuple[TrainState, Tensors]:
+        """`state` without the base, and the base."""
+        others = {n: x for n, x in state.compute_params.items() if n not in self.shapes}
+        base = {name: state.compute_params[name] for name in self.shapes}
+        return dataclasses.replace(state, compute_params=others), base
+
+    def join(self, state: TrainState, base: dict[str, Any]) -> TrainState:
+        """Undo `split`."""
+        return dataclasses.replace(state, compute_params=state.compute_params | base)
+
+    def load(self, seed: int) -> Tensors:
+        """The base of the built model, or of the one that `seed` initialises."""
+        if not self.shapes:
+            return {}
+        key = jax.random.key(seed)
+        if self._model.built:
+            params, _ = self._model.values(key)
+            return {name: self._place(name, params[name]) for name in self.shapes}
+
+        def initialise(key: Array) -> Tensors:
+            params, _ = self._model.values(key)
+            return {name: self._held(name, params[name]) for name in self.shapes}
+
+        shardings = {name: x.sharding for name, x in self.shapes.items()}
+        return jax.block_until_ready(jax.jit(initialise, out_shardings=shardings)(key))
+
+    def reload(self, seed: int, tree: dict[str, Any]) -> Tensors:
+        """`load`, if that gives the base whose fingerprints the logical `tree` holds."""
+        base = self.load(seed)
+        fix = "Give the trainer the model" if self._model.built else "Pass the seed"
+        if base:
+            found = self._fingerprints(base)
+            check_fingerprints(found, tree.get("base", {}), f"{fix} that they started from.")
+        return base
+
+    def params(self, base: Tensors) -> Tensors:
+        """`base` in logical shapes. Only a padded array is copied."""
+        return {name: self._logical(name, x) for name, x in base.items()}
+
+    def described(self, base: Tensors) -> dict[str, Tensors]:
+        """What stands for `base` in a logical tree."""
+        return {"base": self._fingerprints(base)} if base else {}
+
+    def described_shapes(self) -> dict[str, Any]:
+        """The shapes of `described`."""
+        scalar = jax.ShapeDtypeStruct((), jnp.uint32, sharding=self._replicated)
+        return {"base": dict.fromkeys(self.shapes, scalar)} if self.shapes else {}
+
+    def _held_shape(self, name: str) -> jax.ShapeDtypeStruct:
+        layout = self._layout.layouts[name]
+        return jax.ShapeDtypeStruct(
+            layout.stored_shape if self._sharded else layout.shape,
+            self._model.dtypes[name],
+            sharding=NamedSharding(self._layout.mesh, layout.spec(self._sharded)),
+        )
+
+    def _place(self, name: str, param: Any) -> Array:
+        like = self.shapes[name]
+        if (param.shape, param.dtype) == (like.shape, like.dtype):
+            return jax.block_until_ready(put(param, like.sharding))
+        spread = NamedSharding(self._layout.mesh, self._layout.layouts[name].logical_spec)
+        convert = jax.jit(lambda x: self._held(name, x), out_shardings=like.sharding)
+        return jax.block_until_ready(convert(put(param, spread)))
+
+    def _held(self, name: str, param: Array) -> Array:
+        param = param.astype(self.shapes[name].dtype)
+        return self._layout.layouts[name].store(param) if self._sharded else param
+
+    def _logical(self, name: str, held: Array) -> Array:
+        return self._layout.layouts[name].logical(held) if self._sharded else held
+
+
+def fingerprint(weight: Array) -> UInt32[Array, ""]:
+    """A checksum of the values as bf16 rounds them, and of their places. No mesh changes it.
+
+    Checkpoints store it, so it must never change.
+    """
+    if is_float(weight):
+        weight = lax.bitcast_convert_type(weight.astype(jnp.bfloat16), jnp.uint16)
+    mixed = weight.astype(jnp.uint32)
+    for axis in range(weight.ndim):
+        mixed = _scramble(mixed) + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)
+    return _scramble(mixed).sum(dtype=jnp.uint32)
+
+
+def check_fingerprints(found: dict[str, Any], saved: dict[str, Any], fix: str) -> None:
+    """Refuse a base other than the one that was saved."""
+    found, saved = jax.device_get((found, saved))
+    if changed := [name for name in found | saved if found.get(name) != saved.get(name)]:
+        raise UsageError(
+            f"The adapters were trained on another base: {len(changed)} of {len(found)} weights "
+            f"differ ({some(changed)}). {fix} A change to or from fp16 also changes the base."
+        )
+
+
+def _scramble(x: UInt32[Array, "*s"]) -> UInt32[Array, "*s"]:
+    """A one-to-one map that spreads each bit over the others."""
+    x = (x + jnp.uint32(1)) * jnp.uint32(0x9E3779B1)
+    return x ^ (x >> 15)
