@@ -15,6 +15,9 @@ def command(
     dtype: Annotated[
         str | None, typer.Option(help="fp32, bf16 or fp16. By default nothing is rounded.")
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write LoRA's adapters for PEFT, and do not merge.")
+    ] = False,
 ) -> None:
     """Write a run's weights, config and tokenizer as a Hugging Face model."""
     from jaxmoe.experiments.run.export import export_run
@@ -22,5 +25,7 @@ def command(
     def say(line: str) -> None:
         print(printable(line))
 
-    step, family = export_run(run, out, step=step, dtype=dtype and dtype.lower(), say=say)
-    say(f"Wrote {out}: step {step} of {run}, as a {family} model.")
+    dtype = dtype and dtype.lower()
+    step, family = export_run(run, out, step=step, dtype=dtype, adapter=adapter, say=say)
+    kind = f"a PEFT adapter for a {family} model" if adapter else f"a {family} model"
+    say(f"Wrote {out}: step {step} of {run}, as {kind}.")

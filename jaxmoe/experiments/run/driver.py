@@ -170,6 +170,7 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
     job.trainer()
     display.summary(job.info, job.dataset)
+    display.examples(job.dataset)
     if earlier:
         find_position(job, earlier, display.say)
     return job.config
@@ -262,6 +263,7 @@ def _naming_lack_of_memory() -> Iterator[None]:
 def _check_agreement(job: Job) -> None:
     """Processes that differ would hang in a collective, or train on a mix of data."""
     settings = {key: value for key, value in job.config.flat().items() if "path" not in key}
+    settings.pop("data.sources", None)  # paths again; the fingerprint has their weights
     mark = zlib.crc32(repr((settings, job.dataset.fingerprint)).encode()) >> 1
     if len(set(gather(mark).tolist())) > 1:
         raise UsageError("The processes have different configs or data. Give all the same ones.")

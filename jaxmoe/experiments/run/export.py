@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxmoe.checkpoint import Checkpoints
-from jaxmoe.errors import UsageError, either
-from jaxmoe.experiments.run.export_files import trained_source
-from jaxmoe.experiments.run.folder import RunFolder
-from jaxmoe.experiments.run.job import open_run
-from jaxmoe.experiments.run.resuming import saved_config
-from jaxmoe.layers.state import path_name, variables
-from jaxmoe.models import Source, to_hf
+import jax
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.run.trained import SavedRun, saved_run
+from jaxmoe.models import Source, Transformer, to_hf
 from jaxmoe.models.hf.files import CONFIG
+from jaxmoe.models.hf.peft import to_peft
 from jaxmoe.models.hf.save import check_destination
+from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.models.hf.side_files import read_side_files
-from jaxmoe.models.weights import WEIGHT, abstract_model
 
 
 def export_run(
@@ -24,43 +22,58 @@ def export_run(
     *,
     step: int | None = None,
     dtype: str | None = None,
+    adapter: bool = False,
     say: Callable[[str], None] = lambda _: None,
 ) -> tuple[int, str]:
     """Export `step`, by default the newest. Returns it and the family that the model became.
 
+    LoRA's adapters are merged, or with `adapter` written alone, for PEFT.
     `say` gets a line on each way in which the export differs from the `init` model's files.
     """
     check_destination(out)
-    folder = RunFolder(run)
-    own = folder.own_parts()
-    checkpoints = Checkpoints(folder.checkpoints)
-    if not (steps := checkpoints.steps()):
-        raise UsageError(f"{run} has no checkpoint yet. Train it with --save-every above 0.")
-    if step is not None and step not in steps:
-        raise UsageError(f"{run} has no checkpoint of step {step}, only of {either(steps)}.")
-    step = checkpoints.newest() if step is None else step
-
-    config, model_config, source = open_run(run, saved_config(checkpoints, step))
-    model = abstract_model(model_config)
-    model.source = trained_source(source, model_config, folder, config)
-
-    saved = checkpoints.read(step)
-    values = saved["params"] | saved["state"]
-    weights = {path_name(path): weight for path, weight in variables(model, WEIGHT).items()}
-    for name in sorted(weights.keys() | saved["params"].keys()):
-        if name not in weights or name not in values or values[name].shape != weights[name].shape:
-            raise UsageError(
-                f"The checkpoint does not match its model at {name}. Undo any edit in {run}."
-            )
-        weights[name].set_value(values[name])
-    balance_coef = None if "loss_fn" in own else config.loss.balance_coef
-    to_hf(model, out, dtype=dtype, balance_coef=balance_coef)
+    saved = saved_run(run, step)
+    to_settings(saved.model, saved.source.settings)  # refuses a misfit before any weight is read
+    if adapter:
+        _export_adapter(saved, out, dtype, say)
+        return saved.step, saved.source.settings["model_type"]
+    own = saved.folder.own_parts()
+    balance_coef = None if "loss_fn" in own else saved.config.loss.balance_coef
+    to_hf(_host_model(saved, dtype), out, dtype=dtype, balance_coef=balance_coef)
     if own:
         say(f"The run had its own {' and '.join(own)}, of which the export records nothing.")
     exported = Source(read_side_files(Path(out).expanduser()))
-    for line in _changes(source, exported, balance_coef is not None):
+    for line in _changes(saved.init, exported, balance_coef is not None):
         say(line)
-    return step, exported.settings["model_type"]
+    return saved.step, exported.settings["model_type"]
+
+
+def _host_model(saved: SavedRun, dtype: str | None) -> Transformer:
+    """The plain model in the host's memory, which is larger than a device's."""
+    if not saved.config.lora:
+        return saved.stored_model()
+    # Merged weights are rounded once, so a base that is stored in `dtype` need not be widened.
+    as_stored = dtype == saved.source.dtype and not saved.source.other_dtypes
+    with jax.default_device("cpu"):
+        return saved.load(dtype=saved.source.dtype if as_stored else "fp32")
+
+
+def _export_adapter(
+    saved: SavedRun, out: Path, dtype: str | None, say: Callable[[str], None]
+) -> None:
+    if not (saved.config.lora and saved.init):
+        raise UsageError(f"{saved.folder.path} trained no LoRA adapters. Leave out --adapter.")
+    to_peft(saved.stored_model(), out, base=saved.base_name(), dtype=dtype)
+    if changed := _changed_settings(saved.init, saved.source):
+        say(f"An adapter has no {CONFIG}, so set these when you load its base: {changed}.")
+
+
+def _changed_settings(source: Source, exported: Source) -> str:
+    before, after = source.settings, exported.settings
+    return "; ".join(
+        f"{key} from {before[key]!r:.40} to {after.get(key)!r:.40}"
+        for key in before
+        if before[key] != after.get(key)
+    )
 
 
 def _changes(source: Source | None, exported: Source, records_coef: bool) -> Iterator[str]:
@@ -70,13 +83,8 @@ def _changes(source: Source | None, exported: Source, records_coef: bool) -> Ite
         # By name, so that a file that only lay in the model's folder is not published unseen.
         if copied := [name for name in old if name != CONFIG and new.get(name) == old[name]]:
             yield f"Copied from the model: {', '.join(copied)}."
-        before, after = source.settings, exported.settings
-        if changed := [
-            f"{key} from {before[key]!r:.40} to {after.get(key)!r:.40}"
-            for key in before
-            if before[key] != after.get(key)
-        ]:
-            yield f"Changed in {CONFIG}: {'; '.join(changed)}."
+        if changed := _changed_settings(source, exported):
+            yield f"Changed in {CONFIG}: {changed}."
         if updated := [
             name for name in old if name != CONFIG and new.get(name, old[name]) != old[name]
         ]:

@@ -1,5 +1,6 @@
 """The files beside an exported run's weights: all that came, updated where training changed it."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any
@@ -67,8 +68,10 @@ def trained_source(
     """What `to_hf` should write beside the weights that `config` trained from `source`."""
     data, length = folder.read_info()["data"], config.data.seq_len
     files, own = _Files(source or Source()), _own_tokenizer(folder, config, data)
-    settings = to_settings(model, files.json[CONFIG] or {"max_position_embeddings": length})
-    files.json[CONFIG] = with_length(settings, length)
+    # A model that fits no family still has its tokenizer. Only its export is refused.
+    with contextlib.suppress(UsageError):
+        settings = to_settings(model, files.json[CONFIG] or {"max_position_embeddings": length})
+        files.json[CONFIG] = with_length(settings, length)
     # run.json describes the latest step, and a resume may have changed the end token.
     eos = config.data.eos_id
     if eos is None:
@@ -89,7 +92,7 @@ def trained_source(
     limit = files.json[TOKENIZER_CONFIG].get("model_max_length")
     if isinstance(limit, int | float) and limit < length:
         files.json[TOKENIZER_CONFIG]["model_max_length"] = length
-    if replaced:
+    if replaced and "model_type" in files.json[CONFIG]:
         _avoid_forced_tokenizer(files, model)
     if not (own or source):
         warnings.warn("The run was given token ids, so the export has no tokenizer.", stacklevel=3)

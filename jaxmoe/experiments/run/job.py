@@ -1,6 +1,7 @@
 """A config made ready to run: every check that needs no compiling, cheapest first."""
 
 import functools
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmoe import __version__
@@ -20,6 +22,8 @@ from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.freezing import count_parameters
 from jaxmoe.experiments.config.idle import idle_keys
+from jaxmoe.experiments.config.layer_ranges import by_path
+from jaxmoe.experiments.config.lora import LoraConfig
 from jaxmoe.experiments.run.architecture import Architecture, describe_module, describe_transformer
 from jaxmoe.experiments.run.dataset import (
     batch_keys,
@@ -27,13 +31,17 @@ from jaxmoe.experiments.run.dataset import (
     describe_batches,
     load_data,
     read_tokenizer,
+    with_steps,
 )
 from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.run.lower_bound import least_bytes
 from jaxmoe.experiments.run.notices import balance_notice, warn_about_export
 from jaxmoe.experiments.run.own import BUILT_IN, OwnParts, logits_loss
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.state import variables
 from jaxmoe.mesh import mesh_sizes
-from jaxmoe.models import Source, TransformerConfig, from_hf, read_source
+from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
+from jaxmoe.models.weights import abstract_model
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.training.batch import check_batch_size
@@ -71,12 +79,19 @@ class Job:
 
     def imported_state(self) -> TrainState | None:
         """The first state, if the weights come from an `init` model."""
-        if not (self.config.init and self.source):
-            return None
-        options = build.model_options(self.config, self.source.config)
-        model = from_hf(self.config.init, self.mesh, **options)
-        # By a trainer of its own, which would keep a second copy of the weights alive.
-        return build.trainer(self.config, model, self.mesh).init()
+        return self.importing_trainer().init() if self.config.init and self.source else None
+
+    def importing_trainer(self) -> Trainer:
+        """A trainer that holds the `init` model's weights. Drop it once it has made a state."""
+        config = self.config
+        assert config.init and self.source
+        options = build.model_options(config, self.source.config)
+        if config.lora:
+            fix = "Pass the model that the run started from with --init."
+            model = load_base(config.init, self.source, self.mesh, config.precision, options, fix)
+        else:
+            model = from_hf(config.init, self.mesh, **options)
+        return build.trainer(config, model, self.mesh)
 
     def batch_shapes(self, step: int) -> Any:
         """What the step that follows `step` finished ones is compiled for."""
@@ -96,6 +111,8 @@ def prepare(
     # The config by itself.
     source = _read_init(given, own, earlier)
     config = build.resolve(given, _imported_coef(source, earlier))
+    if config.lora and not source and own.model is None:
+        raise UsageError("LoRA adapts a trained model. Give one with --init, or leave out lora.")
     transformer = build.model_config(config, source.config if source else None)
     build.trainer_arguments(config, transformer)
     for message in idle_keys(given, transformer, config.loss.balance_coef, own.names):
@@ -119,6 +136,8 @@ def prepare(
             raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
         check_memory(least_bytes(config, transformer, *mesh_sizes(mesh)), config, mesh)
     parameters, trained = count_parameters(model.abstract, config.frozen)
+    if config.lora:
+        trained = _count_adapters(config, config.lora, model.abstract)
 
     # The data.
     tokenizer = read_tokenizer(config, earlier)
@@ -129,6 +148,9 @@ def prepare(
         dataset, data_info = load_data(config, vocab_size, origin, earlier, say)
     else:
         dataset, data_info = batches, describe_batches(config, batches, origin)
+    if config.epochs is not None:  # the schedule's defaults follow the number of steps
+        stepped = with_steps(given, dataset, bool(earlier)).replace({"mesh": config.mesh})
+        config = build.resolve(stepped, config.loss.balance_coef)
 
     # The loss.
     loss_fn = own.loss_fn or _default_loss(config, model, say)
@@ -169,6 +191,27 @@ def open_run(
     config = config or load_config(folder.config)
     source = read_source(folder.source) if config.init else None
     return config, build.model_config(config, source.config if source else None), source
+
+
+def load_base(
+    name: str, saved: Source, mesh: Mesh | None, dtype: str, options: dict[str, Any], fix: str
+) -> Transformer:
+    """LoRA's base, which no checkpoint holds. It must still have the `saved` architecture."""
+    try:
+        if read_source(name).config != saved.config:
+            raise UsageError(f"The config.json of {name} has changed since the run began.")
+    except UsageError as error:
+        raise UsageError(f"A LoRA run needs its base model. {error} {fix}") from None
+    return from_hf(name, mesh, dtype=dtype, **options)
+
+
+def _count_adapters(config: Config, lora: LoraConfig, model: TransformerConfig | nnx.Module) -> int:
+    """The values that LoRA trains. Its targets are checked on the way."""
+    base = abstract_model(model) if isinstance(model, TransformerConfig) else model
+    adapted = nnx.eval_shape(functools.partial(lora.adapt, seed=config.seed), base)
+    frozen = by_path(config.frozen, model)
+    adapters = variables(adapted, is_adapter).items()
+    return sum(math.prod(x.shape) for path, x in adapters if not build.is_frozen(path, frozen))
 
 
 def check_memory(need: int, config: Config, mesh: Mesh) -> None:

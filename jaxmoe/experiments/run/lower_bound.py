@@ -26,7 +26,7 @@ def least_bytes(config: Config, model: TransformerConfig, data: int, expert: int
 
     width = 4 if config.precision == "fp32" else 2
     need = width * held(1 if config.zero.overlap_param_gather else 3)
-    if not config.frozen:
+    if not (config.frozen or config.lora):
         masters = 0 if width == 4 else 2 if config.zero.reuse_fp32_param else 4
         moments = config.optimizer.state_bytes()
         need += (masters + moments) * held(1) * (1 - (config.zero.offload or 0))

@@ -17,7 +17,7 @@ from jaxmoe.training import Trainer, TrainState
 
 # These give a checkpoint's arrays and its position in the data their meaning.
 _FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
-_FIXED |= {"optimizer.moments"}
+_FIXED |= {"optimizer.moments", "lora."}
 _FIXED |= {"data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows"}
 # So do these, but the run reads its own copies of them, so the originals may move or go.
 _COPIED = {"init", "data.tokenizer"}
@@ -86,7 +86,11 @@ def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainSt
     """The state at `step`. A loss scale that the config adds or changes starts afresh."""
     checkpoints = Checkpoints(folder.checkpoints)
     old, new = build.loss_scale(saved_config(checkpoints, step)), build.loss_scale(job.config)
-    return trainer.restore(folder.checkpoints, step=step, reset_loss_scale=old != new)
+    if job.config.lora and job.source:  # its base is read again
+        trainer = job.importing_trainer()
+    return trainer.restore(
+        folder.checkpoints, step, reset_loss_scale=old != new, seed=job.config.seed
+    )
 
 
 def _fingerprint(job: Job, step: int) -> str:
@@ -101,7 +105,7 @@ def _check_data(job: Job, folder: RunFolder, step: int, saved: str) -> None:
         return
     if not isinstance(data, OwnBatches):
         raise UsageError(
-            f"Cannot resume {folder.path}: {data.train.name} is not the data that it was "
+            f"Cannot resume {folder.path}: {data.name} is not the data that it was "
             "trained on. Pass that data with --data, or start a new run with another --out."
         )
     differs = f"batch {step - 1} is not the one that step {step} was trained on"

@@ -1,0 +1,136 @@
+"""The model that a run has trained, from its checkpoint and, under LoRA, from its base."""
+
+import dataclasses
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmoe.checkpoint import Checkpoints
+from jaxmoe.errors import UsageError, check_choice, either
+from jaxmoe.experiments.config import Config, build, load_config
+from jaxmoe.experiments.run.export_files import trained_source
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import load_base, open_run
+from jaxmoe.experiments.run.resuming import saved_config
+from jaxmoe.layers import merge_lora
+from jaxmoe.layers.adapter import is_adapter, is_base
+from jaxmoe.layers.state import path_name, variables
+from jaxmoe.models import Source, Transformer, TransformerConfig
+from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_reader
+from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.state.base import check_fingerprints, fingerprint
+from jaxmoe.utils.dtypes import DTYPES
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """One checkpoint of a run, before any weight is read.
+
+    Attributes:
+        config: The config that the run had at `step`.
+        model: Its model's config.
+        init: The files that came with its `init` model.
+    """
+
+    folder: RunFolder
+    step: int
+    config: Config
+    model: TransformerConfig
+    init: Source | None
+
+    @functools.cached_property
+    def source(self) -> Source:
+        """The files beside the trained weights: the tokenizer, end tokens and settings."""
+        return trained_source(self.init, self.model, self.folder, self.config)
+
+    def stored_model(self) -> Transformer:
+        """The model with the checkpoint's arrays, in NumPy. LoRA's base is only shapes."""
+        model = abstract_model(self.model)
+        if lora := self.config.lora:
+            model = nnx.eval_shape(lambda base: lora.adapt(base, self.config.seed), model)
+        model.source = self.source
+        saved = Checkpoints(self.folder.checkpoints).read(self.step)
+        values = saved["params"] | saved["state"]
+        stored = variables(model, nnx.All(WEIGHT, nnx.Not(is_base)))
+        weights = {path_name(path): weight for path, weight in stored.items()}
+        for name in sorted(weights.keys() | saved["params"].keys()):
+            if (
+                name not in weights
+                or name not in values
+                or values[name].shape != weights[name].shape
+            ):
+                raise UsageError(
+                    f"The checkpoint does not match its model at {name}. "
+                    f"Undo any edit in {self.folder.path}."
+                )
+            weights[name].set_value(values[name])
+        return model
+
+    def load(self, mesh: Mesh | None = None, *, dtype: str = "fp32", **options: Any) -> Transformer:
+        """The plain model, placed as by `from_hf`, whose `options` these are."""
+        check_choice("dtype", dtype, DTYPES)
+        if self.config.lora and "fp16" not in {dtype} ^ {self.config.precision}:
+            return self._merged(mesh, dtype, options)
+        # fp16 and bf16 round apart, so the base is checked and merged in fp32 before it is cast.
+        exact = self._merged(mesh, "fp32", options) if self.config.lora else self.stored_model()
+        model = abstract_model(dataclasses.replace(self.model, **options))
+        model.source, read = self.source, weight_reader(exact)
+        return assemble(model, lambda key, rows: read(key)[rows], mesh, DTYPES[dtype])
+
+    def base_name(self) -> str:
+        """The folder or hub name of LoRA's base. The run's own config has the latest."""
+        return str(load_config(self.folder.config).init or self.config.init)
+
+    def _merged(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
+        assert self.config.lora and self.init
+        adapters = variables(self.stored_model(), is_adapter)
+        options = build.model_options(self.config, self.init.config) | options
+        fix = f"Set init in {self.folder.config} to the model that the run started from."
+        base = load_base(self.base_name(), self.init, mesh, dtype, options, fix)
+        self._check_base(base, fix)
+        model = self.config.lora.adapt(base, self.config.seed)
+        for path, factor in variables(model, is_adapter).items():
+            factor.set_value(adapters[path].get_value())
+        model = merge_lora(model, donate=True)
+        model.source = self.source
+        return model
+
+    def _check_base(self, base: Transformer, fix: str) -> None:
+        held = AbstractModel(base, DTYPES[self.config.precision], frozen=None)
+        params, _ = held.values(jax.random.key(0))
+        found = jax.jit(
+            lambda params: {n: fingerprint(x.astype(held.dtypes[n])) for n, x in params.items()}
+        )(params)
+        saved = Checkpoints(self.folder.checkpoints).read(self.step, parts=["base"])
+        check_fingerprints(found, saved["base"], fix)
+
+
+def saved_run(run: str | os.PathLike[str], step: int | None = None) -> SavedRun:
+    """The checkpoint of `step` in the run folder `run`, by default the newest intact one."""
+    folder = RunFolder(Path(run).expanduser())
+    folder.read_info()
+    checkpoints = Checkpoints(folder.checkpoints)
+    if not (steps := checkpoints.steps()):
+        raise UsageError(f"{run} has no checkpoint yet. Train it with --save-every above 0.")
+    if step is not None and step not in steps:
+        raise UsageError(f"{run} has no checkpoint of step {step}, only of {either(steps)}.")
+    step = checkpoints.newest() if step is None else step
+    return SavedRun(folder, step, *open_run(folder.path, saved_config(checkpoints, step)))
+
+
+def trained_model(
+    run: str | os.PathLike[str],
+    mesh: Mesh | None = None,
+    *,
+    step: int | None = None,
+    dtype: str = "fp32",
+    **options: Any,
+) -> Transformer:
+    """A run's model, with any adapters merged. The other arguments are as in `from_hf`."""
+    return saved_run(run, step).load(mesh, dtype=dtype, **options)

@@ -1,0 +1,128 @@
+"""Runs with `[lora]`, and with layers frozen by their number."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from jaxmoe import Checkpoints, UsageError, make_mesh
+from jaxmoe.experiments.config import build, load_config
+from jaxmoe.experiments.run import train
+from jaxmoe.experiments.run.trained import trained_model
+from jaxmoe.layers import merge_lora
+from jaxmoe.models import from_hf, to_hf
+from jaxmoe.models.weights import weight_reader, weight_shapes
+from tests.models.checkpoints import VOCAB, batch
+from tests.models.tiny import jaxmoe, random_model, run, weights
+
+slow = pytest.mark.slow
+
+
+def config(folder, **options):
+    if not (folder / "base").exists():
+        to_hf(random_model(num_layers=3), folder / "base")
+        np.save(folder / "ids.npy", np.random.default_rng(0).integers(VOCAB, size=400))
+    data = {"path": str(folder / "ids.npy"), "seq_len": 8, "batch_size": 4, "holdout": 0}
+    common = {"init": str(folder / "base"), "steps": 2, "save_every": 1, "data": data}
+    common |= {"mesh": "data=2,expert=2", "zero": 3, "optimizer.learning_rate": 0.01}
+    return load_config(None, common | options)
+
+
+def by_layer(model):
+    return {key: weight_reader(model)(key) for key in weight_shapes(model)}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lora")
+    return train(config(folder, lora=2), folder / "run")
+
+
+@slow
+def test_a_run_stores_its_adapters_and_resumes_on_its_base(finished, tmp_path):
+    saved = Checkpoints(finished.folder / "checkpoints").read()["params"]
+    assert len(saved) == 14 and all("_lora/" in name for name in saved)
+    copy = shutil.copytree(finished.folder, tmp_path / "run")
+    shutil.rmtree(copy / "checkpoints" / "step-00000002")
+    with pytest.raises(UsageError, match=r"changes lora\.rank from 2 to 3"):
+        train(config(finished.folder.parent, lora=3), copy, resume=True)
+    resumed = train(config(finished.folder.parent, lora=2), copy, resume=True)
+    np.testing.assert_equal(*(weights(r.trainer.model(r.state)) for r in (resumed, finished)))
+
+
+@slow
+def test_the_export_and_the_loaded_model_are_merged(finished, tmp_path):
+    adapted, tokens = finished.trainer.model(finished.state), batch()["tokens"]
+    expected = weights(merge_lora(adapted))
+    assert jaxmoe("export", finished.folder, tmp_path) == 0
+    exported = from_hf(tmp_path)
+    for model in (exported, trained_model(finished.folder, make_mesh(2, 2))):
+        assert weights(model).keys() == expected.keys()
+        for path, weight in weights(model).items():
+            np.testing.assert_allclose(weight, expected[path], atol=1e-6)
+    base = from_hf(finished.folder.parent / "base")
+    assert abs(run(exported, tokens)[0] - run(base, tokens)[0]).max() > 0.01
+    half = trained_model(finished.folder, dtype="fp16")
+    assert half.embed.embedding.dtype == np.float16
+
+
+@slow
+def test_peft_loads_a_run_s_adapter(finished, tmp_path):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    assert jaxmoe("export", finished.folder, tmp_path, "--adapter") == 0
+    theirs, tokens = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path), batch()["tokens"]
+    expected = run(trained_model(finished.folder), tokens)[0]
+    logits = theirs(torch.tensor(tokens).long()).logits.detach()
+    np.testing.assert_allclose(logits, expected, atol=1e-5 * abs(expected).max())
+
+
+@slow
+def test_a_base_that_is_gone_or_changed_is_refused(finished, tmp_path, capsys):
+    copy, base = shutil.copytree(finished.folder, tmp_path / "run"), tmp_path / "base"
+    moved = load_config(copy / "config.toml", {"init": str(base), "steps": 3})
+    (copy / "config.toml").write_text(moved.to_toml())
+    assert jaxmoe("export", copy, tmp_path / "out") == 2
+    assert "needs its base model" in capsys.readouterr().err
+    other = random_model(num_layers=3)
+    other.norm.scale.set_value(other.norm.scale.get_value() * 1.1)
+    to_hf(other, base)
+    assert jaxmoe("export", copy, tmp_path / "out") == 2
+    assert "another base: 1 of 13 weights differ (norm/scale)" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lora": 2, "init": None}, "LoRA adapts a trained model"),
+        ({"lora.targets": ["q_proj"]}, "'q_proj' matches no projection"),
+        ({"frozen": "layers:1-3"}, "reaches layer 3, but the model's 3 layers"),
+        ({"frozen": "layers:2-1"}, "Cannot read the frozen pattern"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(options, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        train(config(tmp_path, **options), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_frozen_layers_have_no_moments():
+    def moments(*frozen):
+        given = load_config(None, {"frozen": frozen, "model.num_layers": 6})
+        shapes = build.trainer(given, build.model_config(given), make_mesh(1)).logical_shapes()
+        return [x.shape[0] for name, x in shapes["optimizer"].items() if name.endswith("w_up")]
+
+    assert moments() == [6, 6]
+    assert moments("layers:0-3") == [2, 2]
+    assert moments("layers:1", "layers:4-5/experts") == [1, 2, 1, 2]
+
+
+@slow
+def test_layers_frozen_by_number_alone_stay_as_they_were(tmp_path):
+    result = train(config(tmp_path, frozen=["layers:0-1"]), tmp_path / "run")
+    assert jaxmoe("export", result.folder, tmp_path / "out") == 0
+    before, after = (by_layer(from_hf(tmp_path / name)) for name in ("base", "out"))
+    for key, weight in before.items():
+        assert np.array_equal(after[key], weight) == (key.layer in (0, 1)), key
+    np.testing.assert_equal(by_layer(trained_model(result.folder, make_mesh(2, 2))), after)
+    assert jaxmoe("export", result.folder, tmp_path / "adapter", "--adapter") == 2
