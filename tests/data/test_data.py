@@ -19,11 +19,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxmoe.data import documents, files, store, text
-from jaxmoe.data.batches import load_dataset
-from jaxmoe.data.config import DataConfig
 from jaxmoe.data.shuffle import shuffled
 from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.errors import RunError, UsageError
+from tests.data.corpora import in_order, labels_of, load, write
 from tests.models.tiny import full_disk
 
 DOCS = [
@@ -36,32 +35,9 @@ PROSE = "\n".join(DOCS) + "\n"
 LINES = "".join(json.dumps({"id": 1, "text": doc}, ensure_ascii=False) + "\n" for doc in DOCS)
 
 
-def load(path, *, vocab_size=256, seed=0, tokenizer=BYTES, say=print, pretrained=False, **options):
-    options = {"seq_len": 8, "batch_size": 2, "holdout": 0} | options
-    config = DataConfig(path=path and str(path), **options)
-    return load_dataset(
-        config, lambda: tokenizer, vocab_size=vocab_size, seed=seed, say=say, pretrained=pretrained
-    )
-
-
-def write(folder, name, content):
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder / name
-
-
 def npy(array):
     np.save(buffer := io.BytesIO(), array)
     return buffer.getvalue()
-
-
-def in_order(dataset, name="labels"):
-    batch = dataset.train.batch(np.arange(dataset.train.rows))
-    return np.asarray(batch[name])[np.asarray(batch["mask"])].tolist()
-
-
-def labels_of(docs):
-    return [byte for doc in docs for byte in (*doc.encode(), 255)]
 
 
 SAVED = {

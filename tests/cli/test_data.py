@@ -1,0 +1,59 @@
+"""Conversations, mixtures and epochs through the command."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+
+from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments.run.dataset import evaluation_batches
+from jaxmoe.experiments.run.folder import RunFolder
+from tests.data.corpora import conversation, json_lines, word_tokenizer, write
+
+
+def test_a_mixture_trains_for_epochs_with_a_loss_for_each_source(tiny, command, compiled, tmp_path):
+    pairs = [{"prompt": f"{n} + 1 =", "completion": f" {n + 1}"} for n in range(40)]
+    write(tmp_path, "sums.jsonl", json_lines(pairs))
+    write(tmp_path, "web/a.csv", "text\n" + "".join(f"Page {n} of it.\n" for n in range(40)))
+    sources = 'data.sources=[{path = "w*/*.csv", weight = 3, name = "web"}, {path = "sums.jsonl"}]'
+    settings = ["--set", sources, "--set", "data.path=", "--set", "steps="]
+    status, said = command(tiny, *settings, "--set", "epochs=0.5", "--out", "run")
+    assert status == 0 and "web: 75.0%" in said, said
+    rows = int(said.partition(" rows to train on")[0].split()[-1])
+    folder = RunFolder(tmp_path / "run")
+    last = list(folder.read_metrics())[-1]
+    assert last["step"] == load_config(folder.config).steps == math.ceil(rows / 2 / 8)
+    mean = 0.75 * last["eval_loss/web"] + 0.25 * last["eval_loss/sums.jsonl"]
+    assert last["eval_loss"] == pytest.approx(mean)
+    assert command("--resume", "--out", "run", "--set", "epochs=1")[0] == 0
+    assert list(folder.read_metrics())[-1]["step"] == math.ceil(rows / 8)
+
+
+def test_check_marks_the_scored_tokens_of_two_files(tiny, command, tmp_path):
+    word_tokenizer(tmp_path / "words")
+    for name in "ab":
+        write(tmp_path, f"{name}.jsonl", json_lines([conversation(name, "c d")] * 20))
+    data = ["--data", "a.jsonl", "--data", "b.jsonl", "--set", "data.tokenizer=words"]
+    status, said = command(tiny, *data, "--check")
+    assert status == 0 and "Read 2 jsonl files: a.jsonl, b.jsonl" in said
+    assert "<user> a </s> <bot>[[c d </s>]]" in said
+
+
+def test_a_run_keeps_the_reading_that_it_started_with(tiny, copy, command, tmp_path):
+    """The first release trained on all of a CSV file as text."""
+    table = write(tmp_path, "text.csv", (tiny.parent / "text.txt").read_bytes())
+    resume = ["--resume", "--out", copy, "--data", table, "--check"]
+    assert "no column 'text'" in command(*resume)[1]
+    info = json.loads((copy / "run.json").read_text())
+    del info["data"]["reading"]
+    (copy / "run.json").write_text(json.dumps(info))
+    assert command(*resume)[0] == 0
+
+
+def test_evaluation_scores_each_token_of_a_file_once(tmp_path):
+    path = write(tmp_path, "a.txt", "Shorter than a batch.")
+    config = load_config(None, {"data.path": path, "data.seq_len": 4, "data.batch_size": 4})
+    batches = list(evaluation_batches(config, 256, None))
+    labels = np.concatenate([np.asarray(b["labels"])[np.asarray(b["mask"])] for b in batches])
+    assert labels.tolist() == [*b"Shorter than a batch.", 255]
