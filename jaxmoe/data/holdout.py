@@ -40,7 +40,9 @@ def choose_documents(tokens: Tokens, budget: int) -> list[Span]:
 
 def split(corpus: Corpus, spans: list[Span]) -> tuple[Corpus, Corpus]:
     """The corpus without the spans, and the spans with the token that ends the last."""
-    edges = [0, *itertools.chain.from_iterable(spans), len(corpus.tokens)]
+    # A corpus need not start or end in a boundary, so each cut keeps the end that lies within it.
+    cuts = [(start + 1, stop + 1) if start else (start, stop) for start, stop in spans]
+    edges = [0, *itertools.chain.from_iterable(cuts), len(corpus.tokens)]
     kept = corpus.tokens.select(zip(edges[::2], edges[1::2], strict=True))
     held = corpus.tokens.select([*spans, (spans[-1][1], spans[-1][1] + 1)])
     return replace(corpus, tokens=kept), replace(corpus, tokens=held)
