@@ -190,7 +190,7 @@ def whole(reader: Reader, paths: Sequence[str], config: DataConfig) -> Rows:
     """All the rows of some data to evaluate. Of a data set, its validation or test split."""
     name, found = ", ".join(paths), reader.find(paths, config)
     files = found.validation or found.test or found.train
-    unused = [f for f in (*found.train, *found.test, *found.passed) if f not in files]
+    unused = sorted({*found.train, *found.test, *found.passed} - {*files})
     reader.report_unused(name, unused)
     corpus = reader.read(name, files, config)
     return Rows(corpus, 0, corpus.rows)

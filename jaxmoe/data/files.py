@@ -21,7 +21,8 @@ MAX_DEPTH = 256  # folders within folders
 _SPLITS = {"train": "train(ing)?", "validation": "validation|valid|val|dev|eval", "test": "test"}
 # What comes with a data set and is not its data.
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_.].*)?|.*\.(py|sh|ipynb|ya?ml|lock)"
+    r"(readme|licen[cs]e|copying|notice|citation|changelog)([-_]\w+)?(\.(md|txt|rst|cff|bib))?"
+    r"|.*\.(py|sh|ipynb|ya?ml|lock)"
     r"|(dataset_(info|infos|dict)|state)\.json|cache-\w+\.arrow|meta\.pkl"
 )
 
