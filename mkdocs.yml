@@ -46,6 +46,7 @@ nav:
       - docs/extending.md
   - The commands:
       - docs/training.md
+      - docs/data.md
       - docs/config.md
       - docs/fine-tuning.md
       - docs/chat.md

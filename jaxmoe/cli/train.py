@@ -85,7 +85,7 @@ def command(
     flagged = [(key, value) for key, value in flags.items() if value is not None]
     overrides = _last_values([*map(parse_override, settings or ()), *flagged])
     # A flag replaces the config's other way to say the same thing.
-    for flag, other in (("data.path", "data.sources"),):
+    for flag, other in (("data.path", "data.sources"), ("steps", "epochs")):
         if overrides.get(flag) is not None:
             overrides = {other: None} | overrides
     if resume:

@@ -235,7 +235,9 @@ def _delimited(path: Path, config: DataConfig) -> Iterator[Entry]:
         )
     if names.count(key) > 1:
         raise UsageError(f"{path}, line {start}: the column {key!r} stands twice. Keep one.")
-    rows = csv.reader((f"{line}\n" for _, line in lines), delimiter=delimiter, strict=True)
+    spaced = f"{delimiter} " in header
+    body = (f"{line}\n" for _, line in lines)
+    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     quoting = 'Put a field that holds the delimiter or a quote in quotes, and write " as "".'
     while True:
         where = f"{path}, line {start + rows.line_num + 1}"

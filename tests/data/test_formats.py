@@ -67,6 +67,7 @@ FORMATS = {
     "indented.JSON": lambda records: json.dumps(records, indent=2).encode("utf-16"),
     "a.csv": delimited,
     "excel.csv": lambda records: b"\xef\xbb\xbfsep=;\r\n" + delimited(records, ";") + b";\r\n",
+    "spaced.csv": lambda records: re.sub(rb"(?m)^(id|\d),", rb"\1, ", delimited(records)),
     "a.tsv": lambda records: delimited(records, "\t"),
     "a.parquet": parquet,
     "a.arrow": arrow,
