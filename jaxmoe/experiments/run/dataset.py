@@ -88,6 +88,7 @@ def load_data(
         "bos_id": corpus.bos_id,
         "eos_id": corpus.eos_id,
         "reading": reading,
+        "answer_end_id": _answer_end_id(dataset),
     }
 
 
@@ -143,6 +144,15 @@ def batch_keys(batch: Any) -> dict[str, int]:
     tokens = batch.get("tokens") if isinstance(batch, Mapping) else None
     shape: tuple[int, ...] = getattr(tokens, "shape", ())
     return keys | {"data.seq_len": shape[-1]} if len(shape) > 1 else keys
+
+
+def _answer_end_id(dataset: Dataset) -> int | None:
+    """The token with which the chat template ends an answer, if the data has conversations."""
+    for corpus in dataset.corpora:
+        if isinstance(corpus, PackedCorpus) and corpus.chat:
+            with suppress(UsageError):  # plain prompts and completions need no template
+                return corpus.chat.end_id
+    return None
 
 
 def _tokenizer_name(origin: Source | None) -> str:
