@@ -1,0 +1,30 @@
+"""What jaxmoe adds to Optax: a `Stack`'s depth axis, weight decay, Muon and schedules."""
+
+from jaxmoe.optim.blocks import PerBlockState, WholeStacks, depth_of, per_block, whole_stacks
+from jaxmoe.optim.orthogonal import muon, scale_by_muon
+from jaxmoe.optim.schedules import (
+    cosine_decay,
+    linear_decay,
+    rsqrt_decay,
+    stable_decay,
+    with_warmup,
+)
+from jaxmoe.optim.updates import matrices, with_bf16_moments, with_weight_decay
+
+__all__ = [
+    "PerBlockState",
+    "WholeStacks",
+    "cosine_decay",
+    "depth_of",
+    "linear_decay",
+    "matrices",
+    "muon",
+    "per_block",
+    "rsqrt_decay",
+    "scale_by_muon",
+    "stable_decay",
+    "whole_stacks",
+    "with_bf16_moments",
+    "with_warmup",
+    "with_weight_decay",
+]

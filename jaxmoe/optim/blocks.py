@@ -1,0 +1,77 @@
+"""Optimizers over a `Stack`, whose arrays hold every block along a depth axis."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from flax import nnx
+
+from jaxmoe.layers.params import stacked_axes
+
+
+class PerBlockState(NamedTuple):
+    """The state of `per_block`: the inner transformation's, for each depth in the model."""
+
+    by_depth: optax.OptState
+
+
+class WholeStacks(optax.GradientTransformationExtraArgs):
+    """What `whole_stacks` returns."""
+
+
+def per_block(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, applied to each block of a `Stack` by itself, without the depth axis.
+
+    Keep a transformation that joins all tensors, such as `optax.clip_by_global_norm`, outside:
+    `optax.chain(optax.clip_by_global_norm(1), per_block(optax.lamb(1e-3)))`.
+    """
+    inner = optax.with_extra_args_support(optimizer)
+
+    def by_depth(tree: Any) -> optax.GradientTransformationExtraArgs:
+        parts = jax.tree.leaves(tree, is_leaf=_is_variable)
+        mapped = {_label(part): _mapped(inner, len(depth_of(part))) for part in parts}
+
+        def label(part: Any) -> Any:
+            return jax.tree.map(lambda _: _label(part), part)
+
+        return optax.partition(mapped, jax.tree.map(label, tree, is_leaf=_is_variable))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple:
+        updates, after = by_depth(grads).update(grads, state.by_depth, params, **extra)
+        return updates, PerBlockState(after)
+
+    def init(params: Any) -> PerBlockState:
+        return PerBlockState(by_depth(params).init(params))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def whole_stacks(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`optimizer`, declared to be written for stacked weights, so that a trainer does not warn."""
+    return WholeStacks(*optax.with_extra_args_support(optimizer))
+
+
+def depth_of(part: Any) -> tuple[int, ...]:
+    """The sizes of a parameter's depth axes."""
+    arrays = jax.tree.leaves(part)  # none where Optax has masked it
+    return tuple(arrays[0].shape[: stacked_axes(part)]) if _is_variable(part) and arrays else ()
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _label(part: Any) -> str:
+    return "x".join(map(str, depth_of(part))) or "none"
+
+
+def _mapped(inner: Any, axes: int) -> optax.GradientTransformationExtraArgs:
+    if axes == 0:
+        return inner
+    inner = _mapped(inner, axes - 1)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple:
+        return jax.vmap(functools.partial(inner.update, **extra))(grads, state, params)
+
+    return optax.GradientTransformationExtraArgs(jax.vmap(inner.init), update)

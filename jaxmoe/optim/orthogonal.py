@@ -1,0 +1,105 @@
+"""Muon, which orthogonalises the update of each block's and each expert's matrix."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import optax
+from jaxtyping import Array, Float
+
+from jaxmoe.errors import UsageError, check_count, check_positive
+from jaxmoe.layers.role import Role, roles
+from jaxmoe.optim.updates import with_weight_decay
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    ns_steps: int = 5,
+    consistent_rms: float | None = None,
+    b1: float = 0.9,
+    b2: float = 0.95,
+    eps: float = 1e-8,
+) -> optax.GradientTransformationExtraArgs:
+    """Muon for the projections, and AdamW for embeddings, heads, routers, norms and biases.
+
+    Each block's and each expert's matrix is orthogonalised by itself, and takes the step that
+    `torch.optim.Muon` would give it. See "Muon is Scalable for LLM Training" (arXiv:2502.16982).
+
+    Args:
+        learning_rate: A rate or a schedule, for both optimizers.
+        weight_decay: Decoupled, and scaled by the learning rate. Norms and biases get none.
+        momentum: The decay of Muon's Nesterov momentum.
+        ns_steps: The number of Newton-Schulz iterations.
+        consistent_rms: Scale each update to about this root mean square. With 0.2 a learning
+            rate that was tuned for AdamW carries over. By default the factor is
+            `sqrt(max(1, outputs / inputs))`, as in PyTorch and Optax.
+        b1: The decay of AdamW's first moment.
+        b2: The decay of AdamW's second moment.
+        eps: What AdamW adds to its denominator.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxmoe
+        >>> optimizer = jaxmoe.muon(1.0, weight_decay=0)
+        >>> grads = {"kernel": jnp.diag(jnp.array([1.0, 30.0]))}
+        >>> updates, _ = optimizer.update(grads, optimizer.init(grads), grads)
+        >>> jnp.diag(updates["kernel"]).round().tolist()
+        [-1.0, -1.0]
+    """
+    direction = scale_by_muon(optax.scale_by_adam(b1, b2, eps), momentum, ns_steps, consistent_rms)
+    return with_weight_decay(direction, learning_rate, weight_decay)
+
+
+def scale_by_muon(
+    others: optax.GradientTransformation,
+    momentum: float,
+    ns_steps: int,
+    consistent_rms: float | None,
+) -> optax.GradientTransformation:
+    """Muon's direction for the projections, and that of `others` for the other parameters."""
+    check_count("ns_steps", ns_steps)
+    if consistent_rms is not None:
+        check_positive("consistent_rms", consistent_rms)
+    if not 0 <= momentum < 1:
+        raise UsageError(f"momentum must be at least 0 and below 1, not {momentum!r}.")
+
+    def orthogonalise(role: Role, param: Any) -> Any:
+        def one_matrix(x: Float[Array, "*inputs outputs"]) -> Float[Array, "*inputs outputs"]:
+            matrix = x.reshape(-1, x.shape[-1])
+            return _orthogonalise(matrix, ns_steps, consistent_rms).reshape(x.shape)
+
+        # Optax would merge the depth and expert axes, which gathers all experts on every device.
+        mapped = one_matrix if role.expert_axis is None else jax.vmap(one_matrix)
+        for _ in role.depth_axes:  # one block at a time, to bound the temporaries
+            mapped = functools.partial(jax.lax.map, mapped)
+        return jax.tree.map(mapped, param)
+
+    def labels(params: Any) -> Any:
+        return jax.tree.map(lambda r: "muon" if r.kind == "projection" else "others", roles(params))
+
+    # Optax's own momentum corrects for bias, and so leaves the published steps from the second on.
+    projections = optax.chain(
+        optax.trace(momentum, nesterov=True),
+        optax.stateless(lambda updates, _: jax.tree.map(orthogonalise, roles(updates), updates)),
+    )
+    return optax.partition({"muon": projections, "others": others}, labels)
+
+
+def _orthogonalise(
+    matrix: Float[Array, "inputs outputs"], ns_steps: int, consistent_rms: float | None
+) -> Float[Array, "inputs outputs"]:
+    newton_schulz = optax.contrib.scale_by_muon(
+        ns_steps=ns_steps,
+        beta=0.0,
+        nesterov=False,
+        weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(),
+    )
+    orthogonal: Any = newton_schulz.update(matrix, newton_schulz.init(matrix))[0]
+    inputs, outputs = matrix.shape
+    if consistent_rms is None:
+        return orthogonal * math.sqrt(max(1, outputs / inputs))
+    return orthogonal * (consistent_rms * math.sqrt(max(inputs, outputs)))
