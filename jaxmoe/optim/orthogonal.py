@@ -2,15 +2,30 @@
 
 import functools
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import optax
+from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxmoe.errors import UsageError, check_count, check_positive
 from jaxmoe.layers.role import Role, roles
 from jaxmoe.optim.updates import with_weight_decay
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Roles:
+    by_array: tuple[Role, ...]
+
+
+class MuonState(NamedTuple):
+    """The moments, and the roles that `init` read: `nnx.Optimizer` gives `update` bare arrays."""
+
+    roles: _Roles
+    inner: optax.OptState
 
 
 def muon(
@@ -78,15 +93,39 @@ def scale_by_muon(
             mapped = functools.partial(jax.lax.map, mapped)
         return jax.tree.map(mapped, param)
 
-    def labels(params: Any) -> Any:
-        return jax.tree.map(lambda r: "muon" if r.kind == "projection" else "others", roles(params))
+    def by_role(params: Any, known: _Roles) -> optax.GradientTransformation:
+        tree = jax.tree.unflatten(jax.tree.structure(params), known.by_array)
+        # Optax's own momentum corrects for bias, so its second step would differ from PyTorch's.
+        projections = optax.chain(
+            optax.trace(momentum, nesterov=True),
+            optax.stateless(lambda updates, _: jax.tree.map(orthogonalise, tree, updates)),
+        )
+        labels = jax.tree.map(lambda role: "muon" if role.kind == "projection" else "others", tree)
+        return optax.partition({"muon": projections, "others": others}, lambda _: labels)
 
-    # Optax's own momentum corrects for bias, and so leaves the published steps from the second on.
-    projections = optax.chain(
-        optax.trace(momentum, nesterov=True),
-        optax.stateless(lambda updates, _: jax.tree.map(orthogonalise, roles(updates), updates)),
-    )
-    return optax.partition({"muon": projections, "others": others}, labels)
+    def init(params: Any) -> MuonState:
+        known = _read_roles(params)
+        return MuonState(known, by_role(params, known).init(params))
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, MuonState]:
+        updates, inner = by_role(grads, state.roles).update(grads, state.inner, params)
+        return updates, MuonState(state.roles, inner)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _read_roles(params: Any) -> _Roles:
+    found = jax.tree.leaves(roles(params))
+    parts = jax.tree.leaves_with_path(params, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    parts = [(path, part) for path, part in parts if jax.tree.leaves(part)]  # not masked
+    for role, (path, part) in zip(found, parts, strict=True):
+        if role.kind == "projection" and len(part.shape) > 2 and not isinstance(part, nnx.Variable):
+            raise UsageError(
+                f"Muon cannot tell which axes of {jax.tree_util.keystr(path)}, a bare array of "
+                f"shape {part.shape}, are a matrix. Give it nnx.state(model, nnx.Param), in which "
+                "experts are an ExpertParam."
+            )
+    return _Roles(tuple(found))
 
 
 def _orthogonalise(

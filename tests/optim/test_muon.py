@@ -1,6 +1,7 @@
 """Muon orthogonalises each block's and expert's matrix by itself, as PyTorch's does one matrix."""
 
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from flax import nnx
 
 import jaxmoe
 from jaxmoe.experiments.config import build, load_config
+from jaxmoe.training.depth_check import check_depth_axes
 from tests.models.tiny import TINY, random_model
 
 
@@ -88,6 +90,25 @@ def test_four_steps_equal_pytorchs(monkeypatch, rms, rule):
                 weight.grad = torch.tensor(by_name(grads)[name][index].T)
                 reference.step()
             np.testing.assert_allclose(ours[name][index], weight.detach().numpy().T, atol=1e-5)
+
+
+def test_flaxs_optimizer_and_a_chain_give_the_same_step():
+    stack = jaxmoe.Stack(lambda rngs: jaxmoe.MoE(8, 12, 3, rngs=rngs), 2, rngs=nnx.Rngs(0))
+    params = nnx.state(stack, nnx.Param)
+    grads = random_like(params, 0)
+    expected = by_name(trained(jaxmoe.muon(0.1), params, [grads]))
+    chain = optax.chain(optax.clip(100), jaxmoe.muon(0.1))
+    with warnings.catch_warnings(action="error"):
+        check_depth_axes(chain, params)
+    optimizer = nnx.Optimizer(stack, chain, wrt=nnx.Param)
+    nnx.jit(nnx.Optimizer.update)(optimizer, stack, grads)
+    for name, weight in by_name(nnx.state(stack, nnx.Param)).items():
+        np.testing.assert_allclose(weight, expected[name], atol=1e-6)
+
+
+def test_a_bare_array_of_three_axes_is_not_flattened():
+    with pytest.raises(jaxmoe.UsageError, match="which axes"):
+        jaxmoe.muon(0.1).init({"w": jnp.ones((2, 3, 3))})
 
 
 def test_the_config_reaches_every_option():
