@@ -23,6 +23,7 @@ from parity.reference.specs import (
     RouterSpec,
 )
 from parity.suite.checks.layer import check_layer, check_random, check_transformers
+from parity.suite.checks.lora import check_lora
 from parity.suite.checks.placement import check_against_local, check_groups, check_mixed
 from parity.suite.checks.training import check_training
 
@@ -259,6 +260,7 @@ CASES = [
     *_chunks(),
     *_one_device(),
     *_curve(),
+    Case("lora", "2x2", check_lora),
 ]
 
 

@@ -1,0 +1,60 @@
+"""PEFT computes with an exported adapter what jaxmoe does."""
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxmoe import UsageError
+from jaxmoe.layers import add_lora
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.state import variables
+from jaxmoe.models import from_hf, to_hf
+from jaxmoe.models.hf.peft import to_peft
+from tests.models.checkpoints import batch, save
+from tests.models.tiny import random_model, run
+
+
+def adapted(base, targets=None):
+    model = nnx.eval_shape(
+        lambda m: add_lora(m, 3, alpha=2, targets=targets, rngs=nnx.Rngs(0)), base
+    )
+    own, rng = variables(base), np.random.default_rng(0)
+    for path, v in variables(model).items():
+        new = is_adapter(path, v)
+        v.set_value(
+            0.3 * rng.standard_normal(v.shape, np.float32) if new else own[path].get_value()
+        )
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "targets"),
+    [
+        ("llama", None),
+        ("mixtral", ["experts/up"]),
+        ("qwen2_moe", None),
+        ("qwen3_moe", None),
+        ("olmoe", ["attention", "down"]),
+        ("granitemoe", None),
+        ("gpt_oss", None),
+        ("deepseek_v3", None),
+    ],
+)
+def test_peft_gives_the_same_logits(case, targets, tmp_path):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    from parity.reference.pretrained import load
+
+    base, tokens = save(tmp_path / "base", case), batch()["tokens"]
+    model = adapted(from_hf(base), targets)
+    to_peft(model, tmp_path / "adapter")
+    theirs = peft.PeftModel.from_pretrained(load(base), tmp_path / "adapter")
+    logits, expected = theirs(torch.tensor(tokens).long()).logits.detach(), run(model, tokens)[0]
+    np.testing.assert_allclose(logits, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_each_export_refuses_the_other_s_model(tmp_path):
+    with pytest.raises(UsageError, match=r"Export merge_lora\(model\)"):
+        to_hf(adapted(random_model()), tmp_path)
+    with pytest.raises(UsageError, match="with the adapters of add_lora"):
+        to_peft(random_model(), tmp_path)
