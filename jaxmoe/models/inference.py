@@ -54,7 +54,7 @@ def place_model(model: Transformer, mesh: Mesh | None = None) -> PlacedModel:
     """Lay `model` out on `mesh`: by default the one that is set, or else where its weights are."""
     graph, state = nnx.split(model)
     arrays, structure = jax.tree.flatten(state)
-    fine, layouts = model_layouts(model, mesh or _default_mesh(arrays[0]), shard=False)
+    fine, layouts = model_layouts(model, mesh or default_mesh(arrays[0]), shard=False)
 
     def spec(path: Path, _: Any) -> P:
         return layouts[path].spec(sharded=False) if path in layouts else P()
@@ -64,7 +64,8 @@ def place_model(model: Transformer, mesh: Mesh | None = None) -> PlacedModel:
     return PlacedModel(arrays, graph, structure, specs, fine)
 
 
-def _default_mesh(weight: Any) -> Mesh:
+def default_mesh(weight: Any = None) -> Mesh:
+    """The mesh that is set, or else that of `weight`, or else one device."""
     if not (current := jax.sharding.get_mesh()).empty:
         return current
     if not isinstance(weight, jax.Array):

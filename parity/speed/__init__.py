@@ -13,7 +13,7 @@ from jaxmoe.errors import UsageError, check_choice, check_count
 def command(
     only: Annotated[
         list[str] | None,
-        typer.Option(help="wide, many, few, step, parallel or depth. Repeat it for several."),
+        typer.Option(help="wide, many, few, step, parallel, depth or generate. May be repeated."),
     ] = None,
     repeats: Annotated[int, typer.Option(help="Timed turns for each contender.")] = 7,
     precision: Annotated[str, typer.Option(help="fp32, or bf16 for the GPU kernels.")] = "fp32",

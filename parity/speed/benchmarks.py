@@ -13,6 +13,7 @@ import numpy as np
 
 from parity.compare.machine import Machine, detect
 from parity.speed import jax_side
+from parity.speed.generation import generation
 from parity.speed.timing import (
     LOSS_TOLERANCE,
     TOLERANCE,
@@ -150,4 +151,5 @@ BENCHMARKS: dict[str, Callable[[Options], list[Timing]]] = {
     "step": partial(step, 1, 1.2),
     "parallel": partial(step, 2, 1.3),
     "depth": depth,
+    "generate": lambda o: generation(o.repeats, o.precision, o.torch_device, o.tiny),
 }

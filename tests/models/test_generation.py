@@ -11,7 +11,9 @@ import pytest
 from flax import nnx
 
 from jaxmoe.errors import RunError, UsageError
-from jaxmoe.layers import ExpertParam
+from jaxmoe.layers import ExpertParam, add_lora
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Latent, from_hf, generate, stream
 from jaxmoe.models.generation import cache
@@ -74,7 +76,7 @@ def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):
         np.testing.assert_allclose(found[row], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", [case if case == "deepseek_v3" else slow(case) for case in CASES])
+@pytest.mark.parametrize("case", list(map(slow, CASES)))
 def test_greedy_tokens_equal_those_of_transformers(case, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     reference = transformers.AutoModelForCausalLM.from_pretrained(
@@ -104,6 +106,20 @@ def test_nor_with_sliced_experts_or_layers_that_differ(options):
         found = generate(model, prompts, max_new_tokens=4)
     logits = run(model, np.concatenate([prompts, found], axis=1))[0]
     assert found.tolist() == logits[:, 2:-1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    "options", [{"mlp_bias": True}, slow({"activation": "gelu"}), slow({"lora": True})], ids=str
+)
+def test_one_row_alone_takes_the_likeliest_tokens_too(options):
+    model = random_model(d_hidden=24, **{k: v for k, v in options.items() if k != "lora"})
+    if "lora" in options:
+        model, rng = add_lora(model, 2, rngs=nnx.Rngs(0)), np.random.default_rng(0)
+        for factor in variables(model, is_adapter).values():
+            factor.set_value(0.3 * rng.standard_normal(factor.shape, np.float32))
+    found = generate(model, PROMPTS[:1], max_new_tokens=12)
+    logits = run(model, np.concatenate([PROMPTS[:1], found], axis=1))[0]
+    assert found.tolist() == logits[:, 4:-1].argmax(-1).tolist()
 
 
 def test_a_stream_has_the_same_tokens_and_a_seed_others(model, sampled):
@@ -149,9 +165,10 @@ def test_only_real_tokens_run_and_only_their_own_experts():
     assert calls[1:] == [[1]] * (3 * 2)  # then one expert at a time, k for each step
 
 
-def test_a_step_copies_neither_a_layer_of_experts_nor_of_the_cache():
+@pytest.mark.parametrize("rows", [1, slow(2)])
+def test_a_step_copies_neither_a_layer_of_experts_nor_of_the_cache(rows):
     placed = place_model(random_model(num_layers=3, num_experts=32, d_hidden=256, head_dim=32))
-    request = Request(PROMPTS[:1], STARTS[:1], np.zeros(0, np.int32), jax.random.key(0))
+    request = Request(PROMPTS[:rows], STARTS[:rows], np.zeros(0, np.int32), jax.random.key(0))
     progress = prefill.eval_shape(placed, request, Sampling(), 4091)
     compiled = decode.lower(placed, request, Sampling(), progress, 9).compile()
     one_matrix_of_all_experts, keys_of_one_layer = 4 * 32 * 16 * 256, 4 * 4096 * 32

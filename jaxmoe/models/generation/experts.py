@@ -1,5 +1,6 @@
 """The token dispatcher of a decoding step, which reads only the experts that were chosen."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.dispatch.protocol import Combined, LocalExperts, RoutedTokens
-from jaxmoe.kernels.common import ceil_div
+from jaxmoe.kernels.common import ceil_div, wide
+from jaxmoe.kernels.device import device_kind
 from jaxmoe.layers import ExpertParam
+from jaxmoe.layers.experts import ACTIVATIONS
 from jaxmoe.mesh import group_size, rank, varying
 
 _LEAST_TILE = 8  # so few rows take no longer than reading the expert's weights does
+_BANDS = 16
 _Progress = tuple[Bool[Array, "L T"], Float[Array, "T D"]]
 
 
@@ -26,11 +30,11 @@ class ChosenExperts:
     `local.params`, would be a copy of all its experts, and is dropped by the compiler as unused.
 
     Attributes:
-        stacked: The parameters of this device's experts, for all repeats of the layer.
+        stacked: This device's experts, for all repeats of the layer.
         repeat: The layer's index along the stack's depth.
     """
 
-    stacked: nnx.State
+    stacked: Any
     repeat: Int[Array, ""]
 
     def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
@@ -43,14 +47,19 @@ class ChosenExperts:
         shares = jnp.where(chosen, weights, 0).sum(-1)
         even_load = ceil_div(experts.size, local.number * (1 if local.sliced else peers))
         tile = min(len(x), max(_LEAST_TILE, 2 * even_load))
+        # `mix` is there for the built-in network, unchanged and without adapters.
+        in_place = len(x) == 1 and local.mix is not None and device_kind() == "cpu"
 
         @jax.named_scope("experts")
         def visit(progress: _Progress) -> _Progress:
             waiting, y = progress
             expert = waiting.any(1).argmax()
             live, rows = lax.top_k(waiting[expert].astype(jnp.int32), tile)
-            count = live.sum(keepdims=True)
-            out = local.apply(self._params(expert), local.state, x[rows], count, expert)
+            if in_place:
+                out = self._one_token(x, expert)
+            else:
+                count = live.sum(keepdims=True)
+                out = local.apply(self._params(expert), local.state, x[rows], count, expert)
             out = jnp.where(live[:, None] > 0, out * shares[expert, rows, None], 0)
             return waiting.at[expert, rows].set(False), y.at[rows].add(out.astype(y.dtype))
 
@@ -70,4 +79,35 @@ class ChosenExperts:
                 return jax.tree.map(one_expert, varying(param))
             return jax.tree.map(lambda array: array[self.repeat], varying(param))
 
-        return nnx.map_state(take, self.stacked)
+        return nnx.map_state(take, nnx.state(self.stacked, nnx.Param))
+
+    def _one_token(self, x: Float[Array, "1 D"], expert: Int[Array, ""]) -> Float[Array, "1 D"]:
+        """What `FeedForward` computes, without a copy of the expert's weights."""
+        experts, index = self.stacked, (self.repeat, expert)
+
+        def affine(x: Array, weight: nnx.Param, bias: nnx.Param | None) -> Array:
+            y = _product_in_place(x, weight[...], index)
+            return (y if bias is None else y + bias[...][index]).astype(x.dtype)
+
+        first = (experts.w_gate, experts.b_gate), (experts.w_up, experts.b_up)
+        inputs = (affine(x, weight, bias) for weight, bias in first if weight is not None)
+        return affine(ACTIVATIONS[experts.activation](*inputs), experts.w_down, experts.b_down)
+
+
+def _product_in_place(
+    x: Float[Array, "1 K"], stack: Float[Array, "depth L K M"], index: tuple[Array, Array]
+) -> Float[Array, "1 M"]:
+    """`x @ stack[index]`, in at least float32.
+
+    XLA:CPU copies a slice before a matrix product, which takes longer than one row's product does,
+    but fuses it into elementwise work. So bands of the matrix's rows are first scaled and added
+    elementwise, and only their small sum is reduced by a product. Seen on JAX 0.10.2.
+    """
+    inputs, outputs = stack.shape[2:]
+    height, dtype = inputs // math.gcd(inputs, _BANDS), wide(x.dtype)
+
+    def band(top: int) -> Array:
+        rows = lax.dynamic_slice(stack, (*index, top, 0), (1, 1, height, outputs))[0, 0]
+        return x[0, top : top + height, None].astype(dtype) * rows.astype(dtype)
+
+    return jnp.ones((1, height), dtype) @ sum(map(band, range(0, inputs, height)))

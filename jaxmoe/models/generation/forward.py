@@ -16,6 +16,7 @@ from jaxmoe.models.generation.cache import Cache, CachedAttention, KeysValues
 from jaxmoe.models.generation.experts import ChosenExperts
 from jaxmoe.models.transformer import Hidden, Sequences, Transformer
 from jaxmoe.routing import Capacity
+from jaxmoe.workarounds.programs import computed_once
 
 _Carry = tuple[Hidden, list[KeysValues]]
 
@@ -40,7 +41,9 @@ def next_logits(
         group = partial(_run_group, stack, sequences, starts, column)
         x, stored = lax.fori_loop(0, stack.depth, group, varying((x, stored)))
         updated.append(stored)
-    return model.logits(model.norm(x[:, -1:]))[:, 0], updated
+    # XLA:CPU would fuse the norm with one row's product, in a loop that is several times slower.
+    features = computed_once(model.norm(x[:, -1:]).astype(jnp.float32)).astype(x.dtype)
+    return model.logits(features)[:, 0], updated
 
 
 def _run_group(
@@ -60,7 +63,7 @@ def _run_group(
         if layer.sparse:
             _lift_capacity(layer.moe)
         if layer.sparse and column is not None:
-            layer.moe.dispatch = ChosenExperts(nnx.state(stacked.moe.experts, nnx.Param), repeat)
+            layer.moe.dispatch = ChosenExperts(stacked.moe.experts, repeat)
     y, _ = group(x, sequences)
     return varying((y.astype(x.dtype), [kernel.stored for kernel in kernels]))
 

@@ -1,0 +1,66 @@
+"""`jaxmoe generate`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jaxmoe.cli.inference import CpuDevices, MeshSizes, RunOrModel, Step, say, start
+from jaxmoe.errors import check_choice, printable
+
+
+def command(
+    model: RunOrModel,
+    text: Annotated[str, Argument(help="The text to go on from, or with --chat a user's message.")],
+    chat: Annotated[bool, Option("--chat", help="Answer through the chat template.")] = False,
+    max_new_tokens: Annotated[int, Option(metavar="N", help="Stop here at the latest.")] = 128,
+    temperature: Annotated[float, Option(metavar="T", help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, Option(metavar="K", help="Draw among the K likeliest.")] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Draw among the likeliest that sum to P.")
+    ] = None,
+    seed: Annotated[int, Option(metavar="N", help="Decides the draws.")] = 0,
+    precision: Annotated[str, Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    step: Step = None,
+    mesh: MeshSizes = None,
+    cpu_devices: CpuDevices = None,
+) -> None:
+    """Print what a model writes, as it writes it."""
+    import numpy as np
+
+    from jaxmoe.experiments.run.completion import read_prompt, text_pieces, warn_past_limit
+    from jaxmoe.experiments.run.loading import load, load_source
+    from jaxmoe.models.generation.api import check_limits, stream
+    from jaxmoe.models.generation.sampling import Sampling
+    from jaxmoe.utils.dtypes import DTYPES
+
+    # Whatever can be refused is refused before any weight is read.
+    sampling: dict[str, Any] = vars(Sampling(temperature, top_k, top_p))
+    check_limits(max_new_tokens, seed)
+    check_choice("--precision", precision, DTYPES)
+    devices = start(model, step, mesh, cpu_devices)
+    source = load_source(model, step)
+    prompt = read_prompt(source, text, chat)
+    warn_past_limit(source, prompt, max_new_tokens)
+
+    columns = stream(
+        load(model, devices, step=step, dtype=precision),
+        np.array([prompt.tokens]),
+        max_new_tokens=max_new_tokens,
+        eos_id=prompt.end_ids,
+        seed=seed,
+        mesh=devices,
+        **sampling,
+    )
+    written: list[int] = []
+
+    def tokens() -> Iterator[int]:
+        for column in columns:
+            written.append(int(column[0]))
+            yield written[-1]
+
+    for piece in text_pieces(source.tokenizer(), prompt, tokens()):
+        print(printable(piece), end="", flush=True)
+    print(flush=True)
+    if written[-1] not in prompt.end_ids:
+        say(f"Stopped at --max-new-tokens {max_new_tokens}, before an end token.")

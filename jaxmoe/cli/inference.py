@@ -1,0 +1,38 @@
+"""What `jaxmoe eval` and `jaxmoe generate` share."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from jaxmoe.errors import printable
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+RunOrModel = Annotated[
+    str, Argument(metavar="RUN|MODEL", help="A run's folder, a Hugging Face folder or a hub name.")
+]
+Step = Annotated[int | None, Option(metavar="N", help="A run's checkpoint. By default the newest.")]
+MeshSizes = Annotated[
+    str | None, Option(metavar="SIZES", help="data=2,expert=4 or 2x4; -1 stands for the rest.")
+]
+CpuDevices = Annotated[
+    int | None, Option(metavar="N", help="Simulate N CPU devices, and use no accelerator.")
+]
+
+
+def say(line: str) -> None:
+    """Print a remark where it does not mix with the result."""
+    print(printable(line), file=sys.stderr)
+
+
+def start(model: str, step: int | None, mesh: str | None, cpu_devices: int | None) -> "Mesh":
+    """Start JAX, and give the mesh for `model`."""
+    from jaxmoe.distributed.devices import use_whole_gpus
+    from jaxmoe.experiments.run.loading import command_mesh
+    from jaxmoe.utils.caches import keep_compiled_programs
+
+    use_whole_gpus()
+    keep_compiled_programs()
+    return command_mesh(model, step, mesh, cpu_devices, say)

@@ -1,0 +1,70 @@
+"""One way in to a finished model, be it a run, a Hugging Face folder or a hub name."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxmoe.distributed.devices import choose_mesh, find_devices, request_devices
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.run.architecture import describe_transformer
+from jaxmoe.experiments.run.trained import saved_run, trained_model
+from jaxmoe.models import Source, Transformer, from_hf, read_config, read_source
+from jaxmoe.models.hf.files import PathOrName
+from jaxmoe.utils.files import is_run
+
+
+def load(
+    run_or_model: PathOrName,
+    mesh: Mesh | None = None,
+    *,
+    step: int | None = None,
+    dtype: str = "fp32",
+    **options: Any,
+) -> Transformer:
+    """The model of a run, a Hugging Face folder or a hub name. `model.source` has its tokenizer.
+
+    Args:
+        run_or_model: A run's folder, whose LoRA adapters are merged, or what `from_hf` takes.
+        mesh: Spread the weights over these devices as they are read.
+        step: A run's checkpoint. By default the newest.
+        dtype: "fp32", "bf16" or "fp16".
+        **options: As in `from_hf`.
+    """
+    if run := as_run(run_or_model, step):
+        return trained_model(run, mesh, step=step, dtype=dtype, **options)
+    return from_hf(run_or_model, mesh, dtype=dtype, **options)
+
+
+def load_source(run_or_model: PathOrName, step: int | None = None) -> Source:
+    """What `load(...).source` would be, without reading a weight."""
+    run = as_run(run_or_model, step)
+    return saved_run(run, step).source if run else read_source(run_or_model)
+
+
+def as_run(run_or_model: PathOrName, step: int | None) -> Path | None:
+    """The folder, if it is a run's. Nothing else has steps."""
+    path = Path(run_or_model).expanduser()
+    if is_run(path):
+        return path
+    if step is not None:
+        raise UsageError(f"{run_or_model} is not a run's folder, so it has no step {step}.")
+    return None
+
+
+def command_mesh(
+    run_or_model: PathOrName,
+    step: int | None,
+    mesh: str | None,
+    cpu_devices: int | None,
+    say: Callable[[str], None],
+) -> Mesh:
+    """Before JAX starts: the mesh asked for, or else all accelerators, or else one CPU device."""
+    request_devices(cpu_devices, mesh or "1x1")
+    run = as_run(run_or_model, step)
+    config = saved_run(run, step).model if run else read_config(run_or_model)
+    devices = find_devices(cpu_devices)
+    if devices[0].platform == "cpu" and not (mesh or cpu_devices):
+        devices = devices[:1]  # simulated devices would only share the same cores
+    return choose_mesh(mesh, devices, describe_transformer(config).splittable, say)

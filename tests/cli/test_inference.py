@@ -1,0 +1,171 @@
+"""`jaxmoe eval`, `jaxmoe generate` and `load`, on runs and on models."""
+
+import json
+import math
+import os
+
+import jax
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from jaxmoe.cli import main
+from jaxmoe.experiments.run import evaluate_model, load
+from jaxmoe.experiments.run.completion import Prompt, text_pieces
+from jaxmoe.experiments.run.export import export_run
+from jaxmoe.mesh import make_mesh
+from jaxmoe.models import to_hf
+from tests.models.tiny import random_model, run, weights
+
+WORDS = ["<s>", "</s>", "<user>", "<bot>", "<end>", "a", "b", "c", "\x1b[2J"]
+TEMPLATE = (
+    "{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }} {{ m.content }} "
+    "<end> {% endfor %}{% if add_generation_prompt %}<bot>{% endif %}"
+)
+
+
+def ids(text):
+    return [WORDS.index(word) for word in text.split()]
+
+
+def save(model, folder):
+    to_hf(model, folder)
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    settings = json.loads((folder / "config.json").read_text())
+    settings |= {"bos_token_id": 0, "eos_token_id": 1, "max_position_embeddings": 16}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model(vocab_size=len(WORDS), num_layers=1)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """A model whose next token is a function of the last one alone."""
+    model = random_model(vocab_size=len(WORDS), num_layers=1, num_experts=0)
+    model = jax.tree.map(np.zeros_like, model)
+    head = np.zeros((16, len(WORDS)), np.float32)
+    head[ids("<s> a b \x1b[2J <bot> c <end>"), ids("b b \x1b[2J </s> c <end> a")] = 1
+    model.embed.embedding.set_value(np.eye(len(WORDS), 16, dtype=np.float32))
+    model.norm.scale.set_value(np.ones(16, np.float32))
+    model.head.kernel.set_value(head)
+    return save(model, tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def jaxmoe(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(os, "environ", dict(os.environ))  # the command sets JAX's variables
+    monkeypatch.setattr("jaxmoe.utils.caches.keep_compiled_programs", lambda: None)
+
+    def call(*args):
+        with pytest.raises(SystemExit) as ended:
+            main([*map(str, args)])
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def losses(model, tokens):
+    """Each later token's cross-entropy, from the whole logits of one unpadded sequence."""
+    logits = np.asarray(run(model, np.array([tokens[:-1]]))[0][0], np.float64)
+    return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), tokens[1:]]
+
+
+def test_eval_scores_only_answers_on_any_mesh(jaxmoe, model, folder, tmp_path):
+    pairs = [("a", "b c c"), ("c b", "a a"), ("a b c", "b")] * 2
+    records = [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}
+        for q, a in pairs
+    ]
+    (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, records)))
+    expected = np.concatenate(
+        [
+            losses(model, ids(f"<user> {q} <end> <bot> {a} <end>"))[-len(ids(a)) - 1 :]
+            for q, a in pairs
+        ]
+    )
+    flags = "--data chat.jsonl --json --mesh 2x2 --set data.batch_size=1"
+    status, out, _ = jaxmoe("eval", folder, *flags.split())
+    wanted = {"loss": expected.mean(), "perplexity": math.exp(expected.mean()), "tokens": 18}
+    assert (status, json.loads(out)) == (0, pytest.approx(wanted, rel=1e-5))
+
+
+@pytest.mark.slow
+def test_eval_weights_batches_by_their_tokens(model, folder, tmp_path):
+    tokens = np.random.default_rng(0).integers(5, 8, 20).tolist()
+    np.save(tmp_path / "ids.npy", np.array(tokens, np.int32))
+    expected = np.concatenate([losses(model, tokens[i : i + 9]) for i in (0, 8, 16)])
+    sizes = {"data.seq_len": 8, "data.batch_size": 2}
+    found = evaluate_model(folder, tmp_path / "ids.npy", overrides=sizes)
+    assert (found.loss, found.tokens) == (pytest.approx(expected.mean(), rel=1e-5), 19)
+
+
+def test_generate_stops_at_an_end_token_and_spells_out_control_codes(jaxmoe, scripted):
+    assert jaxmoe("generate", scripted, "c a", "--max-new-tokens", 6) == (0, " b \\x1b[2J\n", "")
+
+
+@pytest.mark.slow
+def test_generate_answers_in_a_chat_and_says_where_it_cut(jaxmoe, scripted):
+    assert jaxmoe("generate", scripted, "a", "--chat", "--max-new-tokens", 6) == (0, " c\n", "")
+    status, out, err = jaxmoe("generate", scripted, "", "--max-new-tokens", 1, "--mesh", "2x1")
+    assert (status, out) == (0, " b\n") and "Stopped at --max-new-tokens 1" in err
+    with pytest.warns(UserWarning, match="more than the 16"):
+        jaxmoe("generate", scripted, "a")
+
+
+def test_text_comes_in_whole_characters_as_soon_as_they_are_known():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokens = iter(tokenizer.encode("é€xñ").ids[:-1])
+    pieces = text_pieces(tokenizer, Prompt(tokenizer.encode("ü ").ids, []), tokens)
+    assert (next(pieces), tokens.__length_hint__()) == ("é", 5)
+    assert list(pieces) == ["€", "x", "\ufffd"]
+
+
+@pytest.mark.slow
+def test_a_run_and_its_export_load_score_and_write_alike(jaxmoe, unbroken, tiny, tmp_path):
+    trained, exported, text = unbroken[0].folder, tmp_path / "exported", tiny.parent / "text.txt"
+    export_run(trained, exported)
+    found, expected = weights(load(trained, make_mesh(2, 2))), weights(load(exported))
+    np.testing.assert_equal(found, expected)
+    of_run = evaluate_model(trained, text, mesh=make_mesh(2, 2))
+    assert of_run == pytest.approx(evaluate_model(exported, text), rel=1e-5)
+    assert of_run.loss < evaluate_model(trained, text, step=2).loss
+    flags = "def", "--max-new-tokens", 8, "--temperature", 0.7, "--top-p", 0.9, "--seed", 3
+    status, out, _ = jaxmoe("generate", trained, *flags, "--mesh", "2x2")
+    assert (status, out) == (0, jaxmoe("generate", exported, *flags)[1]) and out.strip()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("eval --data missing.txt", "missing.txt"),
+        ("eval --data a.txt --set steps=3", "steps cannot be set"),
+        ("eval --data a.txt --step 2", "not a run's folder"),
+        ("generate a --top-p 0.9", "temperature 0"),
+        ("generate a --max-new-tokens 0", "max_new_tokens"),
+        ("generate a --precision int8", "--precision"),
+        ("generate \udcff", "not valid UTF-8"),
+        ("generate zebra --max-new-tokens 2", "cannot encode"),
+        ("generate a --mesh 1x3 --max-new-tokens 2", "4 experts cannot be split"),
+    ],
+)
+def test_mistakes_end_in_one_message(jaxmoe, folder, line, message):
+    name, *flags = line.split()
+    status, out, err = jaxmoe(name, folder, *flags)
+    assert (status, out) == (2, "") and message in err
