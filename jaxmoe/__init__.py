@@ -26,7 +26,15 @@ if TYPE_CHECKING:
         merge_lora,
         roles,
     )
-    from jaxmoe.mesh import Placement, make_mesh, placement, total, varying
+    from jaxmoe.mesh import (
+        Placement,
+        join_sequence,
+        make_mesh,
+        placement,
+        split_sequence,
+        total,
+        varying,
+    )
     from jaxmoe.models import (
         Transformer,
         TransformerConfig,
@@ -110,6 +118,7 @@ __all__ = [
     "generate",
     "grouped_matmul",
     "has_role",
+    "join_sequence",
     "lm_loss",
     "make_mesh",
     "merge_lora",
@@ -117,6 +126,7 @@ __all__ = [
     "per_block",
     "placement",
     "roles",
+    "split_sequence",
     "start_distributed",
     "to_hf",
     "token_logprobs",

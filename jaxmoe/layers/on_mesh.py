@@ -9,9 +9,10 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Integer
 
+from jaxmoe.errors import UsageError
 from jaxmoe.layers.params import expert_split
 from jaxmoe.layers.state import assign, changes, entries, snapshot
-from jaxmoe.mesh import Grid, expert_axes, mesh_sizes
+from jaxmoe.mesh import Grid, MeshShape, expert_axes
 from jaxmoe.routing import Stats
 
 
@@ -23,10 +24,16 @@ def call_on_mesh(
     routes: Integer[Array, "B ... K"] | None,
 ) -> tuple[Float[Array, "B ... D"], Stats]:
     """Split the batch over all devices and the experts over theirs, and call `layer` on each."""
+    shape = MeshShape.of(mesh)
+    if shape.context > 1 or shape.pipeline > 1:
+        raise UsageError(
+            f"A mesh of {shape} needs a Trainer, which alone shares out rows and blocks. "
+            f"Under jax.set_mesh, use jaxmoe.make_mesh({MeshShape(shape.data, shape.expert)})."
+        )
     graph, state = nnx.split(layer)
     values, structure = jax.tree.flatten(state)
     splits = [expert_split(entry, mesh, 0) for entry in entries(state)]
-    _, width = mesh_sizes(mesh)
+    width = shape.expert
     owners, rows = expert_axes(mesh, width), P(Grid.of(mesh).rows)
     specs = [P(*[None] * dim, owners) if ways > 1 else P() for dim, ways in splits]
 

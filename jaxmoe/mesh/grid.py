@@ -1,32 +1,38 @@
-"""The data x expert mesh of devices, and its axes grouped by role."""
+"""The mesh of devices, and its axes grouped by role."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError, check_count, either
+from jaxmoe.mesh.shape import (
+    CONTEXT,
+    DATA,
+    EXPERT,
+    PIPELINE,
+    AnyMesh,
+    MeshShape,
+    divisors,
+    has_role,
+)
 
 Axes = tuple[str, ...]
-AnyMesh = Mesh | AbstractMesh
-
-DATA, EXPERT = "data", "expert"
 
 
 @dataclass(frozen=True)
 class Grid:
     """A mesh's axes, grouped by the work that they divide. Each group lists its major axis first.
 
-    Both of today's axes divide the batch: data parallelism, with expert parallelism inside it.
-    On one device every group is empty.
+    Unless the mesh has a `pipeline` or a `context`, both `data` and `expert` divide the rows: data
+    parallelism, with expert parallelism inside it. On one device every group is empty.
 
     Attributes:
-        stages: Devices along these run different microbatches. No mesh has any yet.
+        stages: Devices along these run different microbatches.
         rows: Devices along these hold different sequences of one microbatch.
-        context: Devices along these hold different parts of one sequence. No mesh has any yet.
+        context: Devices along these hold different parts of one sequence.
 
     Examples:
         >>> from jaxmoe.mesh import Grid, make_mesh
@@ -53,7 +59,9 @@ class Grid:
 
     @staticmethod
     def _from_names(names: Sequence[str]) -> "Grid":
-        return Grid(rows=tuple(names))
+        stages = tuple(name for name in names if has_role(name, PIPELINE))
+        context = tuple(name for name in names if has_role(name, CONTEXT))
+        return Grid(stages, tuple(name for name in names if name not in stages + context), context)
 
     @property
     def tokens(self) -> Axes:
@@ -66,15 +74,32 @@ class Grid:
         return self.stages + self.tokens
 
 
-def make_mesh(data: int = 1, expert: int = 1, *, devices: Sequence | None = None) -> Mesh:
-    """A mesh over the first `data * expert` devices. A size of -1 takes the rest.
+def make_mesh(
+    data: int = 1,
+    expert: int = 1,
+    *,
+    context: int = 1,
+    pipeline: int = 1,
+    devices: Sequence | None = None,
+) -> Mesh:
+    """A mesh over the first `data * expert` devices. One of those two may be -1, for the rest.
 
     Neighbours along `expert` are neighbours on a host, where exchanging tokens is cheapest.
+    `context` and `pipeline` add no devices and move no weights. They share out a `Trainer`'s work.
+
+    Args:
+        data: How many times the experts are replicated.
+        expert: Over how many devices each layer's experts are split.
+        context: How many neighbours share each row, in consecutive parts.
+        pipeline: Into how many stages `data` is cut. They take a `Stack`'s blocks in turn.
+        devices: By default all, in the order of their processes.
 
     Examples:
         >>> import jaxmoe
         >>> dict(jaxmoe.make_mesh(data=2, expert=4).shape)
         {'data': 2, 'expert': 4}
+        >>> jaxmoe.make_mesh(data=2, expert=4, context=4).size
+        8
     """
     if devices is None:
         devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
@@ -98,28 +123,5 @@ def make_mesh(data: int = 1, expert: int = 1, *, devices: Sequence | None = None
             f"Use a smaller mesh, or simulate them with --cpu-devices {data * expert} (in Python, "
             f'jax.config.update("jax_num_cpu_devices", {data * expert}) before any computation).'
         )
-    return Mesh(np.array(devices[: data * expert]).reshape(data, expert), (DATA, EXPERT))
-
-
-def is_expert_axis(name: str) -> bool:
-    """Whether `name` is the expert axis, or one of the factors that `refine` splits it into."""
-    return name.partition(".")[0] == EXPERT
-
-
-def mesh_sizes(mesh: AnyMesh) -> tuple[int, int]:
-    """The sizes of `data` and `expert`. An absent axis has size 1; any other is refused."""
-    for name, size in mesh.shape.items():
-        if size > 1 and name != DATA and not is_expert_axis(name):
-            raise UsageError(
-                f"The mesh has an axis {name!r} of size {size}, but jaxmoe knows only 'data' and "
-                "'expert': there is no tensor or pipeline parallelism. "
-                "Use jaxmoe.make_mesh(data=..., expert=...)."
-            )
-    expert = math.prod(size for name, size in mesh.shape.items() if is_expert_axis(name))
-    return mesh.shape.get(DATA, 1), expert
-
-
-def divisors(n: int) -> list[int]:
-    """The divisors of `n`, ascending."""
-    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
-    return sorted({*small, *(n // d for d in small)})
+    axes = MeshShape(data, expert, context, pipeline).axes()
+    return Mesh(np.array(devices[: data * expert]).reshape(*axes.values()), tuple(axes))

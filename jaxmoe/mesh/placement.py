@@ -1,6 +1,5 @@
 """Which device holds which expert, and the axis groups that follow from it."""
 
-import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,7 +7,17 @@ from typing import TypeVar
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxmoe.errors import UsageError, check_count, either
-from jaxmoe.mesh.grid import DATA, EXPERT, AnyMesh, Axes, Grid, divisors, is_expert_axis, mesh_sizes
+from jaxmoe.mesh.grid import Axes, Grid
+from jaxmoe.mesh.shape import (
+    DATA,
+    EXPERT,
+    AnyMesh,
+    MeshShape,
+    divisors,
+    has_role,
+    mesh_sizes,
+    nested,
+)
 
 M = TypeVar("M", Mesh, AbstractMesh)
 
@@ -49,12 +58,8 @@ def placement(num_experts: int, mesh: AnyMesh) -> Placement:
     """Spread `num_experts` over as much of the mesh's `expert` axis as they can fill."""
     check_count("num_experts", num_experts)
     data, expert = mesh_sizes(mesh)
-
-    def fits(size: int) -> bool:
-        return num_experts % size == 0 or size % num_experts == 0
-
-    if not fits(expert):
-        options = [size for size in divisors(data * expert) if fits(size)]
+    if not nested(num_experts, expert):
+        options = [size for size in divisors(data * expert) if nested(num_experts, size)]
         raise UsageError(
             f"{num_experts} experts cannot be split over expert={expert}. "
             f"With {data * expert} devices use expert={either(options)}."
@@ -66,25 +71,16 @@ def placement(num_experts: int, mesh: AnyMesh) -> Placement:
 def refine(mesh: M, ep_sizes: Iterable[int]) -> M:
     """The same devices, with `expert` factored so that each ep size is a group of whole axes.
 
-    For sizes 2 and 8, `expert=8` becomes `expert.0=4, expert.1=2`.
+    For sizes 2 and 8, `expert=8` becomes `expert.0=4, expert.1=2`. Stages and contexts stay.
     """
-    data, expert = mesh_sizes(mesh)
+    sizes = MeshShape.of(mesh)
     if [name for name, size in mesh.shape.items() if size > 1] == [EXPERT, DATA]:
         raise UsageError(
             "The mesh's axes are ('expert', 'data'), but 'data' must come first. "
-            f"Use jaxmoe.make_mesh(data={data}, expert={expert})."
+            f"Use jaxmoe.make_mesh({sizes})."
         )
-    factors: list[int] = []
-    for larger, smaller in itertools.pairwise(sorted({1, expert, *ep_sizes}, reverse=True)):
-        if larger % smaller:
-            raise UsageError(
-                f"One model cannot have layers split {smaller} ways and {larger} ways over "
-                f"expert={expert}. Use expert counts that divide one another, or expert=1."
-            )
-        factors.append(larger // smaller)
-    names: list[str] = [f"{EXPERT}.{i}" for i in range(len(factors))]
-    shape: tuple[int, ...] = (data, *(factors or [1]))
-    axes: Axes = (DATA, *names) if len(names) > 1 else (DATA, EXPERT)
+    factors = sizes.axes(ep_sizes)
+    axes, shape = tuple(factors), tuple(factors.values())
     types = (AxisType.Auto,) * len(axes)
     if isinstance(mesh, Mesh):
         return Mesh(mesh.devices.reshape(shape), axes, axis_types=types)
@@ -96,7 +92,7 @@ def expert_axes(mesh: AnyMesh, ep_size: int) -> Axes:
     axes: Axes = ()
     span = 1
     for name in reversed(Grid.of(mesh).all):
-        if span < ep_size and is_expert_axis(name):
+        if span < ep_size and has_role(name, EXPERT):
             axes, span = (name, *axes), span * mesh.shape[name]
     if span % ep_size:
         raise UsageError(

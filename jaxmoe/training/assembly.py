@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
+from flax import nnx
 
+from jaxmoe.errors import UsageError
 from jaxmoe.layers.state import Path
-from jaxmoe.mesh import AnyMesh
+from jaxmoe.mesh import AnyMesh, MeshShape
 from jaxmoe.sharding.layout import TensorLayout, model_layouts
 from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.sharding.schedule import reduction_schedule
@@ -38,6 +40,7 @@ def assemble(
     reduce_dtype: str = "fp32",
 ) -> TrainerParts:
     """The parts for these options, which mean what `Trainer`'s do. The mesh may be abstract."""
+    _check_context(abstract_model.model, MeshShape.of(mesh).context)
     mesh, by_path = model_layouts(abstract_model.model, mesh, shard=zero.stage > 0)
     layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
     reduce_dtypes = {
@@ -52,3 +55,12 @@ def assemble(
     )
     state_layout = StateLayout(abstract_model, optimizer, reducer, mesh)
     return TrainerParts(layouts, reducer, prefetch_plans, forward_backward, state_layout)
+
+
+def _check_context(model: nnx.Module, context: int) -> None:
+    if context > 1 and not getattr(model, "splits_sequences", False):
+        raise UsageError(
+            f"With context={context} a model must cut its rows with jaxmoe.split_sequence, and "
+            f"{type(model).__name__} does not say that it does. Make it do so, and set "
+            "`splits_sequences = True` on its class; or leave context out."
+        )

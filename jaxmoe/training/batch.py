@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Int
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import AnyMesh, Grid
+from jaxmoe.mesh import AnyMesh, Grid, MeshShape
 
 
 @dataclass(frozen=True)
@@ -23,23 +23,38 @@ class PlacedBatch:
     microbatches: int
 
 
+def microbatches_per_stage(mesh: AnyMesh | MeshShape, microbatches: int) -> int:
+    """How many microbatches a device runs. In turn `t`, stage `s` of `P` has number `t * P + s`."""
+    stages = (mesh if isinstance(mesh, MeshShape) else MeshShape.of(mesh)).pipeline
+    if microbatches % stages:
+        raise UsageError(
+            f"With pipeline={stages}, each stage runs microbatches of its own, so their number "
+            f"must be a multiple of {stages}, not {microbatches}. "
+            f"Use microbatches={microbatches + -microbatches % stages}."
+        )
+    return microbatches // stages
+
+
 def batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
-    """Rows are split over all devices, behind a microbatch axis if there are several."""
+    """Rows are split over the devices, behind an axis of turns if a stage has several microbatches.
+
+    The devices of one context all get the same, whole rows.
+    """
     if not x.shape:
         return P()
     grid = Grid.of(mesh)
     rows = grid.stages + grid.rows
-    return P(None, rows) if microbatches > 1 else P(rows)
+    return P(None, rows) if microbatches_per_stage(mesh, microbatches) > 1 else P(rows)
 
 
-def microbatch(batch: Any, index: Int[Array, ""] | int, microbatches: int) -> Any:
-    """One microbatch of a placed batch. Scalars belong to all of them."""
-    return jax.tree.map(lambda x: x[index] if x.ndim else x, batch) if microbatches > 1 else batch
+def microbatch(batch: Any, turn: Int[Array, ""] | int, turns: int) -> Any:
+    """One of this device's `turns` microbatches of a placed batch. Scalars belong to them all."""
+    return jax.tree.map(lambda x: x[turn] if x.ndim else x, batch) if turns > 1 else batch
 
 
 def check_batch_size(
     rows: int,
-    devices: int,
+    devices: int | MeshShape,
     microbatches: int = 1,
     advice: Callable[[int, list[int]], str] | None = None,
 ) -> None:
@@ -48,12 +63,18 @@ def check_batch_size(
     `advice(multiple, nearest)` is the message's last sentence. It is given what the size must be a
     multiple of, and the one or two nearest sizes that work, ascending.
     """
-    multiple = devices * microbatches
+    shape = devices if isinstance(devices, MeshShape) else MeshShape(data=devices)
+    microbatches_per_stage(shape, microbatches)
+    multiple = shape.row_shards * microbatches
     if rows > 0 and rows % multiple == 0:
         return
     below = rows - rows % multiple
     nearest = [size for size in (below, below + multiple) if size > 0]
-    parts = f"{devices} devices" + (f" x {microbatches} microbatches" if microbatches > 1 else "")
+    parts = f"{shape.row_shards} devices"
+    if shape.context > 1:
+        parts = f"{shape.row_shards} groups of context={shape.context} devices"
+    parts += " in a stage" if shape.pipeline > 1 else ""
+    parts += f" x {microbatches} microbatches" if microbatches > 1 else ""
     usual = f"Use a multiple of {multiple}, such as {nearest[-1]}."
     fix = advice(multiple, nearest) if advice else usual
     raise UsageError(f"A batch of {rows} rows cannot be split over {parts}. {fix}")
@@ -76,12 +97,13 @@ def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
     if len(set(sizes.values())) > 1:
         raise UsageError(f"Every array of a batch must have the same number of rows, not {sizes}.")
     for rows in set(sizes.values()):
-        check_batch_size(rows, mesh.size, microbatches)
+        check_batch_size(rows, MeshShape.of(mesh), microbatches)
+    turns = microbatches_per_stage(mesh, microbatches)
 
     def describe(x: Any) -> jax.ShapeDtypeStruct:
         shape = tuple(x.shape)
-        if shape and microbatches > 1:
-            shape = (microbatches, shape[0] // microbatches, *shape[1:])
+        if shape and turns > 1:
+            shape = (turns, shape[0] // turns, *shape[1:])
         dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
         sharding = NamedSharding(mesh, batch_spec(x, mesh, microbatches))
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
@@ -91,17 +113,18 @@ def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
 
 def place_batch(batch: Any, mesh: Mesh, microbatches: int) -> Any:
     """Put the batch on the devices. Of a host array, a process reads only its devices' rows."""
+    turns = microbatches_per_stage(mesh, microbatches)
 
     def place(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
         if isinstance(x, jax.Array) or not x.shape:
             return put(x.reshape(target.shape), target.sharding)
-        rows = x.shape[0] // microbatches
+        rows = x.shape[0] // turns
 
         def read(index: Any) -> np.ndarray:
-            row_axis = 1 if microbatches > 1 else 0
+            row_axis = 1 if turns > 1 else 0
             start, stop, _ = index[row_axis].indices(rows)
-            parts = [x[i * rows + start : i * rows + stop] for i in range(microbatches)]
-            return np.asarray(parts if microbatches > 1 else parts[0], target.dtype)
+            parts = [x[i * rows + start : i * rows + stop] for i in range(turns)]
+            return np.asarray(parts if turns > 1 else parts[0], target.dtype)
 
         return jax.make_array_from_callback(target.shape, target.sharding, read)
 

@@ -460,7 +460,7 @@ def test_a_consumed_state_is_named():
         (lambda: Trainer(one(), lambda m, x: (1, 2), SGD).lower(np.ones(8)), "returned a tuple"),
         (
             lambda: Trainer(one(), None, SGD, mesh=jax.make_mesh((2, 2), ("data", "stage"))),
-            "no tensor or pipeline parallelism",
+            "no tensor parallelism",
         ),
     ],
 )

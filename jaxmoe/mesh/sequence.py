@@ -1,0 +1,91 @@
+"""Context parallelism: neighbouring devices hold consecutive parts of each row.
+
+On a mesh without `context`, and outside a `Trainer`, these functions return their argument.
+"""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh.axes import Tree, group_size, rank, varying
+from jaxmoe.mesh.grid import Grid
+
+
+def context_size() -> int:
+    """How many devices share each row."""
+    return group_size(Grid.current().context)
+
+
+def split_sequence(tree: Tree) -> Tree:
+    """This device's part of whole rows, `[rows, length, ...]`. It sends nothing.
+
+    Shift targets and number positions first: afterwards, a part does not know its neighbours.
+    """
+    return _own_part(tree, 1, "A row of {} positions")
+
+
+def join_sequence(tree: Tree) -> Tree:
+    """Whole rows, from each device's part, `[rows, part, ...]`."""
+    axes = Grid.current().context
+
+    def join(x: Any) -> Any:
+        _check_axis(x, 1)
+        return lax.all_gather(varying(x, axes), axes, axis=1, tiled=True)
+
+    return jax.tree.map(join, tree) if axes else tree
+
+
+def positions_to_heads(tree: Tree) -> Tree:
+    """Trade `[rows, part, heads, ...]` for whole rows of this device's share of the heads."""
+    return _trade(tree, split=2, join=1, what="{} heads")
+
+
+def heads_to_positions(tree: Tree) -> Tree:
+    """The inverse of `positions_to_heads`."""
+    return _trade(tree, split=1, join=2, what="A row of {} positions")
+
+
+def own_heads(tree: Tree, axis: int = 0) -> Tree:
+    """Of weights with an entry for each head along `axis`, those of `positions_to_heads`' share."""
+    return _own_part(tree, axis, "{} heads")
+
+
+def _own_part(tree: Tree, axis: int, what: str) -> Tree:
+    axes = Grid.current().context
+
+    def part(x: Any) -> Any:
+        size = _part_size(x, axis, what)
+        return lax.dynamic_slice_in_dim(varying(x, axes), rank(axes) * size, size, axis)
+
+    return jax.tree.map(part, tree) if axes else tree
+
+
+def _trade(tree: Tree, split: int, join: int, what: str) -> Tree:
+    axes = Grid.current().context
+
+    def trade(x: Any) -> Any:
+        _part_size(x, split, what)
+        return lax.all_to_all(varying(x, axes), axes, split, join, tiled=True)
+
+    return jax.tree.map(trade, tree) if axes else tree
+
+
+def _part_size(x: Any, axis: int, what: str) -> int:
+    _check_axis(x, axis)
+    size, parts = x.shape[axis], context_size()
+    if size % parts:
+        raise UsageError(
+            f"{what.format(size)} cannot be split over context={parts}. "
+            f"Use a multiple of {parts}, or a context that divides {size}."
+        )
+    return size // parts
+
+
+def _check_axis(x: Any, axis: int) -> None:
+    if x.ndim <= axis:
+        raise UsageError(
+            f"Context parallelism splits arrays of [rows, positions, ...], not of shape {x.shape}. "
+            "Give it a leading axis, or leave it out if it belongs to whole rows."
+        )
