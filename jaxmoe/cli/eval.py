@@ -36,5 +36,6 @@ def command(
         print(json.dumps(result._asdict()))
     else:
         print(
-            f"Loss {result.loss:.4f}, perplexity {result.perplexity:,.2f}, over {result.tokens:,} tokens."
+            f"Loss {result.loss:.4f}, perplexity {result.perplexity:,.2f}, "
+            f"over {result.tokens:,} tokens."
         )
