@@ -2,6 +2,8 @@
 
 from jaxmoe.models.config import Latent, TransformerConfig
 from jaxmoe.models.generation import generate, stream
+from jaxmoe.models.hf.families import register_family
+from jaxmoe.models.hf.families.family import Family, Names
 from jaxmoe.models.hf.load import from_hf
 from jaxmoe.models.hf.save import to_hf
 from jaxmoe.models.hf.source import Source, read_config, read_source
@@ -11,7 +13,9 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.upcycling import upcycle
 
 __all__ = [
+    "Family",
     "Latent",
+    "Names",
     "Rope",
     "Source",
     "Transformer",
@@ -21,6 +25,7 @@ __all__ = [
     "lm_loss",
     "read_config",
     "read_source",
+    "register_family",
     "stream",
     "to_hf",
     "token_logprobs",

@@ -139,7 +139,7 @@ class TransformerConfig:
     @property
     def rope_dim(self) -> int:
         """How many features of a head are rotated."""
-        return self.latent.rope_dim if self.latent else self.head_size
+        return self.latent.rope_dim if self.latent else int(self.head_size * self.rope.fraction)
 
     @property
     def score_scale(self) -> float:
@@ -217,10 +217,12 @@ class TransformerConfig:
             raise UsageError(
                 f"num_kv_heads={self.kv_heads} must divide num_heads={self.num_heads}."
             )
-        if self.rope_dim % 2 or self.rope_dim > self.head_size:
+        if self.rope_dim % 2 or not 0 < self.rope_dim <= self.head_size:
             raise UsageError(
                 f"RoPE cannot rotate {self.rope_dim} of a head's {self.head_size} features. "
-                "Use an even head_dim, and an even latent.rope_dim that is no larger."
+                "Use an even head_dim, of which rope.fraction or latent.rope_dim is an even part."
             )
         if self.latent and (self.kv_heads != self.num_heads or self.qk_norm or self.clip_qkv):
             raise UsageError("Latent attention takes no num_kv_heads, qk_norm or clip_qkv.")
+        if self.latent and self.rope.fraction != 1:
+            raise UsageError("Latent attention takes latent.rope_dim in place of rope.fraction.")

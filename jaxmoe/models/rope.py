@@ -21,6 +21,7 @@ class Rope:
     than `slow_turns` times in `original_length` tokens, with a blend up to `fast_turns`
     ("llama3", "yarn"). `truncate` rounds YaRN's blend to whole dimensions. `magnitude` multiplies
     cosines and sines. `interleaved` pairs neighbouring features instead of the two halves.
+    Only the first `fraction` of a head's features are rotated.
 
     RoPE is from RoFormer (arXiv:2104.09864), linear scaling is position interpolation
     (arXiv:2306.15595), and YaRN is arXiv:2309.00071.
@@ -43,11 +44,14 @@ class Rope:
     truncate: bool = True
     magnitude: float = 1.0
     interleaved: bool = False
+    fraction: float = 1.0
 
     def __post_init__(self) -> None:
         check_choice("rope.scaling", self.scaling, (None, "linear", "llama3", "yarn"))
-        for name in ("theta", "factor", "slow_turns", "fast_turns", "magnitude"):
+        for name in ("theta", "factor", "slow_turns", "fast_turns", "magnitude", "fraction"):
             check_positive(f"rope.{name}", getattr(self, name))
+        if self.fraction > 1:
+            raise UsageError(f"rope.fraction={self.fraction} is a share of a head: at most 1.")
         if self.scaling in ("llama3", "yarn"):
             check_count("rope.original_length", self.original_length)
         if self.scaling == "yarn" and self.theta == 1:
@@ -68,6 +72,8 @@ class Rope:
     ) -> Float[Array, "batch seq heads dim"]:
         """Rotate `x`. Pairs always come out as halves, which leaves dot products unchanged."""
         cos, sin = angles
+        if (dim := 2 * cos.shape[-1]) < x.shape[-1]:
+            return jnp.concatenate([self.rotate(x[..., :dim], angles), x[..., dim:]], axis=-1)
         a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 

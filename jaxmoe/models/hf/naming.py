@@ -1,15 +1,14 @@
 """Which tensor of a Hugging Face checkpoint holds each of the transformer's weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.hf.families import FAMILIES
+from jaxmoe.models.hf.families.family import Names, Shape, Tensor, View
 from jaxmoe.models.weights import Key
-
-Shape = tuple[int, ...]
-View = Callable[[np.ndarray], np.ndarray]
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MODULES = {
@@ -47,18 +46,6 @@ class Link(NamedTuple):
     expert: int | None = None
 
 
-class _Names(NamedTuple):
-    """A family's names inside an MoE layer. `each` is None where the experts share tensors."""
-
-    block: str = "mlp"
-    router: str = "gate"
-    shared: str = "shared_expert"
-    each: Mapping[str, str] | None = None
-    gate_up: str = "experts.gate_up_proj"
-    down: str = "experts.down_proj"
-    interleaved: bool = False
-
-
 def is_fused(tensors: Mapping[str, object]) -> bool:
     """Whether tensors have the names that transformers 5 uses in memory, and can also save."""
     return any(name.endswith(".experts.gate_up_proj") for name in tensors)
@@ -66,51 +53,40 @@ def is_fused(tensors: Mapping[str, object]) -> bool:
 
 def links(shapes: Mapping[Key, Shape], family: str, fused: bool) -> Iterator[Link]:
     """The links for weights of these shapes, in their order."""
-    names = _names(family, fused)
+    names = FAMILIES[family].tensor_names(fused)
     for key, shape in shapes.items():
         prefix = "" if key.layer is None else f"model.layers.{key.layer}."
         module, _, leaf = key.name.rpartition("/")
-        if module == "moe/experts":
+        own = names.others.get(key.name)
+        if isinstance(own, Tensor):
+            yield Link(prefix + own.name, own.shape(shape), key, own.view)
+        elif module == "moe/experts":
             yield from _expert_links(f"{prefix}{names.block}.", key, shape, names)
         else:
-            name = prefix + _name(module, leaf, names)
-            matrix = len(shape) == 2 and name != EMBED  # stored as (out, in)
+            name = prefix + (own or _name(module, leaf, names))
+            matrix = len(shape) == 2 and module != "embed"  # stored as (out, in)
             yield Link(name, shape[::-1] if matrix else shape, key, _swap if matrix else _whole)
 
 
 def fillers(config: TransformerConfig, family: str) -> dict[str, Shape]:
     """Tensors without effect that a family needs: those of a shared expert of width 0."""
-    if config.shared_hidden or family not in ("qwen2_moe", "deepseek_v3"):
+    names = FAMILIES[family].names
+    if config.shared_hidden or not names.always_shared:
         return {}
-    shared, d = _names(family, False).shared, config.d_model
+    shared, d = names.shared, config.d_model
     shapes = {f"{shared}.gate_proj": (0, d), f"{shared}.up_proj": (0, d)}
     shapes[f"{shared}.down_proj"] = (d, 0)
-    if family == "qwen2_moe":
+    if names.always_shared == "gated":
         shapes["shared_expert_gate"] = (1, d)
     return {
-        f"model.layers.{i}.mlp.{name}.weight": shape
+        f"model.layers.{i}.{names.block}.{name}.weight": shape
         for i, kind in enumerate(config.layers)
         for name, shape in shapes.items()
         if kind.num_experts
     }
 
 
-def _names(family: str, fused: bool) -> _Names:
-    if family == "gpt_oss":
-        return _Names(router="router", interleaved=True)
-    if family == "granitemoe":
-        names = _Names("block_sparse_moe", "router")
-        older = {"gate_up": "input_linear.weight", "down": "output_linear.weight"}
-        return names if fused else names._replace(router="router.layer", **older)  # type: ignore[arg-type]
-    if family == "mixtral" and not fused:
-        return _Names("block_sparse_moe", each={"gate": "w1", "up": "w3", "down": "w2"})
-    each = None if fused else {part: f"{part}_proj" for part in ("gate", "up", "down")}
-    return _Names(
-        shared="shared_experts" if family == "deepseek_v3" else "shared_expert", each=each
-    )
-
-
-def _name(module: str, leaf: str, names: _Names) -> str:
+def _name(module: str, leaf: str, names: Names) -> str:
     if module in _MODULES:
         return f"{_MODULES[module]}.{leaf if leaf in ('bias', 'sinks') else 'weight'}"
     if module == "moe":
@@ -126,12 +102,13 @@ def _name(module: str, leaf: str, names: _Names) -> str:
     return f"{owner}.{part}_proj.{'weight' if kind == 'w' else 'bias'}"
 
 
-def _expert_links(prefix: str, key: Key, shape: Shape, names: _Names) -> Iterator[Link]:
+def _expert_links(prefix: str, key: Key, shape: Shape, names: Names) -> Iterator[Link]:
     kind, part = key.name.rpartition("/")[2].split("_")
     experts, *inner = shape
     if names.each:
+        matrix = names.each[("gate", "up", "down").index(part)]
         for e in range(experts):
-            name = f"{prefix}experts.{e}.{names.each[part]}.weight"
+            name = f"{prefix}experts.{e}.{matrix}.weight"
             yield Link(name, tuple(inner[::-1]), key, _swap, e)
         return
     name, width, columns = names.down, inner[-1], slice(None)

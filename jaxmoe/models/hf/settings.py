@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any
 
-from jaxmoe.errors import UsageError, either
+from jaxmoe.errors import UsageError
 from jaxmoe.models.config import MAX_LAYERS, TransformerConfig
-from jaxmoe.models.hf.families import FAMILIES, Settings
+from jaxmoe.models.hf.families import FAMILIES, Settings, find_family
 from jaxmoe.models.rope import Rope
 from jaxmoe.routing import TopK
 
@@ -34,16 +34,26 @@ _READ_ONLY = {"original_max_position_embeddings", "partial_rotary_factor", "moe_
 _READ_ONLY |= {"swiglu_alpha", "swiglu_limit", "scoring_func", "topk_method", "experts_per_token"}
 # These point at files that an export does not have.
 _STALE = ("auto_map", "transformers_weights", "_name_or_path")
+# What a multimodal release says of its text model outside `text_config`.
+_INHERITED = ["tie_word_embeddings", "quantization_config", "dtype", "torch_dtype"]
+_INHERITED += ["bos_token_id", "eos_token_id"]
+
+
+def text_settings(settings: Settings) -> Settings:
+    """The settings of a multimodal release's text model, as if alone; any others as they are."""
+    family = find_family(settings.get("model_type"))
+    if settings["model_type"] == family.model_type:
+        return settings
+    if not isinstance(text := settings.get("text_config"), dict):
+        raise UsageError("The setting text_config, which describes the text model, is missing.")
+    outer = {key: settings[key] for key in _INHERITED if key in settings}
+    return outer | text | {"model_type": family.model_type, "architectures": [family.architecture]}
 
 
 def with_defaults(settings: Settings) -> Settings:
     """`settings`, with what transformers assumes for the keys left out."""
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise UsageError(
-            f"model_type={kind!r:.60} is not supported, only {either(sorted(FAMILIES))}."
-        )
-    return {**_DEFAULTS, **FAMILIES[kind].defaults, **settings}
+    settings = text_settings(settings)
+    return {**_DEFAULTS, **FAMILIES[settings["model_type"]].defaults, **settings}
 
 
 def to_config(settings: Settings) -> TransformerConfig:
@@ -144,7 +154,7 @@ def with_length(settings: Settings, length: int) -> Settings:
 def _candidates(config: TransformerConfig, original: Settings) -> Iterator[Settings]:
     """The original settings; those with what has changed; and then each family's."""
     sparse = any(kind.num_experts for kind in config.layers)
-    kinds = [k for k, f in FAMILIES.items() if sparse == ("num_experts_per_tok" in f.defaults)]
+    kinds = [kind for kind, family in FAMILIES.items() if family.sparse == sparse]
     if "model_type" in original:
         yield original
     if original.get("model_type") in kinds and isinstance(config.router, TopK):
@@ -167,18 +177,16 @@ def _check_numbers(s: Settings) -> None:
 
 
 def _refuse_unsupported(s: Settings) -> None:
-    allowed: dict[str, tuple[Any, ...]] = {
+    allowed: dict[str, tuple[Any, ...] | None] = {
+        "hidden_act": ("silu", "swish"),
         "is_causal": (True,),
         "per_layer_config": (None, {}),
-        "partial_rotary_factor": (None, 1),
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
         "moe_layer_freq": (1,),
     }
-    if s["model_type"] != "gpt_oss":  # which ignores it
-        allowed["hidden_act"] = ("silu", "swish")
-    for key, values in allowed.items():
-        if key in s and s[key] not in values:
+    for key, values in (allowed | dict(FAMILIES[s["model_type"]].only)).items():
+        if values and key in s and s[key] not in values:
             raise UsageError(f"{key}={s[key]!r:.60} is not supported, only {values[0]!r}.")
 
 
@@ -189,12 +197,19 @@ def _read_rope(s: Settings, options: Settings) -> Settings:
     if kind not in ("default", "linear", "llama3", "yarn"):
         raise UsageError(f"rope_type={kind!r:.60} is not supported, only linear, llama3 or yarn.")
     for key, value in p.items():
-        if isinstance(value, dict) or (key == "partial_rotary_factor" and value != 1):
+        if isinstance(value, dict):
             raise UsageError(f"The RoPE setting {key:.60}={value!r:.60} is not supported.")
+    fraction = p.get("partial_rotary_factor", s.get("partial_rotary_factor"))
+    fraction = 1.0 if fraction is None else fraction
+    if fraction != 1 and "partial_rotary_factor" not in FAMILIES[s["model_type"]].defaults:
+        raise UsageError(
+            f"partial_rotary_factor={fraction!r:.60} is not supported in {s['model_type']}."
+        )
     latent = "latent" in options
     rope: Settings = {
         "theta": p.get("rope_theta", s["rope_theta"]),
         "interleaved": latent and bool(s["rope_interleave"]),
+        "fraction": fraction,
     }
     if kind == "default":
         return {"rope": Rope(**rope)}

@@ -1,18 +1,20 @@
 """Everything about a Hugging Face checkpoint but the values of its weights."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, some
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf import files
 from jaxmoe.models.hf.families import FAMILIES, Settings
+from jaxmoe.models.hf.families.family import Multimodal
 from jaxmoe.models.hf.files import CONFIG, PathOrName, Stored
 from jaxmoe.models.hf.naming import EMBED, HEAD, is_fused
-from jaxmoe.models.hf.settings import to_config, with_defaults
+from jaxmoe.models.hf.settings import text_settings, to_config, with_defaults
 from jaxmoe.models.hf.side_files import (
     GENERATION,
     STORAGE,
@@ -187,13 +189,29 @@ def open_checkpoint(path_or_name: PathOrName) -> tuple[Source, dict[str, Stored]
             f"{folder / CONFIG} has a quantization_config, and quantised weights are not "
             f"supported. {files.DEQUANTISE}"
         )
-    tensors = files.list_tensors(path_or_name)
+    tensors, side_files = files.list_tensors(path_or_name), dict(read_side_files(folder))
+    if release := FAMILIES[settings["model_type"]].multimodal:
+        tensors, side_files[CONFIG] = _text_tensors(tensors, release), files.dump_json(settings)
     dtype = max(DTYPES, key=Counter(t.dtype for t in tensors.values()).__getitem__)
-    others = tuple(sorted((t.name, t.dtype) for t in tensors.values() if t.dtype != dtype))
+    others = tuple(sorted((name, t.dtype) for name, t in tensors.items() if t.dtype != dtype))
     tables = tuple(name for name in (EMBED, HEAD) if name in tensors and config.tie_embeddings)
     return Source(
-        read_side_files(folder), dtype, others, is_fused(tensors), tables or (EMBED,)
+        tuple(side_files.items()), dtype, others, is_fused(tensors), tables or (EMBED,)
     ), tensors
+
+
+def _text_tensors(tensors: dict[str, Stored], release: Multimodal) -> dict[str, Stored]:
+    """The tensors of a multimodal release's text model, under the names that it has alone."""
+    for part, prefix in release.left_out.items():
+        if names := [name for name in tensors if name.startswith(prefix)]:
+            message = f"Left out, and so absent from an export: {part}, {some(names)}."
+            warnings.warn(message, stacklevel=4)
+    others, start = tuple(release.left_out.values()), len(release.prefix)
+    return {
+        f"model.{name[start:]}" if name.startswith(release.prefix) else name: tensor
+        for name, tensor in tensors.items()
+        if not name.startswith(others)
+    }
 
 
 def _read_settings(file: Path) -> tuple[Settings, TransformerConfig]:
@@ -201,6 +219,6 @@ def _read_settings(file: Path) -> tuple[Settings, TransformerConfig]:
         raise UsageError(f"{file.parent} has no {file.name}, so it is not a Hugging Face model.")
     settings = files.read_json(file)
     try:
-        return settings, to_config(settings)
+        return text_settings(settings), to_config(settings)
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None

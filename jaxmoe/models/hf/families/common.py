@@ -1,0 +1,65 @@
+"""The pieces of `read` and `write` that several families share."""
+
+from collections.abc import Callable
+
+from jaxmoe.errors import UsageError
+from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.hf.families.family import Settings
+from jaxmoe.routing import TopK
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+AUX = {"router_aux_loss_coef": 0.001}
+
+
+def read_windows(s: Settings, window: int | None, slides: Callable[[int], bool]) -> Settings:
+    """The option `window`, from `layer_types` or else from which layers `slides`."""
+    layers = range(s["num_hidden_layers"])
+    types = s.get("layer_types") or [SLIDING if window and slides(i) else FULL for i in layers]
+    if len(types) != len(layers) or not set(types) <= ({SLIDING, FULL} if window else {FULL}):
+        raise UsageError(
+            f"layer_types={types!r:.200} is not supported with {len(layers)} layers and "
+            f"a sliding_window of {window}."
+        )
+    return {"window": tuple(window if kind == SLIDING else None for kind in types)}
+
+
+def window_of(c: TransformerConfig) -> int | None:
+    """The window of the layers that have one."""
+    return next((kind.window for kind in c.layers if kind.window), None)
+
+
+def write_windows(c: TransformerConfig) -> Settings:
+    """The settings `sliding_window` and `layer_types`."""
+    types = [SLIDING if kind.window else FULL for kind in c.layers]
+    return {"sliding_window": window_of(c), "layer_types": types}
+
+
+def read_biases(s: Settings) -> Settings:
+    """The options for `attention_bias`, where it covers all four projections."""
+    return dict.fromkeys(("qkv_bias", "out_bias"), bool(s.get("attention_bias")))
+
+
+def expert_count(s: Settings) -> int:
+    """The number of experts, under any of its names."""
+    for key in ("n_routed_experts", "num_experts", "num_local_experts"):
+        if s.get(key) is not None:
+            return s[key]
+    raise KeyError("num_local_experts (or num_experts)")
+
+
+def read_experts(s: Settings, *, renormalize: bool) -> Settings:
+    """Experts in every layer, with a softmax router."""
+    router = TopK(s["num_experts_per_tok"], renormalize=bool(renormalize))
+    return {"num_experts": expert_count(s), "router": router}
+
+
+def top_k(c: TransformerConfig) -> TopK:
+    """The router. Export has refused any other kind by now."""
+    assert isinstance(c.router, TopK)
+    return c.router
+
+
+def write_experts(c: TransformerConfig, count: str, width: str = "intermediate_size") -> Settings:
+    """The experts' number and width, under these names, and the router's k."""
+    experts = max(kind.num_experts for kind in c.layers)
+    return {count: experts, width: c.d_hidden, "num_experts_per_tok": top_k(c).k}

@@ -1,0 +1,35 @@
+"""Qwen2 and Qwen2.5, with the windows that later Qwen families inherit."""
+
+from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.hf.families.common import (
+    read_windows,
+    window_of,
+    write_windows,
+)
+from jaxmoe.models.hf.families.family import Family, Settings
+
+QWEN = {"sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768}
+
+
+def qwen_window(s: Settings) -> int | None:
+    """`sliding_window`, which counts only with `use_sliding_window`."""
+    return s["sliding_window"] if s.get("use_sliding_window") else None
+
+
+def read_qwen(s: Settings) -> Settings:
+    """Windows from layer `max_window_layers` on."""
+    return read_windows(s, qwen_window(s), lambda i: i >= s["max_window_layers"])
+
+
+def write_qwen(c: TransformerConfig) -> Settings:
+    """The reverse of `read_qwen`."""
+    return write_windows(c) | {"use_sliding_window": window_of(c) is not None}
+
+
+FAMILY = Family(
+    "qwen2",
+    "Qwen2ForCausalLM",
+    read=lambda s: read_qwen(s) | {"qkv_bias": True},
+    write=write_qwen,
+    defaults=QWEN | {"num_key_value_heads": 32},
+)

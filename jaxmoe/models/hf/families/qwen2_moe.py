@@ -1,0 +1,64 @@
+"""Qwen1.5-MoE and Qwen2-MoE: a gated shared expert, and optional dense layers."""
+
+from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.hf.families.common import (
+    AUX,
+    expert_count,
+    read_experts,
+    read_windows,
+    top_k,
+    window_of,
+    write_experts,
+    write_windows,
+)
+from jaxmoe.models.hf.families.family import Family, Names, Settings
+from jaxmoe.models.hf.families.qwen2 import QWEN, qwen_window
+
+
+def read_qwen_moe(s: Settings) -> Settings:
+    """The experts of Qwen's MoE families, and their dense layers."""
+    dense, step = set(s.get("mlp_only_layers") or ()), s.get("decoder_sparse_step", 1)
+    counts = (
+        0 if i in dense or (i + 1) % step else expert_count(s)
+        for i in range(s["num_hidden_layers"])
+    )
+    return read_experts(s, renormalize=s.get("norm_topk_prob", False)) | {
+        "num_experts": tuple(counts),
+        "d_hidden": s["moe_intermediate_size"],
+        "dense_hidden": s["intermediate_size"],
+    }
+
+
+def write_qwen_moe(c: TransformerConfig) -> Settings:
+    """The reverse of `read_qwen_moe`."""
+    return write_experts(c, "num_experts", "moe_intermediate_size") | {
+        "norm_topk_prob": top_k(c).renormalize,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [i for i, kind in enumerate(c.layers) if not kind.num_experts],
+        "use_sliding_window": window_of(c) is not None,
+        "sliding_window": window_of(c),
+    }
+
+
+def _read(s: Settings) -> Settings:
+    shared = s["shared_expert_intermediate_size"] or None
+    return (
+        read_qwen_moe(s)
+        | read_windows(s, qwen_window(s), lambda i: i % 2 == 0 and i < s["max_window_layers"])
+        | {"qkv_bias": s["qkv_bias"], "shared_hidden": shared, "shared_gate": bool(shared)}
+    )
+
+
+def _write(c: TransformerConfig) -> Settings:
+    own = {"qkv_bias": c.qkv_bias, "shared_expert_intermediate_size": c.shared_hidden or 0}
+    return write_qwen_moe(c) | write_windows(c) | own
+
+
+FAMILY = Family(
+    "qwen2_moe",
+    "Qwen2MoeForCausalLM",
+    _read,
+    _write,
+    defaults=QWEN | AUX | {"num_key_value_heads": 16, "num_experts_per_tok": 4, "qkv_bias": True},
+    names=Names(always_shared="gated"),
+)
