@@ -17,7 +17,14 @@ def command(
         Path | None, Option(metavar="FILE.html", help="By default report.html in the first DIR.")
     ] = None,
 ) -> None:
-    """Write one HTML page, which needs no network, for runs or a sweep."""
-    from jaxmoe.experiments.report import report
+    """Say what went wrong in runs, and write one HTML page about them or a sweep."""
+    from jaxmoe.experiments.report.verdicts import NOTHING_WRONG, verdicts
+    from jaxmoe.experiments.report.write import gather, write
 
-    typer.echo(printable(f"Wrote {report(*folders, out=out)}"))
+    contents = gather(folders)
+    path = write(contents, out)
+    for run in contents.runs:
+        found = [f"{each.finding} {each.evidence}\n  Try: {each.advice}" for each in verdicts(run)]
+        for line in found or [NOTHING_WRONG]:
+            typer.echo(printable(f"{run.name}: {line}"))
+    typer.echo(printable(f"Wrote {path}"))

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,14 @@ from jaxmoe.routing import imbalance
 MAX_METRICS = 1024
 MAX_EXPERTS = 1 << 20  # layers times the most experts in one
 MAX_DEVICES = 1 << 20
+DEAD_SHARE = 0.01  # of an even share
+_RECENT = 0.1  # of the run
+_FEWEST_TOKENS = 10  # per expert, below which chance alone leaves some idle
 _MAX_WINDOWS = 256
 _MAX_COUNT = 2**53  # floats count exactly up to here
 _MAX_DRAWN = 1e100  # the axes overflow near a float's limit
+
+Curve = tuple[Int[np.ndarray, " _n"], Float[np.ndarray, " _n"]]
 
 
 @dataclass
@@ -58,18 +63,74 @@ class Loads:
     def by_layer(self) -> list[Float[np.ndarray, "windows _experts"]]:
         return np.split(np.stack(self.windows), np.cumsum(self.counts)[:-1], axis=1)
 
+    @property
+    def recent(self) -> int:
+        """The number of windows in a tenth of the run."""
+        return max(1, round(len(self.steps) * _RECENT))
+
+    def smoothed_shares(self) -> Iterator[Float[np.ndarray, "windows _experts"]]:
+        """Each layer's `shares` over the `recent` windows up to each one; NaN on too few tokens."""
+        for layer in self.by_layer():
+            sums = layer.cumsum(0)
+            sums[self.recent :] -= sums[: -self.recent].copy()
+            yield np.where(sums.mean(1, keepdims=True) >= _FEWEST_TOKENS, shares(sums), np.nan)
+
+
+def shares(load: Float[np.ndarray, "*windows E"]) -> Float[np.ndarray, "*windows E"]:
+    """Loads as multiples of an even share; NaN where no token was routed."""
+    mean = load.mean(-1, keepdims=True)
+    return load / np.where(mean > 0, mean, np.nan)
+
 
 @dataclass
 class History:
     """One run. `curves` maps a metric to its steps and values; NaN is a non-finite value."""
 
     name: str
-    curves: dict[str, tuple[Int[np.ndarray, " _n"], Float[np.ndarray, " _n"]]]
+    curves: dict[str, Curve]
     loads: Loads
     mesh: tuple[int, int] | None = None
     layers: list[int] | None = None  # the number of each MoE layer, where dense ones lie between
     sliced: bool = False
     config: str = ""
+
+    @property
+    def layer_numbers(self) -> Sequence[int]:
+        count = len(self.loads.counts)
+        return self.layers if self.layers and len(self.layers) == count else range(count)
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The name of each source of a mixture, by the key of its held-out loss."""
+        keys = (key for key in self.curves if key.startswith("eval_loss/"))
+        return {key: key.partition("/")[2] for key in keys}
+
+    @property
+    def recent_steps(self) -> tuple[int, int]:
+        """The first and last step of the run's last tenth."""
+        steps, loads = self.curves["loss"][0], self.loads
+        if len(loads.steps) > loads.recent:
+            return loads.steps[-loads.recent - 1] + 1, steps[-1]
+        return steps[-max(1, round(len(steps) * _RECENT))], steps[-1]
+
+    def finite(self, key: str) -> Curve:
+        """A metric's curve without its gaps. It is empty if the run has no such metric."""
+        steps, values = self.curves.get(key, (np.zeros(0, int), np.zeros(0)))
+        return steps[np.isfinite(values)], values[np.isfinite(values)]
+
+    def recent(self, key: str) -> Float[np.ndarray, " _n"]:
+        steps, values = self.finite(key)
+        return values[steps >= self.recent_steps[0]]
+
+    def recent_shares(self) -> dict[int, Float[np.ndarray, " _experts"]]:
+        """Each layer's loads over the last tenth, by the layer's number."""
+        layers = self.loads.smoothed_shares() if self.loads.seen else ()
+        return {number: x[-1] for number, x in zip(self.layer_numbers, layers, strict=True)}
+
+    def dead_experts(self) -> list[tuple[int, int]]:
+        """The layer and number of each expert that was all but idle over the last tenth."""
+        layers = self.recent_shares().items()
+        return [(layer, int(i)) for layer, x in layers for i in np.flatnonzero(x < DEAD_SHARE)]
 
 
 def from_folder(path: Path, name: str) -> History:
@@ -104,7 +165,7 @@ def from_metrics(steps: Iterable[Mapping[str, Any]], name: str, mesh: AnyMesh | 
                 )
             row = {"step": step, **metrics}
             if (stats := getattr(metrics, "stats", None)) and stats.layers:
-                row |= {"entropy": stats.entropy, "drop_rate": stats.drop_rate}
+                row |= {key: getattr(stats, key) for key in ("entropy", "drop_rate", "rounds")}
                 row["load"] = [np.asarray(layer.load) for layer in stats.layers]
             yield row
 
@@ -143,4 +204,7 @@ def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
     for key, pairs in points.items():
         steps, values = np.reshape(pairs, (-1, 2)).T
         curves[key] = steps.astype(int), np.where(abs(values) < _MAX_DRAWN, values, np.nan)
+    if loads.seen:
+        dead = sum((layer < DEAD_SHARE).sum(1) for layer in loads.smoothed_shares())
+        curves["dead"] = np.array(loads.steps), np.asarray(dead, float)
     return History(name, curves, loads)

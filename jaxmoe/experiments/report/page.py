@@ -21,6 +21,8 @@ th, td { text-align: left; padding: 4px 16px 4px 0; border-bottom: 1px solid #e8
          white-space: nowrap; }
 .swatch { display: inline-block; width: 1.4em; height: .35em; margin: 0 .4em .2em 0; }
 .legend span { margin-right: 1.4em; }
+.verdict { border-left: 4px solid #c8501e; background: #fdf4ef; padding: 8px 14px; margin: 8px 0; }
+.verdict p { margin: .2em 0; }
 pre { background: #f4f6f9; padding: 12px; overflow-x: auto; }
 """
 # Even a mistake in escaping could then neither run a script nor reach the network.
@@ -45,15 +47,26 @@ def note(text: str) -> str:
     return f'<p class="note">{escape(text)}</p>'
 
 
+def paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def verdict(finding: str, evidence: str, advice: str) -> str:
+    return (
+        f'<div class="verdict"><p><b>{escape(finding)}</b> {escape(evidence)}</p>'
+        f"<p><i>Try:</i> {escape(advice)}</p></div>"
+    )
+
+
 def folded(title: str, text: str) -> str:
     return f"<details><summary>{escape(title)}</summary><pre>{escape(text)}</pre></details>"
 
 
-def figure(title: str, caption: str, svg: bytes) -> str:
+def figure(title: str, caption: str, svg: bytes, colours: Mapping[str, str] | None = None) -> str:
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     return (
         f"<figure><figcaption><b>{escape(title)}</b><span>{escape(caption)}</span></figcaption>"
-        f'<img alt="{escape(title)}" src="{source}"></figure>'
+        f'<img alt="{escape(title)}" src="{source}">{legend(colours) if colours else ""}</figure>'
     )
 
 

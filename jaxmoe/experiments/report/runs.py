@@ -4,52 +4,74 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jax.sharding import AbstractMesh
-from jaxtyping import Float
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.report import charts, page
-from jaxmoe.experiments.report.history import History
+from jaxmoe.experiments.report.history import DEAD_SHARE, History, shares
+from jaxmoe.experiments.report.verdicts import NOTHING_WRONG, verdicts
 from jaxmoe.mesh import DATA, EXPERT, placement
 
-DEAD_SHARE = 0.01
-_RECENT = 0.1
 _MAX_LAYERS = 4
 _MAX_PLACEMENTS = 8
-_MAX_LISTED = 64
-_MAX_OTHER_CURVES = 12
-_CURVES = {
+_MAX_OWN_CURVES = 36
+_MAX_SOURCES = 20  # the number of colours
+_TRAINING = {
     "loss": ("Loss", "With auxiliary losses. Dots are held-out data."),
+    "nll": ("Cross-entropy", "The loss without auxiliary losses, in nats per token."),
+    "learning_rate": ("Learning rate", "As the schedule sets it."),
     "grad_norm": ("Gradient norm", "Before clipping. A gap is a step that was not finite."),
     "loss_scale": ("Loss scale", "Halves when fp16 gradients overflow."),
-    "entropy": ("Router entropy", "In nats. It falls as the routers grow sure."),
-    "balance_loss": ("Balance loss", "1 at perfect balance."),
-    "imbalance": ("Busiest expert", "Its load over an even share, in the worst layer."),
-    "dead": ("Dead experts", f"How many get under {DEAD_SHARE:.0%} of an even share."),
-    "drop_rate": ("Drops", "The share of choices that capacity dropped."),
-    "rounds": ("Exchange rounds", "Above 1 when skew overfills the slots."),
-    "tokens_per_second": ("Tokens per second", "Over all devices."),
-    "tflops": ("TFLOPS", "The model's useful FLOPs per second on each device, in units of 1e12."),
-    "mfu": ("MFU", "Model FLOPs utilisation: their share of the device's nominal peak."),
 }
-_NOT_CHARTED = {"eval_loss", "skipped", "tokens", "weight", "dropped"}
+_ROUTING = {
+    "balance_loss": ("Balance loss", "1 at perfect balance."),
+    "z_loss": ("Router z-loss", "It grows with the routers' logits."),
+    "entropy": ("Router entropy", "In nats. It falls as the routers grow sure."),
+    "imbalance": ("Busiest expert", "Its load over an even share, in the worst layer."),
+    "dead": ("Dead experts", f"Under {DEAD_SHARE:.0%} of an even share for a tenth of the run."),
+    "drop_rate": ("Drops", "The share of choices that capacity dropped."),
+    "rounds": ("Dispatch rounds", "Above 1 when skew overfills the slots."),
+}
+_THROUGHPUT = {
+    "tokens_per_second": ("Tokens per second", "Over all devices."),
+    "steps_per_second": ("Steps per second", "Without evaluation and saving."),
+    "tflops": ("TFLOPS", "Useful FLOPs per second on each device, in units of 1e12."),
+    "mfu": ("MFU", "Useful FLOPs as a share of the device's nominal peak."),
+}
+_KNOWN = {
+    "eval_loss",
+    "skipped",
+    "tokens",
+    "weight",
+    "dropped",
+    *_TRAINING,
+    *_ROUTING,
+    *_THROUGHPUT,
+}
 
 
 def run_parts(runs: Sequence[History]) -> Iterator[str]:
     for run in runs:
-        if run.loads.seen:
-            dead = sum((_shares(layer) < DEAD_SHARE).sum(1) for layer in run.loads.by_layer())
-            run.curves["dead"] = np.array(run.loads.steps), np.asarray(dead, float)
+        found = verdicts(run)
+        yield page.heading("Verdicts" if len(runs) == 1 else f"Verdicts on {run.name}")
+        yield "".join(page.verdict(*each) for each in found) or page.paragraph(NOTHING_WRONG)
+    yield page.heading("Summary")
     yield page.table([_summary(run) for run in runs])
-    yield page.heading("Training")
-    if len(runs) > 1:
-        yield page.legend({run.name: charts.colour(i) for i, run in enumerate(runs)})
-    keys = dict.fromkeys(key for run in runs for key in run.curves)
-    others = [key for key in keys if key not in _CURVES.keys() | _NOT_CHARTED]
-    yield page.grid(_curves(runs, _CURVES | {key: (key, "") for key in others[:_MAX_OTHER_CURVES]}))
-    if left_out := others[_MAX_OTHER_CURVES:]:
+    own = dict.fromkeys(key for run in runs for key in run.curves if key not in run.sources)
+    others = [key for key in own if key not in _KNOWN]
+    sections = {
+        "Training": [*_curves(runs, _TRAINING), *_sources(runs)],
+        "Routing": [*_curves(runs, _ROUTING)],
+        "Throughput": [*_curves(runs, _THROUGHPUT)],
+        "Other metrics": [*_curves(runs, {key: (key, "") for key in others[:_MAX_OWN_CURVES]})],
+    }
+    for title, figures in sections.items():
+        if figures:
+            yield page.heading(title)
+            if len(runs) > 1:
+                yield page.legend({run.name: charts.colour(i) for i, run in enumerate(runs)})
+            yield page.grid(figures)
+    if left_out := others[_MAX_OWN_CURVES:]:
         yield page.note(f"Metrics with no chart here: {', '.join(left_out)}.")
-    if not any("loss_scale" in run.curves for run in runs):
-        yield page.note("There is no loss scale to show: only fp16 uses one.")
     for run in runs:
         if run.loads.seen:
             yield page.heading("Experts" if len(runs) == 1 else f"Experts of {run.name}")
@@ -62,17 +84,17 @@ def _summary(run: History) -> dict[str, str]:
     def last(key: str, spec: str) -> str:
         return format(run.curves[key][1][-1], spec) if key in run.curves else "-"
 
-    skipped = np.nansum(run.curves["skipped"][1]) if "skipped" in run.curves else 0
+    drops = run.recent("drop_rate")
     return {
         "run": run.name,
         "data x expert": "{}x{}".format(*run.mesh) if run.mesh else "-",
         "steps": f"{run.curves['loss'][0][-1]:,}",
-        "skipped": f"{skipped:,.0f}",
+        "skipped": f"{run.finite('skipped')[1].sum():,.0f}",
         "last loss": last("loss", ".4f"),
         "held-out loss": last("eval_loss", ".4f"),
         "busiest expert": last("imbalance", ".2f"),
-        "dead experts": last("dead", ".0f"),
-        "drops": last("drop_rate", ".1%"),
+        "dead experts": last("dead", ",.0f"),
+        "drops": f"{drops.mean():.1%}" if drops.size else "-",
     }
 
 
@@ -89,13 +111,24 @@ def _curves(runs: Sequence[History], labels: dict[str, tuple[str, str]]) -> Iter
             yield page.figure(title, caption, charts.lines(curves, log_base=log_base))
 
 
+def _sources(runs: Sequence[History]) -> Iterator[str]:
+    for run in filter(lambda run: run.sources, runs):
+        colours = {key: charts.colour(i) for i, key in enumerate(list(run.sources)[:_MAX_SOURCES])}
+        curves = [charts.Curve(*run.curves[key], ink, marked=True) for key, ink in colours.items()]
+        cut = f" The first {len(curves)} of {len(run.sources)}." * (len(curves) < len(run.sources))
+        yield page.figure(
+            "Held-out loss by source" + f" in {run.name}" * (len(runs) > 1),
+            f"In nats per token.{cut}",
+            charts.lines(curves),
+            {run.sources[key]: ink for key, ink in colours.items()},
+        )
+
+
 def _experts(run: History) -> Iterator[str]:
-    layers, steps = run.loads.by_layer(), run.loads.steps
-    numbers = run.layers if run.layers and len(run.layers) == len(layers) else range(len(layers))
-    recent = max(1, round(len(steps) * _RECENT))
-    shares = [_shares(layer[-recent:].sum(0)) for layer in layers]
+    layers, numbers = run.loads.by_layer(), run.layer_numbers
+    recent = [shares(layer[-run.loads.recent :].sum(0)) for layer in layers]
     table = np.full((len(layers), max(run.loads.counts)), np.nan)
-    for row, share in zip(table, shares, strict=True):
+    for row, share in zip(table, recent, strict=True):
         row[: len(share)] = share
     heatmap = page.figure(
         "Load by layer and expert",
@@ -103,25 +136,17 @@ def _experts(run: History) -> Iterator[str]:
         charts.loads(table, "expert", "layer", rows=numbers),
     )
     # A deep model shows its least balanced layers.
-    worst = sorted(np.argsort([-np.nan_to_num(share).max() for share in shares])[:_MAX_LAYERS])
-    span = run.curves["loss"][0][0], steps[-1]
+    worst = sorted(np.argsort([-np.nan_to_num(share).max() for share in recent])[:_MAX_LAYERS])
+    span = run.curves["loss"][0][0], run.loads.steps[-1]
     over_time = [
         page.figure(
             f"Load over time, layer {numbers[i]}",
             "Each row is an expert." + " Among the least balanced." * (len(worst) < len(layers)),
-            charts.loads(_shares(layers[i]).T, "step", "expert", span=span),
+            charts.loads(shares(layers[i]).T, "step", "expert", span=span),
         )
         for i in worst
     ]
     yield page.grid([heatmap, *over_time, *_placements(run)])
-    dead = [
-        f"layer {number} expert {expert}"
-        for number, share in zip(numbers, shares, strict=True)
-        for expert in np.flatnonzero(share < DEAD_SHARE)
-    ]
-    more = f", and {len(dead) - _MAX_LISTED} more" * (len(dead) > _MAX_LISTED)
-    listed = ", ".join(dead[:_MAX_LISTED]) or "none"
-    yield page.note(f"Dead experts over the last tenth of the run: {listed}{more}.")
     if run.sliced:
         yield page.note("Every device holds a slice of every expert's hidden width.")
 
@@ -138,9 +163,3 @@ def _placements(run: History) -> Iterator[str]:
                 f"Layers of {count} experts. Replicas share a colour.",
                 charts.devices(where, *run.mesh),
             )
-
-
-def _shares(load: Float[np.ndarray, "*windows E"]) -> Float[np.ndarray, "*windows E"]:
-    """Loads as multiples of an even share; NaN where no token was routed."""
-    mean = load.mean(-1, keepdims=True)
-    return load / np.where(mean > 0, mean, np.nan)

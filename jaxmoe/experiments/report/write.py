@@ -1,13 +1,13 @@
 """Finding what there is to show, and writing the page."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.report import page
-from jaxmoe.experiments.report.history import from_folder, from_metrics
+from jaxmoe.experiments.report.history import History, from_folder, from_metrics
 from jaxmoe.experiments.report.runs import run_parts
 from jaxmoe.experiments.report.sweeps import sweep_parts
 from jaxmoe.experiments.run.folder import RunFolder
@@ -18,6 +18,12 @@ from jaxmoe.utils.files import is_run, write_atomically
 Steps = Iterable[Mapping[str, Any]]
 Reportable = str | os.PathLike[str] | Steps | Mapping[str, Steps]
 REPORT_FILE = "report.html"
+
+
+class Contents(NamedTuple):
+    runs: list[History]
+    sweeps: dict[str, Sweep]
+    folder: Path  # where the page goes by default
 
 
 def report(
@@ -32,6 +38,11 @@ def report(
             or else in the current one.
         mesh: The mesh that the lists of metrics came from, to draw where the experts live.
     """
+    return write(gather(sources, mesh), out)
+
+
+def gather(sources: Sequence[Reportable], mesh: AnyMesh | None = None) -> Contents:
+    """Read the runs and sweeps in `sources`."""
     if not sources:
         raise UsageError("Give report a run's folder, a sweep's, or a list of metrics.")
     given = [Path(os.path.expanduser(s)) for s in sources if isinstance(s, str | os.PathLike)]
@@ -48,13 +59,18 @@ def report(
                 if not isinstance(steps, Iterable) or getattr(steps, "ndim", 1) == 0:
                     raise UsageError("Give report a list of metrics, one for each step.")
                 runs.append(from_metrics(steps, str(name), mesh))
+    return Contents(runs, sweeps, given[0] if given else Path())
 
+
+def write(contents: Contents, out: str | os.PathLike[str] | None) -> Path:
+    """Write the page, in place of an earlier report but of no other file."""
+    runs, sweeps = contents.runs, contents.sweeps
     parts = list(run_parts(runs)) if runs else []
     shown = [run.name for run in runs] + list(sweeps)
     for name, sweep in sweeps.items():
         parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1) + list(sweep_parts(sweep))
     title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
-    target = Path(os.path.expanduser(out or (given[0] if given else ".")))
+    target = Path(os.path.expanduser(out or contents.folder))
     if target.is_dir():
         target /= REPORT_FILE
     elif target.suffix.lower() not in (".html", ".htm"):

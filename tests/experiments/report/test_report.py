@@ -76,7 +76,7 @@ def test_a_run_shows_its_curves_experts_and_devices(tmp_path, capsys):
     assert f"</pre>{MARKUP}" in page.text and f"jaxmoe: {MARKUP}" in page.text
     wanted = {"Loss", "Gradient norm", "Loss scale", "Router entropy", "Drops", "Dead experts"}
     assert wanted | {"Load over time, layer 1", "Load over time, layer 3"} <= page.charts.keys()
-    assert "of the run: layer 1 expert 1." in page.text
+    assert "even share went to layer 1 expert 1." in page.text
     cells = " ".join(page.labels("Load by layer and expert"))
     assert "1.0 0.0 2.0 1.0 1.0 1.0 1.0 1.0" in cells
     places = " ".join(page.labels("Which device holds which expert"))
@@ -104,7 +104,7 @@ def test_the_metrics_of_ones_own_loop(tmp_path):
     steps = [Metrics({"loss": np.float32(i), "eval_loss": np.inf}, stats) for i in range(3)]
     page = Page(report({"mine": steps}, out=tmp_path / "a" / "b.html", mesh=make_mesh(1, 4)))
     assert "mine" in page.text and "Layers of 2 experts" in page.text
-    assert "Layers of 8 experts" in page.text and "of the run: none." in page.text
+    assert "Layers of 8 experts" in page.text
 
 
 def test_a_sweep_marks_the_best_and_keeps_text_as_text(tmp_path):
