@@ -155,7 +155,17 @@ def format_override(key: str, value: Any) -> str:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     bare = f"{key}={'' if value is None else value}"
     exact = parse_override(bare) == (key, value)
-    return bare if exact else f"{key}={json.dumps(value, ensure_ascii=False)}"
+    return bare if exact else f"{key}={_inline(value)}"
+
+
+def _inline(value: Any) -> str:
+    """A TOML value on one line, which is JSON but for its tables."""
+    if isinstance(value, Mapping):
+        pairs = (f"{key} = {_inline(entry)}" for key, entry in value.items() if entry is not None)
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_inline, value))}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _validate(
