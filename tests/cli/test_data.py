@@ -1,15 +1,22 @@
 """Conversations, mixtures and epochs through the command."""
 
+import itertools
 import json
 import math
+import shlex
+from datetime import date
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.run.dataset import evaluation_batches
+from jaxmoe.experiments.run.export import export_run
 from jaxmoe.experiments.run.folder import RunFolder
-from tests.data.corpora import conversation, json_lines, word_tokenizer, write
+from jaxmoe.experiments.sweep.subjects import ConfigSubject
+from tests.data.corpora import TEMPLATE, conversation, json_lines, spelled, word_tokenizer, write
 
 
 def test_a_mixture_trains_for_epochs_with_a_loss_for_each_source(tiny, command, compiled, tmp_path):
@@ -57,3 +64,44 @@ def test_evaluation_scores_each_token_of_a_file_once(tmp_path):
     batches = list(evaluation_batches(config, 256, None))
     labels = np.concatenate([np.asarray(b["labels"])[np.asarray(b["mask"])] for b in batches])
     assert labels.tolist() == [*b"Shorter than a batch.", 255]
+
+
+def test_a_chat_run_keeps_its_date_and_its_export_stops_after_an_answer(
+    tiny, command, compiled, tmp_path, monkeypatch
+):
+    """The template prints the day, and ends an answer with another token than the tokenizer's."""
+    word_tokenizer(tmp_path / "words")
+    day = "{{ 'a ' * (strftime_now('%d') | int) }}"
+    write(tmp_path, "words/chat_template.jinja", day + TEMPLATE.replace("</s>", "<s>"))
+    write(tmp_path, "chat.jsonl", json_lines([conversation("a", "b")] * 40))
+    data = ["--data", "chat.jsonl", "--set", "data.tokenizer=words"]
+
+    def today_is(day):
+        clock = SimpleNamespace(date=SimpleNamespace(today=lambda: date(2030, 1, day)))
+        monkeypatch.setattr("jaxmoe.experiments.run.dataset.datetime", clock)
+
+    today_is(1)
+    assert command(tiny, *data, "--steps", 1, "--out", "run")[0] == 0
+    today_is(2)
+    assert "a a <user>" in command(tiny, *data, "--check")[1]
+    status, said = command("--resume", "--out", "run", "--check")
+    assert status == 0 and "a <user>" in said and "a a <user>" not in said
+    export_run(tmp_path / "run", tmp_path / "tuned")
+    stops = json.loads((tmp_path / "tuned/config.json").read_text())["eos_token_id"]
+    assert spelled(stops) == "</s> <s>"
+
+
+def test_plan_and_sweep_take_several_paths(tiny, tmp_path):
+    text = (tiny.parent / "text.txt").read_text("utf-8")
+    paths = [str(write(tmp_path, f"{name}.txt", name + text)) for name in "ab"]
+    sources = [{"path": paths, "weight": 3}, {"path": str(tmp_path / "b.*")}]
+    for data in ({"data.path": paths}, {"data.path": None, "data.sources": sources}):
+        request = read_request(load_config(tiny, data), {}, devices=4, cpu=True)
+        layout = SimpleNamespace(data=2, expert=2, zero=0, microbatches=1)
+        words = shlex.split(request.command(layout, cpu=True, usable_bytes=1e9))
+        printed = dict(parse_override(b) for a, b in itertools.pairwise(words) if a == "--set")
+        assert load_config(None, printed).data.model_dump() == request.config.data.model_dump()
+
+        subject = ConfigSubject(request.config)
+        assert json.loads(json.dumps(subject.describe()))
+        assert {file.path.name for file in subject.inputs([]).files} == {"a.txt", "b.txt"}

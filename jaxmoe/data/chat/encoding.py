@@ -1,5 +1,6 @@
 """From a record to its tokens, and to the mask of those that the loss scores."""
 
+import datetime
 import hashlib
 import itertools
 import json
@@ -44,6 +45,7 @@ class Chat:
     Args:
         source: The model's tokenizer files. None stands for the tokenizer of bytes.
         eos_id: The token after a plain completion, in place of the one that the files name.
+        date: What a template that prints the date is told, as "2025-01-31". By default today's.
 
     Examples:
         >>> from jaxmoe.data.chat import Chat
@@ -52,17 +54,21 @@ class Chat:
         [('2 + 2 =', False), (' 4\\\\xff', True)]
     """
 
-    def __init__(self, source: Source | None, eos_id: int | None = None) -> None:
+    def __init__(
+        self, source: Source | None, eos_id: int | None = None, *, date: str | None = None
+    ) -> None:
         self._source = source or Source()
         self._is_bytes = source is None
         self._eos_id = eos_id
+        self._date = date or datetime.date.today().isoformat()
         self._answers: dict[str, Answers] = {}
         self._warned: set[str] = set()
 
     @cached_property
     def identity(self) -> str:
         """A hash of all that decides the tokens and masks, but for the tokenizer itself."""
-        parts = _VERSION, self._templates, special_tokens(self._source)
+        dated = any("strftime_now" in text for text in self._templates.values())
+        parts = _VERSION, self._templates, special_tokens(self._source), dated and self._date
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @cached_property
@@ -161,7 +167,7 @@ class Chat:
                 "model, or put a chat_template.jinja beside the tokenizer.json."
             )
         if name not in self._answers:
-            template = Template(self._templates[name], special_tokens(self._source))
+            template = Template(self._templates[name], special_tokens(self._source), self._date)
             added = {i: t.content for i, t in self._tokenizer.get_added_tokens_decoder().items()}
             stops = [added[i] for _, ids in self._source.end_tokens() for i in ids if i in added]
             self._answers[name] = Answers(template, added.values(), stops)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +49,10 @@ def special_tokens(source: Source) -> dict[str, str]:
 class Template:
     """Renders one template in a process of its own (worker.py), which starts on first use."""
 
-    def __init__(self, source: str, variables: dict[str, str]) -> None:
+    def __init__(self, source: str, variables: dict[str, str], date: str) -> None:
         self.source = source
         self._variables = {**variables, "tools": None, "documents": None}
-        self._now = datetime.now().isoformat()  # one date for a whole data set
+        self._date = date
         self._lock = threading.Lock()
         self._worker: subprocess.Popen[bytes] | None = None
 
@@ -67,7 +66,7 @@ class Template:
             max_length = MAX_GROWTH * len(json.dumps(variables)) + MAX_ADDED
         except (TypeError, ValueError, RecursionError) as error:
             raise UsageError(f"A conversation must hold only JSON values ({error}).") from None
-        request = {"source": self.source, "now": self._now, "variables": variables}
+        request = {"source": self.source, "now": self._date, "variables": variables}
         with self._lock:
             reply = self._ask(request | {"max_length": max_length})
         if "error" in reply:

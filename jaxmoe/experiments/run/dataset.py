@@ -1,5 +1,6 @@
 """A config's data, read with the tokenizer and the special tokens of its model."""
 
+import datetime
 import functools
 import math
 import warnings
@@ -59,7 +60,8 @@ def load_data(
     reading = earlier.read_info()["data"].get("reading", 1) if earlier else READING
     if reading not in (1, READING):
         raise UsageError("The run's data was read by a newer release. Upgrade jaxmoe.")
-    data, vocabulary = _vocabulary(config, vocab_size, origin)
+    date = _template_date(earlier)
+    data, vocabulary = _vocabulary(config, vocab_size, origin, date)
     tokenizer = functools.cache(vocabulary.tokenizer)
     dataset = load_dataset(
         data,
@@ -88,6 +90,7 @@ def load_data(
         "bos_id": corpus.bos_id,
         "eos_id": corpus.eos_id,
         "reading": reading,
+        "date": date,
         "answer_end_id": _answer_end_id(dataset),
     }
 
@@ -116,7 +119,7 @@ def evaluation_batches(
     if not config.data.path:
         raise UsageError("There is no data to evaluate. Give it with --data.")
     origin = read_tokenizer(config, run) or (source if config.data.tokenizer is None else None)
-    data, vocabulary = _vocabulary(config, vocab_size, origin)
+    data, vocabulary = _vocabulary(config, vocab_size, origin, _template_date(run))
     data = data.model_copy(update={"eval_path": None})
     return whole(Reader(vocabulary, say), as_tuple(data.path), data).batches()
 
@@ -155,11 +158,19 @@ def _answer_end_id(dataset: Dataset) -> int | None:
     return None
 
 
+def _template_date(run: RunFolder | None) -> str:
+    """Some chat templates print the date. A run keeps its first day's, and so its tokens."""
+    kept = run.read_info()["data"].get("date") if run else None
+    return kept or datetime.date.today().isoformat()
+
+
 def _tokenizer_name(origin: Source | None) -> str:
     return "tokenizer.json" if origin else "bytes"
 
 
-def _vocabulary(config: Config, size: int, origin: Source | None) -> tuple[DataConfig, Vocabulary]:
+def _vocabulary(
+    config: Config, size: int, origin: Source | None, date: str
+) -> tuple[DataConfig, Vocabulary]:
     """The `[data]` table with the model's end token, and what its readers need of the model."""
     data, pretrained = config.data, bool(config.init)
     if origin is None:
@@ -167,7 +178,7 @@ def _vocabulary(config: Config, size: int, origin: Source | None) -> tuple[DataC
     if data.eos_id is None:
         data = data.model_copy(update={"eos_id": origin.eos_id})
     tokenizer = functools.cache(lambda: load_tokenizer(origin, data.eos_id))
-    chat = functools.cache(lambda: Chat(origin, config.data.eos_id))
+    chat = functools.cache(lambda: Chat(origin, config.data.eos_id, date=date))
     bos_id, pad_id = _special_id(origin, "bos"), _special_id(origin, "pad")
     return data, Vocabulary(size, tokenizer, chat, pretrained, bos_id, pad_id)
 

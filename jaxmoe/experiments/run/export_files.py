@@ -89,6 +89,8 @@ def trained_source(
         unnamed = own is not None and not files.json[TOKENIZER_CONFIG].get("eos_token")
         if TOKENIZER in files.raw and (config.data.eos_id is not None or unnamed):
             _name_end_token(files, eos)
+    if (answer_end := data.get("answer_end_id")) is not None:
+        _also_stop_at(files, answer_end)
     limit = files.json[TOKENIZER_CONFIG].get("model_max_length")
     if isinstance(limit, int | float) and limit < length:
         files.json[TOKENIZER_CONFIG]["model_max_length"] = length
@@ -171,6 +173,14 @@ def _stop_at(files: _Files, eos: int) -> None:
         settings["eos_token_id"] = list(dict.fromkeys([eos, *ends])) if len(ends) > 1 else eos
     if generation and eos not in stops:
         generation["eos_token_id"] = [eos, *stops] if stops else eos
+
+
+def _also_stop_at(files: _Files, token: int) -> None:
+    """End generation at `token` too. A base model's end token is often not its chat template's."""
+    name = GENERATION if files.json[GENERATION] else CONFIG
+    stops = token_ids(files.json[name].get("eos_token_id"), f"eos_token_id in {name}")
+    if token not in stops:
+        files.json[name]["eos_token_id"] = [*stops, token]
 
 
 def _name_end_token(files: _Files, eos: int) -> None:

@@ -33,6 +33,8 @@ class _Data(BaseModel, strict=True):
     tokenizer: str | None
     bos_id: int | None
     eos_id: int | None
+    answer_end_id: int | None = None
+    date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
 
 
 class _Info(BaseModel, strict=True):
