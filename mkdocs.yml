@@ -50,6 +50,7 @@ nav:
       - docs/config.md
       - docs/fine-tuning.md
       - docs/chat.md
+      - docs/lora.md
       - docs/generation.md
       - docs/plan.md
       - docs/sweep.md

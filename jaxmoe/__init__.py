@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jaxmoe.dispatch import AllGather, AllToAll, Dispatcher, RaggedAllToAll
     from jaxmoe.distributed import start_distributed
     from jaxmoe.errors import RunError, UsageError
+    from jaxmoe.experiments.run import load as load
     from jaxmoe.kernels import grouped_matmul
     from jaxmoe.layers import (
         MLP,
@@ -154,6 +155,8 @@ _PACKAGES = (
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "load":  # not in `__all__`, as it brings the run's config and data with it
+        return importlib.import_module(f"{__name__}.experiments.run").load
     if name in __all__:
         for package in map(__getattr__, _PACKAGES):
             if name in getattr(package, "__all__", vars(package)):
@@ -162,4 +165,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, *_PACKAGES})
+    return sorted({*globals(), *__all__, *_PACKAGES, "load"})

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from jaxmoe import load
 from jaxmoe.cli import main
-from jaxmoe.experiments.run import evaluate_model, load
+from jaxmoe.experiments.run import evaluate_model
 from jaxmoe.experiments.run.completion import Prompt, text_pieces
 from jaxmoe.experiments.run.export import export_run
 from jaxmoe.mesh import make_mesh

@@ -1,11 +1,13 @@
 """PEFT computes with an exported adapter what jaxmoe does."""
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 from jaxmoe import UsageError
-from jaxmoe.layers import add_lora
+from jaxmoe.layers import add_lora, merge_lora
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.models import from_hf, to_hf
@@ -58,3 +60,17 @@ def test_each_export_refuses_the_other_s_model(tmp_path):
         to_hf(adapted(random_model()), tmp_path)
     with pytest.raises(UsageError, match="with the adapters of add_lora"):
         to_peft(random_model(), tmp_path)
+
+
+def test_a_square_expert_s_update_is_exported_in_its_orientation(tmp_path):
+    base = random_model(d_model=2, d_hidden=2, num_heads=1, num_layers=1, num_experts=2)
+    model = add_lora(jax.tree.map(np.zeros_like, base), 1, targets="down", rngs=nnx.Rngs(0))
+    adapter = model.stacks[0].block.layers[0].moe.experts.w_down_lora
+    adapter.a.set_value(np.float32([[[[0], [0]], [[1], [0]]]]))
+    adapter.b.set_value(np.float32([[[[0, 0]], [[0, 3]]]]))
+    to_hf(merge_lora(model), tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    first, second = (
+        tensors[f"model.layers.0.block_sparse_moe.experts.{e}.w2.weight"] for e in "01"
+    )
+    assert not first.any() and [(second @ x).tolist() for x in np.eye(2)] == [[0, 6], [0, 0]]
