@@ -1,9 +1,10 @@
-"""The heavy arithmetic: grouped matmuls, attention and the language-model loss."""
+"""The heavy arithmetic: grouped matmuls, attention, the delta rule and the language-model loss."""
 
 from jaxmoe.kernels.attention import attention
 from jaxmoe.kernels.choice import KERNELS, choose_attention, choose_grouped
 from jaxmoe.kernels.common import ATTENTION_OUTPUT
 from jaxmoe.kernels.cross_entropy import cross_entropy, summed_cross_entropy
+from jaxmoe.kernels.delta_rule import gated_delta_rule, short_convolution
 from jaxmoe.kernels.grouped import grouped_matmul, grouped_network
 from jaxmoe.kernels.network import MATMUL_OUTPUT, Affine, Routes
 
@@ -17,7 +18,9 @@ __all__ = [
     "choose_attention",
     "choose_grouped",
     "cross_entropy",
+    "gated_delta_rule",
     "grouped_matmul",
     "grouped_network",
+    "short_convolution",
     "summed_cross_entropy",
 ]

@@ -1,6 +1,6 @@
 """The transformer, its Hugging Face import and export, and upcycling."""
 
-from jaxmoe.models.config import Latent, TransformerConfig
+from jaxmoe.models.config import DeltaNet, Latent, TransformerConfig
 from jaxmoe.models.generation import generate, stream
 from jaxmoe.models.hf.families import register_family
 from jaxmoe.models.hf.families.family import Family, Names
@@ -13,6 +13,7 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.upcycling import upcycle
 
 __all__ = [
+    "DeltaNet",
     "Family",
     "Latent",
     "Names",

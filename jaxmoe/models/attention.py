@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -10,9 +12,19 @@ from jaxtyping import Array, Float, Int
 from jaxmoe.kernels import attention
 from jaxmoe.layers import Linear
 from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.norm import rms_norm
 from jaxmoe.models.rope import Angles
 
 Heads = Float[Array, "batch seq _heads _dim"]
+
+
+class Projected(NamedTuple):
+    """Rotated queries and keys, values, and the logits of the output's gate if there is one."""
+
+    q: Heads
+    k: Heads
+    v: Heads
+    gate: Heads | None = None
 
 
 class Attention(nnx.Module):
@@ -27,8 +39,8 @@ class Attention(nnx.Module):
         self.out = Linear(width, config.d_model, use_bias=config.out_bias, rngs=rngs)
         self.sinks = nnx.Param(jnp.zeros(config.num_heads), role="other") if config.sinks else None
 
-    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
-        """Rotated queries and keys, and values."""
+    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> Projected:
+        """What the kernel takes, and the gate."""
         raise NotImplementedError
 
     def __call__(
@@ -37,14 +49,17 @@ class Attention(nnx.Module):
         angles: Angles,
         segments: Int[Array, "batch seq"] | None,
     ) -> Float[Array, "batch seq d"]:
+        *qkv, gate = self.project(x, angles)
         heads = self.attend(
-            *self.project(x, angles),
+            *qkv,
             scale=self.config.score_scale,
             segments=segments,
             window=self.window,
             sinks=None if self.sinks is None else self.sinks[...],
             kernel=self.config.kernel,
         )
+        if gate is not None:
+            heads *= jax.nn.sigmoid(gate)
         return self.out(heads.reshape(*x.shape[:2], -1))
 
 
@@ -55,27 +70,27 @@ class GroupedQueryAttention(Attention):
         super().__init__(config, window, rngs=rngs)
         linear = partial(Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
         q_width, k_width = (n * config.head_size for n in (config.num_heads, config.kv_heads))
-        self.q, self.k, self.v = linear(q_width), linear(k_width), linear(k_width)
+        self.q = linear(2 * q_width if config.attention_gate else q_width)
+        self.k, self.v = linear(k_width), linear(k_width)
         if config.qk_norm:
             self.q_norm, self.k_norm = (
-                nnx.RMSNorm(
-                    config.head_size if config.qk_norm == "head" else width,
-                    epsilon=config.norm_eps,
-                    rngs=rngs,
-                )
+                rms_norm(config, config.head_size if config.qk_norm == "head" else width, rngs)
                 for width in (q_width, k_width)
             )
 
-    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
+    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> Projected:
         config = self.config
-        q, k, v = self.q(x), self.k(x), self.v(x)
+        q, k, v, gate = self.q(x), self.k(x), self.v(x), None
+        if config.attention_gate:  # each head's gate follows its query
+            q, gate = jnp.split(_heads(q, 2 * config.head_size), 2, axis=-1)
+            q = q.reshape(*x.shape[:2], -1)
         if config.qk_norm:
             q = self.q_norm(_heads(q, self.q_norm.num_features)).reshape(q.shape)
             k = self.k_norm(_heads(k, self.k_norm.num_features)).reshape(k.shape)
         if config.clip_qkv:
             q, k, v = (jnp.clip(t, -config.clip_qkv, config.clip_qkv) for t in (q, k, v))
         q, k, v = (_heads(t, config.head_size) for t in (q, k, v))
-        return config.rope.rotate(q, angles), config.rope.rotate(k, angles), v
+        return Projected(config.rope.rotate(q, angles), config.rope.rotate(k, angles), v, gate)
 
 
 class LatentAttention(Attention):
@@ -97,7 +112,7 @@ class LatentAttention(Attention):
         self.kv_down_norm = norm(latent.kv_rank)
         self.kv_up = up(latent.kv_rank, heads * (size - latent.rope_dim + latent.v_dim))
 
-    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> tuple[Heads, Heads, Heads]:
+    def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> Projected:
         latent, rope, size = self.config.latent, self.config.rope, self.config.head_size
         assert latent is not None
         plain = size - latent.rope_dim
@@ -108,7 +123,7 @@ class LatentAttention(Attention):
         k, v = jnp.split(kv, [plain], axis=-1)
         k_rotary = jnp.broadcast_to(rope.rotate(k_rotary[:, :, None], angles), q_rotary.shape)
         q = jnp.concatenate([q, rope.rotate(q_rotary, angles)], axis=-1)
-        return q, jnp.concatenate([k, k_rotary], axis=-1), v
+        return Projected(q, jnp.concatenate([k, k_rotary], axis=-1), v)
 
 
 def _heads(x: Float[Array, "batch seq width"], size: int) -> Heads:

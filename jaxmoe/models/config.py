@@ -45,19 +45,59 @@ class Latent:
         check_positive("latent.norm_eps", self.norm_eps)
 
 
+@dataclass(frozen=True)
+class DeltaNet:
+    """The sizes of linear attention by Gated DeltaNet (arXiv:2412.06464), as in Qwen3-Next.
+
+    Each value head keeps a `key_dim x value_dim` state, which decays and is overwritten key by key.
+    Neighbouring value heads share a head of queries and keys. All three first pass through a causal
+    convolution over `conv_size` tokens. `fused` stores the four projections from the model's width
+    as two, which share their LoRA adapters and Muon's updates.
+
+    Examples:
+        >>> import jaxmoe
+        >>> sizes = jaxmoe.models.DeltaNet(key_heads=2, value_heads=4, key_dim=16, value_dim=16)
+        >>> config = jaxmoe.TransformerConfig(delta_net=sizes, linear_attention=(True, False))
+        >>> [layer.linear for layer in config.layers]
+        [True, False]
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int = 4
+    fused: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size"):
+            check_count(f"delta_net.{name}", getattr(self, name))
+        if self.value_heads % self.key_heads:
+            raise UsageError(
+                f"delta_net.key_heads={self.key_heads} must divide "
+                f"delta_net.value_heads={self.value_heads}."
+            )
+
+    @property
+    def channels(self) -> int:
+        """The width of all queries, keys and values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
 class LayerKind(NamedTuple):
     """What may differ between layers. No experts means a dense MLP."""
 
     num_experts: int
     window: int | None
+    linear: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
     """A pre-norm causal decoder. docs/models.md describes each option.
 
-    `num_experts` and `window` take one value for all layers, or a pattern that repeats over them:
-    `num_experts=(0, 8)` alternates dense and MoE layers.
+    `num_experts`, `window` and `linear_attention` take one value for all layers, or a pattern that
+    repeats over them: `num_experts=(0, 8)` alternates dense and MoE layers.
 
     Each MoE layer calls `make_router(d_model, num_experts, rngs=rngs)`, if it is given, for a
     router of its own, which may have parameters; and likewise
@@ -87,7 +127,10 @@ class TransformerConfig:
     clip_qkv: float | None = None
     sinks: bool = False
     attention_scale: float | None = None
+    attention_gate: bool = False
     latent: Latent | None = None
+    linear_attention: bool | tuple[bool, ...] = False
+    delta_net: DeltaNet | None = None
     # Feed-forward
     d_hidden: int = 256
     dense_hidden: int | None = None
@@ -101,6 +144,7 @@ class TransformerConfig:
     residual: bool = False
     # Around the blocks
     norm_eps: float = 1e-5
+    zero_centred_norm: bool = False
     tie_embeddings: bool = False
     pad_id: int | None = None
     embed_scale: float = 1.0
@@ -118,13 +162,14 @@ class TransformerConfig:
     stack_breaks: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("num_experts", "window", "stack_breaks"):
+        for name in ("num_experts", "window", "linear_attention", "stack_breaks"):
             if isinstance(value := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(value))
         self._check_numbers()
         self._check_own_parts()
         self._check_layers()
         self._check_attention()
+        self._check_linear_attention()
 
     @property
     def kv_heads(self) -> int:
@@ -153,8 +198,12 @@ class TransformerConfig:
 
     @property
     def layers(self) -> tuple[LayerKind, ...]:
-        """Each layer's expert count and window."""
-        return tuple(map(LayerKind, self._per_layer("num_experts"), self._per_layer("window")))
+        """Each layer's expert count and window, and whether its attention is linear."""
+        patterns = map(self._per_layer, ("num_experts", "window", "linear_attention"))
+        return tuple(
+            LayerKind(experts, None if linear else window, linear)
+            for experts, window, linear in zip(*patterns, strict=True)
+        )
 
     def _per_layer(self, name: str) -> tuple[Any, ...]:
         value = getattr(self, name)
@@ -226,3 +275,20 @@ class TransformerConfig:
             raise UsageError("Latent attention takes no num_kv_heads, qk_norm or clip_qkv.")
         if self.latent and self.rope.fraction != 1:
             raise UsageError("Latent attention takes latent.rope_dim in place of rope.fraction.")
+        if self.latent and (self.attention_gate or self.zero_centred_norm):
+            raise UsageError("Latent attention takes no attention_gate or zero_centred_norm.")
+
+    def _check_linear_attention(self) -> None:
+        for kind in dict.fromkeys(self.layers):
+            check_choice("linear_attention", kind.linear, (False, True))
+        linear = any(kind.linear for kind in self.layers)
+        if linear and self.delta_net is None:
+            raise UsageError(
+                "linear_attention needs the sizes in delta_net: key_heads, value_heads, key_dim "
+                "and value_dim."
+            )
+        if self.delta_net and not linear:
+            raise UsageError(
+                "delta_net does nothing without linear_attention, which says in which layers: "
+                "[true, true, true, false] leaves full attention in every fourth."
+            )

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.experts import ACTIVATIONS
-from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.config import LayerKind, TransformerConfig
 
 _FLOPS_PER_PRODUCT = 6
 
@@ -23,7 +23,7 @@ class Flops(NamedTuple):
     Attributes:
         projections: Attention's weights.
         router: The routers, and the gates of shared and residual MLPs.
-        attention: The scores and the weighted sum of values.
+        attention: The scores and the weighted sum of values, or the delta rule as a recurrence.
         experts: The routed experts, as if no token were dropped.
         dense: The MLPs of dense layers.
         shared: The shared and residual MLPs of MoE layers.
@@ -57,13 +57,17 @@ def flops_per_token(config: TransformerConfig, lengths: int | Int[np.ndarray, " 
     mlp = (3 if ACTIVATIONS[config.activation].gated else 2) * d
     gates = int(config.shared_gate) + 2 * int(config.residual)
     shared_hidden = (config.shared_hidden or 0) + (config.d_hidden if config.residual else 0)
-    windows = Counter(kind.window for kind in config.layers)
+    windows = Counter(kind.window for kind in config.layers if not kind.linear)
     keys = sum(layers * _keys_per_query(sizes, window) for window, layers in windows.items())
     value_size = config.latent.v_dim if config.latent else config.head_size
+    attention = keys * config.num_heads * (config.head_size + value_size)
+    if delta := config.delta_net:  # A key reads the state and writes to it, and a query reads it.
+        state = delta.value_heads * delta.key_dim * delta.value_dim
+        attention += 3 * state * sum(kind.linear for kind in config.layers)
     products = Flops(
-        projections=config.num_layers * _projection_weights(config),
+        projections=sum(projection_weights(config, kind) for kind in config.layers),
         router=d * (sum(sparse) + len(sparse) * gates),
-        attention=keys * config.num_heads * (config.head_size + value_size),
+        attention=attention,
         experts=len(sparse) * k * mlp * config.d_hidden,
         dense=(config.num_layers - len(sparse)) * mlp * config.dense_size,
         shared=len(sparse) * mlp * shared_hidden,
@@ -91,10 +95,13 @@ def _keys_per_query(lengths: np.ndarray, window: int | None) -> float:
     return float(pairs.sum() / max(lengths.sum(), 1))
 
 
-def _projection_weights(config: TransformerConfig) -> int:
+def projection_weights(config: TransformerConfig, kind: LayerKind) -> int:
+    """The weights in the matrices of one layer's attention."""
     d, heads, size, latent = config.d_model, config.num_heads, config.head_size, config.latent
+    if kind.linear and (delta := config.delta_net):
+        return d * (delta.channels + 2 * delta.value_heads * (delta.value_dim + 1))
     if latent is None:
-        return 2 * d * size * (heads + config.kv_heads)
+        return d * size * ((3 if config.attention_gate else 2) * heads + 2 * config.kv_heads)
     queries = (d + heads * size) * latent.q_rank if latent.q_rank else d * heads * size
     down = d * (latent.kv_rank + latent.rope_dim)
     up = latent.kv_rank * heads * (size - latent.rope_dim + latent.v_dim)

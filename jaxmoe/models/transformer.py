@@ -13,8 +13,10 @@ from jaxtyping import Array, ArrayLike, Float, Int, Integer, Shaped
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MLP, Linear, MoE, PerBlock, Stack
-from jaxmoe.models.attention import GroupedQueryAttention, LatentAttention
+from jaxmoe.models.attention import Attention, GroupedQueryAttention, LatentAttention
 from jaxmoe.models.config import LayerKind, TransformerConfig
+from jaxmoe.models.delta_net import GatedDeltaNet
+from jaxmoe.models.norm import rms_norm
 from jaxmoe.models.rope import Angles
 from jaxmoe.routing import Stats
 
@@ -35,10 +37,9 @@ class Layer(nnx.Module):
 
     def __init__(self, config: TransformerConfig, kind: LayerKind, *, rngs: nnx.Rngs) -> None:
         self.branch_scale = config.branch_scale
-        attention = LatentAttention if config.latent else GroupedQueryAttention
-        self.attention_norm = nnx.RMSNorm(config.d_model, epsilon=config.norm_eps, rngs=rngs)
-        self.attention = attention(config, kind.window, rngs=rngs)
-        self.mlp_norm = nnx.RMSNorm(config.d_model, epsilon=config.norm_eps, rngs=rngs)
+        self.attention_norm = rms_norm(config, config.d_model, rngs)
+        self.attention = _attention(config, kind, rngs)
+        self.mlp_norm = rms_norm(config, config.d_model, rngs)
         self.sparse = kind.num_experts > 0
         if self.sparse:
             self.moe = _moe(config, kind.num_experts, rngs)
@@ -61,6 +62,15 @@ class Layer(nnx.Module):
         else:
             y, stats = self.mlp(self.mlp_norm(x)), Stats()
         return x + _scaled(y, self.branch_scale), stats
+
+
+def _attention(
+    config: TransformerConfig, kind: LayerKind, rngs: nnx.Rngs
+) -> Attention | GatedDeltaNet:
+    if kind.linear:
+        return GatedDeltaNet(config, rngs=rngs)
+    attention = LatentAttention if config.latent else GroupedQueryAttention
+    return attention(config, kind.window, rngs=rngs)
 
 
 def _moe(config: TransformerConfig, num_experts: int, rngs: nnx.Rngs) -> MoE:
@@ -191,7 +201,7 @@ class Transformer(nnx.Module):
             Stack(partial(Group, config, spec.kinds), spec.depth, remat=config.remat, rngs=rngs)
             for spec in stack_specs(config)
         )
-        self.norm = nnx.RMSNorm(d, epsilon=config.norm_eps, rngs=rngs)
+        self.norm = rms_norm(config, d, rngs)
         if not config.tie_embeddings:
             self.head = Linear(d, vocab, use_bias=False, role="head", kernel_init=small, rngs=rngs)
 

@@ -42,6 +42,7 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Text = Annotated[str, Field(min_length=1)]
 Patterns = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 PerLayer = Annotated[tuple[Natural, ...], Field(min_length=1), BeforeValidator(_listed)]
+SomeLayers = Annotated[tuple[bool, ...], Field(min_length=1), BeforeValidator(_listed)]
 
 
 class Section(BaseModel):

@@ -8,8 +8,10 @@ import pytest
 from flax import nnx
 
 from jaxmoe import TopK, Transformer, TransformerConfig
-from jaxmoe.models import Latent
+from jaxmoe.models import DeltaNet, Latent
 from jaxmoe.models.flops import document_lengths, flops_per_token
+
+DELTA_NET = DeltaNet(key_heads=2, value_heads=6, key_dim=5, value_dim=3)
 
 
 def test_qwen3_30b_a3b():
@@ -27,6 +29,7 @@ def test_qwen3_30b_a3b():
         {"num_kv_heads": 2, "shared_hidden": 24, "shared_gate": True, "num_experts": (0, 8)},
         {"latent": Latent(12, 4, 6, q_rank=10), "activation": "gelu", "residual": True},
         {"latent": Latent(12, 4, 6), "num_experts": 0, "dense_hidden": 40},
+        {"linear_attention": (True, False), "delta_net": DELTA_NET, "attention_gate": True},
     ],
 )
 def test_each_weight_that_a_token_meets_costs_six_flops(options):
@@ -36,7 +39,7 @@ def test_each_weight_that_a_token_meets_costs_six_flops(options):
     parts |= {"shared": "shared", "residual": "shared", "moe": "router"}
     expected = Counter()
     for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-        if path[-1] not in ("scale", "embedding", "mixer_bias"):
+        if path[-1] not in ("scale", "embedding", "mixer_bias", "taps", "log_rate", "step_bias"):
             part = next(parts[name] for name in parts if name in path)
             expected[part] += 6 * math.prod(weight.shape) * (2 / 8 if part == "experts" else 1)
     assert Counter(flops_per_token(config, 7)._replace(attention=0)._asdict()) == expected
@@ -52,3 +55,8 @@ def test_attention_counts_the_scores_that_are_not_masked():
     counted = flops_per_token(config, document_lengths(mask, segments))
     assert counted.attention * mask.sum() == pytest.approx(6 * scores * 4 * (8 + 6))
     assert document_lengths(mask).tolist() == [8, 6]
+
+
+def test_linear_attention_costs_three_products_with_its_state_at_any_length():
+    config = TransformerConfig(num_layers=1, linear_attention=True, delta_net=DELTA_NET)
+    assert {flops_per_token(config, n).attention for n in (7, 7000)} == {6 * 3 * (6 * 5 * 3)}

@@ -15,7 +15,7 @@ from jaxmoe.layers import ExpertParam, add_lora
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import Latent, from_hf, generate, stream
+from jaxmoe.models import DeltaNet, Latent, from_hf, generate, stream
 from jaxmoe.models.generation import cache
 from jaxmoe.models.generation.forward import next_logits
 from jaxmoe.models.generation.loop import Request, decode, prefill
@@ -62,6 +62,7 @@ def cached_logits(model, following):
         {"window": (4, None), "num_experts": (4, 0), "sinks": True, "num_layers": 4},
         slow({"latent": Latent(7, 4, 3), "num_kv_heads": None, "window": 7, "shared_hidden": 6}),
         slow({"window": 1, "mlp_bias": True, "residual": True}),
+        slow({"linear_attention": True, "delta_net": DeltaNet(2, 4, 5, 3), "num_experts": 0}),
     ],
 )
 def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):

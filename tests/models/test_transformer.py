@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Fp32Param
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
+from jaxmoe.models import DeltaNet, Latent, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.transformer import stack_specs
 from jaxmoe.models.weights import abstract_model
 from jaxmoe.routing import TopK
@@ -196,6 +196,9 @@ def test_a_token_outside_the_vocabulary_is_not_taken_for_another():
         ({"window": 0}, "window must be"),
         ({"pad_id": 99}, "pad_id=99"),
         ({"latent": Latent(4, 4, 4)}, "Latent attention takes no num_kv_heads"),
+        ({"linear_attention": True}, "needs the sizes in delta_net"),
+        ({"linear_attention": "yes"}, "linear_attention must be"),
+        ({"delta_net": DeltaNet(1, 1, 4, 4)}, "does nothing without linear_attention"),
     ],
 )
 def test_an_impossible_config_is_refused(options, message):

@@ -12,7 +12,7 @@ import optax
 
 from jaxmoe.experiments.config.layer_ranges import by_path, stack_breaks
 from jaxmoe.experiments.config.loading import Config, flatten
-from jaxmoe.models import Latent, Rope, Transformer, TransformerConfig, lm_loss
+from jaxmoe.models import DeltaNet, Latent, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.training import LossScale, Trainer
 from jaxmoe.training.abstract_model import ModelSource
@@ -44,6 +44,8 @@ def model_config(config: Config, imported: TransformerConfig | None = None) -> T
     options: dict[str, Any] = model.given() | {"rope": Rope(**model.rope.given())}
     if model.latent:
         options["latent"] = Latent(**model.latent.given())
+    if model.delta_net:
+        options["delta_net"] = DeltaNet(**model.delta_net.given())
     for name, values in (("num_experts", model.num_experts), ("window", model.window)):
         if values:
             pattern = values if name == "num_experts" else tuple(size or None for size in values)

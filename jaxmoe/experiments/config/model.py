@@ -15,6 +15,7 @@ from jaxmoe.utils.schema import (
     PerLayer,
     Positive,
     Section,
+    SomeLayers,
 )
 
 
@@ -33,6 +34,15 @@ class LatentConfig(Section):
     q_rank: Count | None = None
 
 
+class DeltaNetConfig(Section):
+    key_heads: Count
+    value_heads: Count
+    key_dim: Count
+    value_dim: Count
+    conv_size: Count | None = None
+    fused: bool | None = None
+
+
 class ModelConfig(Section):
     vocab_size: Count = 256
     d_model: Count = 96
@@ -46,7 +56,10 @@ class ModelConfig(Section):
     out_bias: bool = False
     qk_norm: Literal["head", "projection"] | None = None
     sinks: bool = False
+    attention_gate: bool | None = None
     latent: LatentConfig | None = None
+    linear_attention: SomeLayers | None = None
+    delta_net: DeltaNetConfig | None = None
     d_hidden: Count = 128
     dense_hidden: Count | None = None
     activation: Literal["swiglu", "gelu", "relu", "clamped_swiglu"] = "swiglu"
@@ -57,6 +70,7 @@ class ModelConfig(Section):
     shared_gate: bool = False
     residual: bool = False
     norm_eps: Positive = 1e-5
+    zero_centred_norm: bool | None = None
     tie_embeddings: bool = False
 
 

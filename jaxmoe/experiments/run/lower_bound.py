@@ -4,6 +4,7 @@ import math
 
 from jaxmoe.experiments.config import Config
 from jaxmoe.models import TransformerConfig
+from jaxmoe.models.flops import projection_weights
 
 
 def least_bytes(config: Config, model: TransformerConfig, data: int, expert: int) -> int:
@@ -12,9 +13,10 @@ def least_bytes(config: Config, model: TransformerConfig, data: int, expert: int
     matrices = 3 if "swiglu" in model.activation else 2
     dense = model.vocab_size * d * (1 if model.tie_embeddings else 2)
     experts = local_experts = 0.0
-    for count, _ in model.layers:
+    for kind in model.layers:
+        count = kind.num_experts
         shared = (model.shared_hidden or 0) + model.d_hidden * model.residual
-        dense += _attention(model) + d * count
+        dense += projection_weights(model, kind) + d * count
         dense += matrices * d * (shared if count else model.dense_size)
         size = count * matrices * d * model.d_hidden
         experts += size
@@ -33,15 +35,6 @@ def least_bytes(config: Config, model: TransformerConfig, data: int, expert: int
         need += width * held(2)
     rows = math.ceil(config.data.batch_size / devices / config.microbatches)
     tokens = rows * config.data.seq_len
-    widest = max(model.d_hidden if count else model.dense_size for count, _ in model.layers)
+    widest = max(model.d_hidden if kind.num_experts else model.dense_size for kind in model.layers)
     activations = tokens * width * (d * (model.num_layers + 4) + widest)
     return int(need + activations + tokens // 16 * model.vocab_size * 4)
-
-
-def _attention(model: TransformerConfig) -> int:
-    d, heads, size, latent = model.d_model, model.num_heads, model.head_size, model.latent
-    if latent is None:
-        return 2 * d * size * (heads + model.kv_heads)
-    queries = (d + heads * size) * latent.q_rank if latent.q_rank else d * heads * size
-    expanded = heads * (size - latent.rope_dim + latent.v_dim)
-    return queries + latent.kv_rank * (d + expanded) + d * (latent.rope_dim + heads * latent.v_dim)

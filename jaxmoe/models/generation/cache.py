@@ -1,10 +1,12 @@
-"""The key-value cache, and attention that fills it and reads it.
+"""The cache, and what stands in for a layer's kernel to fill it and read it.
 
 Prompts are padded on the left, so all rows write the same column at each step. Column `c` is kept
 in slot `c % slots`, which makes the cache of a layer with a sliding window a ring of that length.
+A layer of linear attention keeps only its `Memory`, whatever the length.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +20,8 @@ from jaxmoe.kernels.common import ceil_div, wide
 from jaxmoe.kernels.device import device_kind
 from jaxmoe.mesh import varying
 from jaxmoe.models.attention import Heads
-from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.config import LayerKind, TransformerConfig
+from jaxmoe.models.delta_net import Memory, Values, recur
 from jaxmoe.models.transformer import stack_specs
 
 # XLA:CPU copies what it slices, so the slots are read in blocks that stay in the processor's cache.
@@ -33,18 +36,40 @@ class KeysValues(NamedTuple):
 
 
 # For each stack, for each layer of its group.
-Cache = list[list[KeysValues]]
+Cache = list[list[KeysValues | Memory]]
 
 
 def empty_cache(config: TransformerConfig, batch: int, length: int, dtype: DTypeLike) -> Cache:
     """Room for `batch` sequences of `length` tokens."""
     widths = config.head_size, config.latent.v_dim if config.latent else config.head_size
 
-    def layer(depth: int, window: int | None) -> KeysValues:
-        shape = depth, batch, config.kv_heads, min(window or length, length)
+    def layer(depth: int, kind: LayerKind) -> KeysValues | Memory:
+        if kind.linear and (delta := config.delta_net):
+            history = delta.conv_size - 1, delta.key_heads, delta.channels // delta.key_heads
+            state = delta.value_heads, delta.key_dim, delta.value_dim
+            return Memory(
+                jnp.zeros((depth, batch, *history), dtype),
+                jnp.zeros((depth, batch, *state), wide(dtype)),
+            )
+        shape = depth, batch, config.kv_heads, min(kind.window or length, length)
         return KeysValues(*(jnp.zeros((*shape, width), dtype) for width in widths))
 
-    return [[layer(spec.depth, kind.window) for kind in spec.kinds] for spec in stack_specs(config)]
+    return [[layer(spec.depth, kind) for kind in spec.kinds] for spec in stack_specs(config)]
+
+
+@dataclass(eq=False)
+class CachedRecurrence:
+    """Stands in for `recur` in one call of one layer, and updates `stored` at index `repeat`."""
+
+    stored: Memory
+    repeat: Int[Array, ""]
+
+    def __call__(self, *inputs: Any, **options: Any) -> tuple[Values, Memory]:
+        before = Memory(*(array[self.repeat] for array in self.stored))
+        values, after = recur(*inputs, **options, memory=before)
+        write = partial(lax.dynamic_update_index_in_dim, index=self.repeat, axis=0)
+        self.stored = Memory(*map(write, self.stored, after))
+        return values, after
 
 
 @dataclass(eq=False)

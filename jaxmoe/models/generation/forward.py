@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.layers import MoE, Stack
 from jaxmoe.mesh import varying
-from jaxmoe.models.generation.cache import Cache, CachedAttention, KeysValues
+from jaxmoe.models.delta_net import Memory
+from jaxmoe.models.generation.cache import Cache, CachedAttention, CachedRecurrence, KeysValues
 from jaxmoe.models.generation.experts import ChosenExperts
 from jaxmoe.models.transformer import Hidden, Sequences, Transformer
 from jaxmoe.routing import Capacity
 from jaxmoe.workarounds.programs import computed_once
 
-_Carry = tuple[Hidden, list[KeysValues]]
+_Carry = tuple[Hidden, list[KeysValues | Memory]]
 
 
 def next_logits(
@@ -57,9 +58,14 @@ def _run_group(
     x, stored = carry
     graph, state = nnx.split(stack.block)
     group: Any = nnx.merge(graph, jax.tree.map(lambda array: array[repeat], state), copy=True)
-    kernels = [CachedAttention(entry, repeat, column, starts) for entry in stored]
-    for layer, stacked, kernel in zip(group.layers, stack.block.layers, kernels, strict=True):
-        layer.attention.attend = kernel
+    kernels: list[CachedAttention | CachedRecurrence] = []
+    for layer, stacked, entry in zip(group.layers, stack.block.layers, stored, strict=True):
+        if isinstance(entry, Memory):
+            kernels.append(CachedRecurrence(entry, repeat))
+            layer.attention.recur = kernels[-1]
+        else:
+            kernels.append(CachedAttention(entry, repeat, column, starts))
+            layer.attention.attend = kernels[-1]
         if layer.sparse:
             _lift_capacity(layer.moe)
         if layer.sparse and column is not None:

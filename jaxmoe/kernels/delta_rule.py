@@ -1,0 +1,152 @@
+"""The gated delta rule, in chunks, and the short convolution that goes before it.
+
+Both take `segments` whose documents are each in one piece. Both continue from what an earlier call
+returned, which belongs to a row's first document, and return the same for its last.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.kernels.common import ceil_div, vary_together, wide
+
+State = Float[Array, "B H Dk Dv"]
+
+# The tokens of a chunk are handled together, by matrix products.
+_CHUNK = 64
+# The backward pass keeps one state for each span of this many chunks, and recomputes the rest.
+_SPAN = 16
+# A log decay that leaves exactly nothing, even in float64. Unlike -inf, it can be multiplied by 0.
+_FORGET = -1e3
+_NORM_EPS = 1e-6
+
+
+@jax.named_scope("delta_rule")
+def gated_delta_rule(
+    q: Float[Array, "B S Hk Dk"],
+    k: Float[Array, "B S Hk Dk"],
+    v: Float[Array, "B S H Dv"],
+    log_decay: Float[Array, "B S H"],
+    beta: Float[Array, "B S H"],
+    *,
+    segments: Int[Array, "B S"] | None = None,
+    state: State | None = None,
+) -> tuple[Float[Array, "B S H Dv"], State]:
+    """The outputs and the last state of this recurrence (arXiv:2412.06464), in at least float32:
+
+        state *= exp(log_decay)
+        state += beta * outer(k, v - k @ state)
+        output = q @ state / sqrt(Dk)
+
+    `q` and `k` are first scaled to unit length, and each of their heads serves `H / Hk`
+    neighbouring value heads. The state is zero at the start of each document.
+    """
+    batch, length, key_heads, key_dim = k.shape
+    heads, value_dim = v.shape[2:]
+    dtype = wide(v.dtype)
+    if state is None:
+        state = jnp.zeros((batch, heads, key_dim, value_dim), dtype)
+    log_decay = jnp.maximum(log_decay.astype(dtype), _FORGET)
+    if segments is not None:
+        opens = jnp.diff(segments, axis=1, prepend=segments[:, :1]) != 0
+        log_decay = jnp.where(opens[..., None], _FORGET, log_decay)
+
+    size = min(_CHUNK, length)
+    spans = ceil_div(length, size * _SPAN)
+    chunks = ceil_div(length, size * spans)
+
+    def cut(x: Array) -> Array:
+        # Zeros fill the last span. They neither decay the state nor write to it.
+        x = x.reshape(batch, length, x.shape[2], -1)
+        x = jnp.pad(x, ((0, 0), (0, spans * chunks * size - length), (0, 0), (0, 0)))
+        return x.reshape(batch, spans, chunks, size, key_heads, -1, x.shape[-1]).swapaxes(0, 1)
+
+    first = state.astype(dtype).reshape(batch, key_heads, -1, key_dim, value_dim)
+    first, inputs = vary_together((first, tuple(map(cut, (q, k, v, log_decay, beta)))))
+    last, outputs = lax.scan(jax.checkpoint(_span), first, inputs)
+    outputs = outputs.swapaxes(0, 1).reshape(batch, -1, heads, value_dim)
+    return outputs[:, :length], last.reshape(state.shape)
+
+
+def _span(
+    state: Float[Array, "B Hk R Dk Dv"], inputs: tuple[Array, ...]
+) -> tuple[Float[Array, "B Hk R Dk Dv"], Float[Array, "B chunks C Hk R Dv"]]:
+    """All that needs no state is done for all chunks at once. Only the state goes chunk by chunk.
+
+    Each array is `[chunks, B, Hk, R, C, width]`, where `R` counts the value heads of a key head.
+    """
+    q, k, v, log_decay, beta = (x.astype(state.dtype).transpose(1, 0, 3, 4, 2, 5) for x in inputs)
+    q, k = _unit(q) * q.shape[-1] ** -0.5, _unit(k)
+    since_start, between = _decays(log_decay)
+    until_end = between[..., -1:, :].mT
+
+    # A token writes `beta * (v - what its key reads)`, and reads what earlier tokens wrote. That
+    # is a triangular system, whose solution is `fresh - overlap @ state` (arXiv:2406.06484).
+    solved = lax.linalg.triangular_solve(
+        beta * (k @ k.mT) * between,
+        beta * jnp.eye(k.shape[-2], dtype=k.dtype),
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    fresh, overlap = solved @ v, (solved * since_start.mT) @ k
+
+    def chunk(state: Array, parts: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        fresh, overlap, keys, decay = parts
+        written = fresh - overlap @ state
+        return decay * state + keys.mT @ written, (state, written)
+
+    parts = fresh, overlap, k * until_end, since_start[..., -1:, :]
+    state, (states, written) = lax.scan(chunk, state, parts)
+    outputs = since_start * (q @ states) + ((q @ k.mT) * between) @ written
+    return state, outputs.transpose(1, 0, 4, 2, 3, 5).astype(inputs[2].dtype)
+
+
+def _decays(log_decay: Float[Array, "*b C 1"]) -> tuple[Float[Array, "*b C 1"], Array]:
+    """What is left at token `i` of the chunk's first state, and of what each token `j <= i` wrote.
+
+    Each exponent is a sum of its own terms, as in Mamba-2 (arXiv:2405.21060). The difference of two
+    running sums would lose the weak decays that follow a strong one.
+    """
+    size = log_decay.shape[-2]
+    terms = log_decay * jnp.tri(size, size + 1, dtype=log_decay.dtype)  # column j + 1: after j
+    sums = jnp.matmul(jnp.tri(size, dtype=terms.dtype), terms, precision=lax.Precision.HIGHEST)
+    return jnp.exp(sums[..., :1]), jnp.tril(jnp.exp(sums[..., 1:]))
+
+
+def _unit(x: Float[Array, "*b D"]) -> Float[Array, "*b D"]:
+    return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + _NORM_EPS)
+
+
+@jax.named_scope("short_convolution")
+def short_convolution(
+    x: Float[Array, "B S H W"],
+    taps: Float[Array, "K H W"],
+    *,
+    segments: Int[Array, "B S"] | None = None,
+    history: Float[Array, "B K-1 H W"] | None = None,
+) -> tuple[Float[Array, "B S H W"], Float[Array, "B K-1 H W"]]:
+    """SiLU of each channel's weighted sum over the last `K` tokens, and the last `K - 1` inputs.
+
+    The last tap is for the token itself. What precedes a document's start counts as zero.
+    """
+    (batch, length), reach, dtype = x.shape[:2], len(taps) - 1, wide(x.dtype)
+    if history is None:
+        history = jnp.zeros((batch, reach, *x.shape[2:]), x.dtype)
+    inputs = jnp.concatenate([history.astype(x.dtype), x], axis=1)
+
+    def seen(start: int, stop: int, by: slice) -> Array:
+        """These `inputs`, where they share a document with the tokens `by`."""
+        if segments is None:
+            return inputs[:, start:stop]
+        ids = jnp.pad(segments, ((0, 0), (reach, 0)), mode="edge")
+        same = ids[:, start:stop] == segments[:, by]
+        return jnp.where(same[..., None, None], inputs[:, start:stop], 0)
+
+    terms = [
+        seen(i, i + length, slice(None)).astype(dtype) * taps[i].astype(dtype)
+        for i in range(len(taps))
+    ]
+    outputs = jax.nn.silu(sum(terms[1:], terms[0]))
+    return outputs.astype(x.dtype), seen(length, length + reach, slice(-1, None))
