@@ -277,13 +277,15 @@ def _essence(c: TransformerConfig) -> Settings:
     plain = ["vocab_size", "d_model", "num_heads", "qkv_bias", "out_bias", "qk_norm", "clip_qkv"]
     plain += ["sinks", "latent", "activation", "mlp_bias", "norm_eps", "tie_embeddings"]
     plain += ["embed_scale", "branch_scale", "logit_scale"]
-    counts, windows = zip(*c.layers, strict=True)
+    plain += ["attention_gate", "delta_net", "zero_centred_norm"]
+    counts, windows, linear = zip(*c.layers, strict=True)
     essence = {name: getattr(c, name) for name in plain} | {
         "num_kv_heads": c.kv_heads,
         "head_dim": c.head_size,
         "attention_scale": c.score_scale,
         "num_experts": counts,
         "window": windows,
+        "linear_attention": linear,
         **{f"rope.{name}": value for name, value in dataclasses.asdict(c.rope).items()},
     }
     if not all(counts):
