@@ -123,7 +123,7 @@ def _json_lines(path: Path, config: DataConfig) -> Iterator[Entry]:
 
 
 def _json(path: Path, config: DataConfig) -> Iterator[Entry]:
-    """An array of records, read one at a time. Much JSON Lines is named `.json` too."""
+    """An array of records, read one at a time, or JSON Lines. Each often has the other's name."""
     chunks = _trimmed(read_chunks(path, config.encoding))
     buffer, key = next(chunks, "").lstrip(), config.text_key
     if not buffer.startswith("["):
@@ -330,7 +330,7 @@ def _megatron(path: Path, _: DataConfig) -> Iterator[Entry]:
 
 READERS: dict[str, Callable[[Path, DataConfig], Iterator[Entry]]] = {
     "text": _text,
-    "jsonl": _json_lines,
+    "jsonl": _json,
     "json": _json,
     "csv": _delimited,
     "tsv": _delimited,

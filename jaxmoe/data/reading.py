@@ -193,7 +193,8 @@ class Reader:
                 'answers or labels that are not -100, or set data.train_on = "all".'
             )
         if corpus.rows < 1:
-            raise UsageError(f"{name} is empty. Give a file with text or tokens in it.")
+            nulls = f", with only {_count(notes['empty'], 'empty document')}" * (notes["empty"] > 1)
+            raise UsageError(f"{name} is empty{nulls}. Give a file with text or tokens in it.")
         if notes["empty"]:
             self.say(f"Left out {_count(notes['empty'], 'empty document')} of {name}.")
         if notes["unscored"]:

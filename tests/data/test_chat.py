@@ -133,6 +133,7 @@ def test_unusual_conversations(simple, messages, expected):
     [
         {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
         {"prompt": [user("a")], "completion": [bot("b")]},
+        {"messages": [{"role": " User ", "content": "a"}, bot("b")]},
         {"prompt": [user("a")], "completion": "b", "messages": None},
         {"messages": json.dumps([user("a"), bot("b")]), "tools": ""},
         {"messages": [user([{"type": "text", "text": "a"}]), bot("b", tool_calls=None)]},

@@ -99,7 +99,7 @@ def _read_message(message: Message) -> Message:
         message["role"] = message.pop("from")
     if "content" not in message and "value" in message:
         message["content"] = message.pop("value")
-    role = str(message.get("role")).lower()
+    role = str(message.get("role")).strip().lower()
     if role == "function_call":
         calls = parsed(message.pop("content", None), "function_call")
         role, message["tool_calls"] = "assistant", calls if isinstance(calls, list) else [calls]

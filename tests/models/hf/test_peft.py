@@ -70,7 +70,6 @@ def test_a_square_expert_s_update_is_exported_in_its_orientation(tmp_path):
     adapter.b.set_value(np.float32([[[[0, 0]], [[0, 3]]]]))
     to_hf(merge_lora(model), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
-    first, second = (
-        tensors[f"model.layers.0.block_sparse_moe.experts.{e}.w2.weight"] for e in "01"
-    )
+    experts = "model.layers.0.block_sparse_moe.experts"
+    first, second = (tensors[f"{experts}.{number}.w2.weight"] for number in (0, 1))
     assert not first.any() and [(second @ x).tolist() for x in np.eye(2)] == [[0, 6], [0, 0]]
