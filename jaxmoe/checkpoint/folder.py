@@ -54,12 +54,19 @@ class Checkpoints:
             raise UsageError(f"{self.path} is one step. Give its folder, {self.path.parent}.")
 
     def save(
-        self, tree: dict[str, Any], *, keep: int | None = 3, extra: Any = None, wait: bool = False
+        self,
+        tree: dict[str, Any],
+        *,
+        keep: int | None = 3,
+        extra: Any = None,
+        wait: bool = False,
+        placement: dict[str, list] | None = None,
     ) -> None:
         """Save arrays as checkpoint `tree["step"]`, then delete all but the last `keep`.
 
         It returns once the arrays are on the host, so they may be donated at once. A failure after
         that is raised by the next call on this folder. `extra` is anything that JSON can hold.
+        `placement` is a trainer's note of where its experts lay.
         """
         if keep is not None:
             check_count("The number of checkpoints to keep", keep)
@@ -89,7 +96,8 @@ class Checkpoints:
                 written()
                 try:
                     if primary:
-                        Manifest(step, contents, fingerprints(partial), extra).write(partial)
+                        files = fingerprints(partial)
+                        Manifest(step, contents, files, extra, placement).write(partial)
                         self._commit(step, keep)
                 finally:
                     arrays.barrier("committed")
@@ -127,6 +135,10 @@ class Checkpoints:
         if step is None:
             return self._open(None)[1].extra
         return Manifest.read(self._find(step), step).extra
+
+    def placement(self, step: int) -> dict[str, list]:
+        """Each MoE layer's slots at `step`, by its path. It is empty if no expert had moved."""
+        return Manifest.read(self._find(step), step).placement
 
     def restore(
         self, shapes: dict[str, Any], *, step: int | None = None, ignore: Collection[str] = ()

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,16 @@ class DamagedError(UsageError):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Each array's shape and dtype, each file's bytes and CRC-32, and the caller's own JSON."""
+    """Each array's shape and dtype, each file's bytes and CRC-32, and the caller's own JSON.
+
+    `placement` is where the experts lay. No array depends on it, so readers may ignore it.
+    """
 
     step: int
     arrays: dict[str, dict[str, Any]]
     files: dict[str, dict[str, int]]
     extra: Any
+    placement: Any = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, step: int) -> "Manifest":
@@ -74,11 +78,14 @@ class Manifest:
             raise DamagedError(folder, f"{NAME} is not a manifest")
         if fields["step"] != step:
             raise DamagedError(folder, f"it holds step {fields['step']}, so it was renamed")
-        return cls(step, fields["arrays"], fields["files"], fields["extra"])
+        placement = fields.get("placement", {})
+        return cls(step, fields["arrays"], fields["files"], fields["extra"], placement)
 
     def write(self, folder: Path) -> None:
         """Write the manifest, and flush all of `folder` to the disk."""
         fields = {"format": FORMAT, **asdict(self)}
+        if not self.placement:
+            del fields["placement"]
         (folder / NAME).write_text(json.dumps({**fields, "crc32": _checksum(fields)}) + "\n")
         for path in (*folder.rglob("*"), folder):
             flush(path)

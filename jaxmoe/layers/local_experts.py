@@ -11,7 +11,7 @@ from jaxmoe.dispatch import LocalExperts, RoutedTokens
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.experts import FeedForward
-from jaxmoe.layers.params import ExpertParam
+from jaxmoe.layers.params import ExpertParam, ExpertSlots
 from jaxmoe.layers.randomness import RowKey
 from jaxmoe.layers.state import changes, path_name, snapshot, split_params, variables
 from jaxmoe.mesh import Grid, expert_axes, group_size, rank, varying
@@ -40,9 +40,10 @@ def routed_tokens(
     experts: nnx.Module,
     local: LocalExperts,
     num_experts: int,
+    slots: ExpertSlots | None = None,
 ) -> RoutedTokens:
     """The `kept` choices, numbered as the peers of `local` hold the experts."""
-    chosen = routing.experts
+    chosen = routing.experts if slots is None else _slots_of(routing.experts, slots[...])
     copies = group_size(local.axes) * local.number // num_experts
     if copies > 1 and not local.sliced:
         # Each expert stands on several peers, which share its tokens.
@@ -53,6 +54,15 @@ def routed_tokens(
         jnp.where(kept, chosen, -1).astype(jnp.int32),
         jnp.where(kept, routing.weights, 0).astype(weight_dtype),
     )
+
+
+def _slots_of(chosen: Int[Array, "T K"], slots: Int[Array, "..."]) -> Int[Array, "T K"]:
+    if slots.ndim != 1:
+        raise UsageError(
+            f"A layer was given the placement of all its blocks, of shape {slots.shape}. Use a "
+            "jaxmoe.Stack, or have your own scan slice all of the layer's variables."
+        )
+    return slots.at[chosen].get(mode="clip")
 
 
 def _row_dtype(experts: nnx.Module, tokens: Array) -> Any:

@@ -16,14 +16,14 @@ from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import project_in_fp32
 from jaxmoe.layers.local_experts import check_experts, local_experts, routed_tokens
 from jaxmoe.layers.on_mesh import call_on_mesh
-from jaxmoe.layers.params import Fp32Param, RouterBias, RouterLoad
+from jaxmoe.layers.params import ExpertSlots, Fp32Param, RouterBias, RouterLoad
 from jaxmoe.layers.randomness import RowRngs
 from jaxmoe.layers.role import role_of
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import Grid, mesh_sizes, varying
 from jaxmoe.routing import Context, Routing, Stats, TopK, update_bias
 from jaxmoe.routing.router import RouterLike, as_router
-from jaxmoe.routing.stats import measure
+from jaxmoe.routing.stats import Origin, measure
 
 _TOP_2 = TopK(2)
 
@@ -63,6 +63,10 @@ class MoE(nnx.Module):
         >>> y.shape, stats.layers[0].load.shape
         ((2, 5, 8), (4,))
     """
+
+    # The trainer sets these: the layer's path in the model, and where it has moved the experts.
+    origin: str | None = None
+    expert_slots: ExpertSlots | None = None
 
     def __init__(
         self,
@@ -162,6 +166,7 @@ class MoE(nnx.Module):
         if mask is not None:
             y = jnp.where(real[:, None], y, 0)
         stats = measure(logits, routing, real, kept, rounds, x.shape[:-1])
+        stats = dataclasses.replace(stats, origin=Origin(self.origin))
         if self.step_load is not None and self.counts_load and not self.deterministic:
             self.step_load[...] += stats.load
         return y.astype(x.dtype).reshape(x.shape), Stats((stats,))
@@ -228,7 +233,9 @@ class MoE(nnx.Module):
     ) -> tuple[Float[Array, "T D"], Int[Array, ""]]:
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
-        routed = routed_tokens(tokens, routing, kept, self.experts, local, self.num_experts)
+        routed = routed_tokens(
+            tokens, routing, kept, self.experts, local, self.num_experts, self.expert_slots
+        )
         dispatch: Dispatcher = Auto() if self.dispatch is None else self.dispatch
         y, rounds = dispatch(routed, local)
         if y.shape != tokens.shape:

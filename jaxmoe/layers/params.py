@@ -38,6 +38,10 @@ class RouterLoad(nnx.Variable):
     """The rows that each expert has served in the current training step."""
 
 
+class ExpertSlots(nnx.Variable):
+    """Each expert's place among the layer's weights. The trainer adds it once it has moved them."""
+
+
 class Split(NamedTuple):
     """Expert parallelism cuts axis `dim` of a weight `ways` ways; 1 way for a dense weight."""
 

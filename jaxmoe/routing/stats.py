@@ -16,6 +16,16 @@ from jaxmoe.mesh import total, varies_over
 from jaxmoe.routing.context import Routing
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The path of the `MoE` that some statistics come from, in a trainer's model.
+
+    All origins are equal, so that different layers' statistics still have one pytree structure.
+    """
+
+    path: str | None = field(default=None, compare=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LayerStats:
@@ -30,6 +40,7 @@ class LayerStats:
         dropped: The choices that capacity dropped.
         rounds: The rounds that the dispatcher took.
         routes: The experts that this device's tokens chose. A step's metrics leave them out.
+        origin: Tells `Trainer.rebalance` which layer this is.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -50,6 +61,7 @@ class LayerStats:
     dropped: Int[Array, "*depth"]
     rounds: Int[Array, "*depth"]
     routes: Integer[Array, "... K"] | None = None
+    origin: Origin = field(default=Origin(), repr=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -11,6 +11,7 @@ from jaxmoe.sharding.layout import param_shardings
 from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.loss_scale import LossScale
+from jaxmoe.training.placement import ExpertPlacement
 from jaxmoe.training.state.train_state import TrainState
 from jaxmoe.training.trainer import NonFiniteGradient, Trainer
 
@@ -18,6 +19,7 @@ __all__ = [
     "Buckets",
     "Checkpoints",
     "Chunks",
+    "ExpertPlacement",
     "Loss",
     "LossScale",
     "Metrics",

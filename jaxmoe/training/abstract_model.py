@@ -10,9 +10,9 @@ from flax import nnx
 from jax.tree_util import DictKey, GetAttrKey
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers import Fp32Param, Stack
+from jaxmoe.layers import Fp32Param, MoE, Stack
 from jaxmoe.layers.adapter import is_adapter, is_base
-from jaxmoe.layers.params import RouterBias, RouterLoad
+from jaxmoe.layers.params import ExpertSlots, RouterBias, RouterLoad
 from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, split_params, variables
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.adapt import adapt
@@ -33,6 +33,7 @@ class AbstractModel:
         base: The names of those that LoRA's adapters stand on.
         frozen_statistics: The batch statistics and selection biases that no step changes.
         stacks: For each outermost `Stack`, its block's parameters in their state's order.
+        moe_layers: Its `MoE` modules, by path.
     """
 
     def __init__(self, source: ModelSource, dtype: Any, frozen: nnx.filterlib.Filter):
@@ -73,6 +74,8 @@ class AbstractModel:
 
         self.frozen_statistics = _frozen_statistics(self.model, fixed.values())
 
+        self.moe_layers = _moe_layers(self.model)
+
         names = {id(p): name for name, p in self.params.items()}
         self.stacks: dict[Path, list[str]] = {}
         for path, module in sorted(nnx.iter_modules(self.model), key=lambda item: len(item[0])):
@@ -95,8 +98,13 @@ class AbstractModel:
         return flatten(self._buffers)
 
     def merge(self, graph: nnx.GraphDef, params: Tensors, buffers: Tensors) -> Any:
-        """The model with these arrays."""
-        return nnx.merge(graph, self.param_tree(params), _fill(self._buffers, buffers), copy=True)
+        """The model with these arrays. Under an `MoE`'s own path, `buffers` may hold its slots."""
+        model = nnx.merge(graph, self.param_tree(params), _fill(self._buffers, buffers), copy=True)
+        if placed := self.moe_layers.keys() & buffers.keys():
+            layers = _moe_layers(model)
+            for path in placed:
+                layers[path].expert_slots = ExpertSlots(buffers[path])
+        return model
 
     def param_tree(self, params: Tensors) -> nnx.State:
         """`params` in the tree of `nnx.state(model, nnx.Param)`."""
@@ -130,6 +138,10 @@ def leaf_name(path: tuple) -> str:
 
 def _fill(template: nnx.State, values: Tensors) -> nnx.State:
     return jax.tree.map_with_path(lambda path, _: values[leaf_name(path)], template)
+
+
+def _moe_layers(model: nnx.Module) -> dict[str, MoE]:
+    return {path_name(path): m for path, m in nnx.iter_modules(model) if isinstance(m, MoE)}
 
 
 def _frozen_statistics(model: nnx.Module, frozen: Iterable[nnx.Variable]) -> set[Path]:

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE
 from jaxmoe.layers.params import Fp32Param
-from jaxmoe.layers.state import variables
+from jaxmoe.layers.state import path_name, variables
 from jaxmoe.mesh import Grid
 from jaxmoe.training.precision import cast_floats
 
@@ -20,9 +20,9 @@ def adapt(model: nnx.Module, dtype: Any, training: bool) -> nnx.GraphDef:
     model = nnx.clone(model)
     if not training:
         model.eval()
-    for _, module in nnx.iter_modules(model):
+    for path, module in nnx.iter_modules(model):
         if isinstance(module, MoE):
-            module.counts_load = training
+            module.counts_load, module.origin = training, path_name(path)
         elif isinstance(module, nnx.BatchNorm):
             module.__class__ = _synchronised(type(module))
         elif isinstance(module, nnx.Embed) and not variables(module, Fp32Param):

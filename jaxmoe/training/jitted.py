@@ -1,5 +1,6 @@
 """The step functions under `jax.jit`, with the shardings of their results."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ class JittedFunctions:
 
     Attributes:
         shapes: A state's shapes, dtypes and shardings.
+        placed_shapes: The same once its experts have moved. A program compiles once for each.
         base: LoRA's base. Only `evaluate` and `gradients` take a state with it.
     """
 
@@ -36,8 +38,11 @@ class JittedFunctions:
         state, replicated = layout.shardings(shapes), NamedSharding(self.mesh, P())
         self.base = Base(layout)
         self.shapes = self.base.join(_with_shardings(shapes, state), self.base.shapes)
+        tables: Any = layout.experts.table_shapes()
+        self.placed_shapes = dataclasses.replace(self.shapes, placement=tables)
         self._logical = logical.logical_shardings(layout)
         params = self._logical["params"]
+        placed_or_not = dataclasses.replace(state, placement=replicated)  # type: ignore[arg-type]
         grads = {n: NamedSharding(self.mesh, lay.logical_spec) for n, lay in layout.layouts.items()}
 
         def step(
@@ -54,7 +59,7 @@ class JittedFunctions:
         )
         self.step = jax.jit(
             step,
-            out_shardings=(state, replicated),
+            out_shardings=(placed_or_not, replicated),
             donate_argnums=0,
             compiler_options=step_options(self.mesh),
         )

@@ -132,6 +132,7 @@ def across_microbatches(losses: Loss) -> Loss:
             load=layer.load.sum(0),
             dropped=layer.dropped.sum(0),
             rounds=layer.rounds.max(0),
+            origin=layer.origin,
         )
 
     extras = jax.tree.map(mean, losses.metrics)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmoe.sharding.reduction import Tensors
@@ -36,7 +37,7 @@ class StepFunctions:
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """One update, or none on any device if a gradient on any device is not finite."""
-        gradients = self.forward_backward(state, batch)
+        gradients = self._gradients(state, batch)
         with jax.named_scope("update"):
             finite = jnp.isfinite(gradients.norm)
             clipped = self._clip(gradients)
@@ -44,6 +45,14 @@ class StepFunctions:
             rescaled = self._update_loss_scale(updated, finite)
             metrics = self._metrics(rescaled, gradients, finite)
         return rescaled, metrics
+
+    def _gradients(self, state: TrainState, batch: Any) -> Gradients:
+        """The forward and backward passes, with gradients that know no placement."""
+        gradients = self.forward_backward(_with_tables(state), batch)
+        return gradients._replace(
+            grads=self.state_layout.read_grads(gradients.grads, state.placement),
+            buffers={name: gradients.buffers[name] for name in state.buffers},
+        )
 
     def _clip(self, gradients: Gradients) -> Gradients:
         if self.clip_norm is None:
@@ -72,10 +81,14 @@ class StepFunctions:
             }
             return new_params, new_slots
 
+        if state.placement:
+            # Weights that moved back while the passes still read them would have to be copied.
+            weights, finite = lax.optimization_barrier((state.compute_params, finite))
+            state = dataclasses.replace(state, compute_params=weights)
         old_params = layout.read_params(state, layout.abstract_model.trainable)
         params, slots = update_if(finite, update, (old_params, layout.read_optimizer(state)))
         buffers = select(finite, gradients.buffers, state.buffers)
-        compute_params, masters = layout.write_params(params)
+        compute_params, masters = layout.write_params(params, state.placement)
         return TrainState(
             step=state.step + 1,
             compute_params=state.compute_params | compute_params,
@@ -83,6 +96,7 @@ class StepFunctions:
             optimizer=layout.write_optimizer(slots),
             buffers=buffers,
             loss_scale=state.loss_scale,
+            placement=state.placement,
         )
 
     def _update_loss_scale(self, state: TrainState, finite: Bool[Array, ""]) -> TrainState:
@@ -110,7 +124,7 @@ class StepFunctions:
         layout = self.state_layout
         params = {n: jnp.asarray(params[n], x.dtype) for n, x in layout.master_shapes.items()}
         optimizer_state = self.optimizer.init(layout.abstract_model.trainable_tree(params))
-        compute_params, masters = layout.write_params(params)
+        compute_params, masters = layout.write_params(params, tables={})
         return TrainState(
             step=jnp.int32(0),
             compute_params=compute_params,
@@ -122,11 +136,16 @@ class StepFunctions:
 
     def gradients(self, state: TrainState, batch: Any) -> tuple[Float[Array, ""], Tensors]:
         """The loss and every parameter's gradient; zeros for the frozen."""
-        gradients = self.forward_backward(state, batch)
+        gradients = self._gradients(state, batch)
         shapes = self.state_layout.abstract_model.params | self.state_layout.master_shapes
         zeros = {name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()}
         return jnp.asarray(gradients.loss.value), zeros | gradients.grads
 
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """The loss in evaluation mode."""
-        return report(self.forward_backward.evaluate(state, batch))
+        return report(self.forward_backward.evaluate(_with_tables(state), batch))
+
+
+def _with_tables(state: TrainState) -> TrainState:
+    """`state` as the passes take it: a layer reads its slots as one more of its buffers."""
+    return dataclasses.replace(state, buffers=state.buffers | state.placement)

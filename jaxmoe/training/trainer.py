@@ -1,6 +1,7 @@
 """The trainer: any NNX model, any Optax optimizer, any mesh, one result."""
 
 import os
+import warnings
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.mesh import AnyMesh, make_mesh
+from jaxmoe.routing import Stats
 from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.abstract_model import AbstractModel, ModelSource
 from jaxmoe.training.assembly import assemble
@@ -22,6 +24,7 @@ from jaxmoe.training.jitted import JittedFunctions
 from jaxmoe.training.loss import Metrics
 from jaxmoe.training.loss_scale import LossScale
 from jaxmoe.training.options import check_precision, choose_loss_scale, warn_of_idle_options
+from jaxmoe.training.placement import ExpertPlacement
 from jaxmoe.training.state.logical import Logical
 from jaxmoe.training.state.train_state import TrainState
 from jaxmoe.training.state.transfer import CheckpointTransfer
@@ -146,8 +149,8 @@ class Trainer:
         self._jitted = JittedFunctions(
             StepFunctions(parts.forward_backward, layout, optimizer, clip_norm, self._scale)
         )
-        self._outline = _outline(self._jitted.shapes)
-        self._base = self._jitted.base
+        self._outlines = _outline(self._jitted.shapes), _outline(self._jitted.placed_shapes)
+        self._base, self._experts = self._jitted.base, layout.experts
         self._transfer = CheckpointTransfer(layout, self._base.split(self._jitted.shapes)[0])
         warn_of_idle_options(self.zero, parts, self._jitted.shapes)
 
@@ -169,6 +172,27 @@ class Trainer:
             raise NonFiniteGradient(state, metrics)
         return state, metrics
 
+    def rebalance(self, state: TrainState, stats: Stats | None) -> TrainState:
+        """Move experts between devices, so that loads like those in `stats` fall on them evenly.
+
+        It changes speed, and results only by rounding. It consumes `state`: use the returned one.
+        After the first call a step compiles once more.
+
+        Args:
+            state: The state whose experts to move.
+            stats: A step's `metrics.stats`, or the sum of several. None puts experts back in order.
+        """
+        current = self.placement(state)
+        if stats is None:
+            return self._experts.moved(state, current.in_order())
+        for message in current.unmoved(stats):
+            warnings.warn(message, stacklevel=2)
+        return self._experts.moved(state, current.packed(stats))
+
+    def placement(self, state: TrainState | None = None) -> ExpertPlacement:
+        """Where the experts of `state` lie, or those of a first state: in order."""
+        return self._experts.placement({} if state is None else self._checked(state).placement)
+
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """The loss after `model.eval()`. Weigh batches by the `weight` that it reports."""
         return self._jitted.run(self._jitted.evaluate, self._checked(state), self._place(batch))
@@ -183,24 +207,28 @@ class Trainer:
     def model(self, state: TrainState) -> Any:
         """The model, with a copy of its float32 masters in their logical shapes.
 
-        LoRA's base is not copied, and is in the compute dtype.
+        LoRA's base is in the compute dtype, and only its placed experts are copied.
         """
         state, base = self._base.split(self._checked(state))
         params, buffers = self._jitted.run(self._jitted.model_arrays, state)
-        params |= self._jitted.run(self._base.params, base)
+        params |= self._jitted.run(self._base.params, base, state.placement)
         return self._abstract_model.merge(self._abstract_model.graph, params, buffers)
 
-    def lower(self, batch: Any) -> jax.stages.Lowered:
-        """The step before compilation. `batch` may hold `jax.ShapeDtypeStruct`s."""
-        state, base = self._base.split(self._jitted.shapes)
+    def lower(self, batch: Any, *, placed: bool = False) -> jax.stages.Lowered:
+        """The step before compilation. `batch` may hold `jax.ShapeDtypeStruct`s.
+
+        With `placed`, it is the step that follows a `rebalance`.
+        """
+        shapes = self._jitted.placed_shapes if placed else self._jitted.shapes
+        state, base = self._base.split(shapes)
         with jax.set_mesh(self._mesh):
             rows = batch_shapes(batch, self._mesh, self.microbatches)
             return self._jitted.step.lower(state, rows, base)
 
-    def compile(self, batch: Any) -> jax.stages.Compiled:
+    def compile(self, batch: Any, *, placed: bool = False) -> jax.stages.Compiled:
         """The compiled step, without allocating any state."""
         with jax.set_mesh(self._mesh):  # so that `step` finds it in the cache
-            return self.lower(batch).compile()
+            return self.lower(batch, placed=placed).compile()
 
     def save(
         self,
@@ -217,9 +245,11 @@ class Trainer:
         """
         checkpoints = Checkpoints(path)
         checkpoints.wait()  # so that the host holds one copy of the state at a time
-        state, base = self._base.split(self._checked(state))
-        tree = self._transfer.outgoing(state) | self._jitted.run(self._base.described, base)
-        checkpoints.save(tree, keep=keep, extra=extra, wait=wait)
+        placement = self.placement(state).to_json()
+        state, base = self._base.split(state)
+        tree = self._transfer.outgoing(state)
+        tree |= self._jitted.run(self._base.described, base, state.placement)
+        checkpoints.save(tree, keep=keep, extra=extra, wait=wait, placement=placement)
         self._saved_to = path
 
     def wait(self) -> None:
@@ -239,6 +269,7 @@ class Trainer:
 
         With `reset_loss_scale`, this trainer's starts afresh, whatever the checkpoint has.
         LoRA's base comes from this trainer's model, as in `init(seed)`, and must be the same.
+        Experts return to the slots that they had.
         """
         checkpoints = Checkpoints(path)
         wanted = self._transfer.request() | self._base.described_shapes()
@@ -249,13 +280,15 @@ class Trainer:
             tree["loss_scale"] = jax.device_get(self._scale.init()) if self._scale else {}
         else:
             tree = checkpoints.restore(wanted, step=step)
-        return self._base.join(self._transfer.incoming(tree), self._base.reload(seed, tree))
+        placement = self.placement().from_json(checkpoints.placement(int(tree["step"])))
+        state = self._base.join(self._transfer.incoming(tree), self._base.reload(seed, tree))
+        return self._experts.moved(state, placement)
 
     def to_logical(self, state: TrainState) -> Logical:
         """A copy of `state` that knows no layout: what a checkpoint holds."""
         state, base = self._base.split(self._checked(state))
         tree = self._jitted.run(self._jitted.to_logical, state)
-        return tree | self._jitted.run(self._base.described, base)
+        return tree | self._jitted.run(self._base.described, base, state.placement)
 
     def from_logical(self, tree: Logical, *, seed: int = 0) -> TrainState:
         """The state for this trainer's layout, from any trainer's `to_logical`.
@@ -287,7 +320,9 @@ class Trainer:
             raise UsageError(f"Expected a state from init or restore, not {type(state).__name__}.")
         if isinstance(state.step, jax.Array) and state.step.is_deleted():
             raise UsageError("An earlier step consumed this state. Use the state that it returned.")
-        if _outline(state) != self._outline:
+        if not state.compute_params:
+            raise UsageError("A rebalance consumed this state. Use the state that it returned.")
+        if _outline(state) not in self._outlines:
             raise UsageError(
                 "This state is laid out for a trainer with another model or other options. "
                 "Convert it with trainer.from_logical(other.to_logical(state))."

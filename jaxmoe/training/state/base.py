@@ -74,13 +74,22 @@ class Base:
             check_fingerprints(found, tree.get("base", {}), f"{fix} that they started from.")
         return base
 
-    def params(self, base: Tensors) -> Tensors:
-        """`base` in logical shapes. Only a padded array is copied."""
-        return {name: self._logical(name, x) for name, x in base.items()}
+    def params(self, base: Tensors, tables: Tensors) -> Tensors:
+        """`base` in logical shapes and order. Only a padded or placed array is copied."""
+        in_order = self._layout.experts.in_order
+        return {name: self._logical(name, in_order(name, x, tables)) for name, x in base.items()}
 
-    def described(self, base: Tensors) -> dict[str, Tensors]:
+    def described(self, base: Tensors, tables: Tensors) -> dict[str, Tensors]:
         """What stands for `base` in a logical tree."""
-        return {"base": self._fingerprints(base)} if base else {}
+        if not base:
+            return {}
+        experts = self._layout.experts
+        placed = [name for name in base if experts.is_placed(name, tables)]
+        found = self._fingerprints({n: x for n, x in base.items() if n not in placed})
+        for name in placed:  # one copy at a time
+            one = self._fingerprints({name: experts.in_order(name, base[name], tables)})
+            found |= jax.block_until_ready(one)
+        return {"base": found}
 
     def described_shapes(self) -> dict[str, Any]:
         """The shapes of `described`."""

@@ -16,6 +16,7 @@ from jaxmoe.sharding.layout import TensorLayout, lay_out
 from jaxmoe.sharding.reduction import Reducer, Tensors
 from jaxmoe.training.abstract_model import AbstractModel, leaf_name
 from jaxmoe.training.precision import cast_floats, is_float, join_bits, split_bits
+from jaxmoe.training.state.experts import ExpertMover
 from jaxmoe.training.state.train_state import TrainState
 from jaxmoe.workarounds.programs import computed_once, strongly_typed
 
@@ -42,6 +43,7 @@ class StateLayout:
     ):
         self.abstract_model, self.reducer, self.mesh = abstract_model, reducer, mesh
         self.layouts, self.zero = reducer.layouts, reducer.zero
+        self.experts = ExpertMover(abstract_model, self.layouts, self.zero, mesh)
         # Of every parameter but LoRA's base, which `Base` holds.
         self.master_shapes: dict[str, Any] = {
             name: jax.ShapeDtypeStruct(p.shape, jnp.float32 if is_float(p) else p.dtype)
@@ -98,14 +100,16 @@ class StateLayout:
         for name in names:
             layout, weight = self.layouts[name], state.compute_params[name]
             shard = weight if self.zero.stores_shards else self._shard(weight, layout)
+            if name not in state.masters or self.zero.reuse_fp32_param:
+                shard = self.experts.from_slots(name, shard, state.placement)
             if name in state.masters:
                 stored = self._on_device(state.masters[name])
                 shard = join_bits(shard, stored) if self.zero.reuse_fp32_param else stored
             masters[name] = layout.logical(shard)
         return masters
 
-    def write_params(self, params: Tensors) -> tuple[Tensors, Tensors]:
-        """The compute parameters and masters that stand for these logical parameters."""
+    def write_params(self, params: Tensors, tables: Tensors) -> tuple[Tensors, Tensors]:
+        """The compute parameters, placed by `tables`, and the masters for logical parameters."""
         compute_params, masters = {}, {}
         for name, param in cast_floats(params, jnp.float32).items():
             shard, dtype = self._shard(param, self.layouts[name]), self.abstract_model.dtypes[name]
@@ -117,6 +121,7 @@ class StateLayout:
                 compute_params[name], masters[name] = split_bits(shard)
             else:
                 compute_params[name], masters[name] = shard.astype(dtype), shard
+        compute_params = {n: self.experts.to_slots(n, x, tables) for n, x in compute_params.items()}
         if self.zero.stage > 0 and not self.zero.stores_shards:
             # Each bucket waits only for its own update, so gathering overlaps the optimizer.
             compute_params = jax.shard_map(
@@ -125,6 +130,16 @@ class StateLayout:
                 out_specs={name: self.layouts[name].spec(False) for name in compute_params},
             )(compute_params)
         return compute_params, masters
+
+    def read_grads(self, grads: Tensors, tables: Tensors) -> Tensors:
+        """The gradients of compute parameters that `tables` placed, in the experts' order."""
+        grads = dict(grads)
+        for name, grad in grads.items():
+            if self.experts.is_placed(name, tables):
+                layout = self.layouts[name]
+                shard = self.experts.from_slots(name, self._shard(grad, layout), tables)
+                grads[name] = layout.logical(shard)
+        return grads
 
     def read_optimizer(self, state: TrainState) -> Tensors:
         """The optimizer's arrays, in their logical shapes."""

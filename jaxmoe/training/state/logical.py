@@ -14,7 +14,7 @@ Logical = dict[str, Any]
 
 
 def to_logical(state_layout: StateLayout, state: TrainState) -> Logical:
-    """Strip padding and precision. Random keys become their raw data."""
+    """Strip padding, precision and placement. Random keys become their raw data."""
     return {
         "step": state.step,
         "params": state_layout.read_params(state, list(state_layout.master_shapes)),
@@ -28,7 +28,7 @@ def from_logical(state_layout: StateLayout, tree: Logical) -> TrainState:
     """Undo `to_logical`, for this layout's mesh and options."""
     return TrainState(
         tree["step"],
-        *state_layout.write_params(tree["params"]),
+        *state_layout.write_params(tree["params"], tables={}),
         state_layout.write_optimizer(_wrap_keys(tree["optimizer"], state_layout.slots)),
         _wrap_keys(tree["state"], state_layout.abstract_model.buffer_shapes()),
         tree["loss_scale"],

@@ -1,6 +1,6 @@
 """The state that a step consumes and returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 from jaxtyping import Array, Int
@@ -34,3 +34,4 @@ class TrainState:
     optimizer: Tensors
     buffers: Tensors  # the model's state that is not a parameter
     loss_scale: Tensors
+    placement: Tensors = field(default_factory=dict)  # each MoE's slots, once experts have moved

@@ -1,7 +1,8 @@
 """The state on its way to and from a checkpoint, with no second copy on the devices.
 
 An array that is stored in its logical form is handed over as it is. Any other is converted in host
-memory: unsharded in NumPy, or shard by shard where several processes share the work.
+memory: unsharded in NumPy, or shard by shard where several processes share the work. A placed
+weight that is all or half of its master is first put in order on the devices, one at a time.
 """
 
 import math
@@ -75,10 +76,13 @@ class CheckpointTransfer:
     def _master(self, state: TrainState, name: str) -> Any:
         layout, zero = self.state_layout.layouts[name], self.state_layout.zero
         weight, stored = state.compute_params[name], state.masters.get(name)
-        if stored is None:
-            return self._logical(weight, layout) if zero.stores_shards else weight
-        if not zero.reuse_fp32_param:
+        if stored is not None and not zero.reuse_fp32_param:
             return self._logical(stored, layout)
+        weight = self.state_layout.experts.in_order(name, weight, state.placement)
+        if stored is None:
+            if zero.stores_shards and layout.padded:
+                return self._logical(weight, layout)
+            return weight if weight is state.compute_params[name] else _on_host(weight)
         if _in_numpy(layout):
             high = host.unsharded(weight, self._room)
             low = layout.logical(host.unsharded(stored, self._room))
@@ -126,6 +130,12 @@ class CheckpointTransfer:
         resident = [x for x in arrays if x.sharding.memory_kind != "pinned_host"]
         size = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in resident)
         return int(_ROOM * size)
+
+
+def _on_host(x: jax.Array) -> Any:
+    if jax.process_count() == 1:
+        return np.array(x)
+    return jax.block_until_ready(jax.device_put(x, host.pinned(x.sharding)))
 
 
 def _in_numpy(layout: TensorLayout) -> bool:

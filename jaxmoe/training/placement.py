@@ -1,0 +1,249 @@
+"""Expert placement: which slot each expert takes, so that devices get equal work.
+
+A layer's `E` experts lie in `E` slots, of which each device holds a run. The table `slots[expert]`
+starts in order. This module chooses it, on the host; `state/experts.py` moves the weights.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int, Real
+
+from jaxmoe.errors import UsageError, some
+from jaxmoe.layers import ExpertParam
+from jaxmoe.layers.state import variables
+from jaxmoe.routing import Stats
+from jaxmoe.sharding.layout import TensorLayout
+from jaxmoe.sharding.zero import Zero
+from jaxmoe.training.abstract_model import AbstractModel
+
+
+@dataclass(frozen=True)
+class ExpertLayer:
+    """One `MoE` module, which in a `Stack` stands for a layer of every block.
+
+    Attributes:
+        shape: That of its table: any depth axes, and the number of experts.
+        devices: How many devices its experts are dealt out to.
+        weights: The names of the experts' parameters.
+        obstacle: Why placement cannot help it, or None.
+        row_flops: The least FLOPs that a step spends on a routed token.
+        move_bytes: What a device sends to move the experts once.
+        step_bytes: What it sends in every step for as long as they are out of order.
+    """
+
+    shape: tuple[int, ...]
+    devices: int
+    weights: tuple[str, ...]
+    obstacle: str | None
+    row_flops: float
+    move_bytes: float
+    step_bytes: float
+
+    @property
+    def in_order(self) -> Int[np.ndarray, "*depth E"]:
+        """The table before any placement."""
+        return np.broadcast_to(np.arange(self.shape[-1], dtype=np.int32), self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertPlacement:
+    """Where a state's experts lie. `Trainer.placement` gives it.
+
+    Attributes:
+        layers: The model's `MoE` modules, by path.
+        slots: For those that are placed, each expert's slot. Device `d` of an expert group holds
+            the `d`th run of slots. It is empty while all experts are in order.
+
+    Examples:
+        >>> import jaxmoe, optax
+        >>> trainer = jaxmoe.Trainer(
+        ...     lambda rngs: jaxmoe.MoE(4, 4, num_experts=4, rngs=rngs),
+        ...     lambda moe, x: moe(x)[0].mean(),
+        ...     optax.sgd(0.1),
+        ...     mesh=jaxmoe.make_mesh(expert=2),
+        ... )
+        >>> stats = jaxmoe.Stats((jaxmoe.LayerStats(0, 0, 0, 0, np.array([5, 4, 2, 1]), 0, 1),))
+        >>> in_order = trainer.placement()
+        >>> in_order.busiest(stats), in_order.packed(stats).busiest(stats)
+        (array([1.5]), array([1.]))
+    """
+
+    layers: Mapping[str, ExpertLayer]
+    slots: Mapping[str, Int[np.ndarray, "..."]] = field(default_factory=dict)
+
+    @property
+    def movable(self) -> list[str]:
+        """The layers that placement can help."""
+        return [name for name, layer in self.layers.items() if layer.obstacle is None]
+
+    def table(self, name: str) -> Int[np.ndarray, "*depth E"]:
+        """The slots of one layer's experts, placed or not."""
+        return self.slots.get(name, self.layers[name].in_order)
+
+    def in_order(self) -> "ExpertPlacement":
+        """The same layers, with no expert placed."""
+        return dataclasses.replace(self, slots={})
+
+    def packed(self, stats: Stats) -> "ExpertPlacement":
+        """The placement for these loads. A block that it would not improve keeps its slots."""
+        loads, slots = self.loads(stats), {}
+        for name in self.movable:
+            slots[name], devices = self.table(name), self.layers[name].devices
+            if name in loads:
+                tables = pack(loads[name], devices), slots[name]
+                new, old = (device_loads(loads[name], t, devices).max(-1) for t in tables)
+                slots[name] = np.where((new < old)[..., None], *tables)
+        return dataclasses.replace(self, slots=slots)
+
+    def unmoved(self, stats: Stats) -> Iterator[str]:
+        """Which layers `packed` leaves as they are, and why."""
+        if not self.layers:
+            yield "There are no experts to place: the model has no MoE layer."
+        loads, reasons = self.loads(stats), collections.defaultdict(list)
+        for name, layer in self.layers.items():
+            if layer.obstacle or name not in loads:
+                reason = layer.obstacle or "loss_fn must return their statistics in Loss(stats=...)"
+                reasons[reason].append(name or "the model")
+        for reason, names in reasons.items():
+            yield f"The experts of {some(names)} are not moved: {reason}."
+
+    def busiest(self, stats: Stats) -> Float[np.ndarray, " layers"]:
+        """For each of `stats.layers`, the busiest device's load over the mean; 1 is even."""
+        loads = [
+            device_loads(load, self.table(name)[block], self.layers[name].devices)
+            for name, block, load in self._calls(stats)
+        ]
+        return np.array([load.max() / load.mean() if load.any() else 1.0 for load in loads])
+
+    def slots_by_call(self, stats: Stats) -> list[Int[np.ndarray, " _"]]:
+        """For each of `stats.layers`, its experts' slots."""
+        return [self.table(name)[block] for name, block, _ in self._calls(stats)]
+
+    def loads(self, stats: Stats) -> dict[str, Float[np.ndarray, "..."]]:
+        """The rows that the experts served, in the tables' shapes, summed over a layer's calls."""
+        loads: dict[str, np.ndarray] = {}
+        for name, block, load in self._calls(stats):
+            loads.setdefault(name, np.zeros(self.layers[name].shape))[block] += load
+        return loads
+
+    def to_json(self) -> dict[str, list]:
+        """`slots` as plain lists."""
+        return {name: table.tolist() for name, table in self.slots.items()}
+
+    def from_json(self, saved: Any) -> "ExpertPlacement":
+        """The placement that `to_json` described, perhaps on another mesh, as far as it applies."""
+        if not isinstance(saved, dict) or not all(self._fits(*item) for item in saved.items()):
+            raise UsageError(
+                "The checkpoint's placement is not an order of this model's experts. "
+                "Undo any edit in its checkpoint.json."
+            )
+        if not saved.keys() & self.movable:
+            return self.in_order()
+        tables = {name: saved.get(name, self.layers[name].in_order) for name in self.movable}
+        return dataclasses.replace(
+            self, slots={name: np.array(table, np.int32) for name, table in tables.items()}
+        )
+
+    def _fits(self, name: str, table: Any) -> bool:
+        try:
+            return np.array_equal(np.sort(table), self.layers[name].in_order)
+        except (KeyError, TypeError, ValueError):
+            return False
+
+    def _calls(self, stats: Stats) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
+        """The module, the block and the load of each call of a layer."""
+        if not isinstance(stats, Stats):
+            raise UsageError(f"Expected a step's metrics.stats, not {type(stats).__name__}.")
+        only = next(iter(self.layers)) if len(self.layers) == 1 else None
+        seen: dict[str, int] = collections.defaultdict(int)
+        for layer in jax.device_get(stats).layers:
+            name = only if layer.origin.path is None else layer.origin.path
+            load = np.asarray(layer.load, float)
+            if name not in self.layers or load.shape[-1:] != self.layers[name].shape[-1:]:
+                raise UsageError(
+                    "These statistics do not come from this trainer's MoE layers. Pass the "
+                    "metrics.stats of its step or evaluate."
+                )
+            depth = self.layers[name].shape[:-1]
+            for row in load.reshape(-1, load.shape[-1]):  # several under a user's own scan
+                block = np.unravel_index(seen[name] % math.prod(depth), depth)
+                seen[name] += 1
+                yield name, tuple(map(int, block)), row
+
+
+def pack(loads: Real[np.ndarray, "*depth E"], devices: int) -> Int[np.ndarray, "*depth E"]:
+    """Slots that put each expert, heaviest first, on the lightest device that has room.
+
+    This is the packing of DeepSeek's EPLB, without its spare copies.
+
+    Examples:
+        >>> pack(np.array([5, 4, 2, 1]), devices=2)
+        array([0, 2, 3, 1], dtype=int32)
+    """
+    rows = loads.reshape(-1, loads.shape[-1])
+    blocks, room = np.arange(len(rows)), rows.shape[1] // devices
+    work, held = np.zeros((len(rows), devices)), np.zeros((len(rows), devices), int)
+    slots = np.empty(rows.shape, np.int32)
+    for expert in np.argsort(-rows.astype(float), kind="stable").T:
+        device = np.where(held < room, work, np.inf).argmin(1)
+        slots[blocks, expert] = device * room + held[blocks, device]
+        work[blocks, device] += rows[blocks, expert]
+        held[blocks, device] += 1
+    return slots.reshape(loads.shape)
+
+
+def device_loads(
+    loads: Real[np.ndarray, "*depth E"], slots: Int[np.ndarray, "*depth E"], devices: int
+) -> Real[np.ndarray, "*depth devices"]:
+    """The rows that each device of an expert group serves."""
+    by_slot = np.take_along_axis(loads, np.argsort(slots), -1)
+    return by_slot.reshape(*loads.shape[:-1], devices, -1).sum(-1)
+
+
+def expert_layers(
+    model: AbstractModel, layouts: Mapping[str, TensorLayout], zero: Zero
+) -> dict[str, ExpertLayer]:
+    """The model's `MoE` modules by path, as they lie on the mesh of `layouts`."""
+    names = {id(param): name for name, param in model.params.items()}
+    weights = {
+        path: tuple(names[id(p)] for p in variables(moe.experts, ExpertParam).values())
+        for path, moe in model.moe_layers.items()
+    }
+    users = collections.Counter(name for own in weights.values() for name in own)
+
+    def describe(path: str) -> ExpertLayer:
+        moe, own = model.moe_layers[path], weights[path]
+        shape = (*moe.gate.shape[:-2], moe.num_experts)
+        devices = 1 if moe.split == "hidden" else layouts[own[0]].split.ways
+        obstacle = None
+        if moe.split == "hidden":
+            obstacle = 'split="hidden" already gives all devices equal work'
+        elif devices == 1:
+            obstacle = "every device holds all experts"
+        elif devices == moe.num_experts:
+            obstacle = "a device holds only one expert, so use a smaller expert axis"
+        elif any(users[name] > 1 for name in own):
+            obstacle = "several layers share the experts"
+
+        sent = 2 * (devices - 1) / devices  # a move is two all-to-alls
+        row_flops = move_bytes = step_bytes = 0.0
+        for name in own:
+            layout, itemsize = layouts[name], model.dtypes[name].itemsize
+            trained = name in model.trainable
+            row_flops += (6 if trained else 4) * math.prod(layout.shape[len(shape) :])
+            move_bytes += sent * itemsize * math.prod(layout.local_shape(zero.stores_shards))
+            if trained:
+                # The gradient comes back and the new weight goes out. A weight that is all or
+                # half of its own master comes back too.
+                trips = 2 if itemsize == 4 or zero.reuse_fp32_param else 1
+                step_bytes += sent * (4 + trips * itemsize) * math.prod(layout.local_shape(True))
+        return ExpertLayer(shape, devices, own, obstacle, row_flops, move_bytes, step_bytes)
+
+    return {path: describe(path) for path in weights}

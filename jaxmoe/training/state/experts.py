@@ -1,0 +1,108 @@
+"""The experts' compute parameters, which alone lie in the slots that a placement gives them.
+
+Masters, gradients and the optimizer's state stay in the experts' own order: Adafactor's factors, or
+a mask by expert, would not follow a permutation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array
+
+from jaxmoe.sharding.layout import TensorLayout
+from jaxmoe.sharding.moving import move_experts
+from jaxmoe.sharding.reduction import Tensors
+from jaxmoe.sharding.zero import Zero
+from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.batch import put
+from jaxmoe.training.placement import ExpertPlacement, expert_layers
+from jaxmoe.training.state.train_state import TrainState
+
+
+class ExpertMover:
+    """Takes experts to their slots and back. Other weights, and all without a table, stay put.
+
+    Attributes:
+        layers: The model's `MoE` modules, by path.
+    """
+
+    def __init__(
+        self, model: AbstractModel, layouts: Mapping[str, TensorLayout], zero: Zero, mesh: Any
+    ):
+        self.layers = expert_layers(model, layouts, zero)
+        self._layer_of = {w: path for path, layer in self.layers.items() for w in layer.weights}
+        self._layouts, self._base, self._mesh = layouts, model.base, mesh
+        self._sharded = zero.stores_shards
+
+    def to_slots(self, name: str, shard: Array, tables: Tensors) -> Array:
+        """Under `jit`: a tensor in its stored form, from the experts' order to the slots'."""
+        if not self.is_placed(name, tables):
+            return shard
+        sources = jnp.argsort(tables[self._layer_of[name]])
+        return move_experts(shard, sources, self._layouts[name], sharded=True)
+
+    def from_slots(self, name: str, shard: Array, tables: Tensors) -> Array:
+        """Undo `to_slots`."""
+        if not self.is_placed(name, tables):
+            return shard
+        return move_experts(shard, tables[self._layer_of[name]], self._layouts[name], sharded=True)
+
+    def in_order(self, name: str, weight: Array, tables: Tensors) -> Array:
+        """A compute parameter in the experts' order: if it is placed, a copy."""
+        if not self.is_placed(name, tables):
+            return weight
+        return self._move(name, weight, tables[self._layer_of[name]], donate=False)
+
+    def is_placed(self, name: str, tables: Tensors) -> bool:
+        """Whether `tables` has a say in where the parameter `name` lies."""
+        return self._layer_of.get(name) in tables
+
+    def table_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shapes of a placed state's tables."""
+        replicated = NamedSharding(self._mesh, P())
+        return {
+            path: jax.ShapeDtypeStruct(self.layers[path].shape, jnp.int32, sharding=replicated)
+            for path in ExpertPlacement(self.layers).movable
+        }
+
+    def placement(self, tables: Tensors) -> ExpertPlacement:
+        """`tables` on the host."""
+        # Copies, because a step may reuse these buffers.
+        return ExpertPlacement(self.layers, {path: np.array(x) for path, x in tables.items()})
+
+    def moved(self, state: TrainState, target: ExpertPlacement) -> TrainState:
+        """`state` with its experts where `target` wants them. Any move consumes it."""
+        current, replicated = self.placement(state.placement), NamedSharding(self._mesh, P())
+        if current.to_json() == target.to_json():
+            return state
+        weights = dict(state.compute_params)
+        state.compute_params.clear()  # so that each old weight goes as soon as it has moved
+        for path in current.movable:
+            old, new = current.table(path), target.table(path)
+            sources = put(np.take_along_axis(old, np.argsort(new), -1), replicated)
+            for name in self.layers[path].weights:
+                # Models may share LoRA's base with the state.
+                weights[name] = self._move(name, weights[name], sources, name not in self._base)
+        tables = {path: put(table, replicated) for path, table in target.slots.items()}
+        return dataclasses.replace(state, compute_params=weights, placement=tables)
+
+    def _move(self, name: str, weight: Array, sources: Array, donate: bool) -> Array:
+        with jax.set_mesh(self._mesh):
+            program = _program(self._layouts[name], self._sharded, self._mesh, donate)
+            return jax.block_until_ready(program(weight, sources))
+
+
+@functools.cache
+def _program(layout: TensorLayout, sharded: bool, mesh: Any, donate: bool) -> Callable:
+    return jax.jit(
+        functools.partial(move_experts, layout=layout, sharded=sharded),
+        out_shardings=NamedSharding(mesh, layout.spec(sharded)),
+        donate_argnums=(0,) if donate else (),
+    )
