@@ -40,6 +40,17 @@ DEEPSEEK = {
     "qk_nope_head_dim": 5,
     "v_head_dim": 3,
 }
+HYBRID = {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 10,
+    "shared_expert_intermediate_size": 14,
+}
 # name: (model_type, settings)
 CASES = {
     "llama": (
@@ -82,6 +93,26 @@ CASES = {
             "moe_intermediate_size": 10,
             "norm_topk_prob": True,
             "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        HYBRID
+        | {
+            "full_attention_interval": 2,
+            "mlp_only_layers": [1],
+            "norm_topk_prob": False,
+            "attention_bias": True,
+            "linear_conv_kernel_dim": 3,
+        },
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        HYBRID
+        | {
+            "layer_types": ["full_attention", "linear_attention"],
+            "rope_parameters": YARN
+            | {"rope_theta": 30.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
         },
     ),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 1, "clip_qkv": 0.9}),

@@ -16,11 +16,14 @@ from jaxmoe.routing import TopK
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "max_position_embeddings": 2048}
 # Far above any released model's, and low enough that a damaged file cannot stall its reader.
 _LIMITS = {
+    64: ("linear_conv_kernel_dim",),
     MAX_LAYERS: ("num_hidden_layers", "num_nextn_predict_layers"),
     2**16: (
         *("num_local_experts", "num_experts", "n_routed_experts", "n_shared_experts"),
         *("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim"),
         *("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank", "q_lora_rank"),
+        *("linear_num_key_heads", "linear_num_value_heads"),
+        *("linear_key_head_dim", "linear_value_head_dim"),
     ),
     2**20: (
         *("hidden_size", "intermediate_size", "moe_intermediate_size"),

@@ -40,6 +40,7 @@ def adapted(base, targets=None):
         ("olmoe", ["attention", "down"]),
         ("granitemoe", None),
         ("gpt_oss", None),
+        ("qwen3_next", None),
         ("deepseek_v3", None),
     ],
 )

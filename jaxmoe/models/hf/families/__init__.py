@@ -21,6 +21,8 @@ _FILES = (
     "granitemoe",
     "qwen2_moe",
     "gpt_oss",
+    "qwen3_next",
+    "qwen3_5_moe",
     "deepseek_v3",
 )
 _BUILT_IN = [importlib.import_module(f"{__name__}.{name}").FAMILY for name in _FILES]

@@ -1,0 +1,97 @@
+"""Qwen3-Next: Gated DeltaNet in most layers, and gated attention in the rest."""
+
+from jaxmoe.errors import UsageError
+from jaxmoe.models.config import DeltaNet, TransformerConfig
+from jaxmoe.models.hf.families.common import AUX, FULL, read_biases, top_k, write_experts
+from jaxmoe.models.hf.families.family import Family, Names, Settings, Tensor
+from jaxmoe.models.hf.families.qwen2_moe import read_qwen_moe
+
+LINEAR = "linear_attention"
+_SIZES = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_dim": "linear_key_head_dim",
+    "value_dim": "linear_value_head_dim",
+    "conv_size": "linear_conv_kernel_dim",
+}
+HYBRID_DEFAULTS = AUX | {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+DELTA_NET_NAMES: dict[str, str | Tensor] = {
+    "attention/taps": Tensor(
+        "linear_attn.conv1d.weight", lambda taps: (taps[1], 1, taps[0]), lambda t: t[:, 0].T
+    ),
+    "attention/log_rate": "linear_attn.A_log",
+    "attention/step_bias": "linear_attn.dt_bias",
+    "attention/scale": "linear_attn.norm.weight",
+    "attention/output/kernel": "linear_attn.out_proj.weight",
+}
+
+
+def read_hybrid(s: Settings, *, fused: bool) -> Settings:
+    """What Qwen3-Next and Qwen3.5 share: both kinds of attention, the norms, the shared expert."""
+    layers, interval = range(s["num_hidden_layers"]), s["full_attention_interval"]
+    types = s.get("layer_types") or [LINEAR if (i + 1) % interval else FULL for i in layers]
+    if len(types) != len(layers) or not set(types) <= {LINEAR, FULL}:
+        raise UsageError(
+            f"layer_types={types!r:.200} must have {LINEAR!r} or {FULL!r} for each of "
+            f"{len(layers)} layers."
+        )
+    sizes = {ours: s[theirs] for ours, theirs in _SIZES.items()}
+    shared = s["shared_expert_intermediate_size"] or None
+    return read_biases(s) | {
+        "linear_attention": tuple(kind == LINEAR for kind in types),
+        "delta_net": DeltaNet(**sizes, fused=fused) if LINEAR in types else None,
+        "attention_gate": True,
+        "qk_norm": "head",
+        "zero_centred_norm": True,
+        "shared_hidden": shared,
+        "shared_gate": bool(shared),
+    }
+
+
+def write_hybrid(c: TransformerConfig) -> Settings:
+    """The reverse of `read_hybrid`, and the experts."""
+    sizes = {
+        theirs: getattr(c.delta_net, ours) if c.delta_net else HYBRID_DEFAULTS[theirs]
+        for ours, theirs in _SIZES.items()
+    }
+    return {
+        **write_experts(c, "num_experts", "moe_intermediate_size"),
+        **sizes,
+        "layer_types": [LINEAR if kind.linear else FULL for kind in c.layers],
+        "attention_bias": c.qkv_bias,
+        "partial_rotary_factor": c.rope.fraction,
+        "shared_expert_intermediate_size": c.shared_hidden or 0,
+    }
+
+
+def _write(c: TransformerConfig) -> Settings:
+    return write_hybrid(c) | {
+        "norm_topk_prob": top_k(c).renormalize,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [i for i, kind in enumerate(c.layers) if not kind.num_experts],
+    }
+
+
+_PROJECTIONS = {
+    "attention/qkv_gate/kernel": "linear_attn.in_proj_qkvz.weight",
+    "attention/beta_step/kernel": "linear_attn.in_proj_ba.weight",
+}
+FAMILY = Family(
+    "qwen3_next",
+    "Qwen3NextForCausalLM",
+    read=lambda s: read_qwen_moe(s) | read_hybrid(s, fused=True),
+    write=_write,
+    defaults=HYBRID_DEFAULTS | {"num_experts_per_tok": 10, "norm_topk_prob": True},
+    names=Names(always_shared="gated", others=DELTA_NET_NAMES | _PROJECTIONS),
+)
