@@ -1,5 +1,6 @@
 """Run a checkpoint in transformers, in fp32, and record what happens inside."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,11 @@ class Trace(NamedTuple):
 def load(path_or_name: Any) -> Any:
     """The model, with its plainest attention and experts. No code or pickle of its own is run."""
     transformers.logging.disable_progress_bar()
+    settings, _ = transformers.PretrainedConfig.get_config_dict(path_or_name)
+    renamed = {}
+    if settings.pop("model_type", None) == "kimi_k2":  # known to transformers as DeepSeek-V3
+        settings.pop("auto_map", None)
+        renamed["config"] = transformers.DeepseekV3Config(**settings)
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         path_or_name,
         dtype=torch.float32,
@@ -34,8 +40,16 @@ def load(path_or_name: Any) -> Any:
         use_safetensors=True,
         trust_remote_code=False,
         output_loading_info=True,
+        **renamed,
     )
     model, info = loaded
+    # transformers passes over prediction layers only at the depths of the models that it knows.
+    depth = model.config.get_text_config().num_hidden_layers
+    info["unexpected_keys"] = [
+        key
+        for key in info["unexpected_keys"]
+        if not ((layer := re.match(r"model\.layers\.(\d+)\.", key)) and int(layer[1]) >= depth)
+    ]
     if problems := {kind: keys for kind, keys in info.items() if keys}:
         raise ValueError(f"transformers did not load {path_or_name} cleanly: {problems}")
     return model.eval()

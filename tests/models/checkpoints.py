@@ -165,6 +165,42 @@ CASES = {
             "rope_interleave": False,
         },
     ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        DEEPSEEK
+        | {
+            "first_k_dense_replace": 1,
+            "kv_lora_rank": 6,  # transformers' complex numbers need even offsets
+            "qk_nope_head_dim": 6,
+            "topk_method": "group_limited_greedy",
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.7,
+            "q_lora_rank": None,
+            "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7, "rope_theta": 30.0},
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {
+            "head_dim": 16,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "moe_intermediate_size": 10,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 2,
+            "routed_scaling_factor": 2.5,
+            "rope_parameters": YARN | {"rope_theta": 30.0},
+        },
+    ),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        DEEPSEEK | {"mlp_layer_types": ["sparse", "dense"], "q_lora_rank": 9},
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 10, "rotary_dim": 4},
+    ),
 }
 
 

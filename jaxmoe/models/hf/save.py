@@ -16,7 +16,7 @@ from jaxmoe.errors import RunError, UsageError, check_choice
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.hf.families import FAMILIES, Settings
+from jaxmoe.models.hf.families import FAMILIES, Settings, find_family
 from jaxmoe.models.hf.files import CONFIG, PathOrName, check_writable, dump_json, write_tensors
 from jaxmoe.models.hf.naming import EMBED, Link, fillers, links
 from jaxmoe.models.hf.settings import to_settings, with_defaults
@@ -59,7 +59,7 @@ def to_hf(
     folder, source = check_destination(path), model.source or Source()
     settings = _settings(checked_config(model), source, balance_coef)
     family = settings["model_type"]
-    fused = source.fused and family == source.settings.get("model_type")
+    fused = source.fused and family == _exported_type(source)
     own = dict(source.other_dtypes)
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
@@ -115,6 +115,12 @@ def hf_tensors(model: Transformer, family: str, fused: bool) -> Iterator[tuple[s
         yield name, tensor
     for name, shape in fillers(model.config, family).items():
         yield name, np.zeros(shape, np.float32)
+
+
+def _exported_type(source: Source) -> str | None:
+    """The `model_type` under which the source's own model is written."""
+    kind = source.settings.get("model_type")
+    return kind and (find_family(kind).exported_as or kind)
 
 
 def _settings(config: TransformerConfig, source: Source, balance_coef: float | None) -> Settings:

@@ -65,6 +65,8 @@ def to_config(settings: Settings) -> TransformerConfig:
     try:
         _check_numbers(s)
         _refuse_unsupported(s)
+        family = FAMILIES[s["model_type"]]
+        s |= family.respell(s)
         pad = s.get("pad_token_id")
         options = {
             "vocab_size": s["vocab_size"],
@@ -78,7 +80,7 @@ def to_config(settings: Settings) -> TransformerConfig:
             "norm_eps": s["rms_norm_eps"],
             "tie_embeddings": bool(s.get("tie_word_embeddings")),
             "pad_id": pad + s["vocab_size"] if pad is not None and pad < 0 else pad,
-        } | FAMILIES[s["model_type"]].read(s)
+        } | family.read(s)
         return TransformerConfig(**options | _read_rope(s, options))
     except KeyError as error:
         raise UsageError(f"The setting {error.args[0]} is missing.") from None
@@ -128,7 +130,7 @@ def as_family(kind: str, config: TransformerConfig, original: Settings) -> Setti
     """`config` in a family's words, with the `original` settings that are not about the network."""
     network = _READ_ONLY | _write_common(config).keys()
     for family in FAMILIES.values():
-        network |= {*family.defaults, *family.write(TransformerConfig())}
+        network |= {*family.defaults, *family.only, *family.write(TransformerConfig())}
     carried = {key: value for key, value in original.items() if key not in network}
     # The limit stays what it was, even where that was the old family's default.
     full = with_defaults(original) if "model_type" in original else original
@@ -159,12 +161,14 @@ def _candidates(config: TransformerConfig, original: Settings) -> Iterator[Setti
     sparse = any(kind.num_experts for kind in config.layers)
     kinds = [kind for kind, family in FAMILIES.items() if family.sparse == sparse]
     if "model_type" in original:
+        kind = original["model_type"]
+        original = original | {"model_type": find_family(kind).exported_as or kind}
         yield original
     if original.get("model_type") in kinds and isinstance(config.router, TopK):
         write = FAMILIES[original["model_type"]].write
         before = write(to_config(original))
         yield original | {k: v for k, v in write(config).items() if v != before[k]}
-    yield from (as_family(kind, config, original) for kind in kinds)
+    yield from (as_family(k, config, original) for k in kinds if not FAMILIES[k].exported_as)
 
 
 def _check_numbers(s: Settings) -> None:

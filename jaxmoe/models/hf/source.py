@@ -105,6 +105,14 @@ class Source:
         from tokenizers import Tokenizer
 
         if (data := dict(self.side_files).get(TOKENIZER)) is None:
+            if ranks := next((name for name, _ in self.side_files if "tiktoken" in name), None):
+                raise UsageError(
+                    f"The model has {ranks} and no tokenizer.json. Its rules for splitting text "
+                    "are in the model's Python code, which jaxmoe never runs. Load that tokenizer "
+                    "yourself, and write a tokenizer.json into the model's folder with "
+                    "transformers.integrations.tiktoken.convert_tiktoken_to_fast(ENCODING, FOLDER)."
+                    " Or give the data as token ids."
+                )
             raise UsageError(
                 "The model has no tokenizer.json. Write one into its folder with transformers: "
                 "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."

@@ -13,14 +13,17 @@ pytest.importorskip("transformers")
 
 import torch
 
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments.run.job import prepare
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import from_hf, lm_loss, read_config, to_hf
-from jaxmoe.models.hf.settings import to_settings
+from jaxmoe.models.hf.settings import to_config, to_settings
 from jaxmoe.testing import relative_error
 from jaxmoe.training import Trainer
 from parity.pretrained.checkpoint import gradient_errors, logits_and_gradients
 from parity.reference.pretrained import load, trace
-from tests.models.checkpoints import CASES, batch, bits, edit_settings, save, settings
+from tests.models.checkpoints import BASE, CASES, batch, bits, edit_settings, save, settings
 from tests.models.tiny import random_model, run
 
 TOLERANCE = 1e-4
@@ -62,6 +65,7 @@ SHARDED, FUSED = {"max_shard_size": "8KB"}, {"save_original_format": False}
 LAYOUTS = [
     *(slow(case, "bfloat16", SHARDED) for case in CASES),
     *(slow(case, "float32", FUSED) for case in ("qwen2_moe", "olmoe", "gpt_oss", "deepseek_v3")),
+    slow("minimax_m2", "float32", FUSED),
     ("mixtral", "float16", FUSED | SHARDED),
     ("granitemoe", "bfloat16", FUSED),
 ]
@@ -79,7 +83,7 @@ def test_import_then_export_gives_the_same_bits(case, dtype, saving, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_model_with_no_source_finds_its_family(case, tmp_path):
-    changes = {"rope_parameters": None} if case == "deepseek_v3" else {}
+    changes = {"rope_parameters": None} if case in ("deepseek_v2", "deepseek_v3") else {}
     source, out = save(tmp_path / "in", case, **changes), tmp_path / "out"
     model = from_hf(source)
     model.source = None
@@ -108,11 +112,47 @@ def test_keys_left_out_mean_what_they_do_in_transformers(kind, tmp_path):
     import transformers
 
     sizes = ("intermediate_size", "_experts", "_rank", "_head_dim", "vocab_size", "hidden_size")
-    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    # transformers' own defaults for these two describe no model that runs.
+    own = {"deepseek_v2": {"num_experts_per_tok": 2}, "glm4_moe": {"head_dim": 8}}.get(kind, {})
+    transformers.AutoConfig.for_model(kind, **own).save_pretrained(tmp_path)
     full = read_config(tmp_path)
-    needed = (*sizes, "num_hidden_layers", "num_attention_heads", "model_type")
+    needed = (*sizes, *own, "num_hidden_layers", "num_attention_heads", "model_type")
     edit_settings(tmp_path, *(key for key in settings(tmp_path) if not key.endswith(needed)))
     assert to_settings(read_config(tmp_path), {}) == to_settings(full, {})
+
+
+@pytest.mark.slow
+def test_kimi_is_deepseek_with_a_tokenizer_that_needs_converting(tmp_path):
+    source, out = save(tmp_path / "in", "deepseek_v3_plain"), tmp_path / "out"
+    edit_settings(source, model_type="kimi_k2", auto_map={"AutoConfig": "own.Config"})
+    (source / "tiktoken.model").write_text("YQ== 0\n")
+    model, theirs = from_hf(source), trace(source, **BATCH, gradients=False)
+    assert relative_error(run(model, BATCH["tokens"])[0], theirs.logits) < TOLERANCE
+    with pytest.raises(UsageError, match=r"has tiktoken\.model and no .*convert_tiktoken_to_fast"):
+        prepare(load_config(None, {"init": str(source)}))
+    to_hf(model, out)
+    assert (settings(out)["model_type"], bits(out)) == ("deepseek_v3", bits(source))
+    assert (out / "tiktoken.model").is_file()
+
+
+@pytest.mark.parametrize(
+    ("case", "setting", "value"),
+    [
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("deepseek_v2", "topk_method", "noaux_tc"),
+        ("glm4_moe_lite", "mlp_layer_types", ["dense"]),
+        ("minimax_m2", "shared_intermediate_size", 8),
+    ],
+)
+def test_a_setting_that_transformers_would_pass_over_is_refused(case, setting, value):
+    kind, own = CASES[case]
+    with pytest.raises(UsageError, match=setting):
+        to_config(BASE | own | {"model_type": kind, setting: value})
+
+
+def test_minimax_s_rotary_dim_is_a_share_of_the_head():
+    kind, own = CASES["minimax_m2"]
+    assert to_config(BASE | own | {"model_type": kind}).rope_dim == own["rotary_dim"]
 
 
 def test_old_and_new_spellings_agree(tmp_path):

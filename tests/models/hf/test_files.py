@@ -215,7 +215,7 @@ def test_a_wrong_tensor_is_named(changes, message, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported, only deepseek_v3"),
+        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported, only deepseek_v2"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type='dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),

@@ -183,6 +183,10 @@ def test_any_config_json_is_read_or_refused(tmp_path_factory, data):
     assert coef is None or 0 <= coef <= 0.01
     assert sum(len(run.kinds) * run.depth for run in stack_specs(config)) == config.num_layers
     # What is read can be written again, and a longer limit leaves the network as it is.
-    if kind not in ("llama", "olmoe"):  # for which transformers refuses some head sizes
+    if kind not in (
+        "llama",
+        "olmoe",
+        "deepseek_v2",
+    ):  # for which transformers refuses some head sizes
         file.write_text(json.dumps(with_length(to_settings(config, content), 2**20)))
         assert read_config(file) == config

@@ -42,6 +42,10 @@ def adapted(base, targets=None):
         ("gpt_oss", None),
         ("qwen3_next", None),
         ("deepseek_v3", None),
+        ("deepseek_v2", None),
+        ("glm4_moe", None),
+        ("glm4_moe_lite", None),
+        ("minimax_m2", None),
     ],
 )
 def test_peft_gives_the_same_logits(case, targets, tmp_path):

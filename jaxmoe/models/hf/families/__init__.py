@@ -23,7 +23,12 @@ _FILES = (
     "gpt_oss",
     "qwen3_next",
     "qwen3_5_moe",
+    "deepseek_v2",
     "deepseek_v3",
+    "kimi_k2",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "minimax_m2",
 )
 _BUILT_IN = [importlib.import_module(f"{__name__}.{name}").FAMILY for name in _FILES]
 FAMILIES: dict[str, Family] = {family.model_type: family for family in _BUILT_IN}

@@ -63,3 +63,9 @@ def write_experts(c: TransformerConfig, count: str, width: str = "intermediate_s
     """The experts' number and width, under these names, and the router's k."""
     experts = max(kind.num_experts for kind in c.layers)
     return {count: experts, width: c.d_hidden, "num_experts_per_tok": top_k(c).k}
+
+
+def uneven_heads(c: TransformerConfig) -> list[str]:
+    """An obstacle in the families whose config class checks this even with a `head_dim`."""
+    uneven = c.d_model % c.num_heads
+    return [f"num_heads={c.num_heads}, which does not divide d_model"] if uneven else []

@@ -85,10 +85,12 @@ class Family:
             `num_experts_per_tok` among them. It can have `router_aux_loss_coef` and
             `partial_rotary_factor` only if they are among them.
         only: For a setting, the values that are supported; None if it does not matter.
+        respell: From the settings to any that its releases spell in a way of their own.
         obstacles: Names what the settings can say, but transformers then refuses to load.
         names: Its tensors' names in released files.
         fused_names: Those in transformers' memory, if they differ by more than joining the experts.
         multimodal: The release that holds it, if it is the text model of one.
+        exported_as: The `model_type` that transformers knows it by, if that is another.
 
     Examples:
         >>> from jaxmoe.models import Family
@@ -103,10 +105,12 @@ class Family:
     write: Callable[[TransformerConfig], Settings]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     only: Mapping[str, tuple[Any, ...] | None] = field(default_factory=dict)
+    respell: Callable[[Settings], Settings] = lambda _: {}
     obstacles: Callable[[TransformerConfig], list[str]] = lambda _: []
     names: Names = field(default_factory=Names)
     fused_names: Names | None = None
     multimodal: Multimodal | None = None
+    exported_as: str | None = None
 
     @property
     def sparse(self) -> bool:

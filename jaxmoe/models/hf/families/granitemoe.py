@@ -1,12 +1,7 @@
 """Granite's MoE models: factors on the embedding, the scores, the branches and the logits."""
 
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.hf.families.common import (
-    AUX,
-    read_biases,
-    read_experts,
-    write_experts,
-)
+from jaxmoe.models.hf.families.common import AUX, read_biases, read_experts, write_experts
 from jaxmoe.models.hf.families.family import Family, Names, Settings
 
 

@@ -1,9 +1,6 @@
 """Mistral: Llama with a sliding window."""
 
-from jaxmoe.models.hf.families.common import (
-    read_windows,
-    window_of,
-)
+from jaxmoe.models.hf.families.common import read_windows, window_of
 from jaxmoe.models.hf.families.family import Family
 
 FAMILY = Family(

@@ -1,11 +1,6 @@
 """Mixtral: Mistral with experts, and a router that renormalises."""
 
-from jaxmoe.models.hf.families.common import (
-    AUX,
-    read_experts,
-    window_of,
-    write_experts,
-)
+from jaxmoe.models.hf.families.common import AUX, read_experts, window_of, write_experts
 from jaxmoe.models.hf.families.family import Family, Names
 
 FAMILY = Family(

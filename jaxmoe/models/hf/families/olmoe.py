@@ -1,12 +1,7 @@
 """OLMoE: a norm across the whole query and key projections."""
 
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.hf.families.common import (
-    read_biases,
-    read_experts,
-    top_k,
-    write_experts,
-)
+from jaxmoe.models.hf.families.common import read_biases, read_experts, top_k, write_experts
 from jaxmoe.models.hf.families.family import Family, Settings
 
 

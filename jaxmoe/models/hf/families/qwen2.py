@@ -1,11 +1,7 @@
 """Qwen2 and Qwen2.5, with the windows that later Qwen families inherit."""
 
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.hf.families.common import (
-    read_windows,
-    window_of,
-    write_windows,
-)
+from jaxmoe.models.hf.families.common import read_windows, window_of, write_windows
 from jaxmoe.models.hf.families.family import Family, Settings
 
 QWEN = {"sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768}

@@ -1,8 +1,6 @@
 """Qwen3's dense models: a norm on each head's queries and keys."""
 
-from jaxmoe.models.hf.families.common import (
-    read_biases,
-)
+from jaxmoe.models.hf.families.common import read_biases
 from jaxmoe.models.hf.families.family import Family
 from jaxmoe.models.hf.families.qwen2 import QWEN, read_qwen, write_qwen
 

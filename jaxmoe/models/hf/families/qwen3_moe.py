@@ -1,9 +1,6 @@
 """Qwen3's MoE models: no shared expert, and a norm on each head's queries and keys."""
 
-from jaxmoe.models.hf.families.common import (
-    AUX,
-    read_biases,
-)
+from jaxmoe.models.hf.families.common import AUX, read_biases
 from jaxmoe.models.hf.families.family import Family, Settings
 from jaxmoe.models.hf.families.qwen2 import QWEN, qwen_window
 from jaxmoe.models.hf.families.qwen2_moe import read_qwen_moe, write_qwen_moe
