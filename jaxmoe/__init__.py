@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from jaxmoe.distributed import start_distributed
     from jaxmoe.errors import RunError, UsageError
     from jaxmoe.experiments.run import load as load
-    from jaxmoe.kernels import grouped_matmul
+    from jaxmoe.kernels import attention, grouped_matmul
     from jaxmoe.layers import (
         MLP,
         Dropout,
@@ -117,6 +117,7 @@ __all__ = [
     "UsageError",
     "Zero",
     "add_lora",
+    "attention",
     "from_hf",
     "generate",
     "grouped_matmul",

@@ -30,7 +30,7 @@ def command(
     from jaxmoe.experiments.run.evaluation import evaluate_model
 
     overrides = dict(map(parse_override, settings or ()))
-    devices = start(model, step, mesh, cpu_devices)
+    devices = start(model, step, mesh, cpu_devices, splits_rows=True)
     result = evaluate_model(model, data, mesh=devices, step=step, overrides=overrides, say=say)
     if as_json:
         print(json.dumps(result._asdict()))

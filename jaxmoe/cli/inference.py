@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from jaxmoe.errors import printable
+from jaxmoe.errors import UsageError, printable
+from jaxmoe.utils.units import format_mesh, parse_mesh_sizes
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -27,12 +28,30 @@ def say(line: str) -> None:
     print(printable(line), file=sys.stderr)
 
 
-def start(model: str, step: int | None, mesh: str | None, cpu_devices: int | None) -> "Mesh":
-    """Start JAX, and give the mesh for `model`."""
+def start(
+    model: str,
+    step: int | None,
+    mesh: str | None,
+    cpu_devices: int | None,
+    *,
+    splits_rows: bool = False,
+) -> "Mesh":
+    """Start JAX, and give the mesh for `model`. Only a command that `splits_rows` has a context."""
     from jaxmoe.distributed.devices import use_whole_gpus
     from jaxmoe.experiments.run.loading import command_mesh
     from jaxmoe.utils.caches import keep_compiled_programs
 
+    if mesh:
+        _refuse_idle_sizes(mesh, splits_rows)
     use_whole_gpus()
     keep_compiled_programs()
     return command_mesh(model, step, mesh, cpu_devices, say)
+
+
+def _refuse_idle_sizes(mesh: str, splits_rows: bool) -> None:
+    data, expert, context, pipeline = parse_mesh_sizes(mesh)
+    fix = f"Use --mesh {format_mesh(data, expert, context if splits_rows else 1)}."
+    if pipeline > 1:
+        raise UsageError(f"A pipeline is for training, where it saves gathering weights. {fix}")
+    if context > 1 and not splits_rows:
+        raise UsageError(f"Generation adds one token at a time, which no context can split. {fix}")

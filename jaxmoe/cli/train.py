@@ -27,7 +27,8 @@ def command(
     ] = None,
     steps: Annotated[int | None, _text("N", "The step to stop at.")] = None,
     mesh: Annotated[
-        str | None, _text("SIZES", "data=2,expert=4 or 2x4; -1 stands for the rest.")
+        str | None,
+        _text("SIZES", "data=2,expert=4 or 2x4; -1 is the rest. Also context=, pipeline=."),
     ] = None,
     zero: Annotated[int | None, _text("N", "The ZeRO stage, 0 to 3.")] = None,
     precision: Annotated[str | None, _text("P", "fp32, bf16 or fp16.")] = None,

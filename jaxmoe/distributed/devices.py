@@ -1,6 +1,7 @@
 """Choosing the devices and the mesh for a command."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,8 +11,8 @@ import psutil
 from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import divisors, make_mesh
-from jaxmoe.utils.units import parse_mesh
+from jaxmoe.mesh import MeshShape, divisors, make_mesh, parse_mesh_shape
+from jaxmoe.utils.units import format_mesh
 from jaxmoe.workarounds.flags import extend_cpu_collective_timeouts
 
 DEFAULT_CPU_DEVICES = 4
@@ -58,13 +59,21 @@ def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:
     elif jax.distributed.is_initialized():
         cpu_devices = 2
     else:
-        data, expert = parse_mesh(mesh) if mesh else (-1, 2)
-        given = abs(data * expert)
-        total = given if min(data, expert) > 0 else max(DEFAULT_CPU_DEVICES // given, 2) * given
+        total = _simulated_devices(parse_mesh_shape(mesh) if mesh else MeshShape(-1, 2))
         cpu_devices = total if total <= MAX_CPU_DEVICES else DEFAULT_CPU_DEVICES
     # Once JAX has started the number is fixed, and `find_devices` takes from those it has.
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+
+
+def _simulated_devices(shape: MeshShape) -> int:
+    """As many as the mesh has. A size of -1 is at least 2, and has room for stages and contexts."""
+    if shape.devices > 0:
+        return shape.devices
+    given = -shape.devices
+    stage = math.lcm(shape.context, max(shape.expert, 1))
+    least = math.lcm(given, stage * shape.pipeline)
+    return math.ceil(max(DEFAULT_CPU_DEVICES // given, 2) * given / least) * least
 
 
 def find_devices(cpu_devices: int | None = None) -> list[jax.Device]:
@@ -92,7 +101,7 @@ def choose_mesh(
 ) -> Mesh:
     """The mesh asked for, or one over all devices that splits the experts within a host."""
     if mesh:
-        data, expert = parse_mesh(mesh)
+        shape = parse_mesh_shape(mesh)
     else:
         counts = [count for count in expert_counts if count] or [1]
         # Launchers that start one process a GPU hide the host; 8 GPUs is the usual one.
@@ -101,18 +110,18 @@ def choose_mesh(
         sizes = [n for n in sizes if not any(count % n for count in counts)]
         if devices[0].platform == "cpu" and len(sizes) > 2 and sizes[-1] == len(devices):
             sizes.pop()  # simulated devices are there to exercise both axes
-        data, expert = -1, sizes[-1]
-    if -1 not in (data, expert) and data * expert > MAX_CPU_DEVICES >= len(devices):
+        shape = MeshShape(-1, sizes[-1])
+    if shape.devices > MAX_CPU_DEVICES >= len(devices):
         raise UsageError(
-            f"The mesh {mesh} needs {data * expert} devices, but there are {len(devices)}, and at "
+            f"The mesh {mesh} needs {shape.devices} devices, but there are {len(devices)}, and at "
             f"most {MAX_CPU_DEVICES} can be simulated. Use a smaller mesh."
         )
-    chosen = make_mesh(data, expert, devices=devices)
+    chosen = make_mesh(**shape.named(), devices=devices)
     if chosen.size < len(devices):
         if jax.process_count() > 1:
             raise UsageError(
                 f"The mesh {mesh} uses {chosen.size} of {len(devices)} devices, but a run on "
-                f"several processes must use all. Try --mesh data=-1,expert={expert}."
+                f"several processes must use all. Try --mesh {format_mesh(-1, *shape[1:])}."
             )
         say(f"The mesh leaves {len(devices) - chosen.size} of {len(devices)} devices idle.")
     return chosen

@@ -1,5 +1,6 @@
 """Causal attention with grouped queries, packed segments, a sliding window and sinks."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,13 @@ from jaxmoe.errors import UsageError, check_count
 from jaxmoe.kernels.choice import choose_attention
 from jaxmoe.kernels.common import ceil_div, vary_together, wide
 from jaxmoe.kernels.unchecked import unchecked
+from jaxmoe.mesh import (
+    context_size,
+    heads_to_positions,
+    join_sequence,
+    own_heads,
+    positions_to_heads,
+)
 
 # Queries are taken in blocks, each against only the keys it can see.
 # Each block has its own shape to compile, so there are few.
@@ -27,7 +35,7 @@ def attention(
     k: Float[Array, "B S Hkv D"],
     v: Float[Array, "B S Hkv Dv"],
     *,
-    scale: float,
+    scale: float | None = None,
     segments: Int[Array, "B S"] | None = None,
     window: int | None = None,
     sinks: Float[Array, " H"] | None = None,
@@ -35,17 +43,72 @@ def attention(
 ) -> Float[Array, "B S H Dv"]:
     """Each position attends to itself and to earlier ones, with a float32 softmax.
 
-    It sees only positions with its own number in `segments`, and only the last `window`, itself
-    included. `sinks` are logits, one a head, that take a share of the softmax and give no value.
+    On a mesh with a `context`, the arguments and the result are this device's part of each row.
+    The devices trade positions for heads, so that each attends over whole rows with its share of
+    the heads, as in DeepSpeed Ulysses (arXiv:2309.14509).
+
+    Args:
+        q: The queries.
+        k: The keys. Each of their heads serves as many consecutive query heads.
+        v: The values.
+        scale: Multiplies the scores. By default `D ** -0.5`.
+        segments: A position sees only those with its own number. Give padding a number of its own.
+        window: A position sees only this many, itself included.
+        sinks: Logits, one a head, that take a share of the softmax and give no value.
+        kernel: "auto", "triton", or "portable" to turn the GPU kernels off.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> import jaxmoe
+        >>> q, kv = jnp.ones((2, 5, 4, 8)), jnp.ones((2, 5, 2, 8))
+        >>> jax.eval_shape(jaxmoe.attention, q, kv, kv).shape
+        (2, 5, 4, 8)
     """
+    _check_shapes(q, k, v, segments, sinks)
     if window is not None:
         check_count("window", window)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    segments = None if segments is None else jnp.asarray(segments)
+    if (copies := context_size() // math.gcd(context_size(), k.shape[2])) > 1:
+        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))  # so that no device lacks one
+    q, k, v = positions_to_heads((q, k, v))
+    out = _whole_rows(q, k, v, join_sequence(segments), own_heads(sinks), scale, window, kernel)
+    return heads_to_positions(out)
+
+
+def _check_shapes(
+    q: Array, k: Array, v: Array, segments: Array | None, sinks: Array | None
+) -> None:
+    alike = q.ndim == k.ndim == v.ndim == 4 and k.shape[:3] == v.shape[:3]
+    if not alike or (*q.shape[:2], q.shape[3]) != (*k.shape[:2], k.shape[3]):
+        raise UsageError(
+            "q, k and v must be [rows, positions, heads, features] for the same positions, where k "
+            f"has the features of q and the heads of v. They are {q.shape}, {k.shape}, {v.shape}."
+        )
     if q.shape[2] % k.shape[2]:
         raise UsageError(
             f"{q.shape[2]} query heads cannot share {k.shape[2]} key heads. "
             "Use a number of key heads that divides the query heads."
         )
-    segments = None if segments is None else jnp.asarray(segments)
+    if segments is not None and jnp.shape(segments) != q.shape[:2]:
+        raise UsageError(
+            f"q is {q.shape}, so segments must be {q.shape[:2]}, not {jnp.shape(segments)}."
+            + " Pass it through split_sequence too." * (context_size() > 1)
+        )
+    if sinks is not None and sinks.shape != q.shape[2:3]:
+        raise UsageError(f"q is {q.shape}, so sinks must be {q.shape[2:3]}, not {sinks.shape}.")
+
+
+def _whole_rows(
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array | None,
+    sinks: Array | None,
+    scale: float,
+    window: int | None,
+    kernel: str,
+) -> Array:
     chosen = choose_attention(kernel, q, v, segments=segments is not None, sinks=sinks is not None)
     if chosen == "triton":
         from jaxmoe.kernels.triton.attention import flash_attention

@@ -20,6 +20,7 @@ from jaxmoe.layers.params import ExpertSlots, Fp32Param, RouterBias, RouterLoad
 from jaxmoe.layers.randomness import RowRngs
 from jaxmoe.layers.role import role_of
 from jaxmoe.layers.state import variables
+from jaxmoe.layers.whole_rows import RowParts
 from jaxmoe.mesh import Grid, mesh_sizes, varying
 from jaxmoe.routing import Context, Routing, Stats, TopK, update_bias
 from jaxmoe.routing.router import RouterLike, as_router
@@ -31,7 +32,8 @@ _TOP_2 = TopK(2)
 class MoE(nnx.Module):
     """A Mixture-of-Experts layer: `y, stats = moe(x, mask=None, routes=None)`.
 
-    It gives one result alone, under `jax.set_mesh`, and in a `Trainer`.
+    It gives one result alone, under `jax.set_mesh`, and in a `Trainer`. On a mesh with a
+    `context` it takes this device's part of each row, `[rows, part, d_model]`.
 
     The layer is from Shazeer et al. (arXiv:1701.06538). It drops no tokens by default, as in
     MegaBlocks (arXiv:2211.15841). Shared experts are from DeepSeekMoE (arXiv:2401.06066), and PR-
@@ -158,7 +160,7 @@ class MoE(nnx.Module):
         if mask is not None:
             tokens = jnp.where(real[:, None], tokens, 0)
         context = self._context(tokens, real, routes, x.shape[-2] if x.ndim > 2 else None)
-        logits, routing = self._route(tokens, context)
+        logits, routing = self._route(tokens, context, RowParts(x.shape[:-1]))
         kept = real[:, None] & (routing.weights != 0 if routing.kept is None else routing.kept)
         kept &= (routing.experts >= 0) & (routing.experts < self.num_experts)
         y, rounds = self._run_experts(tokens, routing, kept)
@@ -214,14 +216,15 @@ class MoE(nnx.Module):
 
     @jax.named_scope("route")
     def _route(
-        self, tokens: Float[Array, "T D"], context: Context
+        self, tokens: Float[Array, "T D"], context: Context, parts: RowParts
     ) -> tuple[Float[Array, "T E"], Routing]:
         tokens = tokens.astype(jnp.promote_types(tokens.dtype, jnp.float32))
         router = as_router(self.router)
-        tokens = router.perturb_input(tokens, context)
+        own, context = parts.contexts(context)
+        tokens = router.perturb_input(tokens, own)
         logits = project_in_fp32(tokens, self.gate, self.gate_bias)
         bias = None if self.selection_bias is None else self.selection_bias[...]
-        routing = router(logits, bias, context=context)
+        routing = parts.own_choices(router(parts.join(logits), bias, context=context))
         if context.replay is not None and "replay" not in context.used:
             raise UsageError("This router cannot replay routes: have it call context.choose.")
         if self.rngs and "key" in context.used:

@@ -6,7 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import Grid, group_size, rank
+from jaxmoe.mesh import Grid, context_size, group_size, rank, split_sequence
 
 
 class RowKey(nnx.RngKey):
@@ -42,7 +42,9 @@ class RowRngs(nnx.Module):
 class Dropout(nnx.Module):
     """Dropout whose mask depends on neither the mesh nor the number of microbatches.
 
-    The input's leading axis must be the batch.
+    The input's leading axis must be the batch. On a mesh with a `context` the input is this
+    device's part, `[rows, part, ...]`; call it with `whole_rows=True` on one that is not split,
+    such as pooled features.
 
     From Srivastava et al., Dropout: A Simple Way to Prevent Neural Networks from Overfitting.
 
@@ -62,17 +64,26 @@ class Dropout(nnx.Module):
         self.deterministic = deterministic
         self.rngs = RowRngs(rngs)
 
-    def __call__(self, x: Float[Array, "B ..."]) -> Float[Array, "B ..."]:
+    def __call__(
+        self, x: Float[Array, "B ..."], *, whole_rows: bool = False
+    ) -> Float[Array, "B ..."]:
         if self.deterministic or self.rate == 0:
             return x
+        parts = 1 if whole_rows else context_size()
+        if parts > 1 and x.ndim < 3:
+            raise UsageError(
+                f"With context={parts}, Dropout takes [rows, part, features], not {x.shape}. "
+                "For values of whole rows, such as pooled ones, pass whole_rows=True."
+            )
+        shape = (x.shape[1] * parts, *x.shape[2:]) if parts > 1 else x.shape[1:]
         key = self.rngs.peek()
         self.rngs.advance()
 
         def mask(row: Int[Array, ""]) -> Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, row), 1 - self.rate, x.shape[1:])
+            return jax.random.bernoulli(jax.random.fold_in(key, row), 1 - self.rate, shape)
 
         keep = jax.vmap(mask)(self.rngs.first_row(len(x)) + jnp.arange(len(x)))
-        return jnp.where(keep, x / (1 - self.rate), 0)
+        return jnp.where(split_sequence(keep) if parts > 1 else keep, x / (1 - self.rate), 0)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Called by `nnx.view`."""

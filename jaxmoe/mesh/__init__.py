@@ -26,6 +26,7 @@ from jaxmoe.mesh.shape import (
     MeshShape,
     divisors,
     mesh_sizes,
+    parse_mesh_shape,
 )
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "make_mesh",
     "mesh_sizes",
     "own_heads",
+    "parse_mesh_shape",
     "placement",
     "positions_to_heads",
     "rank",

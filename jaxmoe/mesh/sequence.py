@@ -32,7 +32,7 @@ def join_sequence(tree: Tree) -> Tree:
 
     def join(x: Any) -> Any:
         _check_axis(x, 1)
-        return lax.all_gather(varying(x, axes), axes, axis=1, tiled=True)
+        return lax.all_gather(varying(x, axes), axes, axis=1, tiled=True, to="invarying")
 
     return jax.tree.map(join, tree) if axes else tree
 

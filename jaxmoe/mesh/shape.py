@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxmoe.errors import UsageError, check_count, either
+from jaxmoe.utils.units import parse_mesh_sizes
 
 AnyMesh = Mesh | AbstractMesh
 
@@ -124,6 +125,11 @@ class MeshShape(NamedTuple):
         """A mesh of this shape without devices, for tracing and counting."""
         axes = self.axes()
         return AbstractMesh(tuple(axes.values()), tuple(axes))
+
+
+def parse_mesh_shape(text: str) -> MeshShape:
+    """The sizes in `data=2,expert=4,context=2` or `2x4`, as typed: unchecked, and with any -1."""
+    return MeshShape(*parse_mesh_sizes(text))
 
 
 def has_role(axis: str, role: str) -> bool:

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxmoe.layers.state import Path
-from jaxmoe.mesh import Grid, make_mesh
+from jaxmoe.mesh import Grid, MeshShape, make_mesh
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.sharding.layout import model_layouts
 
@@ -29,7 +29,7 @@ class PlacedModel:
 
     @property
     def rows(self) -> P:
-        """The partitioning of a batch: its sequences are split over all devices."""
+        """The partitioning of a batch: its sequences are split over all devices or contexts."""
         return P(Grid.of(self.mesh).rows or None)
 
     def place_batch(self, batch: Any) -> Any:
@@ -50,11 +50,22 @@ class PlacedModel:
         return lambda *args: mapped(self.arrays, *args)
 
 
-def place_model(model: Transformer, mesh: Mesh | None = None) -> PlacedModel:
-    """Lay `model` out on `mesh`: by default the one that is set, or else where its weights are."""
+def place_model(
+    model: Transformer, mesh: Mesh | None = None, *, splits_rows: bool = False
+) -> PlacedModel:
+    """Lay `model` out on `mesh`: by default the one that is set, or else where its weights are.
+
+    The stages of a pipeline take rows of their own, and so do the devices of a context unless
+    the caller `splits_rows`.
+    """
     graph, state = nnx.split(model)
     arrays, structure = jax.tree.flatten(state)
-    fine, layouts = model_layouts(model, mesh or default_mesh(arrays[0]), shard=False)
+    mesh = mesh or default_mesh(arrays[0])
+    given = MeshShape.of(mesh)
+    used = MeshShape(given.data, given.expert, given.context if splits_rows else 1)
+    if used != given:
+        mesh = make_mesh(**used.named(), devices=list(mesh.devices.flat))
+    fine, layouts = model_layouts(model, mesh, shard=False)
 
     def spec(path: Path, _: Any) -> P:
         return layouts[path].spec(sharded=False) if path in layouts else P()

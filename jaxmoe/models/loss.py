@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import cross_entropy, summed_cross_entropy
+from jaxmoe.mesh import join_sequence, split_sequence
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
@@ -48,7 +49,8 @@ def lm_loss(
 def token_logprobs(model: Transformer, batch: Mapping[str, Array]) -> Float[Array, "batch seq"]:
     """Each label's log-probability in float32, and 0 where it is not scored.
 
-    Logits exist for one chunk of tokens at a time, in the backward pass too.
+    Logits exist for one chunk of tokens at a time, in the backward pass too. The result has
+    whole rows on a mesh with a `context` too, so sums over a row need no change.
 
     Args:
         model: The transformer.
@@ -67,7 +69,7 @@ def token_logprobs(model: Transformer, batch: Mapping[str, Array]) -> Float[Arra
     """
     x, labels, scored, _ = _features("token_logprobs", model, batch)
     nll = cross_entropy(x, model.head_matrix, labels, logit_scale=model.config.logit_scale)
-    return jnp.where(scored, -nll, 0)
+    return join_sequence(jnp.where(scored, -nll, 0))
 
 
 def _features(
@@ -83,7 +85,7 @@ def _features(
     x, stats = model.features(*inputs)
     labels = labels.astype(jnp.int32)
     scored = (labels >= 0) & (True if mask is None else mask.astype(bool))
-    return x, labels, scored, stats
+    return x, split_sequence(labels), split_sequence(scored), stats
 
 
 def _pooled_balance(stats: Stats) -> Float[Array, ""]:

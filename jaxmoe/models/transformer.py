@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Integer, Shaped
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MLP, Linear, MoE, PerBlock, Stack
+from jaxmoe.mesh import split_sequence
 from jaxmoe.models.attention import Attention, GroupedQueryAttention, LatentAttention
 from jaxmoe.models.config import LayerKind, TransformerConfig
 from jaxmoe.models.delta_net import GatedDeltaNet
@@ -21,7 +22,7 @@ from jaxmoe.models.rope import Angles
 from jaxmoe.routing import Stats
 
 Hidden = Float[Array, "batch seq d"]
-Replay = Sequence[Integer[Array, "batch seq k"]]
+Replay = Sequence[Integer[Array, "batch _seq k"]]
 
 
 class Sequences(NamedTuple):
@@ -188,6 +189,8 @@ class Transformer(nnx.Module):
         (2, 5, 100)
     """
 
+    splits_sequences = True
+
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.source: Any = None
@@ -212,8 +215,10 @@ class Transformer(nnx.Module):
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,
         routes: Replay | None = None,
-    ) -> tuple[Float[Array, "batch seq vocab"], Stats]:
+    ) -> tuple[Float[Array, "batch part vocab"], Stats]:
         """The logits, in fp32, and the MoE layers' statistics.
+
+        On a mesh with a `context` it takes whole rows, and gives the logits of this device's part.
 
         Args:
             tokens: Token ids. One outside the vocabulary gives NaN, unless it is masked.
@@ -232,7 +237,9 @@ class Transformer(nnx.Module):
         sparse = sum(kind.num_experts > 0 for kind in self.config.layers)
         if routes is not None and len(routes) != sparse:
             raise UsageError(f"Got routes for {len(routes)} layers; the model has {sparse} MoEs.")
-        stats, left = Stats(), list(routes or ())
+        # Routes from a batch are whole rows, and those of an earlier call are parts already.
+        left = [r if r.shape[:2] == x.shape[:2] else split_sequence(r) for r in routes or ()]
+        stats = Stats()
         for stack, spec in zip(self.stacks, stack_specs(self.config), strict=True):
             period = sum(kind.num_experts > 0 for kind in spec.kinds)
             mine, left = left[: period * spec.depth], left[period * spec.depth :]
@@ -247,8 +254,8 @@ class Transformer(nnx.Module):
         mask: Shaped[ArrayLike, "batch seq"] | None = None,
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,
-    ) -> tuple[Hidden, Sequences]:
-        """The first layer's arguments."""
+    ) -> tuple[Float[Array, "batch part d"], Sequences]:
+        """The first layer's arguments, for this device's part of each row."""
         ids, config = jnp.asarray(tokens), self.config
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise UsageError(f"tokens must be integers [batch, seq], not {ids.dtype}{ids.shape}.")
@@ -258,12 +265,13 @@ class Transformer(nnx.Module):
         if real is not None:  # Padding forms a segment of its own.
             ids = jnp.where(real, ids, 0)
             parts = jnp.where(real, 0 if parts is None else parts, jnp.iinfo(jnp.int32).min)
+        places = jnp.arange(ids.shape[1])[None] if places is None else places
+        ids, real, parts, places = split_sequence((ids, real, parts, places))
         table = self.embed.embedding[...]
         # Looked up in fp32, so that a frequent token's gradient is not summed in half precision.
         x = table.astype(jnp.float32).at[ids].get(mode="fill", wrap_negative_indices=False)
         if config.pad_id is not None:
             x = jnp.where((ids == config.pad_id)[..., None], lax.stop_gradient(x), x)
-        places = jnp.arange(ids.shape[1])[None] if places is None else places
         sequences = Sequences(config.rope.angles(places, config.rope_dim), real, parts)
         return _scaled(x, config.embed_scale).astype(table.dtype), sequences
 

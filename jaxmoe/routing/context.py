@@ -51,8 +51,9 @@ class Context:
         training: False in evaluation.
         sequence_length: This device's T tokens are whole sequences of this length. None
             where the input has no sequence axis.
-        offset: The position of this device's first token in the global batch.
-        axes: The mesh axes that the batch is split over.
+        offset: This device's token `i` stands at `offset + i` in the global batch. It is a scalar,
+            but for `perturb_input` under context parallelism, which gets one for each token.
+        axes: The mesh axes along which devices route different tokens.
         replay: Recorded choices for `choose` to return.
         hidden: The layer's input, in its own dtype, with zeros for padding. None outside a layer.
 
@@ -70,7 +71,7 @@ class Context:
     mask: Shaped[Array, " T"] | None = None
     training: bool = True
     sequence_length: int | None = None
-    offset: Int[Array, ""] | int = 0
+    offset: Int[Array, "..."] | int = 0
     axes: Axes = ()
     replay: Integer[Array, "T K"] | None = None
     hidden: Float[Array, "T D"] | None = None

@@ -40,7 +40,7 @@ def assemble(
     reduce_dtype: str = "fp32",
 ) -> TrainerParts:
     """The parts for these options, which mean what `Trainer`'s do. The mesh may be abstract."""
-    _check_context(abstract_model.model, MeshShape.of(mesh).context)
+    check_splits_sequences(abstract_model.model, MeshShape.of(mesh).context)
     mesh, by_path = model_layouts(abstract_model.model, mesh, shard=zero.stage > 0)
     layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
     reduce_dtypes = {
@@ -57,7 +57,8 @@ def assemble(
     return TrainerParts(layouts, reducer, prefetch_plans, forward_backward, state_layout)
 
 
-def _check_context(model: nnx.Module, context: int) -> None:
+def check_splits_sequences(model: nnx.Module, context: int) -> None:
+    """Refuse a model that would take whole rows for parts of them."""
     if context > 1 and not getattr(model, "splits_sequences", False):
         raise UsageError(
             f"With context={context} a model must cut its rows with jaxmoe.split_sequence, and "

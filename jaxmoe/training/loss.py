@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import total
+from jaxmoe.mesh import Grid, context_size, total, varies_over
 from jaxmoe.routing import LayerStats, Stats
 
 _STATS = ("balance_loss", "z_loss", "entropy", "dropped", "drop_rate", "rounds")
@@ -112,7 +112,14 @@ def across_devices(result: Loss | Array) -> Loss:
     weighted = jax.tree.map(lambda value: _weigh(value, weight), (loss.value, extras))
     sums, weight = total((weighted, weight))
     value, extras = jax.tree.map(lambda x: per_weight(x, weight), sums)
+    if context_size() > 1 and _is_of_whole_rows(loss):
+        weight /= context_size()
     return Loss(value, weight, Stats.join(loss.stats).with_routes(lambda _: None), extras)
+
+
+def _is_of_whole_rows(loss: Loss) -> bool:
+    """Whether the devices that share a row all return one loss, which must then count once."""
+    return (varies_over(loss.value) | varies_over(loss.weight)).isdisjoint(Grid.current().context)
 
 
 def across_microbatches(losses: Loss) -> Loss:

@@ -6,39 +6,55 @@ from decimal import Decimal
 from jaxmoe.errors import UsageError
 
 _PREFIXES = "kmgtp"
+_MESH_SIZES = ("data", "expert", "context", "pipeline")
 _SIZE = r"(-1|[0-9]{1,9})"
 
 
-def parse_mesh(text: str) -> tuple[int, int]:
-    """`(data, expert)` from `data=2,expert=4` or `2x4`; -1 is the rest, an axis left out is 1."""
+def parse_mesh_sizes(text: str) -> tuple[int, int, int, int]:
+    """`(data, expert, context, pipeline)` from `data=2,expert=4,context=2` or `2x4,context=2`.
+
+    A size that is left out is 1. Of data and expert, one may be -1, for the rest of the devices.
+    """
     forms = "Write data=2,expert=4 or 2x4 (data first); -1 stands for the rest of the devices."
     clean = " ".join(text.lower().split())
-    if short := re.fullmatch(rf"{_SIZE}\s*[x*\u00d7]\s*{_SIZE}", clean):
-        sizes = {"data": int(short[1]), "expert": int(short[2])}
-    else:
-        sizes = {}
-        for part in re.split(r"[,;\s]+", re.sub(r"\s*[=:]\s*", "=", clean).strip(",; ")):
-            if not (named := re.fullmatch(rf"(\w+)={_SIZE}", part)):
-                raise UsageError(f"Cannot read the mesh {text!r:.60}. {forms}")
-            axis = named[1]
-            if axis not in ("data", "expert"):
-                raise UsageError(
-                    f"The mesh {text!r:.60} has an axis {axis!r:.60}, but the only axes are data "
-                    f"and expert: there is no tensor or pipeline parallelism. {forms}"
-                )
-            if axis in sizes:
-                raise UsageError(f"The mesh {text!r} gives {axis} twice. {forms}")
-            sizes[axis] = int(named[2])
-    data, expert = sizes.get("data", 1), sizes.get("expert", 1)
-    if 0 in (data, expert) or data == expert == -1:
+    clean = re.sub(rf"^{_SIZE}\s*[x*\u00d7]\s*{_SIZE}", r"data=\1,expert=\2", clean)
+    sizes = {}
+    for part in re.split(r"[,;\s]+", re.sub(r"\s*[=:]\s*", "=", clean).strip(",; ")):
+        if not (named := re.fullmatch(rf"(\w+)={_SIZE}", part)):
+            raise UsageError(f"Cannot read the mesh {text!r:.60}. {forms}")
+        axis = named[1]
+        if axis not in _MESH_SIZES:
+            raise UsageError(
+                f"The mesh {text!r:.60} has an axis {axis!r:.60}, but there are only data, "
+                f"expert, context and pipeline, and no tensor parallelism. {forms}"
+            )
+        if axis in sizes:
+            raise UsageError(f"The mesh {text!r} gives {axis} twice. {forms}")
+        sizes[axis] = int(named[2])
+    data, expert, context, pipeline = (sizes.get(axis, 1) for axis in _MESH_SIZES)
+    if 0 in (data, expert) or data == expert == -1 or min(context, pipeline) < 1:
         raise UsageError(
-            f"The mesh {text!r} is impossible: sizes are at least 1, and only one may be -1."
+            f"The mesh {text!r} is impossible: sizes are at least 1, and only one may be -1, "
+            "which is data or expert."
+        )
+    return data, expert, context, pipeline
+
+
+def parse_mesh(text: str) -> tuple[int, int]:
+    """`(data, expert)`, where a context or a pipeline has no use."""
+    data, expert, *others = parse_mesh_sizes(text)
+    if others != [1, 1]:
+        raise UsageError(
+            f"The mesh {text!r} has a context or a pipeline, but this takes only data and expert. "
+            f"Use {format_mesh(data, expert)}."
         )
     return data, expert
 
 
-def format_mesh(data: int, expert: int) -> str:
-    return f"data={data},expert={expert}"
+def format_mesh(data: int, expert: int, context: int = 1, pipeline: int = 1) -> str:
+    """As a config holds it. A context or pipeline of 1 is never written."""
+    optional = {"context": context, "pipeline": pipeline}.items()
+    return f"data={data},expert={expert}" + "".join(f",{k}={n}" for k, n in optional if n != 1)
 
 
 def parse_bytes(size: str | int) -> int:

@@ -182,7 +182,7 @@ def foreign(parent):
     [
         ("--mesh 4x4", "needs 16 devices, but there are 4"),
         ("--mesh 999x999", "Use a smaller mesh"),
-        ("--mesh data=2,tensor=2", "no tensor or pipeline"),
+        ("--mesh data=2,tensor=2", "no tensor"),
         ("--mesh 1x4 --set model.num_experts=6", "6 experts cannot be split over expert=4"),
         ("--set data.batch_size=6", "data.batch_size=4 or 8"),
         ("--set microbatches=3", "4 devices x 3 microbatches"),

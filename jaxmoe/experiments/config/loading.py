@@ -26,7 +26,7 @@ from jaxmoe.experiments.config.optimizer import (
 from jaxmoe.experiments.config.routing import AutoConfig, DispatcherConfig, RouterConfig, TopKConfig
 from jaxmoe.experiments.config.training import LossScaleConfig, ZeroConfig
 from jaxmoe.utils.schema import Bytes, Count, Kind, Natural, Patterns, Positive, Section, Text
-from jaxmoe.utils.units import format_mesh, parse_mesh
+from jaxmoe.utils.units import format_mesh, parse_mesh_sizes
 
 MAX_CONFIG_BYTES = 1 << 20
 # tomllib's time and memory grow with the square of a key's parts. Our keys have up to three.
@@ -65,7 +65,7 @@ class Config(Section):
     eval_every: Natural = 100
     save_every: Natural = 250
     keep_checkpoints: Count = 3
-    mesh: Annotated[str, AfterValidator(lambda text: format_mesh(*parse_mesh(text)))] | None = None
+    mesh: Annotated[str, AfterValidator(lambda s: format_mesh(*parse_mesh_sizes(s)))] | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     reduce_dtype: Literal["fp32", "half"] = "fp32"
     microbatches: Count = 1

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.workload import moe_layers
 from jaxmoe.kernels import choose_grouped
-from jaxmoe.mesh import Placement, mesh_sizes, placement
+from jaxmoe.mesh import Placement, divisors, mesh_sizes, placement
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.training.abstract_model import AbstractModel, ModelSource
+from jaxmoe.training.assembly import check_splits_sequences
 from jaxmoe.utils.dtypes import DTYPES
 
 
@@ -46,6 +48,16 @@ class Architecture:
                 place = Placement(expert, data, count) if hidden else placement(count, mesh)
                 layers.append({"layer": index, "experts": count, **dataclasses.asdict(place)})
         return layers
+
+    def check_context(self, context: int) -> None:
+        """Refuse a context size that the model's rows cannot be split over."""
+        if isinstance(self.abstract, nnx.Module):
+            check_splits_sequences(self.abstract, context)
+        if self.transformer and (heads := self.transformer.num_heads) % context:
+            raise UsageError(
+                f"The model's {heads} attention heads cannot be split over context={context}. "
+                f"Use context={either(divisors(heads))}."
+            )
 
     def kernel(self, mesh: Mesh, precision: str) -> str | None:
         """The kernel that runs the experts, where that is known."""

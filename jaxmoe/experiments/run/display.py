@@ -84,6 +84,10 @@ class Display:
             f"Mesh: data={mesh['data']} x expert={mesh['expert']}, on {count} {kind} "
             f"device{'s' * (count > 1)}{f' in {processes} processes' * (processes > 1)}"
         )
+        if context := mesh.get("context"):
+            self.say(f"  context={context}: each row is split over {context} neighbours")
+        if stages := mesh.get("pipeline"):
+            self.say(f"  pipeline={stages}: data is cut into {stages} stages")
         alike: dict[tuple[int, int, int, int], list[int]] = {}
         for layer in info["layers"]:
             key = layer["experts"], layer["ep_size"], layer["dp_size"], layer["local_experts"]

@@ -16,11 +16,13 @@ from jaxmoe.data.config import anchored
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.config import Config, load_config
 from jaxmoe.experiments.config.loading import flatten
+from jaxmoe.experiments.run.architecture import describe_transformer
+from jaxmoe.experiments.run.batch_shape import check_length
 from jaxmoe.experiments.run.dataset import evaluation_batches
 from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.run.loading import as_run, load
 from jaxmoe.experiments.run.trained import saved_run
-from jaxmoe.mesh import total
+from jaxmoe.mesh import MeshShape, total
 from jaxmoe.models import Source, Transformer, lm_loss, read_source
 from jaxmoe.models.hf.files import PathOrName
 from jaxmoe.models.inference import PlacedModel, default_mesh, place_model
@@ -66,7 +68,8 @@ def evaluate_model(
     Args:
         run_or_model: As in `load`.
         data: Files, folders or globs, in any format that training reads.
-        mesh: By default the one that is set, or else one device.
+        mesh: By default the one that is set, or else one device. With a `context`, devices share
+            each row. The stages of a `pipeline` just take different rows.
         step: A run's checkpoint. By default the newest.
         overrides: `precision`, `kernel` and keys of `[data]`, such as `{"data.seq_len": 512}`.
             A run has its own values for them.
@@ -79,13 +82,16 @@ def evaluate_model(
     else:
         source = read_source(run_or_model)
         config, model_config = _default_config(run_or_model, source), source.config
-    config = _for_evaluation(config, data, overrides or {}, mesh.size)
+    context = MeshShape.of(mesh).context
+    config = _for_evaluation(config, data, overrides or {}, mesh.size // context)
+    describe_transformer(model_config).check_context(context)
+    check_length(config.data.seq_len, context)
     folder = RunFolder(run) if run else None
     batches = iter(evaluation_batches(config, model_config.vocab_size, source, folder, say))
     first = list(itertools.islice(batches, 1))  # bad data is refused before a weight is read
 
     options: dict[str, Any] = {"dtype": config.precision, "kernel": config.kernel}
-    placed = place_model(load(run_or_model, mesh, step=step, **options), mesh)
+    placed = place_model(load(run_or_model, mesh, step=step, **options), mesh, splits_rows=True)
     nll, tokens = 0.0, 0
     with jax.set_mesh(placed.mesh):
         for batch in itertools.chain(first, batches):

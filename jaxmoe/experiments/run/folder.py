@@ -27,6 +27,8 @@ _MAX_STEP = 2**63 - 1
 class _Mesh(BaseModel, strict=True):
     data: Annotated[int, Field(ge=1, lt=2**31)]
     expert: Annotated[int, Field(ge=1, lt=2**31)]
+    context: Annotated[int, Field(ge=1, lt=2**31)] = 1
+    pipeline: Annotated[int, Field(ge=1, lt=2**31)] = 1
 
 
 class _Data(BaseModel, strict=True):
@@ -144,7 +146,9 @@ class RunFolder:
     def mesh(self) -> str:
         """The mesh that the run last had."""
         sizes = self.read_info()["mesh"]
-        return format_mesh(sizes["data"], sizes["expert"])
+        return format_mesh(
+            sizes["data"], sizes["expert"], sizes.get("context", 1), sizes.get("pipeline", 1)
+        )
 
     def own_parts(self) -> list[str]:
         """Which of `loss_fn`, `model` and `batches` the run was given from Python."""

@@ -18,13 +18,14 @@ from jaxmoe import __version__
 from jaxmoe.data.batches import Dataset
 from jaxmoe.data.own import OwnBatches
 from jaxmoe.distributed.devices import choose_mesh, device_memory, find_devices, request_devices
-from jaxmoe.errors import UsageError, either
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.freezing import count_parameters
 from jaxmoe.experiments.config.idle import idle_keys
 from jaxmoe.experiments.config.layer_ranges import by_path
 from jaxmoe.experiments.config.lora import LoraConfig
 from jaxmoe.experiments.run.architecture import Architecture, describe_module, describe_transformer
+from jaxmoe.experiments.run.batch_shape import check_batch
 from jaxmoe.experiments.run.dataset import (
     batch_keys,
     check_side_files,
@@ -39,12 +40,11 @@ from jaxmoe.experiments.run.notices import balance_notice, warn_about_export
 from jaxmoe.experiments.run.own import BUILT_IN, OwnParts, logits_loss
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
-from jaxmoe.mesh import mesh_sizes
+from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
 from jaxmoe.models.weights import abstract_model
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
-from jaxmoe.training.batch import check_batch_size
 from jaxmoe.training.forward_backward import LossFn
 from jaxmoe.utils.units import format_bytes, format_mesh
 
@@ -124,17 +124,21 @@ def prepare(
     devices = _find_devices(config, cpu_devices, earlier, say)
     model = describe_transformer(transformer) if own.model is None else describe_module(own.model)
     mesh = choose_mesh(config.mesh or _last_mesh(earlier, devices), devices, model.splittable, say)
-    config = config.replace({"mesh": format_mesh(*mesh_sizes(mesh))})
+    shape = MeshShape.of(mesh)
+    config = config.replace({"mesh": format_mesh(*shape)})
     layers = model.placed_layers(mesh)
+    model.check_context(shape.context)
     if own.batches is None:
-        _check_batch(config, mesh)
+        check_batch(config, shape, model)
     else:
         batches = OwnBatches(own.batches, own.eval_batches)
         config = config.replace(batch_keys(batches.first))
     if own.model is None:
         if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
             raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
-        check_memory(least_bytes(config, transformer, *mesh_sizes(mesh)), config, mesh)
+        check_memory(
+            least_bytes(config, transformer, shape.data, shape.expert, shape.context), config, mesh
+        )
     parameters, trained = count_parameters(model.abstract, config.frozen)
     if config.lora:
         trained = _count_adapters(config, config.lora, model.abstract)
@@ -259,7 +263,7 @@ def _describe_devices(mesh: Mesh, found: list[jax.Device]) -> dict[str, Any]:
     return {
         "jaxmoe": __version__,
         "jax": jax.__version__,
-        "mesh": dict(zip(("data", "expert"), mesh_sizes(mesh), strict=True)),
+        "mesh": MeshShape.of(mesh).named(),
         "platform": found[0].platform,
         "device_kind": found[0].device_kind,
         "processes": jax.process_count(),
@@ -275,13 +279,6 @@ def _default_loss(config: Config, model: Architecture, say: Say) -> LossFn:
         raise UsageError("loss.pooled needs a jaxmoe.Transformer. Remove it, or give loss_fn.")
     say("Loss: the cross-entropy of model(tokens), which is given no mask or document boundaries.")
     return functools.partial(logits_loss, **config.loss.given("pooled"))
-
-
-def _check_batch(config: Config, mesh: Mesh) -> None:
-    def advice(multiple: int, nearest: list[int]) -> str:
-        return f"Use --set data.batch_size={either(nearest)}, or another multiple of {multiple}."
-
-    check_batch_size(config.data.batch_size, mesh.size, config.microbatches, advice)
 
 
 def _imported_coef(source: Source | None, earlier: RunFolder | None) -> float | None:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from jaxmoe.data.own import Batches
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.mesh import split_sequence
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
 from jaxmoe.training.abstract_model import ModelSource
@@ -65,11 +66,11 @@ def logits_loss(
         raise UsageError('Without loss_fn, a batch must be a dict with "tokens" and "labels".')
     if not callable(model):
         raise UsageError(f"{contract}, but a {type(model).__name__} cannot be called.")
-    output, labels = model(batch["tokens"]), batch["labels"]
+    scored = (batch["labels"] >= 0) & jnp.asarray(batch.get("mask", True), bool)
+    output, (labels, scored) = model(batch["tokens"]), split_sequence((batch["labels"], scored))
     logits, layers = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     if (shape := getattr(logits, "shape", ()))[:-1] != labels.shape:
         raise UsageError(f"{contract}. For labels of shape {labels.shape}, it gave shape {shape}.")
-    scored = (labels >= 0) & jnp.asarray(batch.get("mask", True), bool)
     losses = optax.softmax_cross_entropy_with_integer_labels(
         logits.astype(jnp.float32), jnp.where(scored, labels, 0)
     )

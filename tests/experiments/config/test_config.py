@@ -101,7 +101,7 @@ def test_paths_start_from_the_config_and_flags_from_here(tmp_path, monkeypatch):
         ("precision = 'fp8'", "'fp32', 'bf16' or 'fp16', not 'fp8'"),
         ("model = 3", "model is a table"),
         ("[router.capacity]\nminimum = 3", "router.capacity.factor is missing"),
-        ("mesh = 'data=2,tensor=2'", "no tensor or pipeline parallelism"),
+        ("mesh = 'data=2,tensor=2'", "no tensor parallelism"),
         ("init = 'a/b'\nmodel.d_model = 8", "line 2: model.d_model cannot be set with init"),
         ("data.encoding = 'rot13'", "no text encoding"),
         ("steps = 1\nsteps = 2", "line 2"),
@@ -182,6 +182,16 @@ def test_a_mesh_in_any_order_case_and_spacing(data, expert, gap, swap, case):
 def test_a_mesh_that_is_unclear_is_refused(text):
     with pytest.raises(UsageError, match="mesh"):
         parse_mesh(text)
+
+
+def test_a_context_or_pipeline_of_one_is_never_written():
+    def stored(text):
+        return load_config(None, {"mesh": text}).mesh
+
+    assert stored("16x8") == stored("pipeline=1 context=1 expert=8 data=16") == "data=16,expert=8"
+    assert stored("-1x8, pipeline=4, context=2") == "data=-1,expert=8,context=2,pipeline=4"
+    with pytest.raises(UsageError, match="impossible"):
+        stored("2x2,context=-1")
 
 
 @given(st.integers(0, 10**6), gaps)
