@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxmoe import Fp32Param, UsageError, roles
+from jaxmoe import Fp32Param, UsageError, lm_loss, make_mesh, roles
 from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.run.architecture import describe_transformer
 from jaxmoe.layers.state import variables
 from jaxmoe.models import DeltaNet
 from jaxmoe.models.weights import abstract_model
 from tests.models.checkpoints import batch
 from tests.models.tiny import TINY, random_model, run
+from tests.training.test_context import assert_same_step, packed, trainers
 
 SIZES = DeltaNet(key_heads=2, value_heads=4, key_dim=5, value_dim=3)
 LINEAR = {"num_layers": 1, "num_experts": 0, "linear_attention": True, "delta_net": SIZES}
@@ -30,6 +32,22 @@ def test_a_document_is_the_same_alone_packed_and_with_padding_anywhere():
     logits, _ = run(model, rows, mask=mine | packed, segments=np.where(mine, 4, others) * packed)
     found = np.take_along_axis(np.asarray(logits), places[..., None], 1)
     np.testing.assert_allclose(found, np.broadcast_to(found[0], found.shape), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_packed_rows_that_are_split_over_devices_step_as_on_one():
+    model = random_model(**LINEAR | {"delta_net": DeltaNet(4, 8, 5, 3, fused=True)})
+    pair = trainers(model, lm_loss, make_mesh(2, 2, context=2))
+    assert_same_step(pair, [trainer.init() for trainer in pair], packed(rows=4))
+
+
+def test_a_context_that_does_not_divide_the_key_heads_is_refused():
+    config = dataclasses.replace(TINY, **LINEAR, num_heads=4)
+    with pytest.raises(UsageError, match=r"2 key heads of linear .* Use context=1 or 2"):
+        describe_transformer(config).check_context(4)
+    trainer, _ = trainers(abstract_model(config), lm_loss, make_mesh(4, context=4))
+    with pytest.raises(UsageError, match="2 key heads cannot be split over context=4"):
+        trainer.lower(packed(rows=1))
 
 
 def test_only_projections_are_matrices_and_the_decay_stays_in_fp32():

@@ -1,6 +1,7 @@
 """What a run needs to know of its model to choose a mesh and to describe itself."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,11 +54,17 @@ class Architecture:
         """Refuse a context size that the model's rows cannot be split over."""
         if isinstance(self.abstract, nnx.Module):
             check_splits_sequences(self.abstract, context)
-        if self.transformer and (heads := self.transformer.num_heads) % context:
-            raise UsageError(
-                f"The model's {heads} attention heads cannot be split over context={context}. "
-                f"Use context={either(divisors(heads))}."
-            )
+        if self.transformer is None:
+            return
+        counts = {"attention heads": self.transformer.num_heads}
+        if self.transformer.delta_net:
+            counts["key heads of linear attention"] = self.transformer.delta_net.key_heads
+        for name, heads in counts.items():
+            if heads % context:
+                raise UsageError(
+                    f"The model's {heads} {name} cannot be split over context={context}. "
+                    f"Use context={either(divisors(math.gcd(*counts.values())))}."
+                )
 
     def kernel(self, mesh: Mesh, precision: str) -> str | None:
         """The kernel that runs the experts, where that is known."""

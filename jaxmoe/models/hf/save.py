@@ -71,11 +71,11 @@ def to_hf(
         dtype = source.dtype
     else:
         dtype = dtype or "fp32"
-        # A selection bias moves in steps that half precision would erase.
+        # A selection bias moves in steps that half precision would erase, and a decay compounds.
         own = {
             link.tensor: "fp32"
             for link in links(weight_shapes(model), family, fused)
-            if link.key.name == "moe/selection_bias"
+            if link.key.name in ("moe/selection_bias", "attention/log_rate", "attention/step_bias")
         }
     if own or dtype != source.dtype or not {"dtype", "torch_dtype"} & settings.keys():
         settings |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[dtype].name)
