@@ -82,13 +82,13 @@ class GatedDeltaNet(nnx.Module):
         heads, width = sizes.value_heads, sizes.value_heads * sizes.value_dim
         linear = partial(Linear, use_bias=False, rngs=rngs)
         from_model = partial(linear, config.d_model)
-        if sizes.fused:
-            self.qkv_gate, self.beta_step = (
+        if sizes.fused:  # `z` is the output's gate
+            self.qkvz, self.beta_step = (
                 from_model(sizes.channels + width),
                 from_model(2 * heads),
             )
         else:
-            self.qkv, self.gate = from_model(sizes.channels), from_model(width)
+            self.qkv, self.z = from_model(sizes.channels), from_model(width)
             self.beta, self.step = from_model(heads), from_model(heads)
         self.output = linear(width, config.d_model)
 
@@ -133,10 +133,10 @@ class GatedDeltaNet(nnx.Module):
         """The convolution's input, the output's gate, and the logits of beta and of the step."""
         sizes = self.sizes
         if not sizes.fused:
-            return self._by_key_head(self.qkv(x)), self.gate(x), self.beta(x), self.step(x)
+            return self._by_key_head(self.qkv(x)), self.z(x), self.beta(x), self.step(x)
         shape = (*x.shape[:2], sizes.key_heads, -1)
         channels = sizes.channels // sizes.key_heads
-        qkv, gate = jnp.split(self.qkv_gate(x).reshape(shape), [channels], axis=-1)
+        qkv, gate = jnp.split(self.qkvz(x).reshape(shape), [channels], axis=-1)
         beta, step = jnp.split(self.beta_step(x).reshape(shape), 2, axis=-1)
         return qkv, gate, beta, step
 

@@ -54,7 +54,7 @@ def test_only_projections_are_matrices_and_the_decay_stays_in_fp32():
     layer = abstract_model(dataclasses.replace(TINY, **LINEAR)).stacks[0].block.layers[0].attention
     found = jax.tree.leaves_with_path(roles(nnx.state(layer, nnx.Param)))
     matrices = {path[0].key for path, role in found if role.is_matrix}
-    assert matrices == {"qkv", "gate", "beta", "step", "output"}
+    assert matrices == {"qkv", "z", "beta", "step", "output"}
     assert set(variables(layer, Fp32Param)) == {("log_rate",), ("step_bias",)}
 
 

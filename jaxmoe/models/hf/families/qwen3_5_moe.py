@@ -11,7 +11,7 @@ from jaxmoe.models.hf.families.qwen3_next import (
 
 _PROJECTIONS = {
     "attention/qkv/kernel": "linear_attn.in_proj_qkv.weight",
-    "attention/gate/kernel": "linear_attn.in_proj_z.weight",
+    "attention/z/kernel": "linear_attn.in_proj_z.weight",
     "attention/beta/kernel": "linear_attn.in_proj_b.weight",
     "attention/step/kernel": "linear_attn.in_proj_a.weight",
 }

@@ -84,7 +84,7 @@ def _write(c: TransformerConfig) -> Settings:
 
 
 _PROJECTIONS = {
-    "attention/qkv_gate/kernel": "linear_attn.in_proj_qkvz.weight",
+    "attention/qkvz/kernel": "linear_attn.in_proj_qkvz.weight",
     "attention/beta_step/kernel": "linear_attn.in_proj_ba.weight",
 }
 FAMILY = Family(
