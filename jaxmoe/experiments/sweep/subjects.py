@@ -23,6 +23,7 @@ from jaxmoe.experiments.sweep.steering import TRANSPORTS, steered
 from jaxmoe.experiments.workload import TRAINER_OPTIONS, Workload, from_config
 from jaxmoe.models import from_hf
 from jaxmoe.models.hf.files import list_tensors
+from jaxmoe.models.hf.hub import locate
 from jaxmoe.training import Zero
 from jaxmoe.utils.dtypes import DTYPES
 
@@ -76,7 +77,8 @@ class ConfigSubject:
             groups |= {corpus.name: corpus.tokens.files for corpus in job.dataset.corpora}
             init, tokenizer = job.config.init, job.config.data.tokenizer
             if init and (name := f"the model {init}") not in groups:
-                weights = sorted({tensor.file for tensor in list_tensors(init).values()})
+                folder = locate(init).fetch_weights()
+                weights = sorted({tensor.file for tensor in list_tensors(folder).values()})
                 beside = [weights[0].with_name(f"{stem}.json") for stem in ("config", "tokenizer")]
                 groups[name] = [Watched.now(path) for path in weights + beside if path.is_file()]
             if tokenizer and job.tokenizer:

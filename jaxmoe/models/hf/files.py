@@ -1,16 +1,18 @@
-"""Find a checkpoint's files, in a folder or on the hub, and read and write safetensors."""
+"""Read and write a checkpoint's JSON and safetensors files."""
 
+import functools
 import json
+import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxmoe.errors import UsageError
+from jaxmoe.utils.dtypes import DTYPES
 
 PathOrName = str | os.PathLike[str]
 
@@ -20,43 +22,22 @@ SHARD_BYTES = 2 * 10**9
 MAX_FILE_BYTES, MAX_SETTINGS_BYTES = 256 << 20, 16 << 20
 MAX_JSON_DEPTH = 64
 _STORED = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
-_QUANTISED = ("_blocks", "_scales", "_scale_inv", "weight_scale", ".qweight", ".absmax")
-DEQUANTISE = "Use an unquantised release, or dequantise it with transformers and save it again."
+
+
+class Read(Protocol):
+    """Gives a tensor's values, or one expert's if its leading axis holds several."""
+
+    def __call__(self, expert: int | None = None) -> np.ndarray: ...
 
 
 class Stored(NamedTuple):
-    """A tensor in a file."""
+    """A tensor in a file. A `dtype` not in `DTYPES` has safetensors' name, and reads as bytes."""
 
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
-
-    def read(self) -> np.ndarray:
-        """Its values. The file is mapped only meanwhile, so its pages do not pile up."""
-        with _opened(self.file) as opened:
-            return opened.get_tensor(self.name)
-
-
-def locate(path_or_name: PathOrName, files: Iterable[str]) -> Path:
-    """The local folder of a model; for a hub name, once `files` are downloaded."""
-    path = Path(path_or_name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise UsageError(f"{path} is a file. Give the folder that holds {CONFIG} and the weights.")
-    name = os.fspath(path_or_name)
-    if not isinstance(path_or_name, str) or name.count("/") > 1 or name.startswith(tuple("./~")):
-        raise UsageError(f"There is no folder {name}.")
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
-    except Exception as error:  # The hub client raises its own errors and its HTTP library's.
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face hub: {reason}"
-        ) from error
+    read: Read
 
 
 def check_writable(folder: Path) -> None:
@@ -113,13 +94,10 @@ def dump_json(value: object) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True, default=np.generic.item) + "\n").encode()
 
 
-def list_tensors(path_or_name: PathOrName) -> dict[str, Stored]:
-    """Every tensor of a checkpoint, from the files' headers alone."""
-    folder, names = locate(path_or_name, [WEIGHTS, INDEX]), [WEIGHTS]
-    if not (folder / WEIGHTS).is_file():
-        names = _shard_names(folder, path_or_name)
-        folder = locate(path_or_name, names)
-    elif (folder / INDEX).is_file():
+def list_tensors(folder: Path) -> dict[str, Stored]:
+    """Every tensor of a checkpoint as it is stored, from the files' headers alone."""
+    names = weight_files(folder, folder)
+    if (folder / WEIGHTS).is_file() and (folder / INDEX).is_file():
         message = f"{folder} has both {WEIGHTS} and {INDEX}. Like transformers, we read the first."
         warnings.warn(message, stacklevel=2)
     tensors: dict[str, Stored] = {}
@@ -155,7 +133,10 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
         (folder / INDEX).write_bytes(dump_json(index))
 
 
-def _shard_names(folder: Path, source: PathOrName) -> list[str]:
+def weight_files(folder: Path, source: PathOrName) -> list[str]:
+    """The names of the files that hold the weights. `source` is the model's name in messages."""
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
     if not (folder / INDEX).is_file():
         pickles = sorted(p.name for p in folder.iterdir() if p.suffix in (".bin", ".pt", ".pth"))
         only = f", only {pickles[0]}" if pickles else ""
@@ -173,26 +154,39 @@ def _shard_names(folder: Path, source: PathOrName) -> list[str]:
     return sorted(set(places.values()))
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    """The library bounds a header's size and depth, and checks it against the file's length."""
+def _header(file: Path) -> list[Stored]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(file, "numpy") as opened:
-            yield opened
+        # The library bounds a header's size and depth, and checks it against the file's length.
+        with safe_open(file, "numpy") as checked, file.open("rb") as stream:
+            names, length = checked.keys(), int.from_bytes(stream.read(8), "little")
+            header = json.loads(stream.read(length))
     except (SafetensorError, OSError) as error:
-        raise UsageError(f"{file} is cut off or damaged ({error}). Fetch it again.") from None
+        raise _damaged(file, error) from None
+    tensors = []
+    for name in names:
+        entry = header[name]
+        shape, dtype = tuple(entry["shape"]), _STORED.get(entry["dtype"], entry["dtype"])
+        offset, element = 8 + length + entry["data_offsets"][0], DTYPES.get(dtype, np.dtype("u1"))
+        read = functools.partial(_read, file, offset, shape, element)
+        tensors.append(Stored(file, name, shape, dtype, read))
+    return tensors
 
 
-def _header(file: Path) -> list[Stored]:
-    with _opened(file) as opened:
-        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-        found = [(name, tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()]
-    for name, _, dtype in found:
-        if dtype not in _STORED or name.endswith(_QUANTISED):
-            raise UsageError(
-                f"{name} in {file} ({dtype}) is not a plain fp32, bf16 or fp16 weight. "
-                f"Quantised weights are not supported. {DEQUANTISE}"
-            )
-    return [Stored(file, name, shape, _STORED[dtype]) for name, shape, dtype in found]
+def _read(
+    file: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, expert: int | None = None
+) -> np.ndarray:
+    """Not through the library, which cannot give FP8 to NumPy and maps the whole file."""
+    if expert is not None:
+        shape = shape[1:]
+        offset += expert * math.prod(shape) * dtype.itemsize
+    try:
+        data = np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
+        return data.view(dtype).reshape(shape)
+    except (OSError, ValueError) as error:
+        raise _damaged(file, error) from None
+
+
+def _damaged(file: Path, error: Exception) -> UsageError:
+    return UsageError(f"{file} is cut off or damaged ({error}). Fetch it again.")

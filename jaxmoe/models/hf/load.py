@@ -1,12 +1,15 @@
 """Load a Hugging Face checkpoint."""
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
+from tqdm import tqdm
 
 from jaxmoe.errors import UsageError, check_choice, some
 from jaxmoe.models.hf.files import PathOrName, Stored
@@ -19,24 +22,31 @@ from jaxmoe.utils.dtypes import DTYPES
 
 _OPTIONS = ("router", "remat", "kernel", "dispatch", "split", "stack_breaks")
 _MAX_MISSING = 10_000  # more are not worth listing
+QUIET_SECONDS = 2  # a shorter load shows no progress bar
 
 
 def from_hf(
-    path_or_name: PathOrName, mesh: Mesh | None = None, *, dtype: str = "fp32", **options: Any
+    path_or_name: PathOrName,
+    mesh: Mesh | None = None,
+    *,
+    dtype: str = "fp32",
+    revision: str | None = None,
+    **options: Any,
 ) -> Transformer:
-    """The language model in a folder or a hub repository.
+    """The language model in a folder or a hub repository. FP8 and MXFP4 are dequantised.
 
     Args:
         path_or_name: A folder, or else a name on the Hugging Face hub.
         mesh: Spread the weights over these devices as they are read.
         dtype: "fp32", "bf16" or "fp16". Routers are always fp32.
+        revision: A hub model's branch, tag or commit. By default its main branch.
         **options: Replace `router`, `remat`, `kernel`, `dispatch`, `split` or `stack_breaks` in
             its config.
     """
     check_choice("dtype", dtype, DTYPES)
     for name in options:
         check_choice("An option of from_hf", name, _OPTIONS)
-    source, tensors = open_checkpoint(path_or_name)
+    source, tensors = open_checkpoint(path_or_name, revision)
     stored, family = abstract_model(source.config), source.settings["model_type"]
     stored_shapes = weight_shapes(stored)
     config = dataclasses.replace(stored.config, **options)
@@ -61,12 +71,44 @@ def from_hf(
     def read(key: Key, rows: slice) -> np.ndarray:
         if key not in parts:  # a selection bias that the new router adds
             return np.zeros(shapes[key], np.float32)[rows]
-        if (link := parts[key][0]).expert is None:
-            return link.view(tensors[link.tensor].read())[rows]
-        return np.stack([link.view(tensors[link.tensor].read()) for link in parts[key][rows]])
+        bar.update(math.prod(shapes[key]))
+        if key.name.startswith("moe/experts/"):
+            experts = range(shapes[key][0])[rows]
+            return _read_experts(parts[key], tensors, experts, shapes[key][1:], DTYPES[dtype])
+        link = parts[key][0]
+        return link.view(tensors[link.tensor].read())[rows]
 
     model.source = source
-    return assemble(model, read, mesh, DTYPES[dtype])
+    with _progress_bar(sum(math.prod(shapes[key]) for key in parts)) as bar:
+        return assemble(model, read, mesh, DTYPES[dtype])
+
+
+def _read_experts(
+    parts: list[Link],
+    tensors: Mapping[str, Stored],
+    experts: range,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+) -> np.ndarray:
+    """Some experts of one weight. Only one at a time is held in the file's dtype and layout."""
+    weight, fused = np.empty((len(experts), *shape), dtype), parts[0].expert is None
+    for row, expert in enumerate(experts):
+        link = parts[0 if fused else expert]
+        weight[row] = link.view(tensors[link.tensor].read(expert if fused else None))
+    return weight
+
+
+def _progress_bar(parameters: int) -> tqdm:
+    """Shown by the first process, if standard error is a terminal."""
+    return tqdm(
+        desc="Loading weights",
+        total=parameters,
+        unit=" parameters",
+        unit_scale=True,
+        delay=QUIET_SECONDS,
+        leave=False,
+        disable=True if jax.process_index() else None,
+    )
 
 
 def _without_extras(tensors: Mapping[str, Stored], source: Source) -> dict[str, Stored]:

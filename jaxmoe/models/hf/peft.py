@@ -35,7 +35,12 @@ class _Part(NamedTuple):
 
 
 def to_peft(
-    model: Transformer, path: PathOrName, *, base: str | None = None, dtype: str | None = None
+    model: Transformer,
+    path: PathOrName,
+    *,
+    base: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
 ) -> None:
     """Write the adapters, and the tokenizer that came with the model, to a new or empty folder.
 
@@ -45,6 +50,7 @@ def to_peft(
         model: From `add_lora`, or from `Trainer.model` after training that.
         path: The folder.
         base: The folder or hub name to record, from which `AutoPeftModel` loads the base.
+        revision: The commit to record with a hub name, such as `model.source.commit`.
         dtype: "fp32", the default, "bf16" or "fp16".
     """
     from safetensors.numpy import save
@@ -54,7 +60,7 @@ def to_peft(
     settings, tensors = peft_adapter(model)
     cast = {name: cast_tensor(name, x, dtype or "fp32") for name, x in tensors.items()}
     files = {name: data for name, data in (model.source or Source()).side_files if name != CONFIG}
-    files[ADAPTER_CONFIG] = dump_json(settings | {"base_model_name_or_path": base})
+    files[ADAPTER_CONFIG] = dump_json(settings | {"base_model_name_or_path": base, "revision": revision})
     wait_for_all("to_peft checked")
     if jax.process_index() == 0:
         files[ADAPTER_WEIGHTS] = save(cast, metadata={"format": "pt"})

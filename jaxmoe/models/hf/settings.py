@@ -35,8 +35,8 @@ _LIMITS = {
 # These describe the network, though export never writes them.
 _READ_ONLY = {"original_max_position_embeddings", "partial_rotary_factor", "moe_layer_freq"}
 _READ_ONLY |= {"swiglu_alpha", "swiglu_limit", "scoring_func", "topk_method", "experts_per_token"}
-# These point at files that an export does not have.
-_STALE = ("auto_map", "transformers_weights", "_name_or_path")
+# These describe files and formats that an export does not have.
+_STALE = ("auto_map", "transformers_weights", "_name_or_path", "quantization_config")
 # What a multimodal release says of its text model outside `text_config`.
 _INHERITED = ["tie_word_embeddings", "quantization_config", "dtype", "torch_dtype"]
 _INHERITED += ["bos_token_id", "eos_token_id"]
@@ -51,6 +51,7 @@ def text_settings(settings: Settings) -> Settings:
         raise UsageError("The setting text_config, which describes the text model, is missing.")
     outer = {key: settings[key] for key in _INHERITED if key in settings}
     return outer | text | {"model_type": family.model_type, "architectures": [family.architecture]}
+
 
 
 def with_defaults(settings: Settings) -> Settings:

@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jaxmoe.errors import UsageError, some
-from jaxmoe.models.hf.files import CONFIG, MAX_FILE_BYTES, PathOrName, locate, read_file
+from jaxmoe.models.hf.files import CONFIG, MAX_FILE_BYTES, read_file
+from jaxmoe.models.hf.hub import Location
 
 GENERATION, STORAGE = "generation_config.json", "storage.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -27,7 +28,8 @@ VOCABULARIES = (
 TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 MAX_EXTRAS = 1000
 
-_NEEDED = (CONFIG, *SETTINGS, TOKENIZER, *VOCABULARIES, *TEMPLATES)
+_USED = (CONFIG, *SETTINGS, TOKENIZER, *TEMPLATES)
+_NEEDED = (*_USED, *VOCABULARIES)
 # The hub is asked by name, so that no second copy of the weights is fetched.
 _HUB_EXTRAS = [".gitattributes", "LICEN[CS]E*", "Licen[cs]e*", "COPYING*", "NOTICE*", "Notice*"]
 _HUB_EXTRAS += ["*POLICY*", "*.md", "*.txt", "*.json", "*.yaml", "*.jinja", "*.pdf", "*.cff"]
@@ -42,14 +44,14 @@ _DATA = {".jsonl", ".npy", ".parquet", ".arrow", ".csv", ".tsv", ".gz", ".zst", 
 _STALE = ("*.index.json", "adapter_config.json", "params.json", "*quant*config.json", "*.chk")
 
 
-def fetch_side_files(path_or_name: PathOrName) -> Path:
-    """The local folder of a model; for a hub name, once its side files are downloaded."""
-    folder = locate(path_or_name, _NEEDED)
+def fetch_side_files(location: Location) -> None:
+    """Download a hub model's side files. Those that only an export needs may be out of reach."""
+    location.fetch(_USED)
     try:
-        return locate(path_or_name, _HUB_EXTRAS)
-    except UsageError as error:  # as when working offline from a cache
-        warnings.warn(f"An export may lack the model's card and licence. {error}", stacklevel=2)
-        return folder
+        location.fetch([*VOCABULARIES, *_HUB_EXTRAS])
+    except UsageError as error:  # as when working offline from a cache that transformers filled
+        message = f"An export may lack the model's card, licence and vocabulary files. {error}"
+        warnings.warn(message, stacklevel=2)
 
 
 def read_side_files(folder: Path) -> tuple[tuple[str, bytes], ...]:

@@ -13,6 +13,8 @@ from jaxmoe.models.hf import files
 from jaxmoe.models.hf.families import FAMILIES, Settings
 from jaxmoe.models.hf.families.family import Multimodal
 from jaxmoe.models.hf.files import CONFIG, PathOrName, Stored
+from jaxmoe.models.hf.hub import locate, refuse_revision
+from jaxmoe.models.hf.quantised import dequantiser
 from jaxmoe.models.hf.naming import EMBED, HEAD, is_fused
 from jaxmoe.models.hf.settings import text_settings, to_config, with_defaults
 from jaxmoe.models.hf.side_files import (
@@ -43,6 +45,7 @@ class Source:
         other_dtypes: The name and dtype of the rest.
         fused: Whether the tensors had the names that transformers 5 uses in memory.
         tables: The names under which a tied embedding was stored.
+        commit: The commit that the files are from, if they came from the hub.
     """
 
     side_files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
@@ -50,6 +53,7 @@ class Source:
     other_dtypes: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     fused: bool = False
     tables: tuple[str, ...] = (EMBED,)
+    commit: str | None = None
 
     @property
     def settings(self) -> Settings:
@@ -139,6 +143,7 @@ class Source:
             "other_dtypes": dict(self.other_dtypes),
             "fused": self.fused,
             "tables": self.tables,
+            "commit": self.commit,
         }
         write_files(Path(folder), {**dict(self.side_files), STORAGE: files.dump_json(storage)})
 
@@ -161,19 +166,21 @@ def token_text(value: object) -> str | None:
     return text.encode(errors="replace").decode() if isinstance(text, str) else None
 
 
-def read_config(path_or_name: PathOrName) -> TransformerConfig:
-    """The model in a folder, a JSON file or a hub repository, without fetching any weights."""
+def read_config(path_or_name: PathOrName, *, revision: str | None = None) -> TransformerConfig:
+    """The model in a folder, a JSON file or a hub repository, of which only that is fetched."""
     path = Path(path_or_name).expanduser()
-    return _read_settings(
-        path if path.is_file() else files.locate(path_or_name, [CONFIG]) / CONFIG
-    )[1]
+    if not path.is_file():
+        return _read_settings(locate(path_or_name, revision).folder / CONFIG)[1]
+    refuse_revision(path, revision)
+    return _read_settings(path)[1]
 
 
-def read_source(path_or_name: PathOrName) -> Source:
+def read_source(path_or_name: PathOrName, *, revision: str | None = None) -> Source:
     """The `Source` of a checkpoint, or one written by `Source.save`. No weight is loaded."""
     folder = Path(path_or_name).expanduser()
     if not (folder / STORAGE).is_file():
-        return open_checkpoint(path_or_name)[0]
+        return open_checkpoint(path_or_name, revision)[0]
+    refuse_revision(folder, revision)
     _read_settings(folder / CONFIG)
     saved = files.read_json(folder / STORAGE, files.MAX_FILE_BYTES)
     if saved.get("version") != _VERSION:
@@ -182,30 +189,34 @@ def read_source(path_or_name: PathOrName) -> Source:
         others, tables = tuple(sorted(saved["other_dtypes"].items())), tuple(saved["tables"])
         known = {saved["dtype"], *dict(others).values()} <= DTYPES.keys()
         if known and tables and set(tables) <= {EMBED, HEAD} and isinstance(saved["fused"], bool):
-            return Source(read_side_files(folder), saved["dtype"], others, saved["fused"], tables)
+            stored = saved["dtype"], others, saved["fused"], tables
+            return Source(read_side_files(folder), *stored, commit=saved.get("commit"))
     except (KeyError, TypeError, AttributeError):
         pass
     raise UsageError(f"{folder / STORAGE} is damaged.")
 
 
-def open_checkpoint(path_or_name: PathOrName) -> tuple[Source, dict[str, Stored]]:
-    """A checkpoint's `Source` and tensors. Its config is checked before weights are fetched."""
-    folder = fetch_side_files(path_or_name)
+def open_checkpoint(
+    path_or_name: PathOrName, revision: str | None = None
+) -> tuple[Source, dict[str, Stored]]:
+    """A checkpoint's `Source` and plain tensors. Its config is checked before more is fetched."""
+    location = locate(path_or_name, revision)
+    folder = location.folder
     settings, config = _read_settings(folder / CONFIG)
-    if settings.get("quantization_config"):
-        raise UsageError(
-            f"{folder / CONFIG} has a quantization_config, and quantised weights are not "
-            f"supported. {files.DEQUANTISE}"
-        )
-    tensors, side_files = files.list_tensors(path_or_name), dict(read_side_files(folder))
+    try:
+        dequantise = dequantiser(settings)
+    except UsageError as error:
+        raise UsageError(f"{folder / CONFIG}: {error}") from None
+    fetch_side_files(location)
+    tensors = dequantise(files.list_tensors(location.fetch_weights()))
+    side_files = dict(read_side_files(folder))
     if release := FAMILIES[settings["model_type"]].multimodal:
         tensors, side_files[CONFIG] = _text_tensors(tensors, release), files.dump_json(settings)
     dtype = max(DTYPES, key=Counter(t.dtype for t in tensors.values()).__getitem__)
     others = tuple(sorted((name, t.dtype) for name, t in tensors.items() if t.dtype != dtype))
     tables = tuple(name for name in (EMBED, HEAD) if name in tensors and config.tie_embeddings)
-    return Source(
-        tuple(side_files.items()), dtype, others, is_fused(tensors), tables or (EMBED,)
-    ), tensors
+    stored = dtype, others, is_fused(tensors), tables or (EMBED,)
+    return Source(tuple(side_files.items()), *stored, commit=location.commit), tensors
 
 
 def _text_tensors(tensors: dict[str, Stored], release: Multimodal) -> dict[str, Stored]:

@@ -1,0 +1,136 @@
+"""Find a model's files: in a folder, or at one commit of a repository on the Hugging Face hub."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from jaxmoe.errors import RunError, UsageError
+from jaxmoe.models.hf.files import CONFIG, INDEX, WEIGHTS, PathOrName, weight_files
+
+_PART = r"\w(?:[\w.-]*\w)?"
+
+
+class Location(NamedTuple):
+    """Where a model's files are. `commit` is None unless `folder` is in the hub's cache."""
+
+    name: str
+    folder: Path
+    commit: str | None = None
+
+    def fetch(self, patterns: Collection[str], *, progress: bool = False) -> None:
+        """Make sure that `folder` has those of the model's files that fit these patterns."""
+        if self.commit and not all(os.path.isfile(self.folder / name) for name in patterns):
+            _download(self.name, self.commit, patterns, progress)
+
+    def fetch_weights(self) -> Path:
+        """`folder`, once it has the safetensors files, and no other copy of the weights."""
+        if not any((self.folder / name).is_file() for name in (WEIGHTS, INDEX)):
+            self.fetch([WEIGHTS, INDEX], progress=True)
+        self.fetch(weight_files(self.folder, self.name), progress=True)
+        return self.folder
+
+
+def locate(path_or_name: PathOrName, revision: str | None = None) -> Location:
+    """A folder, or else a hub name at a branch, tag or commit. Only its config is fetched."""
+    path, name = Path(path_or_name).expanduser(), os.fspath(path_or_name)
+    if path.is_dir():
+        refuse_revision(path, revision)
+        return Location(name, path)
+    if path.exists():
+        raise UsageError(f"{path} is a file. Give the folder that holds {CONFIG} and the weights.")
+    if not is_hub_name(path_or_name):
+        raise UsageError(f"There is no folder {name}.")
+    # The cache keeps a branch's commit in a file of that name.
+    if revision is not None and not (
+        isinstance(revision, str) and re.fullmatch(r"[^\s./][^\s/]*(/[^\s./][^\s/]*)*", revision)
+    ):
+        raise UsageError(f"revision must name a branch, a tag or a commit, not {revision!r:.60}.")
+    folder = _download(name, revision, [CONFIG], progress=False)
+    return Location(name, folder, folder.name)
+
+
+def pin(path_or_name: PathOrName, revision: str | None) -> str | None:
+    """The commit to pass as `revision` to several calls, so that all read the same files."""
+    return locate(path_or_name, revision).commit
+
+
+def is_hub_name(path_or_name: object) -> bool:
+    """Whether this is text in the form of a hub name, and nothing here has that name."""
+    return (
+        isinstance(path_or_name, str)
+        and re.fullmatch(f"(?:{_PART}/)?{_PART}", path_or_name) is not None
+        and not os.path.exists(path_or_name)
+    )
+
+
+def is_commit(revision: object) -> bool:
+    """Whether this is a commit's whole hash, which cannot move as a branch or a tag can."""
+    return isinstance(revision, str) and re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def refuse_revision(path: Path, revision: str | None) -> None:
+    """For a model on the disk, where a revision would change nothing."""
+    if revision is not None:
+        raise UsageError(
+            f"{path} is on the disk, so it has no revision {revision!r:.60}. Leave out the "
+            "revision, or give a hub name."
+        )
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+def _download(name: str, revision: str | None, patterns: Collection[str], progress: bool) -> Path:
+    """The commit's folder in the cache. If the hub is out of reach, the cache answers for it."""
+    from huggingface_hub import snapshot_download
+
+    bar: Any = None if progress else _NoBar
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=[*patterns], tqdm_class=bar)
+        )
+    except Exception as error:  # The hub client raises its own errors and its HTTP library's.
+        raise _explained(error, name, revision) from error
+
+
+def _explained(error: Exception, name: str, revision: str | None) -> UsageError:
+    from huggingface_hub import constants, errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    model = f"{name} at {revision}" if revision else name
+    cause = error.__cause__ or error
+    if isinstance(error, errors.GatedRepoError):
+        return UsageError(
+            f"{name} is gated. Ask for access at {constants.ENDPOINT}/{name}, and {log_in}."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return UsageError(
+            f"{name} is not a folder, and the Hugging Face hub has no such model. Check the "
+            f"name. If the model is private, {log_in}."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return UsageError(
+            f"{name} has no revision {revision!r}. Its branches, tags and commits are at "
+            f"{constants.ENDPOINT}/{name}/tree/main."
+        )
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return UsageError(
+            f"{model} is not a folder, and is not whole in the cache {constants.HF_HUB_CACHE}. "
+            "Unset HF_HUB_OFFLINE to fetch it."
+        )
+    reason = " ".join(str(cause).split())[:300].rstrip(".")
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    failure = f"{model} is not a folder, and could not be fetched from {constants.ENDPOINT}"
+    if status in (401, 403):
+        return UsageError(f"{failure} ({reason}). Check that your token may read it: {log_in}.")
+    if isinstance(error, ValueError):
+        return UsageError(f"{failure} ({reason}).")
+    return RunError(
+        f"{failure} ({reason}). Check the connection, and the space for {constants.HF_HUB_CACHE}."
+    )

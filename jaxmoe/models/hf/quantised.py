@@ -1,0 +1,179 @@
+"""Present the tensors of a block FP8 or MXFP4 checkpoint as plain ones, decoded when read."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, UInt32
+
+from jaxmoe.errors import UsageError
+from jaxmoe.models.hf.files import CONFIG, Stored
+from jaxmoe.utils.dtypes import DTYPES
+
+QUANTISATION = "quantization_config"
+Tensors = dict[str, Stored]
+
+_DEQUANTISE = "Use an unquantised release, or dequantise it with transformers and save it again."
+_REFETCH = "Fetch the model again."
+_SCALE_INV, _BLOCKS, _SCALES = "_scale_inv", "_blocks", "_scales"
+# With these names, even a tensor of a plain dtype belongs to some scheme.
+_SCHEME_SUFFIXES = (_SCALE_INV, _BLOCKS, _SCALES, "weight_scale", ".qweight", ".absmax")
+_EXPONENTS = ("U8", "F8_E8M0")  # a byte b stands for 2 ** (b - 127)
+
+_E4M3 = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
+_E2M1 = np.outer([1.0, -1.0], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+_MX_BLOCK = 32  # values that share a scale, two to a byte
+_MX_MAX_SCALE = 252  # above it, E2M1's largest value overflows
+
+
+def scheme_name(settings: Mapping[str, Any]) -> str | None:
+    """The `quant_method` that a config.json states, if it has one."""
+    stated = _stated(settings)
+    return str(stated.get("quant_method")) if stated else None
+
+
+def dequantiser(settings: Mapping[str, Any]) -> Callable[[Tensors], Tensors]:
+    """The function from a checkpoint's tensors to plain ones. It reads no values by itself."""
+    stated = _stated(settings)
+    if not stated:
+        return lambda tensors: _plain(tensors, f"{CONFIG} has no {QUANTISATION}")
+    method = stated.get("quant_method")
+    if method == "fp8":
+        return functools.partial(_from_fp8, block=_block_size(stated))
+    if method == "mxfp4":
+        return _from_mxfp4
+    named = f"quant_method={method!r:.60}" if method else f"{QUANTISATION}={stated!r:.100}"
+    raise UsageError(f"{named} is not supported, only 'fp8' in blocks or 'mxfp4'. {_DEQUANTISE}")
+
+
+def _stated(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = settings.get("text_config")
+    stated = settings.get(QUANTISATION) or (isinstance(text, dict) and text.get(QUANTISATION))
+    if stated and not isinstance(stated, dict):
+        raise UsageError(f"{QUANTISATION} must be a JSON object, not {stated!r:.60}.")
+    return stated or {}
+
+
+def _plain(tensors: Tensors, why_not: str) -> Tensors:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in DTYPES or name.endswith(_SCHEME_SUFFIXES):
+            raise UsageError(
+                f"{name} in {tensor.file} ({tensor.dtype}) is not a plain fp32, bf16 or fp16 "
+                f"weight, and {why_not}. Quantised weights must be block FP8 or MXFP4. "
+                f"{_DEQUANTISE}"
+            )
+    return tensors
+
+
+def _take_scales(
+    tensors: Tensors, name: str, weight: Stored, shape: tuple[int, ...], dtypes: tuple[str, ...]
+) -> Stored:
+    """Remove a weight's scales from `tensors`, and give them if they are as expected."""
+    if (scales := tensors.pop(name, None)) is None:
+        raise UsageError(
+            f"{weight.name} in {weight.file} is quantised, but its scales, {name}, are missing. "
+            f"{_REFETCH}"
+        )
+    if scales.shape != shape or scales.dtype not in dtypes:
+        raise UsageError(
+            f"{name} in {scales.file} is {list(scales.shape)} in {scales.dtype}, but "
+            f"{weight.name}, which is {list(weight.shape)}, needs scales of {list(shape)} in "
+            f"{' or '.join(dtypes)}. Check that {CONFIG} and the weights come from one model."
+        )
+    return scales
+
+
+def _damaged(scales: Stored, value: object) -> UsageError:
+    return UsageError(f"{scales.name} in {scales.file} is damaged: a scale is {value}. {_REFETCH}")
+
+
+# Block FP8 (arXiv:2412.19437): E4M3 values, and one factor for each block of a matrix.
+
+
+def _block_size(stated: Mapping[str, Any]) -> tuple[int, int]:
+    for key, only in (("activation_scheme", "dynamic"), ("expert_dtype", "fp8")):
+        if stated.get(key, only) != only:
+            raise UsageError(
+                f"fp8 with {key}={stated[key]!r:.60} is not supported, only {only!r}. {_DEQUANTISE}"
+            )
+    match size := stated.get("weight_block_size", [128, 128]):
+        case [int(rows), int(columns)] if 0 < rows < 2**31 and 0 < columns < 2**31:
+            return rows, columns
+    raise UsageError(
+        f"fp8 with weight_block_size={size!r:.60} is not supported, only in blocks such as "
+        f"[128, 128]. {_DEQUANTISE}"
+    )
+
+
+def _from_fp8(stored: Tensors, block: tuple[int, int]) -> Tensors:
+    tensors = dict(stored)
+    for name, weight in stored.items():
+        if weight.dtype == "F8_E4M3" and len(weight.shape) >= 2:
+            *experts, rows, columns = weight.shape
+            grid = (*experts, -(-rows // block[0]), -(-columns // block[1]))
+            scales = _take_scales(tensors, name + _SCALE_INV, weight, grid, (*DTYPES, *_EXPONENTS))
+            read = functools.partial(_read_fp8, weight, scales, block)
+            tensors[name] = weight._replace(dtype="fp32", read=read)
+    return _plain(tensors, "is no part of an FP8 matrix in E4M3")
+
+
+def _read_fp8(
+    weight: Stored, scales: Stored, block: tuple[int, int], expert: int | None = None
+) -> Float[np.ndarray, "*experts rows columns"]:
+    factors = scales.read(expert)
+    if scales.dtype in _EXPONENTS:
+        factors = factors.view(jnp.float8_e8m0fnu)
+    factors = factors.astype(np.float32)
+    if (wrong := factors[~np.isfinite(factors) | (factors < 0)]).size:
+        raise _damaged(scales, wrong[0])
+    values = _E4M3[weight.read(expert)]
+    # Blocks have the config's size, and those on the last row and column are cut short.
+    by_row = factors[..., np.arange(values.shape[-2]) // block[0], :]
+    for i in range(factors.shape[-1]):
+        values[..., i * block[1] : (i + 1) * block[1]] *= by_row[..., i, None]
+    return values
+
+
+# MXFP4 (arXiv:2310.10537): E2M1 values, and a power of two for each 32 of an output's inputs.
+
+
+def _from_mxfp4(stored: Tensors) -> Tensors:
+    tensors = dict(stored)
+    for name, blocks in stored.items():
+        if not name.endswith(_BLOCKS):
+            continue
+        if blocks.dtype != "U8" or blocks.shape[3:] != (_MX_BLOCK // 2,):
+            raise UsageError(
+                f"{name} in {blocks.file} is {list(blocks.shape)} in {blocks.dtype}, but MXFP4 "
+                f"is [experts, outputs, inputs / 32, 16] in U8. {_DEQUANTISE}"
+            )
+        if (plain := name.removesuffix(_BLOCKS)) in stored:
+            raise UsageError(f"{blocks.file.parent} has both {plain} and {name}. Remove one.")
+        experts, outputs, groups, _ = tensors.pop(name).shape
+        scales = _take_scales(tensors, plain + _SCALES, blocks, blocks.shape[:3], _EXPONENTS)
+        shape = (experts, groups * _MX_BLOCK, outputs)
+        read = functools.partial(_read_mxfp4, blocks, scales)
+        tensors[plain] = Stored(blocks.file, plain, shape, "bf16", read)
+    return _plain(tensors, "is no part of an MXFP4 matrix")
+
+
+def _read_mxfp4(
+    blocks: Stored, scales: Stored, expert: int | None = None
+) -> Float[np.ndarray, "*experts inputs outputs"]:
+    exponents = scales.read(expert)
+    if (largest := int(exponents.max(initial=0))) > _MX_MAX_SCALE:
+        raise _damaged(scales, "nan" if largest == 255 else f"2 ** {largest - 127}")
+    pairs = _mxfp4_pairs()[exponents[..., None].astype(np.uint16) << 8 | blocks.read(expert)]
+    values = pairs.view(jnp.bfloat16).reshape(*exponents.shape[:-1], -1)
+    return values.swapaxes(-1, -2)  # packed experts are (out, in), but plain ones (in, out)
+
+
+@functools.cache
+def _mxfp4_pairs() -> UInt32[np.ndarray, " scale_and_byte"]:
+    """The two values of every byte at every scale, low nibble first. bf16 holds them exactly."""
+    byte = np.arange(256)
+    pairs = np.stack([_E2M1[byte & 15], _E2M1[byte >> 4]], axis=-1)
+    scaled = np.multiply.outer(2.0 ** (np.arange(_MX_MAX_SCALE + 1) - 127), pairs)
+    return scaled.astype(jnp.bfloat16).view(np.uint32).ravel()
