@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from jaxmoe.cli.inference import CpuDevices, MeshSizes, RunOrModel, Step, say, start
+from jaxmoe.cli.inference import CpuDevices, MeshSizes, Revision, RunOrModel, Step, say, start
 
 
 def command(
@@ -14,6 +14,7 @@ def command(
         list[str], Option(metavar="PATH", help="A data file, a folder or a glob. May be repeated.")
     ],
     step: Step = None,
+    revision: Revision = None,
     mesh: MeshSizes = None,
     cpu_devices: CpuDevices = None,
     settings: Annotated[
@@ -30,8 +31,10 @@ def command(
     from jaxmoe.experiments.run.evaluation import evaluate_model
 
     overrides = dict(map(parse_override, settings or ()))
-    devices = start(model, step, mesh, cpu_devices, splits_rows=True)
-    result = evaluate_model(model, data, mesh=devices, step=step, overrides=overrides, say=say)
+    devices, commit = start(model, step, revision, mesh, cpu_devices, splits_rows=True)
+    result = evaluate_model(
+        model, data, mesh=devices, step=step, revision=commit, overrides=overrides, say=say
+    )
     if as_json:
         print(json.dumps(result._asdict()))
     else:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxmoe.cli.inference import CpuDevices, MeshSizes, RunOrModel, Step, say, start
+from jaxmoe.cli.inference import CpuDevices, MeshSizes, Revision, RunOrModel, Step, say, start
 from jaxmoe.errors import check_choice, printable
 
 
@@ -22,6 +22,7 @@ def command(
     seed: Annotated[int, Option(metavar="N", help="Decides the draws.")] = 0,
     precision: Annotated[str, Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
     step: Step = None,
+    revision: Revision = None,
     mesh: MeshSizes = None,
     cpu_devices: CpuDevices = None,
 ) -> None:
@@ -38,13 +39,13 @@ def command(
     sampling: dict[str, Any] = vars(Sampling(temperature, top_k, top_p))
     check_limits(max_new_tokens, seed)
     check_choice("--precision", precision, DTYPES)
-    devices = start(model, step, mesh, cpu_devices)
-    source = load_source(model, step)
+    devices, commit = start(model, step, revision, mesh, cpu_devices)
+    source = load_source(model, step, commit)
     prompt = read_prompt(source, text, chat)
     warn_past_limit(source, prompt, max_new_tokens)
 
     columns = stream(
-        load(model, devices, step=step, dtype=precision),
+        load(model, devices, step=step, revision=commit, dtype=precision),
         np.array([prompt.tokens]),
         max_new_tokens=max_new_tokens,
         eos_id=prompt.end_ids,

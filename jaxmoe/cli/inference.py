@@ -15,6 +15,9 @@ RunOrModel = Annotated[
     str, Argument(metavar="RUN|MODEL", help="A run's folder, a Hugging Face folder or a hub name.")
 ]
 Step = Annotated[int | None, Option(metavar="N", help="A run's checkpoint. By default the newest.")]
+Revision = Annotated[
+    str | None, Option(metavar="REV", help="A hub model's branch, tag or commit. By default main.")
+]
 MeshSizes = Annotated[
     str | None, Option(metavar="SIZES", help="data=2,expert=4 or 2x4; -1 stands for the rest.")
 ]
@@ -31,21 +34,26 @@ def say(line: str) -> None:
 def start(
     model: str,
     step: int | None,
+    revision: str | None,
     mesh: str | None,
     cpu_devices: int | None,
     *,
     splits_rows: bool = False,
-) -> "Mesh":
-    """Start JAX, and give the mesh for `model`. Only a command that `splits_rows` has a context."""
+) -> "tuple[Mesh, str | None]":
+    """Start JAX. Gives the mesh for `model`, and its commit if it is on the hub.
+
+    Only a command that `splits_rows` has a context.
+    """
     from jaxmoe.distributed.devices import use_whole_gpus
-    from jaxmoe.experiments.run.loading import command_mesh
+    from jaxmoe.experiments.run.loading import command_mesh, commit_of
     from jaxmoe.utils.caches import keep_compiled_programs
 
     if mesh:
         _refuse_idle_sizes(mesh, splits_rows)
     use_whole_gpus()
     keep_compiled_programs()
-    return command_mesh(model, step, mesh, cpu_devices, say)
+    commit = commit_of(model, step, revision)
+    return command_mesh(model, step, commit, mesh, cpu_devices, say), commit
 
 
 def _refuse_idle_sizes(mesh: str, splits_rows: bool) -> None:

@@ -1,18 +1,19 @@
 """`jaxmoe plan`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from jaxmoe.cli.inference import Revision
+
 
 def command(
     devices: Annotated[int, Option(metavar="N", help="How many devices there are in all.")],
     config: Annotated[
-        Path | None,
-        Argument(metavar="[CONFIG]", help="A TOML config, or a Hugging Face config.json."),
+        str | None,
+        Argument(metavar="[CONFIG]", help="A TOML config, a model's config.json or a hub name."),
     ] = None,
     memory: Annotated[
         str | None,
@@ -29,6 +30,7 @@ def command(
         ),
     ] = "h100",
     precision: Annotated[str | None, Option(metavar="P", help="fp32, bf16 or fp16.")] = None,
+    revision: Revision = None,
     settings: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Any config key, such as data.batch_size=512."),
@@ -47,12 +49,13 @@ def command(
     from jaxmoe.experiments.plan import plan
 
     overrides = dict(map(parse_override, settings or ()))
+    flags = {"precision": precision, "revision": revision}
     result = plan(
         config,
         devices=devices,
         memory=memory,
         devices_per_host=devices_per_host,
         hardware=hardware,
-        overrides=overrides | ({"precision": precision} if precision else {}),
+        overrides=overrides | {key: value for key, value in flags.items() if value},
     )
     typer.echo(json.dumps(result.to_dict(), indent=1) if as_json else str(result))

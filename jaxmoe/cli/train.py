@@ -25,6 +25,9 @@ def command(
     init: Annotated[
         str | None, _text("MODEL", "Fine-tune a Hugging Face model: a folder or a hub name.")
     ] = None,
+    revision: Annotated[
+        str | None, _text("REV", "The branch, tag or commit of a hub model. By default main.")
+    ] = None,
     steps: Annotated[int | None, _text("N", "The step to stop at.")] = None,
     mesh: Annotated[
         str | None,
@@ -82,7 +85,7 @@ def command(
         raise UsageError(f"--failure-status must be from 3 to 125, not {failure_status}.")
     paths = data[0] if data and len(data) == 1 else data or None
     flags = {"data.path": paths, "init": init, "steps": steps, "mesh": mesh, "zero.stage": zero}
-    flags |= {"precision": precision, "save_every": save_every}
+    flags |= {"precision": precision, "save_every": save_every, "revision": revision}
     flagged = [(key, value) for key, value in flags.items() if value is not None]
     overrides = _last_values([*map(parse_override, settings or ()), *flagged])
     # A flag replaces the config's other way to say the same thing.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from jaxmoe.cli.inference import Revision
 from jaxmoe.errors import RunError, UsageError, printable
 
 if TYPE_CHECKING:
@@ -26,25 +27,29 @@ def command(
     ] = 0.0,
     renormalize: Annotated[bool, typer.Option(help="Make a token's weights sum to 1.")] = True,
     seed: Annotated[int, typer.Option(min=0, help="For the routers and the noise.")] = 0,
+    revision: Revision = None,
 ) -> None:
     """Turn a dense model into an MoE whose experts start as copies of its MLPs."""
     import jax
 
     from jaxmoe.models import from_hf, read_config, to_hf, upcycle
+    from jaxmoe.models.hf.hub import pin
+    from jaxmoe.models.hf.quantised import plain_notice
     from jaxmoe.models.hf.save import check_destination
     from jaxmoe.models.hf.settings import to_settings
     from jaxmoe.models.upcycling import logit_gap, upcycled_config
 
     # Whatever can be refused is refused before any weight is fetched.
     check_destination(out)
-    config = read_config(dense)
+    commit = pin(dense, revision)
+    config = read_config(dense, revision=commit)
     chosen = _parse_layers(layers, config.num_layers)
     sparse = upcycled_config(config, experts, top_k, chosen, renormalize)
     _check_memory(config, sparse)
     family = to_settings(sparse, {})
 
     try:
-        before = from_hf(dense)
+        before = from_hf(dense, revision=commit)
         after = upcycle(
             before, experts, top_k, layers=chosen, noise=noise, renormalize=renormalize, seed=seed
         )
@@ -54,6 +59,8 @@ def command(
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise RunError("The device ran out of memory. Use fewer --experts or --layers.") from None
+    if before.source and (plain := plain_notice(before.source.settings)):
+        print(plain)
     print(
         f"Wrote {printable(out)}: a {family['model_type']} model with {experts} experts, "
         f"top {top_k}, in {len(chosen)} of {config.num_layers} layers.\n"

@@ -15,11 +15,13 @@ from jax.sharding import Mesh
 
 from jaxmoe.layers.state import assign, variables
 from jaxmoe.models import Source, Transformer, from_hf
+from jaxmoe.models.hf.hub import locate
 from jaxmoe.models.hf.save import hf_tensors
 from jaxmoe.models.transformer import stack_specs
 from jaxmoe.routing import Context
 from jaxmoe.testing import relative_error
 from parity.reference.pretrained import Trace, trace
+from parity.reference.quantised import plain_folder
 
 # A different route is a near-tie if moving the logits by this share of the largest undoes it.
 TIE = 1e-5
@@ -68,14 +70,23 @@ class Comparison:
         ]
 
 
-def compare(path_or_name: str, length: int, mesh: Mesh | None, *, gradients: bool) -> Comparison:
+def compare(
+    path_or_name: str,
+    length: int,
+    mesh: Mesh | None,
+    *,
+    gradients: bool,
+    revision: str | None = None,
+) -> Comparison:
     """Run both sides on one batch. jaxmoe replays transformers' routes once they are compared,
     so that a near-tie is counted as one instead of spoiling everything after it."""
-    model = from_hf(path_or_name, mesh)
+    location = locate(path_or_name, revision)
+    model = from_hf(path_or_name, mesh, revision=location.commit)
     assert model.source is not None
     rows, what = _sample(model.source, max(mesh.size if mesh else 1, 2), length + 1)
     tokens, labels = rows[:, :-1], rows[:, 1:]
-    reference = trace(path_or_name, tokens, labels, gradients=gradients)
+    with plain_folder(location.folder) as folder:
+        reference = trace(folder, tokens, labels, gradients=gradients)
     scope = jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
     with scope, jax.default_matmul_precision("highest"):
         layers, routes = _compare_layers(model, tokens, reference)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from jaxmoe.cli.inference import Revision
 from jaxmoe.errors import check_positive
 
 
@@ -16,6 +17,7 @@ def command(
     gradients: Annotated[bool, typer.Option(help="Compare gradients too.")] = True,
     tolerance: Annotated[float, typer.Option(help="Of each tensor's largest value.")] = 1e-4,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write every case.")] = None,
+    revision: Revision = None,
 ) -> None:
     """Compare a checkpoint's layers, routes, logits and gradients with transformers, in fp32."""
     from jaxmoe.distributed.devices import choose_mesh, find_devices, request_devices
@@ -26,7 +28,7 @@ def command(
     if mesh:
         request_devices(None, mesh)
         grid = choose_mesh(mesh, find_devices(), ())
-    result = compare(model, length, grid, gradients=gradients)
+    result = compare(model, length, grid, gradients=gradients, revision=revision)
 
     print(f"{model}: {result.input}. Errors are shares of each tensor's largest value.\n")
     print(f"{'layer':>5}  {'output':>8}  {'gradient':>8}  routes")

@@ -60,6 +60,7 @@ class Config(Section):
     epochs: Positive | None = None
     seed: Natural = 0
     init: Text | None = None
+    revision: Text | None = None
     frozen: Patterns = ()
     lora: LoraConfig | None = None
     eval_every: Natural = 100
@@ -142,7 +143,7 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise UsageError(f"Cannot read {text!r}. Write KEY=VALUE, such as router.k=1.")
-    if key in _PATHS and not value.startswith(('"', "'", '["', "['")):
+    if key in (*_PATHS, "revision") and not value.startswith(('"', "'", '["', "['")):
         return key, value or None
     try:
         return key, parse_toml(f"value = {value}")["value"]
@@ -189,6 +190,8 @@ def _validate(
                 flat = {k: v for k, v in flat.items() if not f"{k}.".startswith(f"{key}.")}
             else:
                 flat[key], in_file[key] = value, written if folder else None
+    if "revision" in flat and "init" not in flat:
+        raise UsageError(f"{where('revision')}revision needs init, a model's name on the hub.")
     if "init" in flat:
         flat = _FINE_TUNING | flat
         if fixed := [key for key in flat if key.startswith("model.")]:

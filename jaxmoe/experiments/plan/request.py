@@ -21,6 +21,7 @@ from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.workload import Workload, from_config
 from jaxmoe.models import TransformerConfig, read_config
 from jaxmoe.models.hf.files import CONFIG, INDEX, WEIGHTS
+from jaxmoe.models.hf.hub import is_hub_name
 from jaxmoe.utils.units import format_mesh
 
 What = Config | str | os.PathLike[str] | None
@@ -29,7 +30,7 @@ What = Config | str | os.PathLike[str] | None
 _PUBLISHED = {"precision": "bf16", "data.seq_len": 4096}
 _PUBLISHED_ROWS = 4
 _PLANNED = ("mesh", "zero", "zero.stage", "microbatches")
-_FLAGS = ("init", "precision")
+_FLAGS = ("init", "revision", "precision")
 # Kernels with the same buffers, which can be traced for any device, present or not.
 _TRACED_AS = {"tokamax": "xla", "triton": "auto"}
 _NO_FOLDER = "MODEL_FOLDER"
@@ -74,25 +75,27 @@ def read_request(
     settings, published, notes = dict(flatten(overrides)), None, []
     if chosen := [key for key in _PLANNED if settings.get(key) is not None]:
         notes.append(f"The plan chooses {' and '.join(chosen)}, whatever was set.")
+    as_published = _PUBLISHED | {"data.batch_size": devices * _PUBLISHED_ROWS}
     if isinstance(what, Config):
         defaults = load_config(None, {"init": what.init}).flat() | {"init": None}
         settings = {k: v for k, v in what.flat().items() if v != defaults.get(k)} | settings
+    elif _names_hub_model(what):
+        file, settings = None, {"init": what, **as_published, **settings}
     elif file and (file.suffix.lower() == ".json" or (file / "config.json").is_file()):
-        published = read_config(file)
+        published = read_config(file, revision=settings.get("revision"))
         folder = file if file.is_dir() else file.parent
         if not (file.is_dir() or file.name == CONFIG):  # its folder may hold another model
             folder = Path(_NO_FOLDER)
         if not any((folder / name).is_file() for name in (WEIGHTS, INDEX)):
             notes.append(f"To train, --init needs a folder with the weights beside {CONFIG}.")
-        defaults = _PUBLISHED | {"data.batch_size": devices * _PUBLISHED_ROWS}
-        file, settings = None, {"init": str(folder), **defaults, **settings}
+        file, settings = None, {"init": str(folder), **as_published, **settings}
     config = what.replace(overrides) if isinstance(what, Config) else load_config(file, settings)
     if config.data.batch_size % devices and "batch_size" not in config.data.model_fields_set:
         settings["data.batch_size"] = config.data.batch_size + -config.data.batch_size % devices
         config = config.replace({"data.batch_size": settings["data.batch_size"]})
         notes.append("The default batch was rounded up to suit the devices.")
     if config.init and not published:
-        published = read_config(config.init)
+        published = read_config(config.init, revision=config.revision)
     resolved, data = build.resolve(config), config.data
     if cpu and config.transport.kind == "ragged_all_to_all":
         raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
@@ -110,6 +113,12 @@ def read_request(
         f'with remat "{resolved.remat}".'
     )
     return Request(config, file, settings, workload, [assumed, *notes])
+
+
+def _names_hub_model(what: What) -> bool:
+    """`owner/model`, unless it is more likely a config that is not there."""
+    text = str(what).lower()
+    return is_hub_name(what) and "/" in text and not text.endswith((".toml", ".json"))
 
 
 def _unmet_needs(config: Config, model: TransformerConfig) -> Iterator[str]:

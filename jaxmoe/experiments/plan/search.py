@@ -42,8 +42,8 @@ def plan(
     """Estimate every valid mesh, ZeRO stage and number of microbatches. No weight is allocated.
 
     Args:
-        what: A config, its path, the path of a Hugging Face `config.json` or of its folder, None
-            for the default config, or your own model as a `Workload`.
+        what: A config, its path, the path of a Hugging Face `config.json` or of its folder, a
+            hub name, None for the default config, or your own model as a `Workload`.
         devices: How many there are in all.
         memory: Each one's, such as "80GB". By default the config's, or else the hardware's.
         devices_per_host: By default the hardware's.

@@ -60,6 +60,7 @@ def evaluate_model(
     *,
     mesh: Mesh | None = None,
     step: int | None = None,
+    revision: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     say: Callable[[str], None] = lambda _: None,
 ) -> Evaluation:
@@ -71,16 +72,18 @@ def evaluate_model(
         mesh: By default the one that is set, or else one device. With a `context`, devices share
             each row. The stages of a `pipeline` just take different rows.
         step: A run's checkpoint. By default the newest.
+        revision: A hub model's branch, tag or commit.
         overrides: `precision`, `kernel` and keys of `[data]`, such as `{"data.seq_len": 512}`.
             A run has its own values for them.
         say: Gets a line on what was read and what was left out.
     """
     mesh = mesh or default_mesh()
-    if run := as_run(run_or_model, step):
+    if run := as_run(run_or_model, step, revision):
         saved = saved_run(run, step)
         step, config, model_config, source = saved.step, saved.config, saved.model, saved.init
     else:
-        source = read_source(run_or_model)
+        source = read_source(run_or_model, revision=revision)
+        revision = source.commit
         config, model_config = _default_config(run_or_model, source), source.config
     context = MeshShape.of(mesh).context
     config = _for_evaluation(config, data, overrides or {}, mesh.size // context)
@@ -91,7 +94,8 @@ def evaluate_model(
     first = list(itertools.islice(batches, 1))  # bad data is refused before a weight is read
 
     options: dict[str, Any] = {"dtype": config.precision, "kernel": config.kernel}
-    placed = place_model(load(run_or_model, mesh, step=step, **options), mesh, splits_rows=True)
+    options |= {"step": step, "revision": revision}
+    placed = place_model(load(run_or_model, mesh, **options), mesh, splits_rows=True)
     nll, tokens = 0.0, 0
     with jax.set_mesh(placed.mesh):
         for batch in itertools.chain(first, batches):

@@ -7,10 +7,12 @@ from pathlib import Path
 import jax
 
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.run.job import base_model
 from jaxmoe.experiments.run.trained import SavedRun, saved_run
 from jaxmoe.models import Source, Transformer, to_hf
 from jaxmoe.models.hf.files import CONFIG
 from jaxmoe.models.hf.peft import to_peft
+from jaxmoe.models.hf.quantised import QUANTISATION, plain_notice
 from jaxmoe.models.hf.save import check_destination
 from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.models.hf.side_files import read_side_files
@@ -62,7 +64,8 @@ def _export_adapter(
 ) -> None:
     if not (saved.config.lora and saved.init):
         raise UsageError(f"{saved.folder.path} trained no LoRA adapters. Leave out --adapter.")
-    to_peft(saved.stored_model(), out, base=saved.base_name(), dtype=dtype)
+    base, revision = base_model(saved.base_config())
+    to_peft(saved.stored_model(), out, base=base, revision=revision, dtype=dtype)
     if changed := _changed_settings(saved.init, saved.source):
         say(f"An adapter has no {CONFIG}, so set these when you load its base: {changed}.")
 
@@ -72,7 +75,7 @@ def _changed_settings(source: Source, exported: Source) -> str:
     return "; ".join(
         f"{key} from {before[key]!r:.40} to {after.get(key)!r:.40}"
         for key in before
-        if before[key] != after.get(key)
+        if before[key] != after.get(key) and key != QUANTISATION
     )
 
 
@@ -83,6 +86,8 @@ def _changes(source: Source | None, exported: Source, records_coef: bool) -> Ite
         # By name, so that a file that only lay in the model's folder is not published unseen.
         if copied := [name for name in old if name != CONFIG and new.get(name) == old[name]]:
             yield f"Copied from the model: {', '.join(copied)}."
+        if plain := plain_notice(source.settings):
+            yield plain
         if changed := _changed_settings(source, exported):
             yield f"Changed in {CONFIG}: {changed}."
         if updated := [

@@ -42,6 +42,7 @@ from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
+from jaxmoe.models.hf.hub import is_commit, is_hub_name
 from jaxmoe.models.weights import abstract_model
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
@@ -88,9 +89,9 @@ class Job:
         options = build.model_options(config, self.source.config)
         if config.lora:
             fix = "Pass the model that the run started from with --init."
-            model = load_base(config.init, self.source, self.mesh, config.precision, options, fix)
+            model = load_base(config, self.source, self.mesh, config.precision, options, fix)
         else:
-            model = from_hf(config.init, self.mesh, **options)
+            model = from_hf(config.init, self.mesh, revision=config.revision, **options)
         return build.trainer(config, model, self.mesh)
 
     def batch_shapes(self, step: int) -> Any:
@@ -110,6 +111,10 @@ def prepare(
     """Check a config against the devices and the data. `earlier` is a run that it continues."""
     # The config by itself.
     source = _read_init(given, own, earlier)
+    if source and source.commit:
+        given = _at_commit(given, source.commit)
+        kept = ", as when the run began" if earlier else ""
+        say(f"Files: the hub's, at commit {source.commit}{kept}")
     config = build.resolve(given, _imported_coef(source, earlier))
     if config.lora and not source and own.model is None:
         raise UsageError("LoRA adapts a trained model. Give one with --init, or leave out lora.")
@@ -197,16 +202,24 @@ def open_run(
     return config, build.model_config(config, source.config if source else None), source
 
 
+def base_model(config: Config) -> tuple[str, str | None]:
+    """The name and revision of LoRA's base. A copy on the disk may stand in for a hub model."""
+    assert config.init
+    return config.init, config.revision if is_hub_name(config.init) else None
+
+
 def load_base(
-    name: str, saved: Source, mesh: Mesh | None, dtype: str, options: dict[str, Any], fix: str
+    config: Config, saved: Source, mesh: Mesh | None, dtype: str, options: dict[str, Any], fix: str
 ) -> Transformer:
     """LoRA's base, which no checkpoint holds. It must still have the `saved` architecture."""
+    name, revision = base_model(config)
     try:
-        if read_source(name).config != saved.config:
+        source = read_source(name, revision=revision)
+        if source.config != saved.config:
             raise UsageError(f"The config.json of {name} has changed since the run began.")
     except UsageError as error:
-        raise UsageError(f"A LoRA run needs its base model. {error} {fix}") from None
-    return from_hf(name, mesh, dtype=dtype, **options)
+        raise type(error)(f"A LoRA run needs its base model. {error} {fix}") from None
+    return from_hf(name, mesh, dtype=dtype, revision=source.commit, **options)
 
 
 def _count_adapters(config: Config, lora: LoraConfig, model: TransformerConfig | nnx.Module) -> int:
@@ -235,10 +248,22 @@ def _read_init(config: Config, own: OwnParts, earlier: RunFolder | None) -> Sour
         return None
     if own.model is not None:
         raise UsageError("init and model both give the model. Leave one out.")
-    source = read_source(earlier.source if earlier and earlier.source.is_dir() else config.init)
+    if earlier and earlier.source.is_dir():
+        return read_source(earlier.source)
+    source = read_source(config.init, revision=config.revision)
     if not earlier:
         check_side_files(source)
     return source
+
+
+def _at_commit(config: Config, commit: str) -> Config:
+    """A branch or a tag may move, so the run records the commit that it started from."""
+    if is_commit(config.revision) and config.revision != commit:
+        raise UsageError(
+            f"The run began at commit {commit} of {config.init}, not at {config.revision}. "
+            "Leave out the revision, or start a new run with another --out."
+        )
+    return config.replace({"revision": commit})
 
 
 def _find_devices(

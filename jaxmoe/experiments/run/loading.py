@@ -12,6 +12,7 @@ from jaxmoe.experiments.run.architecture import describe_transformer
 from jaxmoe.experiments.run.trained import saved_run, trained_model
 from jaxmoe.models import Source, Transformer, from_hf, read_config, read_source
 from jaxmoe.models.hf.files import PathOrName
+from jaxmoe.models.hf.hub import pin, refuse_revision
 from jaxmoe.utils.files import is_run
 
 
@@ -21,6 +22,7 @@ def load(
     *,
     step: int | None = None,
     dtype: str = "fp32",
+    revision: str | None = None,
     **options: Any,
 ) -> Transformer:
     """The model of a run, a Hugging Face folder or a hub name. `model.source` has its tokenizer.
@@ -30,23 +32,32 @@ def load(
         mesh: Spread the weights over these devices as they are read.
         step: A run's checkpoint. By default the newest.
         dtype: "fp32", "bf16" or "fp16".
+        revision: A hub model's branch, tag or commit.
         **options: As in `from_hf`.
     """
-    if run := as_run(run_or_model, step):
+    if run := as_run(run_or_model, step, revision):
         return trained_model(run, mesh, step=step, dtype=dtype, **options)
-    return from_hf(run_or_model, mesh, dtype=dtype, **options)
+    return from_hf(run_or_model, mesh, dtype=dtype, revision=revision, **options)
 
 
-def load_source(run_or_model: PathOrName, step: int | None = None) -> Source:
+def load_source(
+    run_or_model: PathOrName, step: int | None = None, revision: str | None = None
+) -> Source:
     """What `load(...).source` would be, without reading a weight."""
-    run = as_run(run_or_model, step)
-    return saved_run(run, step).source if run else read_source(run_or_model)
+    run = as_run(run_or_model, step, revision)
+    return saved_run(run, step).source if run else read_source(run_or_model, revision=revision)
 
 
-def as_run(run_or_model: PathOrName, step: int | None) -> Path | None:
-    """The folder, if it is a run's. Nothing else has steps."""
+def commit_of(run_or_model: PathOrName, step: int | None, revision: str | None) -> str | None:
+    """The `revision` with which several calls read the same files. None but for a hub name."""
+    return None if as_run(run_or_model, step, revision) else pin(run_or_model, revision)
+
+
+def as_run(run_or_model: PathOrName, step: int | None, revision: str | None) -> Path | None:
+    """The folder, if it is a run's. Nothing else has steps, and a run has no revisions."""
     path = Path(run_or_model).expanduser()
     if is_run(path):
+        refuse_revision(path, revision)
         return path
     if step is not None:
         raise UsageError(f"{run_or_model} is not a run's folder, so it has no step {step}.")
@@ -56,14 +67,15 @@ def as_run(run_or_model: PathOrName, step: int | None) -> Path | None:
 def command_mesh(
     run_or_model: PathOrName,
     step: int | None,
+    revision: str | None,
     mesh: str | None,
     cpu_devices: int | None,
     say: Callable[[str], None],
 ) -> Mesh:
     """Before JAX starts: the mesh asked for, or else all accelerators, or else one CPU device."""
     request_devices(cpu_devices, mesh or "1x1")
-    run = as_run(run_or_model, step)
-    config = saved_run(run, step).model if run else read_config(run_or_model)
+    run = as_run(run_or_model, step, revision)
+    config = saved_run(run, step).model if run else read_config(run_or_model, revision=revision)
     devices = find_devices(cpu_devices)
     if devices[0].platform == "cpu" and not (mesh or cpu_devices):
         devices = devices[:1]  # simulated devices would only share the same cores

@@ -83,16 +83,17 @@ class SavedRun:
         model.source, read = self.source, weight_reader(exact)
         return assemble(model, lambda key, rows: read(key)[rows], mesh, DTYPES[dtype])
 
-    def base_name(self) -> str:
-        """The folder or hub name of LoRA's base. The run's own config has the latest."""
-        return str(load_config(self.folder.config).init or self.config.init)
+    def base_config(self) -> Config:
+        """The config that names LoRA's base. The run's own has the latest name."""
+        latest = load_config(self.folder.config)
+        return latest if latest.init else self.config
 
     def _merged(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
         assert self.config.lora and self.init
         adapters = variables(self.stored_model(), is_adapter)
         options = build.model_options(self.config, self.init.config) | options
         fix = f"Set init in {self.folder.config} to the model that the run started from."
-        base = load_base(self.base_name(), self.init, mesh, dtype, options, fix)
+        base = load_base(self.base_config(), self.init, mesh, dtype, options, fix)
         self._check_base(base, fix)
         model = self.config.lora.adapt(base, self.config.seed)
         for path, factor in variables(model, is_adapter).items():

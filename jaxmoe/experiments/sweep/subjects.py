@@ -29,7 +29,15 @@ from jaxmoe.utils.dtypes import DTYPES
 
 Settings = dict[str, Any]
 
-_PATH_KEYS = {"init", "data", "data.path", "data.sources", "data.eval_path", "data.tokenizer"}
+_PATH_KEYS = {
+    "init",
+    "revision",
+    "data",
+    "data.path",
+    "data.sources",
+    "data.eval_path",
+    "data.tokenizer",
+}
 _RUN_KEYS = ("steps", "epochs", "eval_every", "save_every", "keep_checkpoints")
 
 
@@ -77,7 +85,7 @@ class ConfigSubject:
             groups |= {corpus.name: corpus.tokens.files for corpus in job.dataset.corpora}
             init, tokenizer = job.config.init, job.config.data.tokenizer
             if init and (name := f"the model {init}") not in groups:
-                folder = locate(init).fetch_weights()
+                folder = locate(init, job.config.revision).fetch_weights()
                 weights = sorted({tensor.file for tensor in list_tensors(folder).values()})
                 beside = [weights[0].with_name(f"{stem}.json") for stem in ("config", "tokenizer")]
                 groups[name] = [Watched.now(path) for path in weights + beside if path.is_file()]
@@ -95,7 +103,8 @@ class ConfigSubject:
         model: Any = job.model
         if job.source and job.config.init:
             options = build.model_options(job.config, job.source.config)
-            model = from_hf(job.config.init, job.mesh, **options) if "mesh" in settings else model
+            if "mesh" in settings:
+                model = from_hf(job.config.init, job.mesh, revision=job.config.revision, **options)
         workload = from_config(job.config, model, jax.tree.map(np.asarray, job.dataset.batch(0)))
         model = steered(workload.model, settings.get("routing", "real"), None)
         return workload.replace(model=model), job.config.seed

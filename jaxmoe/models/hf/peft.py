@@ -60,7 +60,9 @@ def to_peft(
     settings, tensors = peft_adapter(model)
     cast = {name: cast_tensor(name, x, dtype or "fp32") for name, x in tensors.items()}
     files = {name: data for name, data in (model.source or Source()).side_files if name != CONFIG}
-    files[ADAPTER_CONFIG] = dump_json(settings | {"base_model_name_or_path": base, "revision": revision})
+    files[ADAPTER_CONFIG] = dump_json(
+        settings | {"base_model_name_or_path": base, "revision": revision}
+    )
     wait_for_all("to_peft checked")
     if jax.process_index() == 0:
         files[ADAPTER_WEIGHTS] = save(cast, metadata={"format": "pt"})

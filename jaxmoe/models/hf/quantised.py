@@ -28,10 +28,14 @@ _MX_BLOCK = 32  # values that share a scale, two to a byte
 _MX_MAX_SCALE = 252  # above it, E2M1's largest value overflows
 
 
-def scheme_name(settings: Mapping[str, Any]) -> str | None:
-    """The `quant_method` that a config.json states, if it has one."""
-    stated = _stated(settings)
-    return str(stated.get("quant_method")) if stated else None
+def plain_notice(settings: Mapping[str, Any]) -> str | None:
+    """What to say on exporting a model that came with this config.json, if that is quantised."""
+    if not (stated := _stated(settings)):
+        return None
+    return (
+        f"The model came quantised ({stated.get('quant_method')}). The export is not: its weights "
+        f"are plain, and it has no {QUANTISATION}."
+    )
 
 
 def dequantiser(settings: Mapping[str, Any]) -> Callable[[Tensors], Tensors]:
@@ -49,8 +53,7 @@ def dequantiser(settings: Mapping[str, Any]) -> Callable[[Tensors], Tensors]:
 
 
 def _stated(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    text = settings.get("text_config")
-    stated = settings.get(QUANTISATION) or (isinstance(text, dict) and text.get(QUANTISATION))
+    stated = settings.get(QUANTISATION)
     if stated and not isinstance(stated, dict):
         raise UsageError(f"{QUANTISATION} must be a JSON object, not {stated!r:.60}.")
     return stated or {}

@@ -53,7 +53,6 @@ def text_settings(settings: Settings) -> Settings:
     return outer | text | {"model_type": family.model_type, "architectures": [family.architecture]}
 
 
-
 def with_defaults(settings: Settings) -> Settings:
     """`settings`, with what transformers assumes for the keys left out."""
     settings = text_settings(settings)

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tracemalloc
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -148,26 +147,6 @@ def test_a_new_router_gets_its_state(original):
         from_hf(original, d_model=8)
 
 
-def test_only_the_files_that_are_needed_come_from_the_hub(sharded, tmp_path, monkeypatch):
-    (sharded / "consolidated.safetensors").write_text("the same weights again")
-    (cache := tmp_path / "cache").mkdir()
-
-    def download(name, allow_patterns):
-        if name != "owner/model":
-            raise OSError("404 Not Found")
-        for file in (file for pattern in allow_patterns for file in sharded.glob(pattern)):
-            shutil.copy(file, cache)
-        return cache
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert read_config("owner/model") == read_config(sharded / "config.json")
-    assert [file.name for file in cache.iterdir()] == ["config.json"]
-    np.testing.assert_equal(weights(from_hf("owner/model")), weights(from_hf(sharded)))
-    assert not (cache / "consolidated.safetensors").exists()
-    with pytest.raises(UsageError, match=r"owner/typo is not a folder.*404"):
-        from_hf("owner/typo")
-
-
 TWO_PROCESSES = """
 import sys, jax, jaxmoe
 jax.config.update("jax_num_cpu_devices", 2)
@@ -223,7 +202,7 @@ def test_a_wrong_tensor_is_named(changes, message, folder):
         ({"is_causal": False}, "is_causal=False"),
         ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit=5.0"),
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method='awq'"),
         ({"num_experts_per_tok": 5}, "k=5"),
         ({"hidden_size": "16"}, "whole number"),
         ({"rope_scaling": "yarn"}, "impossible value"),

@@ -1,0 +1,55 @@
+"""Dequantise a checkpoint in PyTorch, for transformers to load.
+
+transformers takes an FP8 block's size from the number of scales. Where blocks do not divide a
+matrix, as in DeepSeek-V3, it so refuses the checkpoint or scales the wrong values.
+"""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+
+@contextlib.contextmanager
+def plain_folder(folder: Path) -> Iterator[Path]:
+    """`folder` itself, or for a quantised model a temporary copy with plain weights."""
+    settings = json.loads((folder / "config.json").read_bytes())
+    tables = (settings.get("text_config") or {}, settings)
+    stated = [scheme for table in tables if (scheme := table.pop("quantization_config", None))]
+    if not stated:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="dequantised-") as name:
+        block = stated[-1].get("weight_block_size", (128, 128))
+        save_file(_plain(_read(folder), block), Path(name, "model.safetensors"), {"format": "pt"})
+        Path(name, "config.json").write_text(json.dumps(settings), encoding="utf-8")
+        yield Path(name)
+
+
+def _read(folder: Path) -> dict[str, torch.Tensor]:
+    files = {"model.safetensors"}
+    if not (folder / "model.safetensors").is_file():
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        files = set(index["weight_map"].values())
+    return {name: tensor for file in files for name, tensor in load_file(folder / file).items()}
+
+
+def _plain(tensors: dict[str, torch.Tensor], block: tuple[int, int]) -> dict[str, torch.Tensor]:
+    for name in list(tensors):
+        if name.endswith("_blocks"):
+            plain = name.removesuffix("_blocks")
+            scales = tensors.pop(f"{plain}_scales").view(torch.uint8)
+            tensors[plain] = convert_moe_packed_tensors(tensors.pop(name), scales)
+        elif name.endswith("_scale_inv"):
+            plain, scales = name.removesuffix("_scale_inv"), tensors.pop(name)
+            if scales.dtype == torch.uint8:
+                scales = scales.view(torch.float8_e8m0fnu)
+            rows, columns = tensors[plain].shape[-2:]
+            spread = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+            tensors[plain] = tensors[plain].float() * spread[..., :rows, :columns]
+    return tensors
