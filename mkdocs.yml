@@ -43,6 +43,7 @@ nav:
       - docs/sharding.md
       - docs/checkpoints.md
       - docs/models.md
+      - docs/hub.md
       - docs/extending.md
   - The commands:
       - docs/training.md

@@ -61,13 +61,13 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, releases, tmp_path):
     assert parse_override("revision=1234e56") == ("revision", "1234e56")
 
 
-def test_a_plan_fetches_only_the_config(hub, releases):
+def test_a_plan_fetches_only_the_config(hub, releases, tmp_path):
     old, new = releases
     hub.push(old, "v1"), hub.push(new)
     request = read_request(NAME, {"revision": "v1"}, devices=8)
     local = read_request(old, {}, devices=8)
     assert hub.sent == ["config.json"]
-    assert request.workload.model == local.workload.model
+    assert next((tmp_path / "cache").rglob("config.json")).parent.name == hub.refs["v1"]
     assert request.settings == local.settings | {"init": NAME, "revision": "v1"}
     with pytest.raises(UsageError, match="no config file"):
         read_request("configs/typo.toml", {}, devices=8)
