@@ -41,6 +41,7 @@ nav:
       - docs/library.md
       - docs/routing.md
       - docs/sharding.md
+      - docs/parallelism.md
       - docs/checkpoints.md
       - docs/models.md
       - docs/hub.md

@@ -1,4 +1,4 @@
-"""The token dispatchers and ZeRO over several devices, each against one device."""
+"""The token dispatchers, ZeRO and context parallelism over several devices, against one."""
 
 from typing import Any
 
@@ -28,6 +28,8 @@ def check(report: Report) -> None:
     count = max(n for n in (2, 4, 8) if n <= jax.device_count())
     data = 2 if count > 2 else 1
     mesh, where = make_mesh(data, count // data), f"{data}x{count // data}"
+    parts = min(count, 4)  # the model has 4 heads
+    shared_rows = make_mesh(data, count // data, context=parts)
     width = min(report.session.sizes.d_model, 256)
 
     with jax.default_matmul_precision("highest"):  # TF32 would hide all but gross errors
@@ -37,6 +39,9 @@ def check(report: Report) -> None:
             with report.attempt(name):
                 found = _gradients(mesh, zero, d_model=width, dispatch=dispatch)
                 report.within(name, largest_error(found, expected), _TOLERANCE["fp32"])
+        with report.attempt(name := f"context={parts} and ZeRO-3 on {where}"):
+            found = _gradients(shared_rows, 3, d_model=width)
+            report.within(name, largest_error(found, expected), _TOLERANCE["fp32"])
         if not report.needs_a_gpu(name := f"RaggedAllToAll on {where}"):
             with report.attempt(name):
                 found = _gradients(mesh, d_model=width, dispatch=RaggedAllToAll())
@@ -47,6 +52,10 @@ def check(report: Report) -> None:
         options: dict[str, Any] = {"precision": "bf16", "d_model": width, "num_experts": 2}
         found, expected = _gradients(mesh, 3, **options), _gradients(make_mesh(), **options)
         report.within(name, largest_error(found, expected), _TOLERANCE["bf16"])
+        # In half precision, attention has other kernels.
+        if not report.needs_a_gpu(name := f"bf16 and context={parts} on {where}"):
+            found = _gradients(shared_rows, 3, **options)
+            report.within(name, largest_error(found, expected), _TOLERANCE["bf16"])
 
 
 def _gradients(mesh: Mesh, zero: int = 0, precision: str = "fp32", **options: Any) -> Any:

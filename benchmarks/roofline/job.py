@@ -12,9 +12,8 @@ from jax.sharding import Mesh
 from benchmarks.cards import absent_devices
 from jaxmoe.dispatch import AllGather, Auto, slot_rows
 from jaxmoe.experiments.config import Config, build, load_config
-from jaxmoe.mesh import make_mesh, mesh_sizes
+from jaxmoe.mesh import make_mesh, mesh_sizes, parse_mesh_shape
 from jaxmoe.models import TransformerConfig
-from jaxmoe.utils.units import parse_mesh
 
 CONFIG = Path(__file__).with_name("qwen3-30b-a3b.toml")
 DOCUMENT = 4096  # every row packs documents of this length
@@ -60,8 +59,8 @@ class ReferenceJob:
     @cached_property
     def mesh(self) -> Mesh:
         """Of H100s that need not be there."""
-        data, expert = parse_mesh(self.config.mesh or "1x1")
-        return make_mesh(data, expert, devices=absent_devices("h100", data * expert))
+        shape = parse_mesh_shape(self.config.mesh or "1x1")
+        return make_mesh(**shape.named(), devices=absent_devices("h100", shape.devices))
 
     @property
     def tokens(self) -> int:

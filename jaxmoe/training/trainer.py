@@ -70,7 +70,7 @@ class Trainer:
         loss_fn: `loss_fn(model, batch)` on one device's part of one microbatch. It returns a
             `Loss`, or a scalar.
         optimizer: Any Optax transformation.
-        mesh: By default, all devices along `data`.
+        mesh: From `make_mesh`. By default, all devices along `data`.
         zero: A ZeRO stage, or a `Zero`.
         precision: "fp32", "bf16" or "fp16": the dtype of the compute parameters and of the batch's
             floats. Masters, routers and the model's outputs are float32.

@@ -72,6 +72,8 @@ class Setting:
     data: int
     expert: int
     dtype: str
+    context: int = 1
+    pipeline: int = 1
 
     @property
     def world(self) -> int:
@@ -79,4 +81,4 @@ class Setting:
 
     @property
     def mesh(self) -> Mesh:
-        return make_mesh(self.data, self.expert)
+        return make_mesh(self.data, self.expert, context=self.context, pipeline=self.pipeline)

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from jaxmoe.errors import UsageError, either
+from jaxmoe.mesh import parse_mesh_shape
 from jaxmoe.training import Buckets, Chunks, PerTensor, Zero
-from jaxmoe.utils.units import parse_mesh
 from parity.compare.machine import Machine, Setting
 from parity.compare.results import Comparison
 from parity.reference.specs import (
@@ -47,13 +47,14 @@ class Case:
 
     @property
     def world(self) -> int:
-        data, expert = parse_mesh(self.mesh)
-        return data * expert
+        return parse_mesh_shape(self.mesh).devices
 
     def run(self, machine: Machine) -> Comparison:
         # On a GPU, JAX would otherwise multiply fp32 in TF32.
         with jax.default_matmul_precision("highest"):
-            result = self.check(Setting(machine, *parse_mesh(self.mesh), self.dtype))
+            result = self.check(
+                Setting(machine, dtype=self.dtype, **parse_mesh_shape(self.mesh).named())
+            )
         ours, theirs = (sorted(result.devices[side]) for side in ("jax", "torch"))
         if len({name.split()[0] for name in ours + theirs}) > 1:
             raise MixedDevices(
@@ -261,6 +262,8 @@ CASES = [
     *_one_device(),
     *_curve(),
     Case("lora", "2x2", check_lora),
+    # The same model, which PyTorch runs on whole rows.
+    Case("context", "2x2,context=4", check_lora),
 ]
 
 
@@ -276,7 +279,7 @@ def select(
         return [case for case in CASES if case.default]
     filters: list[tuple[str, Sequence[Any], Callable[[Case, Any], bool]]] = [
         ("name", names, lambda case, name: fnmatchcase(case.name, f"*{name}*")),
-        ("mesh", meshes, lambda case, mesh: parse_mesh(case.mesh) == parse_mesh(mesh)),
+        ("mesh", meshes, lambda case, mesh: parse_mesh_shape(case.mesh) == parse_mesh_shape(mesh)),
         ("dtype", dtypes, lambda case, dtype: case.dtype == dtype),
         ("scenario", scenarios, lambda case, scenario: case.scenario == scenario),
     ]

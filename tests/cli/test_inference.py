@@ -85,7 +85,8 @@ def losses(model, tokens):
     return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), tokens[1:]]
 
 
-def test_eval_scores_only_answers_on_any_mesh(jaxmoe, model, folder, tmp_path):
+@pytest.mark.parametrize("mesh", ["2x2", pytest.param("2x2,context=2", marks=pytest.mark.slow)])
+def test_eval_scores_only_answers_on_any_mesh(jaxmoe, model, folder, tmp_path, mesh):
     pairs = [("a", "b c c"), ("c b", "a a"), ("a b c", "b")] * 2
     records = [
         {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]}
@@ -98,7 +99,7 @@ def test_eval_scores_only_answers_on_any_mesh(jaxmoe, model, folder, tmp_path):
             for q, a in pairs
         ]
     )
-    flags = "--data chat.jsonl --json --mesh 2x2 --set data.batch_size=1"
+    flags = f"--data chat.jsonl --json --mesh {mesh} --set data.batch_size=1"
     status, out, _ = jaxmoe("eval", folder, *flags.split())
     wanted = {"loss": expected.mean(), "perplexity": math.exp(expected.mean()), "tokens": 18}
     assert (status, json.loads(out)) == (0, pytest.approx(wanted, rel=1e-5))
@@ -158,6 +159,8 @@ def test_a_run_and_its_export_load_score_and_write_alike(jaxmoe, unbroken, tiny,
         ("eval --data missing.txt", "missing.txt"),
         ("eval --data a.txt --set steps=3", "steps cannot be set"),
         ("eval --data a.txt --step 2", "not a run's folder"),
+        ("eval --data a.txt --mesh 2x2,context=2,pipeline=2", "--mesh data=2,expert=2,context=2."),
+        ("generate a --mesh 2x2,context=2", "no context can split"),
         ("generate a --top-p 0.9", "temperature 0"),
         ("generate a --max-new-tokens 0", "max_new_tokens"),
         ("generate a --precision int8", "--precision"),

@@ -16,7 +16,7 @@ class Rows:
     """A batch that notes which of its rows are read."""
 
     def __init__(self):
-        self.data = np.random.default_rng(0).normal(size=(8, 5, 6)).astype(np.float32)
+        self.data = np.random.default_rng(0).normal(size=(8, 4, 6)).astype(np.float32)
         self.shape, self.dtype, self.read = self.data.shape, self.data.dtype, set()
 
     def __getitem__(self, rows):
@@ -24,11 +24,16 @@ class Rows:
         return self.data[rows]
 
 
+class Layer(jaxmoe.MoE):
+    splits_sequences = True
+
+
 def make_trainer(mesh, zero):
     def model(rngs):
-        return jaxmoe.MoE(6, 7, 4, router=jaxmoe.Sinkhorn(2), activation="gelu", rngs=rngs)
+        return Layer(6, 7, 4, router=jaxmoe.Sinkhorn(2), activation="gelu", rngs=rngs)
 
     def loss_fn(moe, x):
+        x = jaxmoe.split_sequence(x)
         return ((moe(x)[0] - x) ** 2).mean()
 
     return jaxmoe.Trainer(model, loss_fn, optax.sgd(1.0, momentum=0.9), mesh=mesh, zero=zero)
@@ -43,12 +48,15 @@ def main(folder):
     first = int(state.step)
     state, _ = trainer.step(state, batch)
     trainer.save(folder / "checkpoints", state)
-    state, metrics = trainer.step(trainer.restore(folder / "checkpoints"), batch)
+    # Both processes hold a part of every row.
+    trainer, shared = make_trainer(jaxmoe.make_mesh(1, 4, context=4), zero=3), Rows()
+    state, metrics = trainer.step(trainer.restore(folder / "checkpoints"), shared)
     report = {
         "launcher": launcher,
         "restored": first,
         "warned": any("damaged" in str(warning.message) for warning in heard),
         "rows": sorted(batch.read),
+        "shared rows": sorted(shared.read),
         "loss": float(metrics["loss"]),
     }
     (folder / f"{jax.process_index()}.json").write_text(json.dumps(report))

@@ -1,4 +1,4 @@
-"""The library on 2 processes x 2 devices, with the experts spread over both."""
+"""The library on 2 processes x 2 devices, with the experts and then each row spread over both."""
 
 import json
 
@@ -34,6 +34,7 @@ def test_two_processes_carry_on_from_one_and_hand_back(tmp_path):
             "restored": 1,
             "warned": True,
             "rows": rows,
+            "shared rows": list(range(8)),
             "loss": pytest.approx(float(metrics["loss"]), rel=1e-5),
         }
     jax.tree.map(

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxmoe.layers import moe
 from jaxmoe.mesh import Grid, Placement, rank
+from jaxmoe.models import Rope
 from jaxmoe.routing import Capacity, Gaussian, topk
 from jaxmoe.sharding import reduction
 from jaxmoe.training.state.layout import StateLayout
@@ -88,6 +89,10 @@ def moments_kept_in_bf16(arrays, self, tree):
     }
 
 
+def positions_restart_in_each_part(angles, self, positions, dim):
+    return angles(self, positions - positions[:, :1], dim)
+
+
 FAULTS = [
     (expert_gradients_times_ep, reduction.Reducer, "reduce", TRAINING, "gradient norm"),
     (missing_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
@@ -103,6 +108,7 @@ FAULTS = [
     (contiguous_replica_groups, Placement, "replica_group", "groups-1x4", "groups of 2 experts"),
     (second_moment_lost, StateLayout, "optimizer_arrays", TRAINING, "Adam's nu"),
     (moments_kept_in_bf16, StateLayout, "optimizer_arrays", "reduce-fp16-4x1", "Adam's mu"),
+    (positions_restart_in_each_part, Rope, "angles", "context-2x2", "loss"),
 ]
 FAST = (expert_gradients_times_ep, contiguous_replica_groups)
 

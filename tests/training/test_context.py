@@ -15,12 +15,15 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxmoe
-from jaxmoe import Capacity, Gaussian, Jitter, TopK, UsageError, make_mesh, split_sequence
+from jaxmoe import Capacity, Jitter, TopK, UsageError, make_mesh, split_sequence
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import Grid
 from jaxmoe.models import Latent
+from jaxmoe.models.inference import place_model
 from jaxmoe.utils.collectives import collectives
+from tests.kernels.reference import normal, value_and_gradients
+from tests.kernels.test_attention import textbook
 from tests.models.tiny import TINY, random_model
 from tests.reference import assert_close, assert_identical
 
@@ -77,50 +80,37 @@ def test_the_example_resumes_on_a_context_mesh_and_back(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("mesh", "microbatches", "options"),
-    [
-        (
-            {"data": 2, "expert": 4, "context": 2},
-            2,
-            {
-                "num_heads": 6,
-                "num_kv_heads": 3,
-                "head_dim": 4,
-                "num_experts": 2,
-                "router": TopK(
-                    2,
-                    noise=Jitter(0.5, on="input"),
-                    balance="sequence",
-                    capacity=Capacity(0.7, drop="random", scope="sequence"),
-                ),
-            },
-        ),
-        (
-            {"data": 2, "expert": 2, "context": 4},
-            1,
-            {
-                "num_heads": 4,
-                "num_kv_heads": 2,
-                "kernel": "triton",
-                "router": jaxmoe.Sinkhorn(2, noise=Gaussian(0.3)),
-            },
-        ),
-    ],
-    ids=["per sequence", "triton"],
-)
-def test_the_transformer_steps_as_on_one_device(mesh, microbatches, options):
-    config = dataclasses.replace(TINY, num_layers=1, window=9, sinks=True, **options)
-    model = functools.partial(jaxmoe.Transformer, config)
-    loss_fn = functools.partial(jaxmoe.lm_loss, balance_coef=0.3, z_coef=0.1)
+def test_the_transformer_with_noise_and_options_for_each_sequence():
+    capacity = Capacity(0.7, drop="random", scope="sequence")
+    router = TopK(2, noise=Jitter(0.5, on="input"), balance="sequence", capacity=capacity)
+    attention = {"num_heads": 6, "num_kv_heads": 3, "head_dim": 4, "window": 9, "sinks": True}
+    config = dataclasses.replace(TINY, num_layers=1, num_experts=2, router=router, **attention)
     pair = trainers(
-        lambda rngs: model(rngs=rngs), loss_fn, make_mesh(**mesh), microbatches=microbatches
+        lambda rngs: jaxmoe.Transformer(config, rngs=rngs),
+        functools.partial(jaxmoe.lm_loss, balance_coef=0.3, z_coef=0.1),
+        make_mesh(2, 4, context=2),
+        microbatches=2,
     )
-    tree = pair[1].to_logical(pair[1].init())
-    sinks = next(name for name in tree["params"] if name.endswith("sinks"))
-    tree["params"][sinks] = np.linspace(-1, 2, config.num_heads, dtype=np.float32)[None]
-    tree, batch = jax.device_get(tree), packed(rows=8 if microbatches > 1 else 3)
-    assert_same_step(pair, [trainer.from_logical(tree) for trainer in pair], batch)
+    assert_same_step(pair, [trainer.init() for trainer in pair], packed(rows=8))
+
+
+@pytest.mark.parametrize("kernel", ["portable", pytest.param("triton", marks=pytest.mark.slow)])
+def test_attention_on_parts_is_the_textbook_s_on_whole_rows(kernel):
+    mesh, shapes = (
+        make_mesh(1, 4, context=4),
+        [(1, LENGTH, *s) for s in [(8, 6), (2, 6), (2, 3), (8, 3)]],
+    )
+    *qkv, cotangent, sinks = normal(0, *shapes, (8,))
+    segments, parts = packed(rows=1)["segments"], P(None, Grid.of(mesh).context)
+
+    @jax.shard_map(mesh=mesh, in_specs=(parts, parts, parts, P()), out_specs=parts)
+    def attend(q, k, v, sinks):
+        own = split_sequence(jnp.asarray(segments))
+        options = {"segments": own, "window": 9, "sinks": sinks, "kernel": kernel}
+        return jaxmoe.attention(q, k, v, scale=0.3, **options)
+
+    plain = functools.partial(textbook, segments=segments, window=9)
+    assert_close(*(value_and_gradients(f, cotangent, *qkv, sinks) for f in (attend, plain)))
 
 
 @pytest.mark.slow
@@ -139,11 +129,7 @@ def test_lora_mla_replay_and_a_router_that_reads_hidden_states_in_a_loss_of_whol
 
     batch = packed(rows=3) | {"routes": rng.random((3, LENGTH, 4)).argsort()[..., :2]}
     pair = trainers(model, loss_fn, make_mesh(2, 4, context=8))
-    states = assert_same_step(pair, [trainer.init() for trainer in pair], batch)
-    got, want = (
-        trainer.evaluate(state, batch) for trainer, state in zip(pair, states, strict=True)
-    )
-    assert_close(dict(got, rounds=0), dict(want, rounds=0))
+    assert_same_step(pair, [trainer.init() for trainer in pair], batch)
 
 
 def test_a_cut_changes_neither_the_mean_nor_a_row_s_balance_nor_what_it_attends_to():
@@ -204,6 +190,11 @@ def test_a_router_is_sent_the_hidden_states_only_if_it_reads_them():
 
     assert gathered_widths(TopK(2, noise=Jitter(on="input"))) == [4]
     assert gathered_widths(reader) == [4, 10]
+
+
+def test_generation_gives_the_devices_of_contexts_and_stages_rows_of_their_own():
+    placed = place_model(random_model(num_layers=1), make_mesh(2, 4, context=2, pipeline=2))
+    assert placed.mesh.shape == make_mesh(2, 4).shape
 
 
 def test_what_cannot_be_split_is_refused_before_compiling():

@@ -132,6 +132,7 @@ def prepare(
     shape = MeshShape.of(mesh)
     config = config.replace({"mesh": format_mesh(*shape)})
     layers = model.placed_layers(mesh)
+    shape.axes(layer["ep_size"] for layer in layers)  # refuses groups that do not nest
     model.check_context(shape.context)
     if own.batches is None:
         check_batch(config, shape, model)

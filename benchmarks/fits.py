@@ -1,0 +1,61 @@
+"""Compile a published model's step for more H100s than are there, and see whether it fits."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import jax
+import typer
+
+from benchmarks.roofline.job import CONFIG, ReferenceJob
+from jaxmoe.errors import UsageError, check_choice
+from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.utils.collectives import collectives, peak_bytes
+from jaxmoe.utils.units import format_bytes
+
+
+class Target(NamedTuple):
+    """A config, changes to it, and the bytes that a device may hold."""
+
+    config: Path
+    settings: dict[str, Any]
+    limit: float
+
+
+_LONG_ROWS = {"data.seq_len": 131072, "microbatches": 2}
+TARGETS = {
+    "qwen3-128k": Target(
+        CONFIG, _LONG_ROWS | {"mesh": "2x8,context=8", "data.batch_size": 4}, limit=76e9
+    ),
+}
+
+
+def main(
+    name: Annotated[str, typer.Argument(help=", ".join(TARGETS))],
+    settings: Annotated[list[str] | None, typer.Option("--set", help="A config key=value.")] = None,
+    hlo: Annotated[Path | None, typer.Option(help="Write the compiled program here.")] = None,
+) -> None:
+    """Print a device's memory and traffic in a step. It needs JAX's CUDA plugin, but no GPU."""
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        check_choice("The target", name, TARGETS)
+        target = TARGETS[name]
+        overrides = target.settings | dict(map(parse_override, settings or ()))
+        job = ReferenceJob(load_config(target.config, overrides))
+        compiled = job.compile()
+    except UsageError as error:
+        raise typer.BadParameter(str(error)) from None
+    text, peak = compiled.as_text() or "", peak_bytes(compiled)
+    if hlo:
+        hlo.write_text(text)
+    sent: Counter[str] = Counter()
+    for found in collectives(text):
+        sent[found.kind + " (if its branch or round runs)" * found.dynamic] += int(found.sent)
+    for kind, size in sorted(sent.items()):
+        print(f"{kind}: {format_bytes(size)} sent")
+    print(f"{name} on {job.config.mesh}: {format_bytes(peak)} of {format_bytes(target.limit)}")
+    raise typer.Exit(int(peak > target.limit))
+
+
+if __name__ == "__main__":
+    typer.run(main)
