@@ -12,7 +12,7 @@ from jaxmoe.models.rope import Rope
 from jaxmoe.routing import Router, TopK
 from jaxmoe.routing.router import RouterLike, as_router
 
-MAX_LAYERS = 4096
+MAX_LAYERS, MAX_MTP_LAYERS = 4096, 64
 _TOP_2 = TopK(2)
 
 
@@ -150,6 +150,8 @@ class TransformerConfig:
     embed_scale: float = 1.0
     branch_scale: float = 1.0
     logit_scale: float = 1.0
+    # Layers after the last, which learn to predict further tokens
+    mtp_layers: int = 0
     # Speed and memory only
     remat: str | Callable[..., Any] = "full"
     kernel: str = "auto"
@@ -205,6 +207,12 @@ class TransformerConfig:
             for experts, window, linear in zip(*patterns, strict=True)
         )
 
+    @property
+    def prediction_layers(self) -> tuple[LayerKind, ...]:
+        """The `mtp_layers`. They have full attention, and the experts of the last MoE layer."""
+        experts = next((kind.num_experts for kind in reversed(self.layers) if kind.num_experts), 0)
+        return (LayerKind(experts, None),) * self.mtp_layers
+
     def _per_layer(self, name: str) -> tuple[Any, ...]:
         value = getattr(self, name)
         pattern = value if isinstance(value, tuple) else (value,)
@@ -218,6 +226,11 @@ class TransformerConfig:
     def _check_numbers(self) -> None:
         for name in ("vocab_size", "d_model", "num_layers", "num_heads", "d_hidden"):
             check_count(name, getattr(self, name))
+        check_count("mtp_layers", self.mtp_layers, minimum=0)
+        if self.mtp_layers > MAX_MTP_LAYERS:
+            raise UsageError(
+                f"mtp_layers={self.mtp_layers} is above the limit of {MAX_MTP_LAYERS}."
+            )
         if self.num_layers > MAX_LAYERS:
             raise UsageError(f"num_layers={self.num_layers} is above the limit of {MAX_LAYERS}.")
         for name in ("num_kv_heads", "head_dim", "dense_hidden", "shared_hidden"):

@@ -1,7 +1,8 @@
 """The useful FLOPs of training a transformer, as model FLOPs utilisation (MFU) counts them.
 
 Only matrix products count: two FLOPs for each multiply-add, and twice that again for the backward
-pass. Recomputation, padding and masked attention scores are not useful work.
+pass. Recomputation, padding and masked attention scores are not useful work. A prediction layer
+counts as one more layer, though it leaves out the last token of a document.
 """
 
 from collections import Counter
@@ -21,13 +22,13 @@ class Flops(NamedTuple):
     """FLOPs per token, forward and backward, by part of the model.
 
     Attributes:
-        projections: Attention's weights.
+        projections: Attention's weights, and those that join a prediction layer's inputs.
         router: The routers, and the gates of shared and residual MLPs.
         attention: The scores and the weighted sum of values, or the delta rule as a recurrence.
         experts: The routed experts, as if no token were dropped.
         dense: The MLPs of dense layers.
         shared: The shared and residual MLPs of MoE layers.
-        head: The logits.
+        head: The logits, of the prediction layers too.
     """
 
     projections: float
@@ -47,7 +48,8 @@ class Flops(NamedTuple):
 def flops_per_token(config: TransformerConfig, lengths: int | Int[np.ndarray, " n"]) -> Flops:
     """The mean over the tokens of documents of these `lengths`, or of this one length."""
     sizes = np.atleast_1d(lengths).astype(np.float64)
-    d, sparse = config.d_model, [kind.num_experts for kind in config.layers if kind.num_experts]
+    d, kinds = config.d_model, config.layers + config.prediction_layers
+    sparse = [kind.num_experts for kind in kinds if kind.num_experts]
     if sparse and (config.make_router or config.make_experts):
         raise UsageError("The FLOPs of your own make_router or make_experts cannot be counted.")
     k = getattr(config.router, "k", None) if sparse else 0
@@ -57,21 +59,22 @@ def flops_per_token(config: TransformerConfig, lengths: int | Int[np.ndarray, " 
     mlp = (3 if ACTIVATIONS[config.activation].gated else 2) * d
     gates = int(config.shared_gate) + 2 * int(config.residual)
     shared_hidden = (config.shared_hidden or 0) + (config.d_hidden if config.residual else 0)
-    windows = Counter(kind.window for kind in config.layers if not kind.linear)
+    windows = Counter(kind.window for kind in kinds if not kind.linear)
     keys = sum(layers * _keys_per_query(sizes, window) for window, layers in windows.items())
     value_size = config.latent.v_dim if config.latent else config.head_size
     attention = keys * config.num_heads * (config.head_size + value_size)
     if delta := config.delta_net:  # A key reads the state and writes to it, and a query reads it.
         state = delta.value_heads * delta.key_dim * delta.value_dim
-        attention += 3 * state * sum(kind.linear for kind in config.layers)
+        attention += 3 * state * sum(kind.linear for kind in kinds)
+    joins = config.mtp_layers * 2 * d * d
     products = Flops(
-        projections=sum(projection_weights(config, kind) for kind in config.layers),
+        projections=sum(projection_weights(config, kind) for kind in kinds) + joins,
         router=d * (sum(sparse) + len(sparse) * gates),
         attention=attention,
         experts=len(sparse) * k * mlp * config.d_hidden,
-        dense=(config.num_layers - len(sparse)) * mlp * config.dense_size,
+        dense=(len(kinds) - len(sparse)) * mlp * config.dense_size,
         shared=len(sparse) * mlp * shared_hidden,
-        head=d * config.vocab_size,
+        head=(1 + config.mtp_layers) * d * config.vocab_size,
     )
     return Flops(*(float(_FLOPS_PER_PRODUCT * part) for part in products))
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import cross_entropy, summed_cross_entropy
-from jaxmoe.mesh import join_sequence, split_sequence
+from jaxmoe.mesh import join_sequence, split_sequence, total
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
 
-BALANCE_COEF = 0.01
+BALANCE_COEF, MTP_COEF = 0.01, 0.1
 
 
 def lm_loss(
@@ -22,6 +22,7 @@ def lm_loss(
     balance_coef: float = BALANCE_COEF,
     z_coef: float = 0.0,
     pooled: bool = False,
+    mtp_coef: float = MTP_COEF,
 ) -> Loss:
     """Mean cross-entropy (the metric "nll") plus the router losses, weighted by scored tokens.
 
@@ -34,15 +35,25 @@ def lm_loss(
         pooled: Pool the layers' statistics before taking the balance loss, as transformers
             does. Only for reproducing its runs: layers that collapse onto different experts
             then look balanced.
+        mtp_coef: The weight of multi-token prediction (the metric "mtp_loss"), in a model with
+            `mtp_layers`. At 0 those layers do not run.
     """
     x, labels, scored, stats = _features("lm_loss", model, batch)
     scale = model.config.logit_scale
     nll = summed_cross_entropy(x, model.head_matrix, labels, scored, logit_scale=scale)
     count = scored.sum()
     mean = nll / jnp.maximum(count, 1)
+    value, metrics = mean, {"nll": mean}
+    if mtp_coef and model.config.mtp_layers:
+        further, more = _further_nll(model, x, batch)
+        # Over all devices: one with no label of its own has no weight, yet may predict the next's.
+        further, labelled = total((further, count))
+        metrics["mtp_loss"] = further / jnp.maximum(labelled, 1)
+        value, stats = value + mtp_coef * metrics["mtp_loss"], stats + more
     balance = _pooled_balance(stats) if pooled else stats.balance_loss
-    value = mean + balance_coef * balance + z_coef * stats.z_loss
-    metrics = {"nll": mean, "pooled_balance_loss": balance} if pooled else {"nll": mean}
+    value = value + balance_coef * balance + z_coef * stats.z_loss
+    if pooled:
+        metrics["pooled_balance_loss"] = balance
     return Loss(value, weight=count, stats=stats, metrics=metrics)
 
 
@@ -86,6 +97,33 @@ def _features(
     labels = labels.astype(jnp.int32)
     scored = (labels >= 0) & (True if mask is None else mask.astype(bool))
     return x, split_sequence(labels), split_sequence(scored), stats
+
+
+def _further_nll(
+    model: Transformer, x: Float[Array, "batch part d"], batch: Mapping[str, Array]
+) -> tuple[Float[Array, ""], Stats]:
+    """The summed cross-entropy of a prediction layer, on average, and their routers' statistics.
+
+    Each layer sees the batch one token further on. A position that thereby leaves its document,
+    or meets padding, is padding from then on.
+    """
+    tokens, labels = jnp.asarray(batch["tokens"]), jnp.asarray(batch["labels"], jnp.int32)
+    mask, segments = batch.get("mask"), batch.get("segments")
+    real = jnp.broadcast_to(True if mask is None else jnp.asarray(mask, bool), tokens.shape)
+    continues = True if segments is None else segments == _ahead(segments)
+    nll, stats, scale = jnp.zeros(()), Stats(), model.config.logit_scale
+    for predictor in model.mtp:
+        tokens, labels, real = _ahead(tokens), _ahead(labels), real & _ahead(real) & continues
+        x, more = predictor(x, *model.inputs(tokens, real, segments, batch.get("positions")))
+        targets = split_sequence((labels, real & (labels >= 0)))
+        nll += summed_cross_entropy(x, model.head_matrix, *targets, logit_scale=scale)
+        stats += more
+    return nll / len(model.mtp), stats
+
+
+def _ahead(rows: Shaped[Array, "_batch seq"]) -> Shaped[Array, "_batch seq"]:
+    """At each position the next one's value, and 0 at the last."""
+    return jnp.pad(rows[:, 1:], ((0, 0), (0, 1)))
 
 
 def _pooled_balance(stats: Stats) -> Float[Array, ""]:

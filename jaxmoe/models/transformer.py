@@ -119,6 +119,26 @@ class Group(nnx.Module):
         return x, stats
 
 
+class Predictor(nnx.Module):
+    """A layer of multi-token prediction (MTP), from DeepSeek-V3 (arXiv:2412.19437).
+
+    It joins each position's features with the embedding of the token that they predict, and gives
+    features that predict the token after that.
+    """
+
+    def __init__(self, config: TransformerConfig, kind: LayerKind, rngs: nnx.Rngs) -> None:
+        d = config.d_model
+        self.embed_norm, self.hidden_norm = rms_norm(config, d, rngs), rms_norm(config, d, rngs)
+        self.join = Linear(2 * d, d, use_bias=False, rngs=rngs)
+        self.layer = Layer(config, kind, rngs=rngs)
+        self.out_norm = rms_norm(config, d, rngs)
+
+    def __call__(self, x: Hidden, embedded: Hidden, sequences: Sequences) -> tuple[Hidden, Stats]:
+        both = jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(x)], axis=-1)
+        y, stats = self.layer(self.join(both), sequences)
+        return self.out_norm(y), stats
+
+
 class StackSpec(NamedTuple):
     """`depth` repeats of the layers `kinds`, from layer `start` on."""
 
@@ -175,6 +195,7 @@ class Transformer(nnx.Module):
 
     Attributes:
         config: Its options.
+        mtp: Its prediction layers, if it has any. Only `lm_loss` runs them.
         source: What `from_hf` remembered about the checkpoint for `to_hf`, or None.
 
     Examples:
@@ -207,6 +228,11 @@ class Transformer(nnx.Module):
         self.norm = rms_norm(config, d, rngs)
         if not config.tie_embeddings:
             self.head = Linear(d, vocab, use_bias=False, role="head", kernel_init=small, rngs=rngs)
+        if config.mtp_layers:  # A stack each, since the loss needs every one's output.
+            self.mtp = nnx.List(
+                Stack(partial(Predictor, config, kind), 1, remat=config.remat, rngs=rngs)
+                for kind in config.prediction_layers
+            )
 
     def __call__(
         self,

@@ -24,7 +24,10 @@ WEIGHT = nnx.Any(nnx.Param, RouterBias)
 
 
 class Key(NamedTuple):
-    """A weight's layer, or None outside the layers, and its path there."""
+    """A weight's layer, or None outside the layers, and its path there.
+
+    Prediction layers are numbered on from the last layer.
+    """
 
     layer: int | None
     name: str
@@ -127,7 +130,7 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
 def places(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
     """Each weight's key, the path of its array and its index in that array, layer by layer."""
     paths: list[Any] = list(variables(model, WEIGHT))
-    yield from ((Key(None, path_name(p)), p, None) for p in paths if p[0] != "stacks")
+    yield from ((Key(None, path_name(p)), p, None) for p in paths if p[0] not in ("stacks", "mtp"))
     members: dict[Path, list[Path]] = {}
     for path in paths:
         members.setdefault(path[:5], []).append(path)
@@ -136,6 +139,9 @@ def places(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
             at, member = divmod(offset, len(spec.kinds))
             for path in members["stacks", stack, "block", "layers", member]:
                 yield Key(spec.start + offset, path_name(path[5:])), path, at
+    for path in (path for path in paths if path[0] == "mtp"):  # mtp/N/block/...
+        name = path_name(path[3:]).removeprefix("layer/")
+        yield Key(model.config.num_layers + path[1], name), path, 0
 
 
 def _shapes(model: Transformer) -> dict[str, tuple[int, ...]]:

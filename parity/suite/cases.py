@@ -25,6 +25,7 @@ from parity.reference.specs import (
 from parity.suite.checks.layer import check_layer, check_random, check_transformers
 from parity.suite.checks.lora import check_lora
 from parity.suite.checks.placement import check_against_local, check_groups, check_mixed
+from parity.suite.checks.prediction import check_prediction
 from parity.suite.checks.training import check_training
 
 
@@ -264,6 +265,7 @@ CASES = [
     Case("lora", "2x2", check_lora),
     # The same model, which PyTorch runs on whole rows.
     Case("context", "2x2,context=4", check_lora),
+    Case("mtp", "2x2", check_prediction),
 ]
 
 

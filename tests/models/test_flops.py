@@ -28,6 +28,7 @@ def test_qwen3_30b_a3b():
     [
         {"num_kv_heads": 2, "shared_hidden": 24, "shared_gate": True, "num_experts": (0, 8)},
         {"latent": Latent(12, 4, 6, q_rank=10), "activation": "gelu", "residual": True},
+        {"num_experts": (8, 0), "mtp_layers": 2},
         {"latent": Latent(12, 4, 6), "num_experts": 0, "dense_hidden": 40},
         {"linear_attention": (True, False), "delta_net": DELTA_NET, "attention_gate": True},
     ],
@@ -36,12 +37,13 @@ def test_each_weight_that_a_token_meets_costs_six_flops(options):
     config = TransformerConfig(vocab_size=50, d_model=32, d_hidden=20, **options)
     model = nnx.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
     parts = {"attention": "projections", "experts": "experts", "mlp": "dense", "head": "head"}
-    parts |= {"shared": "shared", "residual": "shared", "moe": "router"}
+    parts |= {"shared": "shared", "residual": "shared", "moe": "router", "join": "projections"}
     expected = Counter()
     for path, weight in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         if path[-1] not in ("scale", "embedding", "mixer_bias", "taps", "log_rate", "step_bias"):
             part = next(parts[name] for name in parts if name in path)
             expected[part] += 6 * math.prod(weight.shape) * (2 / 8 if part == "experts" else 1)
+    expected["head"] *= 1 + config.mtp_layers
     assert Counter(flops_per_token(config, 7)._replace(attention=0)._asdict()) == expected
 
 

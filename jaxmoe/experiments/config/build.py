@@ -41,7 +41,7 @@ def model_config(config: Config, imported: TransformerConfig | None = None) -> T
     if imported:
         return dataclasses.replace(imported, **model_options(config, imported))
     model = config.model
-    options: dict[str, Any] = model.given() | {"rope": Rope(**model.rope.given())}
+    options: dict[str, Any] = model.given("mtp_layers") | {"rope": Rope(**model.rope.given())}
     if model.latent:
         options["latent"] = Latent(**model.latent.given())
     if model.delta_net:
@@ -58,6 +58,7 @@ def model_options(config: Config, imported: TransformerConfig | None = None) -> 
     breaks = stack_breaks(config.frozen)
     return {
         **({"stack_breaks": breaks} if breaks else {}),
+        **({"mtp_layers": config.model.mtp_layers} if config.model.mtp_layers else {}),
         "router": config.router.build(imported.router if imported else None),
         "remat": resolve(config).remat,
         "kernel": config.kernel,

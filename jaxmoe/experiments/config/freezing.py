@@ -57,7 +57,9 @@ def _advice(model: Transformer, meant: set[int]) -> str:
     """The name that comes nearest to the first of these layers."""
     names = {key.layer: path_name(path[:5]) for key, path, _ in places(model)}
     layer = min(meant)
-    alike = {other for other in range(model.config.num_layers) if names[other] == names[layer]}
+    alike = {other for other in range(model.config.num_layers) if names[other] == names[layer]} | {
+        layer
+    }
     text = (
         "A number after layers/ is a place in the group that a stack repeats, not a layer's "
         f"number. Layer {layer} is {names[layer]}"

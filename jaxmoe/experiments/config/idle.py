@@ -67,6 +67,7 @@ def _rules(
     yield dense, _MOE_KEYS, "the model has no MoE layer"
     yield dense and model.dense_hidden, ["model.d_hidden"], "every layer has model.dense_hidden"
     yield all(counts), ["model.dense_hidden"], "the model has no dense layer"
+    yield not model.mtp_layers, ["loss.mtp_coef"], "model.mtp_layers is 0"
 
     blends = rope.scaling in ("llama3", "yarn")
     yield not blends, ["model.rope.original_length"], "only llama3 and yarn scaling use it"

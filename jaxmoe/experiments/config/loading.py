@@ -34,6 +34,7 @@ MAX_KEY_PARTS, MAX_DOTS = 32, 1 << 16
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}")
 _PATHS = ("init", "data.path", "data.eval_path", "data.tokenizer")
+_MTP_LAYERS = "model.mtp_layers"  # With `init`, how many of the model's own are trained.
 # A published model is far larger than the default one, so its default batch is smaller.
 _FINE_TUNING = {"data.batch_size": 8, "data.seq_len": 128, "data.holdout_rows": 64}
 # Where pydantic's own words do not fit into our sentence.
@@ -90,6 +91,8 @@ class Config(Section):
         tree = self.model_dump(exclude_none=True)
         if self.init:
             del tree["model"]
+            if self.model.mtp_layers is not None:
+                tree["model"] = {"mtp_layers": self.model.mtp_layers}
             tree["router"] = self.router.model_dump(exclude_unset=True)
         return tree
 
@@ -194,10 +197,10 @@ def _validate(
         raise UsageError(f"{where('revision')}revision needs init, a model's name on the hub.")
     if "init" in flat:
         flat = _FINE_TUNING | flat
-        if fixed := [key for key in flat if key.startswith("model.")]:
+        if fixed := [key for key in flat if key.startswith("model.") and key != _MTP_LAYERS]:
             raise UsageError(
                 f"{where(fixed[0])}{fixed[0]} cannot be set with init, whose model decides "
-                "the architecture. Remove the [model] table."
+                f"the architecture. Remove the [model] table, but for any {_MTP_LAYERS}."
             )
     tree: dict[str, Any] = {}
     for key, value in flat.items():

@@ -11,6 +11,7 @@ from pydantic import (
 
 from jaxmoe.utils.schema import (
     Count,
+    Natural,
     NonNegative,
     PerLayer,
     Positive,
@@ -25,6 +26,7 @@ class RopeConfig(Section):
     scaling: Literal["linear", "llama3", "yarn"] | None = None
     factor: Positive | None = None
     original_length: Count | None = None
+    fraction: Positive | None = None
 
 
 class LatentConfig(Section):
@@ -72,9 +74,11 @@ class ModelConfig(Section):
     norm_eps: Positive = 1e-5
     zero_centred_norm: bool | None = None
     tie_embeddings: bool = False
+    mtp_layers: Natural | None = None
 
 
 class LossConfig(Section):
     balance_coef: NonNegative | None = None
     z_coef: NonNegative = 0.0
     pooled: bool | None = None
+    mtp_coef: Positive | None = None

@@ -75,7 +75,7 @@ class Architecture:
 
 
 def describe_transformer(config: TransformerConfig) -> Architecture:
-    experts = [layer.num_experts for layer in config.layers]
+    experts = [layer.num_experts for layer in config.layers + config.prediction_layers]
     splittable = [config.d_hidden] if config.split == "hidden" else experts
     return Architecture(config, config, experts, splittable, config.split)
 

@@ -1,5 +1,6 @@
 """The training run behind `jaxmoe train`."""
 
+import dataclasses
 import os
 import zlib
 from collections.abc import Iterable, Iterator
@@ -289,6 +290,8 @@ def _set_up(folder: RunFolder, job: Job, resumed: bool, overwrite: bool, say: Sa
             copies += [f"{path.name}/{name}" for name, _ in origin.side_files]
     folder.describe(text, job.info | {"copies": copies})
     if job.source:
-        job.source.save(folder.source)
+        # LoRA's export reads its base again, and takes those tensors from there.
+        kept = dataclasses.replace(job.source, carried=()) if job.config.lora else job.source
+        kept.save(folder.source)
     if job.tokenizer:
         write_files(folder.tokenizer, dict(job.tokenizer.side_files))

@@ -43,6 +43,7 @@ from jaxmoe.layers.state import variables
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
 from jaxmoe.models.hf.hub import is_commit, is_hub_name
+from jaxmoe.models.hf.load import prediction_tensors
 from jaxmoe.models.weights import abstract_model
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
@@ -122,6 +123,8 @@ def prepare(
     build.trainer_arguments(config, transformer)
     for message in idle_keys(given, transformer, config.loss.balance_coef, own.names):
         warnings.warn(message, stacklevel=2)
+    if source and not earlier:
+        prediction_tensors(source, transformer, str(config.init))
     if source:
         warn_about_export(config, transformer, source)
 
@@ -301,8 +304,9 @@ def _describe_devices(mesh: Mesh, found: list[jax.Device]) -> dict[str, Any]:
 def _default_loss(config: Config, model: Architecture, say: Say) -> LossFn:
     if model.transformer:
         return build.loss_fn(config)
-    if config.loss.pooled:
-        raise UsageError("loss.pooled needs a jaxmoe.Transformer. Remove it, or give loss_fn.")
+    for key in ("pooled", "mtp_coef"):
+        if getattr(config.loss, key):
+            raise UsageError(f"loss.{key} needs a jaxmoe.Transformer. Remove it, or give loss_fn.")
     say("Loss: the cross-entropy of model(tokens), which is given no mask or document boundaries.")
     return functools.partial(logits_loss, **config.loss.given("pooled"))
 

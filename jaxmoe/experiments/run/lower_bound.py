@@ -15,7 +15,7 @@ def least_bytes(
     matrices = 3 if "swiglu" in model.activation else 2
     dense = model.vocab_size * d * (1 if model.tie_embeddings else 2)
     experts = local_experts = 0.0
-    for kind in model.layers:
+    for kind in model.layers + model.prediction_layers:
         count = kind.num_experts
         shared = (model.shared_hidden or 0) + model.d_hidden * model.residual
         dense += projection_weights(model, kind) + d * count

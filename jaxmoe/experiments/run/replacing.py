@@ -11,7 +11,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments.run.folder import EVENT_FILES, RunFolder, numbered_folder
 
 _TRACES = "steps-*/plugins/profile/*/*"
-_STORAGE = "source/storage.json"
+_STORAGE, _CARRIED = "source/storage.json", "source/carried/model*.safetensors*"
 # What a run could have copied, if its run.json is from before it had the key `copies`.
 _UNLISTED_COPIES = (
     "config.json",
@@ -77,7 +77,7 @@ def _copies(folder: RunFolder) -> list[Path]:
         return any(fnmatchcase(name.partition("/")[2], known) for known in _UNLISTED_COPIES)
 
     found = [*folder.source.rglob("*"), *folder.tokenizer.rglob("*")]
-    return [*filter(is_copy, found), folder.path / _STORAGE]
+    return [*filter(is_copy, found), folder.path / _STORAGE, *folder.path.glob(_CARRIED)]
 
 
 def _set_links_aside(paths: list[Path]) -> None:

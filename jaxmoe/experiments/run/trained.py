@@ -80,7 +80,7 @@ class SavedRun:
         # fp16 and bf16 round apart, so the base is checked and merged in fp32 before it is cast.
         exact = self._merged(mesh, "fp32", options) if self.config.lora else self.stored_model()
         model = abstract_model(dataclasses.replace(self.model, **options))
-        model.source, read = self.source, weight_reader(exact)
+        model.source, read = exact.source, weight_reader(exact)
         return assemble(model, lambda key, rows: read(key)[rows], mesh, DTYPES[dtype])
 
     def base_config(self) -> Config:
@@ -99,7 +99,7 @@ class SavedRun:
         for path, factor in variables(model, is_adapter).items():
             factor.set_value(adapters[path].get_value())
         model = merge_lora(model, donate=True)
-        model.source = self.source
+        model.source = dataclasses.replace(self.source, carried=base.source.carried)
         return model
 
     def _check_base(self, base: Transformer, fix: str) -> None:

@@ -12,15 +12,17 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxmoe.errors import UsageError, check_choice, some
+from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.files import PathOrName, Stored
-from jaxmoe.models.hf.naming import EMBED, HEAD, Link, fillers, links
+from jaxmoe.models.hf.naming import EMBED, HEAD, Link, is_fused
+from jaxmoe.models.hf.prediction import model_fillers, model_links, table_copies
 from jaxmoe.models.hf.settings import with_defaults
 from jaxmoe.models.hf.source import Source, open_checkpoint
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
 from jaxmoe.utils.dtypes import DTYPES
 
-_OPTIONS = ("router", "remat", "kernel", "dispatch", "split", "stack_breaks")
+_OPTIONS = ("router", "remat", "kernel", "dispatch", "split", "stack_breaks", "mtp_layers")
 _MAX_MISSING = 10_000  # more are not worth listing
 QUIET_SECONDS = 2  # a shorter load shows no progress bar
 
@@ -41,13 +43,16 @@ def from_hf(
         dtype: "fp32", "bf16" or "fp16". Routers are always fp32.
         revision: A hub model's branch, tag or commit. By default its main branch.
         **options: Replace `router`, `remat`, `kernel`, `dispatch`, `split` or `stack_breaks` in
-            its config.
+            its config. `mtp_layers` loads that many of its prediction layers, to be trained.
     """
     check_choice("dtype", dtype, DTYPES)
     for name in options:
         check_choice("An option of from_hf", name, _OPTIONS)
     source, tensors = open_checkpoint(path_or_name, revision)
-    stored, family = abstract_model(source.config), source.settings["model_type"]
+    asked = dataclasses.replace(source.config, mtp_layers=options.get("mtp_layers", 0))
+    stored, family = abstract_model(asked), source.settings["model_type"]
+    prediction = prediction_tensors(source, asked, path_or_name)
+    tensors |= prediction
     stored_shapes = weight_shapes(stored)
     config = dataclasses.replace(stored.config, **options)
     model = stored if config == stored.config else abstract_model(config)
@@ -56,8 +61,8 @@ def from_hf(
         raise UsageError(f"{path_or_name} has a selection bias, so its router needs a bias_rate.")
 
     parts: dict[Key, list[Link]] = {}
-    expected = fillers(config, family)
-    for link in links(stored_shapes, family, source.fused):
+    expected = model_fillers(config, family)
+    for link in model_links(stored_shapes, config, family, source.fused, is_fused(prediction)):
         parts.setdefault(link.key, []).append(link)
         expected[link.tensor] = link.shape
         if len(expected) > len(tensors) + _MAX_MISSING:
@@ -111,6 +116,20 @@ def _progress_bar(parameters: int) -> tqdm:
     )
 
 
+def prediction_tensors(
+    source: Source, config: TransformerConfig, where: PathOrName
+) -> dict[str, Stored]:
+    """Those of the first `config.mtp_layers`, which use the model's own embedding and head."""
+    layers, asked = source.prediction_layers, config.mtp_layers
+    if asked > len(layers):
+        raise UsageError(
+            f"mtp_layers={asked} asks for more prediction layers than {where} has. "
+            f"Use at most {len(layers)}."
+        )
+    copies = table_copies(config, source.settings["model_type"])
+    return {name: t for layer in layers[:asked] for name, t in layer.items() if name not in copies}
+
+
 def _without_extras(tensors: Mapping[str, Stored], source: Source) -> dict[str, Stored]:
     """Set aside, with a warning where it matters, what does not bear on the logits."""
     settings, kept = with_defaults(source.settings), dict(tensors)
@@ -118,10 +137,11 @@ def _without_extras(tensors: Mapping[str, Stored], source: Source) -> dict[str, 
         if settings.get(key):
             message = f"{key}={settings[key]} acts only in training, and is not applied."
             warnings.warn(message, stacklevel=3)
+    # In a family that has no prediction layers of its own, nothing could load these again.
     depth = settings["num_hidden_layers"]
     extra = range(depth, depth + (settings.get("num_nextn_predict_layers") or 0))
     prefixes = tuple(f"model.layers.{i}." for i in extra)
-    prediction = [n for n in kept if n.startswith(prefixes)]
+    prediction = [n for n in kept if n.startswith(prefixes) and not source.carried]
     tables = [n for n in kept if n.endswith(".rotary_emb.inv_freq")]
     for what, names in (("multi-token prediction", prediction), ("RoPE frequencies", tables)):
         if names:

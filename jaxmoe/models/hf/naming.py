@@ -1,6 +1,6 @@
 """Which tensor of a Hugging Face checkpoint holds each of the transformer's weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from jaxmoe.models.hf.families.family import Names, Shape, Tensor, View
 from jaxmoe.models.weights import Key
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_LAYER = "model.layers.{}."
 _MODULES = {
     "embed": "model.embed_tokens",
     "norm": "model.norm",
@@ -46,16 +47,18 @@ class Link(NamedTuple):
     expert: int | None = None
 
 
-def is_fused(tensors: Mapping[str, object]) -> bool:
+def is_fused(tensors: Iterable[str]) -> bool:
     """Whether tensors have the names that transformers 5 uses in memory, and can also save."""
     return any(name.endswith(".experts.gate_up_proj") for name in tensors)
 
 
-def links(shapes: Mapping[Key, Shape], family: str, fused: bool) -> Iterator[Link]:
-    """The links for weights of these shapes, in their order."""
+def links(
+    shapes: Mapping[Key, Shape], family: str, fused: bool, layer: str = _LAYER
+) -> Iterator[Link]:
+    """The links for weights of these shapes, in their order. `layer` is a layer's prefix."""
     names = FAMILIES[family].tensor_names(fused)
     for key, shape in shapes.items():
-        prefix = "" if key.layer is None else f"model.layers.{key.layer}."
+        prefix = "" if key.layer is None else layer.format(key.layer)
         module, _, leaf = key.name.rpartition("/")
         own = names.others.get(key.name)
         if isinstance(own, Tensor):
@@ -63,13 +66,22 @@ def links(shapes: Mapping[Key, Shape], family: str, fused: bool) -> Iterator[Lin
         elif module == "moe/experts":
             yield from _expert_links(f"{prefix}{names.block}.", key, shape, names)
         else:
-            name = prefix + (own or _name(module, leaf, names))
-            matrix = len(shape) == 2 and module != "embed"  # stored as (out, in)
-            yield Link(name, shape[::-1] if matrix else shape, key, _swap if matrix else _whole)
+            yield plain_link(prefix + (own or _name(module, leaf, names)), key, shape)
 
 
-def fillers(config: TransformerConfig, family: str) -> dict[str, Shape]:
-    """Tensors without effect that a family needs: those of a shared expert of width 0."""
+def plain_link(tensor: str, key: Key, shape: Shape) -> Link:
+    """The link to a tensor that holds one whole weight."""
+    matrix = len(shape) == 2 and key.name != "embed/embedding"  # stored as (out, in)
+    return Link(tensor, shape[::-1] if matrix else shape, key, _swap if matrix else _whole)
+
+
+def fillers(
+    config: TransformerConfig, family: str, layers: Iterable[str] | None = None
+) -> dict[str, Shape]:
+    """Tensors without effect that a family needs: those of a shared expert of width 0.
+
+    `layers` are the prefixes of the layers that need them, by default of the model's MoE layers.
+    """
     names = FAMILIES[family].names
     if config.shared_hidden or not names.always_shared:
         return {}
@@ -78,11 +90,12 @@ def fillers(config: TransformerConfig, family: str) -> dict[str, Shape]:
     shapes[f"{shared}.down_proj"] = (d, 0)
     if names.always_shared == "gated":
         shapes["shared_expert_gate"] = (1, d)
+    if layers is None:
+        layers = (_LAYER.format(i) for i, kind in enumerate(config.layers) if kind.num_experts)
     return {
-        f"model.layers.{i}.{names.block}.{name}.weight": shape
-        for i, kind in enumerate(config.layers)
+        f"{layer}{names.block}.{name}.weight": shape
+        for layer in layers
         for name, shape in shapes.items()
-        if kind.num_experts
     }
 
 

@@ -1,6 +1,7 @@
 """Write a model's LoRA adapters in the form that PEFT loads onto a transformers 5 model."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -115,9 +116,13 @@ def _parts(model: Transformer) -> Iterator[tuple[str, _Part]]:
     """Each adapter, with the name that its weight's tensor has in transformers' memory."""
     family = to_settings(model.config, (model.source or Source()).settings)["model_type"]
     shapes, read = weight_shapes(model), weight_reader(model)
+    depth = model.config.num_layers
+    if any(SUFFIX in key.name and (key.layer or 0) >= depth for key in shapes):
+        message = "PEFT has no prediction layers, so only a merged export has their adapters."
+        warnings.warn(message, stacklevel=4)
     for key, shape in shapes.items():
         a, b = (Key(key.layer, f"{key.name}{SUFFIX}/{factor}") for factor in "ab")
-        if a in shapes:
+        if a in shapes and (key.layer or 0) < depth:
             # A tensor with one input, whose entries number the outputs, shows where these lie.
             (link,) = links({key: (*[1] * (len(shape) - 1), shape[-1])}, family, fused=True)
             width = math.prod(link.shape)

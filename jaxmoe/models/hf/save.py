@@ -1,5 +1,7 @@
 """Write a model as a Hugging Face checkpoint."""
 
+import dataclasses
+import itertools
 import os
 import shutil
 import tempfile
@@ -17,8 +19,21 @@ from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families import FAMILIES, Settings, find_family
-from jaxmoe.models.hf.files import CONFIG, PathOrName, check_writable, dump_json, write_tensors
-from jaxmoe.models.hf.naming import EMBED, Link, fillers, links
+from jaxmoe.models.hf.files import (
+    CONFIG,
+    PathOrName,
+    Stored,
+    check_writable,
+    dump_json,
+    write_tensors,
+)
+from jaxmoe.models.hf.naming import EMBED, Link
+from jaxmoe.models.hf.prediction import (
+    has_room,
+    model_fillers,
+    model_links,
+    table_copies,
+)
 from jaxmoe.models.hf.settings import to_settings, with_defaults
 from jaxmoe.models.hf.side_files import TOKENIZER, TOKENIZER_CONFIG, write_files
 from jaxmoe.models.hf.source import Source
@@ -60,12 +75,17 @@ def to_hf(
     settings = _settings(checked_config(model), source, balance_coef)
     family = settings["model_type"]
     fused = source.fused and family == _exported_type(source)
-    own = dict(source.other_dtypes)
+    own, asked = dict(source.other_dtypes), dtype
+    config, untrained = _prediction(model.config, source, settings)
+    singly = any(".experts.0." in name for layer in source.prediction_layers for name in layer)
+    layout = family, fused, fused and not singly
+    copies = table_copies(config, family)
 
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
-        for name, tensor in hf_tensors(model, family, fused):
-            tied = name == EMBED and model.config.tie_embeddings
-            yield from ((alias, tensor) for alias in (source.tables if tied else [name]))
+        for name, tensor in hf_tensors(model, *layout):
+            names = source.tables if name == EMBED and config.tie_embeddings else (name,)
+            repeats = (copy for copy, original in copies.items() if original == name)
+            yield from ((alias, tensor) for alias in (*names, *repeats))
 
     if dtype is None and all(_holds(own.get(name, source.dtype), t) for name, t in tensors()):
         dtype = source.dtype
@@ -74,14 +94,16 @@ def to_hf(
         # A selection bias moves in steps that half precision would erase, and a decay compounds.
         own = {
             link.tensor: "fp32"
-            for link in links(weight_shapes(model), family, fused)
+            for link in model_links(weight_shapes(model), config, *layout)
             if link.key.name in ("moe/selection_bias", "attention/log_rate", "attention/step_bias")
         }
     if own or dtype != source.dtype or not {"dtype", "torch_dtype"} & settings.keys():
         settings |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[dtype].name)
+    cast: Iterator[tuple[str, np.ndarray]]
     cast = ((name, cast_tensor(name, tensor, own.get(name, dtype))) for name, tensor in tensors())
     wait_for_all("to_hf checked")  # or a slow process would find the folder no longer empty
     if jax.process_index() == 0:
+        cast = itertools.chain(cast, carried_tensors(untrained, asked))
         write_folder(folder, _side_files(source, family) | {CONFIG: dump_json(settings)}, cast)
     else:
         deque(cast, maxlen=0)
@@ -100,10 +122,13 @@ def check_destination(path: PathOrName) -> Path:
     return folder
 
 
-def hf_tensors(model: Transformer, family: str, fused: bool) -> Iterator[tuple[str, np.ndarray]]:
+def hf_tensors(
+    model: Transformer, family: str, fused: bool, prediction_fused: bool = True
+) -> Iterator[tuple[str, np.ndarray]]:
     """The model's weights as the fp32 tensors of `family`, one at a time."""
+    config = _with_room(model.config, family)
     grouped: dict[str, list[Link]] = {}
-    for link in links(weight_shapes(model), family, fused):
+    for link in model_links(weight_shapes(model), config, family, fused, prediction_fused):
         grouped.setdefault(link.tensor, []).append(link)
     read, key, weight = weight_reader(model), None, np.empty(0)
     for name, parts in grouped.items():
@@ -113,8 +138,50 @@ def hf_tensors(model: Transformer, family: str, fused: bool) -> Iterator[tuple[s
                 key, weight = link.key, read(link.key)
             link.view(tensor)[...] = weight if link.expert is None else weight[link.expert]
         yield name, tensor
-    for name, shape in fillers(model.config, family).items():
+    for name, shape in model_fillers(config, family).items():
         yield name, np.zeros(shape, np.float32)
+
+
+def carried_tensors(
+    tensors: dict[str, Stored], dtype: str | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Tensors that pass from the source's files to the export, cast only if `dtype` asks for it."""
+    for name, tensor in tensors.items():
+        if not tensor.file.is_file():
+            raise UsageError(
+                f"{name} is copied to the export from {tensor.file}, which is gone. Put it back, "
+                "or do without: model.source = dataclasses.replace(model.source, carried=())."
+            )
+        exact = dtype is None or name.endswith("e_score_correction_bias")
+        yield name, cast_tensor(name, tensor.read(), tensor.dtype if exact else str(dtype))
+
+
+def _with_room(config: TransformerConfig, family: str) -> TransformerConfig:
+    """`config`, without its prediction layers if `family` has no place for them."""
+    return config if has_room(config, family) else dataclasses.replace(config, mtp_layers=0)
+
+
+def _prediction(
+    config: TransformerConfig, source: Source, settings: Settings
+) -> tuple[TransformerConfig, dict[str, Stored]]:
+    """The config that is written, and the tensors of the source's further prediction layers.
+
+    `settings` is made to count the layers of both.
+    """
+    family = settings["model_type"]
+    written, layout = _with_room(config, family), FAMILIES[family].prediction
+    key = layout.setting if layout else "num_nextn_predict_layers"
+    layers = source.prediction_layers if layout else []
+    count = max(written.mtp_layers, len(layers))
+    if written != config:
+        warnings.warn(
+            f"The export leaves out the prediction layers, as {family} has no place for them. "
+            "The model's logits do not depend on them.",
+            stacklevel=3,
+        )
+    if key and (with_defaults(settings).get(key) or 0) != count:
+        settings[key] = count
+    return written, {name: t for layer in layers[written.mtp_layers :] for name, t in layer.items()}
 
 
 def _exported_type(source: Source) -> str | None:
@@ -125,8 +192,6 @@ def _exported_type(source: Source) -> str | None:
 
 def _settings(config: TransformerConfig, source: Source, balance_coef: float | None) -> Settings:
     settings = to_settings(config, source.settings)
-    if with_defaults(settings).get("num_nextn_predict_layers"):
-        settings["num_nextn_predict_layers"] = 0
     if not any(kind.num_experts for kind in config.layers):
         return settings
     if getattr(config.router, "capacity", None):

@@ -17,7 +17,7 @@ _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "max_position_embeddi
 # Far above any released model's, and low enough that a damaged file cannot stall its reader.
 _LIMITS = {
     64: ("linear_conv_kernel_dim",),
-    MAX_LAYERS: ("num_hidden_layers", "num_nextn_predict_layers"),
+    MAX_LAYERS: ("num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules"),
     2**16: (
         *("num_local_experts", "num_experts", "n_routed_experts", "n_shared_experts"),
         *("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim"),

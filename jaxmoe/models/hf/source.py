@@ -15,6 +15,7 @@ from jaxmoe.models.hf.families.family import Multimodal
 from jaxmoe.models.hf.files import CONFIG, PathOrName, Stored
 from jaxmoe.models.hf.hub import locate, refuse_revision
 from jaxmoe.models.hf.naming import EMBED, HEAD, is_fused
+from jaxmoe.models.hf.prediction import stored_layers
 from jaxmoe.models.hf.quantised import dequantiser
 from jaxmoe.models.hf.settings import text_settings, to_config, with_defaults
 from jaxmoe.models.hf.side_files import (
@@ -33,11 +34,14 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _VERSION = 1
+CARRIED = "carried"  # the subfolder in which `Source.save` keeps those tensors
 
 
 @dataclass(frozen=True)
 class Source:
-    """What export needs in order to write a model back as it came. It outlives the checkpoint.
+    """What export needs in order to write a model back as it came.
+
+    It outlives the checkpoint, except that `carried` is read from its files until `save`.
 
     Attributes:
         side_files: The name and content of config.json, the tokenizer's files and the like.
@@ -46,6 +50,7 @@ class Source:
         fused: Whether the tensors had the names that transformers 5 uses in memory.
         tables: The names under which a tied embedding was stored.
         commit: The commit that the files are from, if they came from the hub.
+        carried: By name, the tensors that are not the plain model's, such as prediction layers.
     """
 
     side_files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
@@ -54,6 +59,7 @@ class Source:
     fused: bool = False
     tables: tuple[str, ...] = (EMBED,)
     commit: str | None = None
+    carried: tuple[tuple[str, Stored], ...] = field(default=(), repr=False, hash=False)
 
     @property
     def settings(self) -> Settings:
@@ -64,6 +70,13 @@ class Source:
     def config(self) -> TransformerConfig:
         """The model that config.json describes."""
         return to_config(self.settings)
+
+    @property
+    def prediction_layers(self) -> list[dict[str, Stored]]:
+        """The tensors of each multi-token prediction layer that the checkpoint has."""
+        carried = dict(self.carried)
+        layers = stored_layers(carried, self.settings) if carried else []
+        return [{name: carried[name] for name in names} for names in layers]
 
     @property
     def balance_coef(self) -> float | None:
@@ -145,6 +158,10 @@ class Source:
             "tables": self.tables,
             "commit": self.commit,
         }
+        if self.carried:
+            (target := Path(folder, CARRIED)).mkdir(parents=True, exist_ok=True)
+            files.write_tensors(target, ((name, tensor.read()) for name, tensor in self.carried))
+            storage[CARRIED] = True
         write_files(Path(folder), {**dict(self.side_files), STORAGE: files.dump_json(storage)})
 
     def json(self, name: str) -> dict[str, Any]:
@@ -185,15 +202,23 @@ def read_source(path_or_name: PathOrName, *, revision: str | None = None) -> Sou
     saved = files.read_json(folder / STORAGE, files.MAX_FILE_BYTES)
     if saved.get("version") != _VERSION:
         raise UsageError(f"{folder / STORAGE} is not of version {_VERSION}. Upgrade jaxmoe.")
+    carried = _read_carried(folder / CARRIED) if saved.get(CARRIED) else ()
     try:
         others, tables = tuple(sorted(saved["other_dtypes"].items())), tuple(saved["tables"])
         known = {saved["dtype"], *dict(others).values()} <= DTYPES.keys()
         if known and tables and set(tables) <= {EMBED, HEAD} and isinstance(saved["fused"], bool):
             stored = saved["dtype"], others, saved["fused"], tables
-            return Source(read_side_files(folder), *stored, commit=saved.get("commit"))
+            return Source(read_side_files(folder), *stored, saved.get("commit"), carried)
     except (KeyError, TypeError, AttributeError):
         pass
     raise UsageError(f"{folder / STORAGE} is damaged.")
+
+
+def _read_carried(folder: Path) -> tuple[tuple[str, Stored], ...]:
+    if not folder.is_dir():
+        warnings.warn(f"{folder} is gone, so an export will lack its tensors.", stacklevel=3)
+        return ()
+    return tuple(files.list_tensors(folder).items())
 
 
 def open_checkpoint(
@@ -210,13 +235,19 @@ def open_checkpoint(
     fetch_side_files(location)
     tensors = dequantise(files.list_tensors(location.fetch_weights()))
     side_files = dict(read_side_files(folder))
+    carried: dict[str, Stored] = {}
     if release := FAMILIES[settings["model_type"]].multimodal:
+        parts = tuple(release.left_out.values())
+        carried = {name: tensor for name, tensor in tensors.items() if name.startswith(parts)}
         tensors, side_files[CONFIG] = _text_tensors(tensors, release), files.dump_json(settings)
     dtype = max(DTYPES, key=Counter(t.dtype for t in tensors.values()).__getitem__)
     others = tuple(sorted((name, t.dtype) for name, t in tensors.items() if t.dtype != dtype))
+    carried |= {name: tensors.pop(name) for own in stored_layers(tensors, settings) for name in own}
     tables = tuple(name for name in (EMBED, HEAD) if name in tensors and config.tie_embeddings)
     stored = dtype, others, is_fused(tensors), tables or (EMBED,)
-    return Source(tuple(side_files.items()), *stored, commit=location.commit), tensors
+    return Source(
+        tuple(side_files.items()), *stored, location.commit, tuple(carried.items())
+    ), tensors
 
 
 def _text_tensors(tensors: dict[str, Stored], release: Multimodal) -> dict[str, Stored]:

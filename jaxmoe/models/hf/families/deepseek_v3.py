@@ -7,7 +7,7 @@ from jaxmoe.models.hf.families.deepseek_v2 import (
     write_latent,
     write_moe,
 )
-from jaxmoe.models.hf.families.family import Family, Settings
+from jaxmoe.models.hf.families.family import Family, Prediction, Settings
 from jaxmoe.routing import TopK
 
 ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
@@ -44,4 +44,5 @@ FAMILY = Family(
         "max_position_embeddings": 4096,
     },
     names=NAMES,
+    prediction=Prediction(),
 )

@@ -58,6 +58,32 @@ class Names:
     others: Mapping[str, str | Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """Where a family keeps its multi-token prediction layers. The defaults are DeepSeek-V3's.
+
+    Attributes:
+        setting: The setting that counts them; None if there can only be one.
+        prefix: Of all tensors of one. `{}` is its number, counted on from the model's last layer.
+        layer: What the tensors of its transformer layer have after that.
+        parts: The names of its other parts.
+        copies: The names under which it repeats the embedding and the head, if it does.
+    """
+
+    setting: str | None = "num_nextn_predict_layers"
+    prefix: str = "model.layers.{}."
+    layer: str = ""
+    parts: Mapping[str, str] = field(
+        default_factory=lambda: {
+            "embed_norm": "enorm",
+            "hidden_norm": "hnorm",
+            "join": "eh_proj",
+            "out_norm": "shared_head.norm",
+        }
+    )
+    copies: tuple[str, ...] = ("embed_tokens.weight", "shared_head.head.weight")
+
+
 class Multimodal(NamedTuple):
     """The release of which a family is the text model. It is read, and exported, as that alone.
 
@@ -89,6 +115,7 @@ class Family:
         obstacles: Names what the settings can say, but transformers then refuses to load.
         names: Its tensors' names in released files.
         fused_names: Those in transformers' memory, if they differ by more than joining the experts.
+        prediction: Where its releases keep multi-token prediction layers, if they have any.
         multimodal: The release that holds it, if it is the text model of one.
         exported_as: The `model_type` that transformers knows it by, if that is another.
 
@@ -111,6 +138,7 @@ class Family:
     fused_names: Names | None = None
     multimodal: Multimodal | None = None
     exported_as: str | None = None
+    prediction: Prediction | None = None
 
     @property
     def sparse(self) -> bool:

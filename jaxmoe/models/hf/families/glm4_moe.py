@@ -3,7 +3,7 @@
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families.deepseek_v2 import NAMES, write_moe
 from jaxmoe.models.hf.families.deepseek_v3 import ROUTER, read_sigmoid_moe
-from jaxmoe.models.hf.families.family import Family, Settings
+from jaxmoe.models.hf.families.family import Family, Prediction, Settings
 
 
 def _read(s: Settings) -> Settings:
@@ -38,4 +38,5 @@ FAMILY = Family(
         "max_position_embeddings": 131072,
     },
     names=NAMES,
+    prediction=Prediction(),
 )

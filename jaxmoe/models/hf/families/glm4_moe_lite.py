@@ -5,7 +5,7 @@ from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families.common import expert_count
 from jaxmoe.models.hf.families.deepseek_v2 import NAMES, read_latent, write_latent, write_moe
 from jaxmoe.models.hf.families.deepseek_v3 import ROUTER, read_sigmoid_moe
-from jaxmoe.models.hf.families.family import Family, Settings
+from jaxmoe.models.hf.families.family import Family, Prediction, Settings
 
 _DENSE, _SPARSE = "dense", "sparse"
 
@@ -43,4 +43,5 @@ FAMILY = Family(
         "max_position_embeddings": 202752,
     },
     names=NAMES,
+    prediction=Prediction(),
 )

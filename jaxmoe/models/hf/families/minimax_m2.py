@@ -2,7 +2,7 @@
 
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families.common import AUX, expert_count, write_experts
-from jaxmoe.models.hf.families.family import Family, Names, Settings
+from jaxmoe.models.hf.families.family import Family, Names, Prediction, Settings
 from jaxmoe.routing import TopK
 
 
@@ -34,6 +34,7 @@ FAMILY = Family(
         "head_dim": 128,
         "partial_rotary_factor": None,
         "rotary_dim": None,
+        "num_mtp_modules": 0,
         "rope_theta": 5e6,
         "max_position_embeddings": 196608,
     },
@@ -45,6 +46,7 @@ FAMILY = Family(
         "shared_intermediate_size": (0,),
         "sliding_window": (None,),
     },
+    prediction=Prediction(setting="num_mtp_modules"),
     respell=_respell,
     names=Names(
         block="block_sparse_moe",

@@ -5,6 +5,7 @@ from jaxmoe.models.hf.families.family import Family, Multimodal, Names, Settings
 from jaxmoe.models.hf.families.qwen3_next import (
     DELTA_NET_NAMES,
     HYBRID_DEFAULTS,
+    PREDICTION,
     read_hybrid,
     write_hybrid,
 )
@@ -32,6 +33,7 @@ FAMILY = Family(
     defaults=HYBRID_DEFAULTS | {"num_experts_per_tok": 8, "intermediate_size": None},
     only={"attn_output_gate": (True,)},
     names=Names(always_shared="gated", others=DELTA_NET_NAMES | _PROJECTIONS),
+    prediction=PREDICTION,
     multimodal=Multimodal(
         "qwen3_5_moe", "model.language_model.", {"the vision tower": "model.visual."}
     ),

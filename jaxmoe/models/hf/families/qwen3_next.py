@@ -3,7 +3,7 @@
 from jaxmoe.errors import UsageError
 from jaxmoe.models.config import DeltaNet, TransformerConfig
 from jaxmoe.models.hf.families.common import AUX, FULL, read_biases, top_k, write_experts
-from jaxmoe.models.hf.families.family import Family, Names, Settings, Tensor
+from jaxmoe.models.hf.families.family import Family, Names, Prediction, Settings, Tensor
 from jaxmoe.models.hf.families.qwen2_moe import read_qwen_moe
 
 LINEAR = "linear_attention"
@@ -35,6 +35,18 @@ DELTA_NET_NAMES: dict[str, str | Tensor] = {
     "attention/scale": "linear_attn.norm.weight",
     "attention/output/kernel": "linear_attn.out_proj.weight",
 }
+PREDICTION = Prediction(
+    setting=None,
+    prefix="mtp.",
+    layer="layers.0.",
+    parts={
+        "embed_norm": "pre_fc_norm_embedding",
+        "hidden_norm": "pre_fc_norm_hidden",
+        "join": "fc",
+        "out_norm": "norm",
+    },
+    copies=(),
+)
 
 
 def read_hybrid(s: Settings, *, fused: bool) -> Settings:
@@ -94,4 +106,5 @@ FAMILY = Family(
     write=_write,
     defaults=HYBRID_DEFAULTS | {"num_experts_per_tok": 10, "norm_topk_prob": True},
     names=Names(always_shared="gated", others=DELTA_NET_NAMES | _PROJECTIONS),
+    prediction=PREDICTION,
 )
