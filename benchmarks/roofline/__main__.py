@@ -8,7 +8,7 @@ import jax
 import typer
 
 from benchmarks.roofline import account
-from benchmarks.roofline.job import REAL_SKEW, VARIANTS, ReferenceJob
+from benchmarks.roofline.job import VARIANTS, ReferenceJob
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.config import parse_override
 from jaxmoe.utils import hlo
@@ -19,6 +19,7 @@ _SHOWN = {
     "flops_ratio": ("FLOPs over useful", "{:.2f}", 1),
     "hbm_bytes_per_token_layer": ("other MB per token and layer", "{:.2f}", 1e6),
     "exchange_hidden": ("exchange hidden", "{:.0%}", 1),
+    "move_seconds_modelled": ("moving experts, ms a step", "{:.0f}", 1e-3),
     "mfu_bound": ("MFU bound", "{:.1%}", 1),
     "tokens_per_second_modelled": ("modelled tokens/s", "{:,.0f}", 1),
     "peak_bytes": ("GB", "{:.1f}", 1e9),
@@ -26,7 +27,7 @@ _SHOWN = {
 
 
 def main(
-    variants: Annotated[list[str] | None, typer.Argument(help="4k, 32k; by default both.")] = None,
+    variants: Annotated[list[str] | None, typer.Argument(help="By default all.")] = None,
     settings: Annotated[list[str] | None, typer.Option("--set", help="A config key=value.")] = None,
     top: Annotated[int, typer.Option(help="List this many of the dearest other kernels.")] = 0,
     out: Annotated[Path, typer.Option(help="The folder to write to.")] = Path("build/roofline"),
@@ -47,7 +48,7 @@ def main(
         text, memory = compiled.as_text() or "", {"peak_bytes": peak_bytes(compiled)}
         (out / f"{variant}.hlo").write_text(text)
         program = hlo.parse(text)
-        balanced, skewed = (account.figures(program, job, s) | memory for s in ([1], REAL_SKEW))
+        balanced, skewed = (account.figures(program, job, s) | memory for s in ([1], job.real_skew))
         waste = {
             "square_masks": account.square_arrays(program, job),
             "transposed_rows": account.transposed_rows(program, job),

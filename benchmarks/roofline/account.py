@@ -29,6 +29,7 @@ def figures(program: Program, job: ReferenceJob, skews: Sequence[float] = (1,)) 
         "mfu_bound": useful / PEAK.dense / _total(bound, "seconds"),
         "mfu_modelled": useful / PEAK.dense / _total(assumed, "seconds"),
         "tokens_per_second_modelled": job.tokens / _total(assumed, "seconds"),
+        "move_seconds_modelled": _total((e for e in assumed if e.scope == "move"), "seconds"),
         "mean_skew": statistics.mean(skews),
     }
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from benchmarks import real_loads
 from benchmarks.cards import absent_devices
 from jaxmoe.dispatch import AllGather, Auto, slot_rows
 from jaxmoe.experiments.config import Config, build, load_config
@@ -19,6 +20,8 @@ CONFIG = Path(__file__).with_name("qwen3-30b-a3b.toml")
 DOCUMENT = 4096  # every row packs documents of this length
 VARIANTS: dict[str, dict[str, Any]] = {
     "4k": {},
+    # The step that follows a `rebalance`, which moves gradients and weights between devices.
+    "4k-placed": {"rebalance_every": 50},
     # One row is twice the microbatch of 4k, and its activations need the moments' room.
     "32k": {
         "data.seq_len": 32768,
@@ -27,12 +30,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "optimizer.moments": "bf16",
     },
 }
-# The busiest of 8 devices over the mean, in each layer of ibm-granite/granite-3.1-1b-a400m-instruct
-# on 4,096 tokens of Python's documentation.
-REAL_SKEW = (
-    *(1.36, 1.62, 2.53, 1.54, 1.23, 1.85, 1.54, 1.65, 1.76, 1.89, 1.32, 1.29),
-    *(1.60, 1.57, 1.44, 1.71, 1.32, 1.52, 1.20, 1.57, 1.88, 1.97, 1.79, 1.62),
-)
 
 
 class PartRows(NamedTuple):
@@ -71,6 +68,15 @@ class ReferenceJob:
     def document(self) -> int:
         return min(DOCUMENT, self.config.data.seq_len)
 
+    @property
+    def placed(self) -> bool:
+        return bool(self.config.rebalance_every)
+
+    @property
+    def real_skew(self) -> list[float]:
+        """The busiest of 8 devices over the mean, in each layer of a released model."""
+        return real_loads.skews(8, self.placed).tolist()
+
     @cached_property
     def exchange(self) -> PartRows:
         k, peers = self.config.router.k, mesh_sizes(self.mesh)[1]
@@ -88,4 +94,4 @@ class ReferenceJob:
 
     def compile(self) -> jax.stages.Compiled:
         trainer = build.trainer(self.config, self.model, self.mesh)
-        return trainer.compile(build.batch_shapes(self.config))
+        return trainer.compile(build.batch_shapes(self.config), placed=self.placed)

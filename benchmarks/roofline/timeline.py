@@ -12,7 +12,9 @@ from jaxmoe.utils.hlo import Instruction, Program
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _FREE |= {"after-all", "partition-id", "replica-id", "add-dependency"}
-_SCOPES = re.compile(r"\b(attention|route|dispatch|experts|combine|loss|gather|reduce|update)\)*/")
+_SCOPES = re.compile(
+    r"\b(attention|route|dispatch|experts|combine|loss|gather|reduce|update|move)\)*/"
+)
 
 
 class Rates(NamedTuple):

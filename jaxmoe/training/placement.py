@@ -18,7 +18,7 @@ from jaxtyping import Float, Int, Real
 from jaxmoe.errors import UsageError, some
 from jaxmoe.layers import ExpertParam
 from jaxmoe.layers.state import variables
-from jaxmoe.routing import Stats
+from jaxmoe.routing import LayerStats, Stats
 from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.abstract_model import AbstractModel
@@ -114,6 +114,11 @@ class ExpertPlacement:
         for reason, names in reasons.items():
             yield f"The experts of {some(names)} are not moved: {reason}."
 
+    def recognises(self, stats: Stats) -> bool:
+        """Whether all of `stats` come from these layers, as the other methods require."""
+        layers = jax.tree.leaves(stats, is_leaf=lambda node: isinstance(node, LayerStats))
+        return all(self._source(layer) is not None for layer in layers)
+
     def busiest(self, stats: Stats) -> Float[np.ndarray, " layers"]:
         """For each of `stats.layers`, the busiest device's load over the mean; 1 is even."""
         loads = [
@@ -157,20 +162,26 @@ class ExpertPlacement:
         except (KeyError, TypeError, ValueError):
             return False
 
+    def _source(self, stats: LayerStats) -> str | None:
+        """Statistics from outside a trainer name no layer, which a model with one can bear."""
+        name = stats.origin.path
+        if name is None and len(self.layers) == 1:
+            (name,) = self.layers
+        known = name in self.layers and np.shape(stats.load)[-1:] == self.layers[name].shape[-1:]
+        return name if known else None
+
     def _calls(self, stats: Stats) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
         """The module, the block and the load of each call of a layer."""
         if not isinstance(stats, Stats):
             raise UsageError(f"Expected a step's metrics.stats, not {type(stats).__name__}.")
-        only = next(iter(self.layers)) if len(self.layers) == 1 else None
+        if not self.recognises(stats):
+            raise UsageError(
+                "These statistics do not come from this trainer's MoE layers. Pass the "
+                "metrics.stats of its step or evaluate."
+            )
         seen: dict[str, int] = collections.defaultdict(int)
         for layer in jax.device_get(stats).layers:
-            name = only if layer.origin.path is None else layer.origin.path
-            load = np.asarray(layer.load, float)
-            if name not in self.layers or load.shape[-1:] != self.layers[name].shape[-1:]:
-                raise UsageError(
-                    "These statistics do not come from this trainer's MoE layers. Pass the "
-                    "metrics.stats of its step or evaluate."
-                )
+            name, load = str(self._source(layer)), np.asarray(layer.load, float)
             depth = self.layers[name].shape[:-1]
             for row in load.reshape(-1, load.shape[-1]):  # several under a user's own scan
                 block = np.unravel_index(seen[name] % math.prod(depth), depth)

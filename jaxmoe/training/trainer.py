@@ -222,6 +222,8 @@ class Trainer:
         shapes = self._jitted.placed_shapes if placed else self._jitted.shapes
         state, base = self._base.split(shapes)
         with jax.set_mesh(self._mesh):
+            if isinstance(batch, PlacedBatch):
+                return self._jitted.step.lower(state, self._place(batch), base)
             rows = batch_shapes(batch, self._mesh, self.microbatches)
             return self._jitted.step.lower(state, rows, base)
 

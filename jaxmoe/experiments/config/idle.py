@@ -9,6 +9,7 @@ from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.routing import Sinkhorn, TopK
 
 _MOE_KEYS = ["router", "loss.z_coef", "loss.balance_coef", "loss.pooled", "split", "transport"]
+_MOE_KEYS += ["rebalance_every"]
 _MOE_KEYS += ["model.router_bias", "model.shared_hidden", "model.shared_gate", "model.residual"]
 # The keys that a user's own part stands in for. The data is still held to the vocabulary, and the
 # tokenizer is exported; a run takes its batch's shape from the batches.
@@ -30,6 +31,7 @@ _REPLACED_BY = {
 }
 # With these values a key asks for nothing, and gets it.
 _OFF = {"loss.balance_coef": 0, "loss.pooled": False, "data.holdout": 0, "eval_every": 0}
+_OFF |= {"rebalance_every": 0}
 
 
 def idle_keys(

@@ -67,6 +67,7 @@ class Config(Section):
     eval_every: Natural = 100
     save_every: Natural = 250
     keep_checkpoints: Count = 3
+    rebalance_every: Natural | None = None
     mesh: Annotated[str, AfterValidator(lambda s: format_mesh(*parse_mesh_sizes(s)))] | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     reduce_dtype: Literal["fp32", "half"] = "fp32"

@@ -27,6 +27,7 @@ from jaxmoe.experiments.run.loop import Recorder, run_steps
 from jaxmoe.experiments.run.own import BUILT_IN, OwnParts
 from jaxmoe.experiments.run.preflight import check_kernels
 from jaxmoe.experiments.run.profiling import Profiler, steps_to_trace
+from jaxmoe.experiments.run.rebalancing import Rebalancer
 from jaxmoe.experiments.run.replacing import delete_run, keep_history
 from jaxmoe.experiments.run.resuming import Position, find_position, restore
 from jaxmoe.models import TransformerConfig
@@ -131,6 +132,8 @@ def train(
             display.say("The run is finished. To go on, raise --steps.")
             return Result(earlier.path, trainer, state)
         trainer, state = _start(job, earlier, position.step, display.say)
+        saved = Checkpoints(earlier.checkpoints).extra(position.step) if earlier else None
+        rebalancer = Rebalancer(job, trainer, state, saved, display.say)
 
         poll = stack.enter_context(stop_requests(job.mesh))
         folder = folder or new_folder()
@@ -155,7 +158,7 @@ def train(
                         callback(row)
 
             state, position, signal = run_steps(
-                job, trainer, state, position, folder, record, poll, profiler
+                job, trainer, state, position, folder, record, poll, profiler, rebalancer
             )
         _conclude(folder, position, "resume=True" if own.names else "--resume", signal, display.say)
         return Result(folder.path, trainer, state, signal)
@@ -230,6 +233,9 @@ def _start(job: Job, earlier: RunFolder | None, step: int, say: Say) -> tuple[Tr
             if kernels := check_kernels(job.model, job.config.precision, job.mesh.local_devices[0]):
                 say(kernels)
     state = restore(job, trainer, earlier, step) if earlier else job.imported_state()
+    if state is not None and job.config.rebalance_every == 0:
+        state = trainer.rebalance(state, None)
+    placed = bool(trainer.placement(state).slots)
     say("Compiling...")
     shapes = job.batch_shapes(step)
     with together():
@@ -242,7 +248,7 @@ def _start(job: Job, earlier: RunFolder | None, step: int, say: Say) -> tuple[Tr
                 state = trainer.init(job.config.seed)
             compiled = compiling.result()
         else:
-            compiled = trainer.compile(shapes)
+            compiled = trainer.compile(shapes, placed=placed)
         check_memory(peak_bytes(compiled), job.config, job.mesh)
     return trainer, trainer.init(job.config.seed) if state is None else state
 

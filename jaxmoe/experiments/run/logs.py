@@ -11,6 +11,7 @@ from jaxmoe.errors import RunError
 from jaxmoe.experiments.run import events
 from jaxmoe.experiments.run.folder import EVENT_FILES, RunFolder, json_line
 from jaxmoe.routing import imbalance
+from jaxmoe.training import ExpertPlacement
 
 Record = dict[str, Any]
 Callback = Callable[[Record], object]
@@ -18,9 +19,11 @@ Callback = Callable[[Record], object]
 # A metric of the loss's own that has one of these names is logged as `loss/NAME`.
 _RUN_KEYS = {"step", "tokens", "load", "imbalance", "learning_rate", "eval_loss"}
 _RUN_KEYS |= {"tokens_per_second", "steps_per_second", "tflops", "mfu"}
+_RUN_KEYS |= {"busiest_share", "busiest_share_in_order", "placement"}
+_NOT_SCALARS = ("step", "load", "placement")
 
 
-def step_record(step: int, metrics: Any) -> Record:
+def step_record(step: int, metrics: Any, placement: ExpertPlacement | None = None) -> Record:
     """A trainer's metrics as plain numbers. Reading them waits for the step to finish."""
     scalars, stats = jax.device_get((dict(metrics), metrics.stats))
     row: Record = {"step": step, "loss": float(scalars.pop("loss"))}
@@ -29,6 +32,10 @@ def step_record(step: int, metrics: Any) -> Record:
     row |= {f"loss/{name}" if name in _RUN_KEYS else name: x.item() for name, x in scalars.items()}
     if stats.layers:
         row["load"] = [layer.load.tolist() for layer in stats.layers]
+        if placement and placement.recognises(stats):
+            row["busiest_share"] = float(placement.busiest(stats).mean())
+            if placement.slots:
+                row["busiest_share_in_order"] = float(placement.in_order().busiest(stats).mean())
     return row
 
 
@@ -41,7 +48,7 @@ def open_log(folder: RunFolder, step: int) -> Callable[[Record, bool], None]:
     _append(board, events.opening(step + 1))
 
     def write(row: Record, sync: bool) -> None:
-        scalars = {key: value for key, value in row.items() if key not in ("step", "load")}
+        scalars = {key: value for key, value in row.items() if key not in _NOT_SCALARS}
         scalars |= {"imbalance": imbalance(row["load"])} if "load" in row else {}
         _append(folder.metrics, json_line(row).encode(), sync)
         _append(board, events.scalars(row["step"], scalars))

@@ -1,7 +1,8 @@
 """The training loop, arranged so that the devices do not wait for the host.
 
 While a step runs, one thread reads and places the next batch and another waits for the metrics,
-which are logged once the next step is under way. The loop waits only to evaluate or save.
+which are logged once the next step is under way. The loop waits only to evaluate, to save,
+or to see whether experts should move.
 """
 
 import functools
@@ -25,10 +26,11 @@ from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.experiments.run.job import Job
 from jaxmoe.experiments.run.logs import Record, step_record
 from jaxmoe.experiments.run.profiling import Profiler
+from jaxmoe.experiments.run.rebalancing import Rebalancer
 from jaxmoe.experiments.run.resuming import Position
 from jaxmoe.experiments.run.throughput import batch_flops_per_token, throughput
 from jaxmoe.models import TransformerConfig
-from jaxmoe.training import NonFiniteGradient, Trainer, TrainState
+from jaxmoe.training import ExpertPlacement, NonFiniteGradient, Trainer, TrainState
 from jaxmoe.training.loss import Metrics
 
 Recorder = Callable[[Record, bool], None]
@@ -44,6 +46,7 @@ def run_steps(
     record: Recorder,
     poll: Poll,
     profiler: Profiler,
+    rebalancer: Rebalancer,
 ) -> tuple[TrainState, Position, int]:
     """Train on from `position`. Gives where it ended, and the signal that stopped it, or 0."""
     config, signal = job.config, 0
@@ -76,7 +79,8 @@ def run_steps(
                         state, metrics = trainer.step(state, batch)
                 except NonFiniteGradient as error:
                     state, metrics, failure = error.state, error.metrics, RunError(str(error))
-                log.add(step, metrics, flops)
+                log.add(step, metrics, flops, rebalancer.placement)
+                state, moved = rebalancer.after(step, state, metrics, batch)
 
                 held_out = {}
                 try:
@@ -89,10 +93,11 @@ def run_steps(
                     failure = error  # of the data: the state is still good
                 signal = stop_signal() if step < config.steps else 0
                 saving = bool(signal or failure) or due(step, config.save_every)
-                if saving or held_out:
-                    log.flush(held_out, sync=saving)
+                if saving or held_out or moved:
+                    log.flush(held_out | moved, sync=saving)
                     if saving:
-                        keep, extra = config.keep_checkpoints, log.position.extra(job)
+                        keep = config.keep_checkpoints
+                        extra = log.position.extra(job) | rebalancer.extra()
                         trainer.save(folder.checkpoints, state, keep=keep, extra=extra)
                     log.restart_clock()
                 if signal or failure:
@@ -156,9 +161,11 @@ class _LateLog:
         """After `flush`: leave the time since the last step out of the next one's speed."""
         self._last_end = time.perf_counter()
 
-    def add(self, step: int, metrics: Metrics, flops_per_token: float | None) -> None:
+    def add(
+        self, step: int, metrics: Metrics, flops_per_token: float | None, placement: ExpertPlacement
+    ) -> None:
         """Start to fetch the metrics of a step that may still be running."""
-        fetching = self._fetcher.submit(self._fetch, step, metrics, flops_per_token)
+        fetching = self._fetcher.submit(self._fetch, step, metrics, flops_per_token, placement)
         self.flush()
         self._pending = fetching
 
@@ -171,9 +178,11 @@ class _LateLog:
             self.position = Position(row["step"], updates + (not row["skipped"]))
             self._record(row, sync)
 
-    def _fetch(self, step: int, metrics: Metrics, flops_per_token: float | None) -> Record:
+    def _fetch(
+        self, step: int, metrics: Metrics, flops_per_token: float | None, placement: ExpertPlacement
+    ) -> Record:
         # Timed in this thread, as the main one may be held up launching the next step.
-        row = step_record(step, metrics)
+        row = step_record(step, metrics, placement)
         start, self._last_end = self._last_end, time.perf_counter()
         seconds = self._last_end - start
         if "tokens" not in row:

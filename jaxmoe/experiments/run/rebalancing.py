@@ -1,0 +1,191 @@
+"""When a run moves its experts.
+
+A decision reads one step's loads, which all processes share, the placement that was proposed at the
+check before, which checkpoints keep, and nominal speeds. It reads no clock, nor the run's length.
+So every process decides alike, and a resumed run as an unbroken one.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmoe.distributed.devices import device_memory
+from jaxmoe.distributed.processes import gather
+from jaxmoe.experiments.hardware import PROFILES, Hardware
+from jaxmoe.experiments.run.job import Job, Say
+from jaxmoe.experiments.run.logs import Record
+from jaxmoe.routing import Stats
+from jaxmoe.training import ExpertPlacement, Metrics, Trainer, TrainState
+from jaxmoe.training.placement import ExpertLayer, device_loads
+from jaxmoe.utils.collectives import peak_bytes
+from jaxmoe.utils.units import format_bytes
+
+EVERY = 50
+# The least that placement must save a step, so that 1,000 steps repay compiling it again.
+_LEAST_SECONDS = 0.02
+# From here on, the default margin overflows.
+_SKEWED = 1.25
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Modelled seconds of a step, on `devices` devices. Further rounds are left out."""
+
+    hardware: Hardware
+    devices: int
+    precision: str
+
+    def experts(self, placement: ExpertPlacement, stats: Stats) -> float:
+        """The experts' products, with each layer waiting for its busiest device."""
+        flops = 0.0
+        for name, load in placement.loads(stats).items():
+            layer = placement.layers[name]
+            rows = device_loads(load, placement.table(name), layer.devices).max(-1).sum()
+            flops += layer.row_flops * rows * layer.devices / self.devices
+        peak = self.hardware.fp32_flops if self.precision == "fp32" else self.hardware.flops
+        return flops / (peak * self.hardware.efficiency)
+
+    def moving(self, layers: Iterable[ExpertLayer]) -> float:
+        """Moving these layers' experts once."""
+        return sum(self._sending(layer, layer.move_bytes, moves=1) for layer in layers)
+
+    def upkeep(self, layers: Iterable[ExpertLayer]) -> float:
+        """What every step pays while their trained experts are out of order."""
+        return sum(self._sending(x, x.step_bytes, moves=2) for x in layers if x.step_bytes)
+
+    def _sending(self, layer: ExpertLayer, sent: float, moves: int) -> float:
+        hardware = self.hardware
+        rate = hardware.link if layer.devices <= hardware.devices_per_host else hardware.network
+        collectives = 2 * moves * len(layer.weights) * math.prod(layer.shape[:-1])
+        return sent / (rate * hardware.efficiency) + collectives * hardware.latency
+
+
+class Rebalancer:
+    """Checks the loads after steps 1, 2, 4, 8 and so on, and then at a fixed interval.
+
+    Attributes:
+        placement: Where the experts lie now.
+    """
+
+    def __init__(
+        self, job: Job, trainer: Trainer, state: TrainState, saved: dict | None, say: Say
+    ) -> None:
+        """`saved` is the `extra` of the checkpoint that the run resumes, if it does."""
+        self._job, self._trainer, self._say = job, trainer, functools.cache(say)  # each thing once
+        self.placement = trainer.placement(state)
+        self._movable = [self.placement.layers[name] for name in self.placement.movable]
+        self._costs = Costs(_hardware(job.info), job.mesh.size, job.config.precision)
+        self._proposal = self.placement.from_json((saved or {}).get("proposal", {}))
+        self._fits: bool | None = None
+
+        every = job.config.rebalance_every
+        self._automatic = every is None
+        # A run from before there was placement goes on without it, unless it asks.
+        self._predates = self._automatic and saved is not None and "proposal" not in saved
+        if every is None:
+            spread = any(layer.devices > 1 for layer in self.placement.layers.values())
+            every = EVERY if spread and not self._predates else 0
+        self._every = every
+
+    def extra(self) -> dict[str, Any]:
+        """What a checkpoint must hold for later decisions to come out the same."""
+        return {} if self._predates else {"proposal": self._proposal.to_json()}
+
+    def after(
+        self, step: int, state: TrainState, metrics: Metrics, batch: Any
+    ) -> tuple[TrainState, Record]:
+        """The state to go on with, and what to log if experts moved. A check waits for the step."""
+        if not self._due(step):
+            return state, {}
+        loss, stats = jax.device_get((metrics["loss"], metrics.stats))
+        if not (np.isfinite(loss) and self._can_help(stats)):
+            return state, {}
+        proposal, self._proposal = self._proposal, self.placement.packed(stats)
+
+        if self._automatic and not self._pays(proposal, stats):
+            if not self.placement.slots:
+                if proposal.slots and self.placement.busiest(stats).mean() > _SKEWED:
+                    self._say(
+                        "The devices' loads are uneven, but moving experts would cost more than "
+                        f"it saves. To move them anyway, set rebalance_every={EVERY}."
+                    )
+                return state, {}
+            self._say("Placement no longer pays: the experts go back in order.")
+            state = self._trainer.rebalance(state, None)
+        elif self._improves(self._proposal, stats) and self._has_room(state, batch):
+            state = self._trainer.rebalance(state, stats)
+        else:
+            return state, {}
+
+        before, self.placement = self.placement, self._trainer.placement(state)
+        if not before.slots:
+            old, new = (each.busiest(stats).mean() for each in (before, self.placement))
+            self._say(
+                f"Placed the experts by step {step}'s loads: the busiest device has {new:.2f} "
+                f"times the mean, where it had {old:.2f}."
+            )
+        return state, {"placement": [x.tolist() for x in self.placement.slots_by_call(stats)]}
+
+    def _due(self, step: int) -> bool:
+        if step < self._every:
+            return step.bit_count() == 1
+        return self._every > 0 and step % self._every == 0
+
+    def _can_help(self, stats: Stats) -> bool:
+        """Whether any layer can move. If none can, and one was asked to or should, say why."""
+        if not self.placement.recognises(stats):
+            self._say("No expert is moved: the loss reports statistics of other layers too.")
+            return False
+        if self.placement.loads(stats).keys() & self.placement.movable:
+            return True
+        if not self._automatic or (self.placement.busiest(stats) > _SKEWED).any():
+            for reason in self.placement.unmoved(stats):
+                self._say(reason)
+        return False
+
+    def _pays(self, proposal: ExpertPlacement, stats: Stats) -> bool:
+        """Whether the last check's proposal would have paid on this step, which it never saw.
+
+        Judged on its own loads, a placement would also be credited with evening out chance.
+        """
+        costs = self._costs
+        gain = costs.experts(proposal.in_order(), stats) - costs.experts(proposal, stats)
+        starting = 0 if self.placement.slots else _LEAST_SECONDS + self._moving_per_step
+        return gain > costs.upkeep(self._movable) + starting
+
+    def _improves(self, target: ExpertPlacement, stats: Stats) -> bool:
+        gain = self._costs.experts(self.placement, stats) - self._costs.experts(target, stats)
+        return gain > (self._moving_per_step if self._automatic else 0)
+
+    @property
+    def _moving_per_step(self) -> float:
+        return self._costs.moving(self._movable) / self._every
+
+    def _has_room(self, state: TrainState, batch: Any) -> bool:
+        """Whether the placed step fits, and one more copy of a weight while it moves."""
+        if self._fits is None:
+            job = self._job
+            compiled = self._trainer.compile(batch, placed=True)
+            weights = (state.compute_params[name] for x in self._movable for name in x.weights)
+            largest = max(weight.addressable_data(0).nbytes for weight in weights)
+            held = compiled.memory_analysis().argument_size_in_bytes  # type: ignore[union-attr]
+            need = max(peak_bytes(compiled), held + largest)
+            self._fits = bool(gather(need <= (job.config.memory or device_memory(job.mesh))).all())
+            if not self._fits:
+                self._say(f"No expert is moved: that needs {format_bytes(need)} on each device.")
+        return self._fits
+
+
+def _hardware(info: dict[str, Any]) -> Hardware:
+    """The planner's profile of the run's devices. Other cards are taken to have no fast link."""
+    kind = "cpu" if info["platform"] == "cpu" else info["device_kind"].lower()
+    for name, profile in PROFILES.items():
+        if name in kind and "pcie" not in kind:
+            return profile
+    return dataclasses.replace(PROFILES["a100"], link=PROFILES["a100"].network)
