@@ -20,6 +20,7 @@ from jaxmoe import (
     lm_loss,
     make_mesh,
 )
+from parity.suite.checks.rebalance import stats_with_loads
 
 _TOLERANCE = {"fp32": 1e-4, "bf16": 2**-4}
 
@@ -42,6 +43,9 @@ def check(report: Report) -> None:
         with report.attempt(name := f"context={parts} and ZeRO-3 on {where}"):
             found = _gradients(shared_rows, 3, d_model=width)
             report.within(name, largest_error(found, expected), _TOLERANCE["fp32"])
+        with report.attempt(name := f"placed experts and ZeRO-1 on {where}"):
+            found = _gradients(mesh, 1, placed=True, d_model=width)
+            report.within(name, largest_error(found, expected), _TOLERANCE["fp32"])
         if not report.needs_a_gpu(name := f"RaggedAllToAll on {where}"):
             with report.attempt(name):
                 found = _gradients(mesh, d_model=width, dispatch=RaggedAllToAll())
@@ -58,7 +62,9 @@ def check(report: Report) -> None:
             report.within(name, largest_error(found, expected), _TOLERANCE["bf16"])
 
 
-def _gradients(mesh: Mesh, zero: int = 0, precision: str = "fp32", **options: Any) -> Any:
+def _gradients(
+    mesh: Mesh, zero: int = 0, precision: str = "fp32", placed: bool = False, **options: Any
+) -> Any:
     """The gradients that two SGD steps use; the second depends on the update by the first.
 
     Its batch repeats two tokens, which skews the routing until it takes several rounds.
@@ -73,6 +79,10 @@ def _gradients(mesh: Mesh, zero: int = 0, precision: str = "fp32", **options: An
     text = np.random.default_rng(0).integers(256, size=(8, 129))
     state, gradients = trainer.init(seed=0), []
     for tokens in (text[:, :-1], text[:, :-1] % 2):
+        if placed:  # by made-up loads, which crowd other experts each time
+            (layer,) = trainer.placement().layers.values()
+            loads = np.random.default_rng(len(gradients)).integers(100, size=layer.shape)
+            state = trainer.rebalance(state, stats_with_loads(loads))
         state, _ = trainer.step(state, {"tokens": tokens, "labels": text[:, 1:]})
         gradients.append(jax.tree.map(np.array, trainer.to_logical(state)["optimizer"]))
     return gradients

@@ -26,6 +26,7 @@ from parity.suite.checks.layer import check_layer, check_random, check_transform
 from parity.suite.checks.lora import check_lora
 from parity.suite.checks.placement import check_against_local, check_groups, check_mixed
 from parity.suite.checks.prediction import check_prediction
+from parity.suite.checks.rebalance import RebalancingLearner
 from parity.suite.checks.training import check_training
 
 
@@ -144,7 +145,11 @@ def _routers() -> Iterator[Case]:
 
     balanced = LayerSpec(router=RouterSpec(score="sigmoid", bias_rate=0.01))
     recipe = Recipe(ClassifierSpec((balanced,)), steps=4, clip=0.5)
-    yield Case("router-bias-update", "2x2", partial(check_training, recipe=recipe))
+    check = partial(check_training, recipe=recipe)
+    yield Case("router-bias-update", "2x2", check)
+    # The same run of PyTorch's serves both.
+    placed = partial(check, variants={"": {"zero": 3}}, kind_of_learner=RebalancingLearner)
+    yield Case("rebalance", "2x2", placed)
 
 
 def _expert_parallel() -> Iterator[Case]:

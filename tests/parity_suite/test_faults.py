@@ -93,6 +93,10 @@ def positions_restart_in_each_part(angles, self, positions, dim):
     return angles(self, positions - positions[:, :1], dim)
 
 
+def gradients_left_in_their_slots(read_grads, self, grads, tables):
+    return grads
+
+
 FAULTS = [
     (expert_gradients_times_ep, reduction.Reducer, "reduce", TRAINING, "gradient norm"),
     (missing_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
@@ -106,6 +110,13 @@ FAULTS = [
     (bias_moves_the_wrong_way, moe, "update_bias", TRAINING, "weight stacks/0/block/moe/selection"),
     (variance_taken_for_deviation, Gaussian, "__call__", "router-gaussian", "tokens served"),
     (contiguous_replica_groups, Placement, "replica_group", "groups-1x4", "groups of 2 experts"),
+    (
+        gradients_left_in_their_slots,
+        StateLayout,
+        "read_grads",
+        "rebalance",
+        "gradient of stacks/0/block/moe/experts",
+    ),
     (second_moment_lost, StateLayout, "optimizer_arrays", TRAINING, "Adam's nu"),
     (moments_kept_in_bf16, StateLayout, "optimizer_arrays", "reduce-fp16-4x1", "Adam's mu"),
     (positions_restart_in_each_part, Rope, "angles", "context-2x2", "loss"),

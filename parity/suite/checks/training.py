@@ -25,7 +25,10 @@ _ADAM = {"mu": (0.9, 1), "nu": (0.999, 2)}
 
 
 def check_training(
-    setting: Setting, recipe: Recipe, variants: Mapping[str, Mapping[str, Any]] | None = None
+    setting: Setting,
+    recipe: Recipe,
+    variants: Mapping[str, Mapping[str, Any]] | None = None,
+    kind_of_learner: "type[Learner] | None" = None,
 ) -> Comparison:
     """Check each variant, a set of the Trainer's options, and that they all give the same."""
     reference = reference_run(setting, recipe)
@@ -42,7 +45,7 @@ def check_training(
     steps, ends = {}, {}
     for name, options in (variants or {"": {}}).items():
         label = f"{name}: " if name else ""
-        learner = Learner(setting, recipe, reference, options)
+        learner = (kind_of_learner or Learner)(setting, recipe, reference, options)
         steps[name] = _check_steps(result, label, learner, replay)
         ends[name] = _check_free_run(result, label, learner) if recipe.steps > 1 else {}
         result.devices["jax"] |= learner.devices

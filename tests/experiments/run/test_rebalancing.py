@@ -21,8 +21,8 @@ STEPS, EVEN_FROM = 9, 6
 def batches(step):
     """At first the two experts of device 0 take 7 in 8 tokens. Later all take the same."""
     shares = [4, 3, 1, 0] if step < EVEN_FROM else [2, 2, 2, 2]
-    x = np.random.default_rng(step).standard_normal((128, 4), np.float32)
-    return {"x": x, "routes": np.tile(np.repeat(np.arange(4), shares), 16)[:, None]}
+    x = np.random.default_rng(step).standard_normal((256, 4), np.float32)
+    return {"x": x, "routes": np.tile(np.repeat(np.arange(4), shares), 32)[:, None]}
 
 
 def loss_fn(moe, batch):
