@@ -6,6 +6,7 @@ returned, which belongs to a row's first document, and return the same for its l
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -77,19 +78,13 @@ def _span(
     Each array is `[chunks, B, Hk, R, C, width]`, where `R` counts the value heads of a key head.
     """
     q, k, v, log_decay, beta = (x.astype(state.dtype).transpose(1, 0, 3, 4, 2, 5) for x in inputs)
-    q, k = _unit(q) * q.shape[-1] ** -0.5, _unit(k)
+    q, k = _unit_length(q) * q.shape[-1] ** -0.5, _unit_length(k)
     since_start, between = _decays(log_decay)
     until_end = between[..., -1:, :].mT
 
     # A token writes `beta * (v - what its key reads)`, and reads what earlier tokens wrote. That
     # is a triangular system, whose solution is `fresh - overlap @ state` (arXiv:2406.06484).
-    solved = lax.linalg.triangular_solve(
-        beta * (k @ k.mT) * between,
-        beta * jnp.eye(k.shape[-2], dtype=k.dtype),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    solved = _unit_inverse(jnp.tril(beta * (k @ k.mT) * between, -1)) * beta.mT
     fresh, overlap = solved @ v, (solved * since_start.mT) @ k
 
     def chunk(state: Array, parts: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -115,7 +110,29 @@ def _decays(log_decay: Float[Array, "*b C 1"]) -> tuple[Float[Array, "*b C 1"], 
     return jnp.exp(sums[..., :1]), jnp.tril(jnp.exp(sums[..., 1:]))
 
 
-def _unit(x: Float[Array, "*b D"]) -> Float[Array, "*b D"]:
+@jax.custom_jvp
+def _unit_inverse(lower: Float[Array, "*b C C"]) -> Float[Array, "*b C C"]:
+    """The inverse of `1 + lower`, for a strictly lower triangle. Its blocks double in turn.
+
+    A power series would overflow on repeated keys. `triangular_solve` can deadlock on CPUs, where
+    it waits for the thread pool that it runs in (seen on JAX 0.10.2).
+    """
+    size = lower.shape[-1]
+    # The highest bit in which two positions differ is the turn that puts them in one block.
+    differing = np.arange(size)[:, None] ^ np.arange(size)
+    inverse = jnp.eye(size, dtype=lower.dtype) - jnp.where(differing == 1, lower, 0)
+    for bit in range(1, (size - 1).bit_length()):
+        inverse -= inverse @ jnp.where(differing >> bit == 1, lower, 0) @ inverse
+    return inverse
+
+
+@_unit_inverse.defjvp
+def _unit_inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _unit_inverse(*primals)
+    return inverse, -inverse @ tangents[0] @ inverse
+
+
+def _unit_length(x: Float[Array, "*b D"]) -> Float[Array, "*b D"]:
     return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + _NORM_EPS)
 
 

@@ -88,6 +88,7 @@ def test_work_is_linear_in_length_and_the_backward_pass_keeps_little():
     short, long = compiled_gradients(4096), compiled_gradients(32768)
     few, many = (matmul_flops(p, p.entry) for p in (hlo.parse(c.as_text()) for c in (short, long)))
     assert many == 8 * few > 0
+    assert "lapack" not in long.as_text()  # whose batched calls can deadlock
     # One state for each chunk would alone be as large as the inputs.
     small, large = short.memory_analysis(), long.memory_analysis()
     growth = large.temp_size_in_bytes - small.temp_size_in_bytes
