@@ -1,5 +1,6 @@
 """Compile a published model's step for more H100s than are there, and see whether it fits."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,7 +11,9 @@ import typer
 from benchmarks.roofline.job import CONFIG, ReferenceJob
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.config import load_config, parse_override
-from jaxmoe.utils.collectives import collectives, peak_bytes
+from jaxmoe.mesh import MeshShape
+from jaxmoe.models.transformer import stack_specs
+from jaxmoe.utils.collectives import Collective, collectives, peak_bytes
 from jaxmoe.utils.units import format_bytes
 
 
@@ -27,7 +30,20 @@ TARGETS = {
     "qwen3-128k": Target(
         CONFIG, _LONG_ROWS | {"mesh": "2x8,context=8", "data.batch_size": 4}, limit=76e9
     ),
+    "deepseek-v3": Target(Path(__file__).with_name("deepseek-v3.toml"), {}, limit=65e9),
 }
+
+
+def ring_traffic(found: list[Collective], shape: MeshShape, depth: int) -> tuple[float, set[int]]:
+    """The bytes of a pipelined stack's weights and gradients sent, and the sizes passed at a tick.
+
+    The first are the collectives across `data` in branches, which the reader takes on every lap.
+    """
+    loads = math.ceil(depth / shape.pipeline)
+    laps = math.ceil((depth + shape.pipeline - 1) / shape.pipeline)
+    moves = [c for c in found if c.dynamic and c.kind != "all-reduce"]
+    weights = sum(c.sent for c in moves if c.axis(shape.expert) != "expert") * loads / laps
+    return weights, {c.bytes for c in found if c.kind == "collective-permute" and c.trips >= depth}
 
 
 def main(
@@ -53,6 +69,12 @@ def main(
         sent[found.kind + " (if its branch or round runs)" * found.dynamic] += int(found.sent)
     for kind, size in sorted(sent.items()):
         print(f"{kind}: {format_bytes(size)} sent")
+    if (shape := MeshShape.of(job.mesh)).pipeline > 1:
+        depth = max(spec.depth for spec in stack_specs(job.model))
+        weights, passed = ring_traffic(collectives(text), shape, depth)
+        rows = job.config.data.batch_size * shape.context // shape.devices
+        print(f"The ring's weights and gradients: {format_bytes(weights / rows)} sent for each row")
+        print(f"A tick passes on {' and '.join(map(format_bytes, sorted(passed)))}")
     print(f"{name} on {job.config.mesh}: {format_bytes(peak)} of {format_bytes(target.limit)}")
     raise typer.Exit(int(peak > target.limit))
 

@@ -1,4 +1,4 @@
-"""The token dispatchers, ZeRO and context parallelism over several devices, against one."""
+"""The token dispatchers, ZeRO, context and the pipeline over several devices, against one."""
 
 from typing import Any
 
@@ -61,21 +61,44 @@ def check(report: Report) -> None:
             found = _gradients(shared_rows, 3, **options)
             report.within(name, largest_error(found, expected), _TOLERANCE["bf16"])
 
+    # Last, as it has never met NCCL: a stage that waits skips the collectives of its block.
+    stages = make_mesh(2, count // 2, pipeline=2)
+    options = {"microbatches": 2, "num_layers": 3, "d_model": width}
+    with (
+        report.attempt(name := f"pipeline=2 on 2x{count // 2}"),
+        jax.default_matmul_precision("highest"),
+    ):
+        found, expected = _gradients(stages, 3, **options), _gradients(make_mesh(), **options)
+        report.within(name, largest_error(found, expected), _TOLERANCE["fp32"])
+
 
 def _gradients(
-    mesh: Mesh, zero: int = 0, precision: str = "fp32", placed: bool = False, **options: Any
+    mesh: Mesh,
+    zero: int = 0,
+    precision: str = "fp32",
+    placed: bool = False,
+    microbatches: int = 1,
+    **options: Any,
 ) -> Any:
     """The gradients that two SGD steps use; the second depends on the update by the first.
 
     Its batch repeats two tokens, which skews the routing until it takes several rounds.
     """
-    config = TransformerConfig(num_layers=1, **options)
+    config = TransformerConfig(**{"num_layers": 1} | options)
 
     def model(rngs: nnx.Rngs) -> Transformer:
         return Transformer(config, rngs=rngs)
 
     optimizer = optax.sgd(0.1, momentum=0.0)  # this momentum is the last gradient
-    trainer = Trainer(model, lm_loss, optimizer, mesh=mesh, zero=zero, precision=precision)
+    trainer = Trainer(
+        model,
+        lm_loss,
+        optimizer,
+        mesh=mesh,
+        zero=zero,
+        precision=precision,
+        microbatches=microbatches,
+    )
     text = np.random.default_rng(0).integers(256, size=(8, 129))
     state, gradients = trainer.init(seed=0), []
     for tokens in (text[:, :-1], text[:, :-1] % 2):

@@ -46,7 +46,7 @@ ONE_GPU = (
         ),
     ),
 )
-SEVERAL_GPUS = Stage(240, (Part("collectives", f"{__package__}.collectives:check"),))
+SEVERAL_GPUS = Stage(330, (Part("collectives", f"{__package__}.collectives:check"),))
 GROUPS = list(dict.fromkeys(p.group for stage in (*ONE_GPU, SEVERAL_GPUS) for p in stage.parts))
 
 

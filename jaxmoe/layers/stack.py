@@ -1,5 +1,6 @@
 """Identical blocks, scanned: one block's code is compiled, whatever the depth."""
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from jax import lax
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
 from jaxmoe.layers.params import stacked_axes
+from jaxmoe.layers.pipeline import check_state_unchanged, run_on_stages
 from jaxmoe.layers.state import (
     Path,
     adopt_arrays,
@@ -24,7 +26,7 @@ from jaxmoe.layers.state import (
     variables,
 )
 from jaxmoe.layers.weight_gather import WeightGather, take
-from jaxmoe.mesh import varying
+from jaxmoe.mesh import Grid, varying
 from jaxmoe.routing import ROUTER_CHOICES, Stats
 from jaxmoe.workarounds.programs import unrolls_better
 
@@ -87,7 +89,8 @@ class Stack(nnx.Module):
     They are stored as one module, `block`, whose variables have a leading depth axis.
 
     By default each block uses activation checkpointing, from "Training Deep Nets with Sublinear
-    Memory Cost" (arXiv:1604.06174). ZeRO-3 gathers one block at a time.
+    Memory Cost" (arXiv:1604.06174). ZeRO-3 gathers one block at a time. On a mesh with
+    `pipeline`, the stages take the blocks in turn.
 
     Args:
         make_block: Makes one block.
@@ -162,28 +165,47 @@ class Stack(nnx.Module):
             return (varying(y), state | new), (Stats.join(result[1]), changes(block, before))
 
         slices = [arguments[name].value for name in sliced]
+        carry = varying(x), varying(snapshot(shared), Grid.current().stages)
+        if pipeline := weight_gather.pipeline:
+            check_state_unchanged(self.block, pipeline)
+            remat = functools.partial(jax.checkpoint, policy=self._policy, prevent_cse=False)
+            outputs = run_on_stages(run, remat, weight_gather, pipeline, carry, buffers, slices)
+        else:
+            outputs = self._run_in_place(run, weight_gather, carry, buffers, slices)
+        (x, state), (stats, changed) = outputs
+        assign(self.block, changed)
+        assign(shared, {path: state[path] for path in assigned})
+        return x, Stats(stats.parts, self.depth)
+
+    @property
+    def _policy(self) -> Callable[..., bool]:
+        return self.remat if callable(self.remat) else _POLICIES[self.remat]
+
+    def _run_in_place(
+        self, run: Callable, weight_gather: WeightGather, x: Any, buffers: nnx.State, slices: list
+    ) -> tuple:
+        """Every block on this device: first those that are gathered twice, then those kept."""
         per_block = (jnp.arange(self.depth), weight_gather.inputs, buffers, slices)
-        carry, outputs = ((varying(x), snapshot(shared)), weight_gather.sinks), []
+        carry, outputs = (x, weight_gather.sinks), []
         border = self.depth - weight_gather.keep
         for start, stop, keep in ((0, border, False), (border, self.depth, True)):
             if start < stop:
                 part = jax.tree.map(lambda v, span=slice(start, stop): v[span], per_block)
                 carry, output = self._scan(run, weight_gather, keep, stop - start, carry, part)
                 outputs.append(output)
-        stats, changed = jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
-        assign(self.block, changed)
-        (x, state), sinks = carry
+        x, sinks = carry
         weight_gather.record_sinks(sinks)
-        assign(shared, {path: state[path] for path in assigned})
-        return x, Stats(stats.parts, self.depth)
+        return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), *outputs)
 
     def _weight_gather_for(self, weights: list) -> WeightGather:
         if self.weight_gather and all(map(operator.is_, weights, self.weight_gather.stacked)):
             return self.weight_gather
         if self.weight_gather and self.weight_gather.gathers:
+            pipelined = ", and they are not pipelined" if self.weight_gather.pipeline else ""
             warnings.warn(
                 "A Stack's weights were replaced, or passed through a transformation such as "
-                "nnx.remat, so ZeRO-3 gathers all its blocks at once. Do that inside the block.",
+                f"nnx.remat, so ZeRO-3 gathers all its blocks at once{pipelined}. "
+                "Do that inside the block.",
                 stacklevel=3,
             )
         return WeightGather(weights, lambda block, _: block)
@@ -201,9 +223,8 @@ class Stack(nnx.Module):
         def remat(f: Callable) -> Callable:
             if not recomputes:
                 return f
-            policy = self.remat if callable(self.remat) else _POLICIES[self.remat]
             # Outside a real loop, XLA would merge the recomputation with the forward pass.
-            return jax.checkpoint(f, policy=policy, prevent_cse=length < 2 * unroll)
+            return jax.checkpoint(f, policy=self._policy, prevent_cse=length < 2 * unroll)
 
         def load_and_run(x: Any, inputs: Any, sink: Any, *others: Any) -> tuple:
             return run(x, weight_gather.load(inputs, sink), *others)

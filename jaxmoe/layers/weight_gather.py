@@ -9,6 +9,27 @@ from jax import lax
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Int
 
+from jaxmoe.layers.state import Path
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """What a stack needs to run its blocks on the mesh's stages.
+
+    Attributes:
+        gather: From the shards of one block for each stage, this stage's block.
+        reduce: The reverse, for that block's gradient, which it sums over the stage.
+        state: The blocks' buffers that one microbatch leaves to the next, as the first finds them.
+        checked: `checked(path, new, old)` is `new` as the next value of one of these.
+        assigned: The stack adds the values that it gives them.
+    """
+
+    gather: Callable[[dict], dict]
+    reduce: Callable[[dict], dict]
+    state: dict[Path, Any]
+    checked: Callable[[Path, Any, Any], Any]
+    assigned: list = field(default_factory=list, init=False)
+
 
 @dataclass(frozen=True, eq=False)
 class WeightGather:
@@ -24,6 +45,8 @@ class WeightGather:
         keep: The last `keep` blocks' weights do stay until the backward pass.
         prefetch: How many later blocks' weights may be loaded while a block runs.
         sinks: Arrays with a leading depth axis, whose gradients stand for the weights'.
+        pipeline: Given if the blocks are pipelined. It then takes the place of `load`, `keep` and
+            `prefetch`, and `inputs` is a dict in the order of `stacked`.
     """
 
     inputs: Any
@@ -33,6 +56,7 @@ class WeightGather:
     keep: int = 0
     prefetch: int = 0
     sinks: Any = None
+    pipeline: Pipeline | None = None
     _returned: list = field(default_factory=list, init=False)
     _trace: Any = field(default_factory=get_opaque_trace_state, init=False)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Integer
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import total, varies_over
+from jaxmoe.mesh import Grid, total, varies_over
 from jaxmoe.routing.context import Routing
 
 
@@ -202,7 +202,7 @@ def measure(
 
     def over_devices(loss: Any) -> Float[Array, ""]:
         loss = jnp.asarray(loss, logits.dtype)
-        if not varies_over(loss):
+        if varies_over(loss).isdisjoint(Grid.current().tokens):
             return loss
         return total(jnp.where(real.any(), loss, 0)) / jnp.maximum(devices, 1)
 

@@ -18,7 +18,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from jaxmoe.mesh import Axes, Grid, rank, total, varying
+from jaxmoe.mesh import Axes, Grid, group_size, rank, total, varying
 from jaxmoe.sharding.layout import Shape, TensorLayout
 from jaxmoe.sharding.zero import Zero
 
@@ -57,6 +57,27 @@ class Reducer:
             layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
             out.update(zip(names, _all_gather(parts, layouts, to), strict=True))
         return out
+
+    @jax.named_scope("gather")
+    def gather_for_stage(self, shards: Tensors) -> Tensors:
+        """From the shards of one block for each stage of a pipeline, this stage's block."""
+        out = {name: x[rank(Grid.current().stages)] for name, x in shards.items()}
+        for names in self._buckets(
+            {n: x for n, x in out.items() if self.layouts[n].cut}, _unsharded_size
+        ):
+            layouts, parts = [self.layouts[n] for n in names], [shards[n] for n in names]
+            out.update(zip(names, _deal_and_gather(parts, layouts), strict=True))
+        return varying(out)
+
+    @jax.named_scope("reduce")
+    def reduce_from_stages(self, grads: Tensors) -> Tensors:
+        """From the local gradient of this stage's block, the reduced ones of all stages' blocks."""
+        out = {name: grad.astype(self.reduce_dtypes[name]) for name, grad in grads.items()}
+        for names in self._buckets(out, _size):
+            layouts, parts = [self.layouts[n] for n in names], [out[n] for n in names]
+            summed = (_scatter_and_return if layouts[0].cut else _reduce_and_share)(parts, layouts)
+            out.update(zip(names, summed, strict=True))
+        return {name: grad.astype(jnp.float32) for name, grad in out.items()}
 
     def norm(self, grads: Tensors) -> Float[Array, ""]:
         """The global norm of reduced gradients, in which each element counts once."""
@@ -117,6 +138,41 @@ def _all_gather(shards: list[Array], layouts: list[TensorLayout], to: str) -> li
         lax.all_gather(bucket, layouts[0].replicas, to=to), [s.shape for s in shards]
     )
     return [lay.logical(_from_replicas(x, lay)) for x, lay in zip(parts, layouts, strict=True)]
+
+
+def _deal_and_gather(shards: list[Array], layouts: list[TensorLayout]) -> list[Array]:
+    """Each stage is dealt the others' shards of its block, and its devices pool what they got."""
+    stages, within = _across_and_within_stages(layouts[0])
+    bucket = jnp.concatenate([shard.reshape(len(shard), -1) for shard in shards], axis=1)
+    bucket = lax.all_to_all(bucket, stages, 0, 0, tiled=True)
+    if within:
+        bucket = lax.collapse(lax.all_gather(bucket, within, axis=1), 0, 2)
+    parts = _split_bucket(bucket, [shard.shape[1:] for shard in shards])
+    return [lay.logical(_from_replicas(x, lay)) for x, lay in zip(parts, layouts, strict=True)]
+
+
+def _scatter_and_return(grads: list[Array], layouts: list[TensorLayout]) -> list[Array]:
+    """The transpose of `_deal_and_gather`."""
+    stages, within = _across_and_within_stages(layouts[0])
+    shards = [_by_replica(lay.store(grad), lay) for grad, lay in zip(grads, layouts, strict=True)]
+    bucket = jnp.concatenate([shard.reshape(len(shard), -1) for shard in shards], axis=1)
+    if within:
+        bucket = bucket.reshape(group_size(stages), group_size(within), -1)
+        bucket = lax.psum_scatter(bucket, within, scatter_dimension=1)
+    bucket = lax.all_to_all(bucket, stages, 0, 0, tiled=True)
+    return _split_bucket(bucket, [shard.shape[1:] for shard in shards])
+
+
+def _reduce_and_share(grads: list[Array], layouts: list[TensorLayout]) -> list[Array]:
+    stages, within = _across_and_within_stages(layouts[0])
+    summed = total(jnp.concatenate([grad.ravel() for grad in grads]), within)
+    shared = lax.all_gather(summed, stages, to="invarying")
+    return _split_bucket(shared, [grad.shape for grad in grads])
+
+
+def _across_and_within_stages(layout: TensorLayout) -> tuple[Axes, Axes]:
+    stages = Grid.current().stages  # always among the replicas' axes, and the major ones
+    return stages, layout.replicas[len(stages) :]
 
 
 def _by_replica(x: Array, layout: TensorLayout) -> Array:

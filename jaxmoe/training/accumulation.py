@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxmoe.mesh import Grid, varying
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.loss import per_weight
 
@@ -24,14 +26,18 @@ class Accumulator(NamedTuple):
         """The sums, ready for a microbatch of `weight`, and the factor on its loss.
 
         The unit is the first weight above 0. In float16, whose range is narrow, it is the largest
-        so far, so that no factor exceeds 1, at the cost of a pass over the sums.
+        so far, so that no factor exceeds 1, at the cost of a pass over the sums. The stages of
+        a pipeline add to the same sums at once, so they share the unit.
         """
-        weight = jnp.asarray(weight)
+        weight = largest = jnp.asarray(weight)
+        if stages := Grid.current().stages:
+            weight = varying(weight, stages)
+            largest = lax.pmax(weight, stages)
         if dtype == jnp.float16:
-            unit = jnp.maximum(self.unit, weight)
+            unit = jnp.maximum(self.unit, largest)
             grads = jax.tree.map(lambda g: g * per_weight(self.unit, unit), self.grads)
         else:
-            unit, grads = jnp.where(self.unit > 0, self.unit, weight), self.grads
+            unit, grads = jnp.where(self.unit > 0, self.unit, largest), self.grads
         return Accumulator(grads, unit), per_weight(weight, unit)
 
     def mean(self, total_weight: ArrayLike) -> Tensors:

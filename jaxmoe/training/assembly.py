@@ -14,7 +14,9 @@ from jaxmoe.sharding.reduction import Reducer
 from jaxmoe.sharding.schedule import reduction_schedule
 from jaxmoe.sharding.zero import Zero
 from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.batch import microbatches_per_stage
 from jaxmoe.training.forward_backward import ForwardBackward, LossFn
+from jaxmoe.training.pipelining import pipelined_stacks
 from jaxmoe.training.prefetch import PrefetchPlan, plan_prefetch
 from jaxmoe.training.state.layout import StateLayout
 
@@ -41,6 +43,8 @@ def assemble(
 ) -> TrainerParts:
     """The parts for these options, which mean what `Trainer`'s do. The mesh may be abstract."""
     check_splits_sequences(abstract_model.model, MeshShape.of(mesh).context)
+    pipelined = pipelined_stacks(abstract_model, MeshShape.of(mesh).pipeline, zero)
+    microbatches_per_stage(mesh, microbatches)
     mesh, by_path = model_layouts(abstract_model.model, mesh, shard=zero.stage > 0)
     layouts = {name: by_path[path] for name, path in abstract_model.paths.items()}
     reduce_dtypes = {
@@ -49,9 +53,9 @@ def assemble(
     }
     reducer = Reducer(layouts, zero, reduce_dtypes)
     schedule = reduction_schedule(zero, microbatches)
-    prefetch_plans = plan_prefetch(zero, abstract_model, layouts)
+    prefetch_plans = plan_prefetch(zero, abstract_model, layouts, pipelined)
     forward_backward = ForwardBackward(
-        abstract_model, loss_fn, reducer, schedule, prefetch_plans, microbatches, mesh
+        abstract_model, loss_fn, reducer, schedule, prefetch_plans, microbatches, mesh, pipelined
     )
     state_layout = StateLayout(abstract_model, optimizer, reducer, mesh)
     return TrainerParts(layouts, reducer, prefetch_plans, forward_backward, state_layout)

@@ -1,15 +1,21 @@
 """What a step does to the model's buffers: its random keys, statistics and selection biases."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import MoE
+from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.randomness import Microbatch, RowKey
 from jaxmoe.layers.state import Path, changes, path_name, snapshot, variables
-from jaxmoe.mesh import Grid, rank, varies_over
+from jaxmoe.layers.weight_gather import WeightGather
+from jaxmoe.mesh import Grid, rank, total, varies_over
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.abstract_model import AbstractModel, leaf_name
 from jaxmoe.training.precision import carried
@@ -28,26 +34,72 @@ def reseed(model: nnx.Module, step: Int[Array, ""], index: Int[Array, ""]) -> No
 
 
 def changed_buffers(
-    abstract_model: AbstractModel, model: nnx.Module, before: dict[Path, Array]
+    abstract_model: AbstractModel,
+    model: nnx.Module,
+    before: dict[Path, Array],
+    weight_gathers: Iterable[WeightGather],
 ) -> Tensors:
     """The buffers that a forward pass assigned since the snapshot `before`, by name."""
     # Keys follow from the step, so they need no carrying.
     ignored = {*variables(model, nnx.RngState), *abstract_model.frozen_statistics}
-    changed = {}
-    for path, value in changes(model, before).items():
-        if path in ignored:
-            continue
-        old_leaves = jax.tree.leaves_with_path(before[path])
-        for (at, old), new in zip(old_leaves, jax.tree.leaves(value), strict=True):
-            name = path_name((*path, leaf_name(at)) if at else path)
-            changed[name] = carried(f"The model's {name}", new, old)
-            if varies_over(changed[name]):
+    changed = {path: x for path, x in changes(model, before).items() if path not in ignored}
+    in_order = jax.tree.leaves([each.pipeline.assigned for each in weight_gathers if each.pipeline])
+    stages, counts = Grid.current().stages, variables(model, RouterLoad)
+    by_name = {}
+    for path, value in changed.items():
+        for (name, old), new in zip(
+            _named(path, before[path]), jax.tree.leaves(value), strict=True
+        ):
+            by_name[name] = _next_leaf(name, new, old)
+            if not stages:
+                continue
+            if path in counts:  # each stage has added its own microbatch's
+                by_name[name] = old + total(by_name[name] - old, stages)
+            elif id(new) in map(id, in_order):  # the last stage's microbatch came last
+                by_name[name] = lax.all_gather(by_name[name], stages, to="invarying")[-1]
+            else:
                 raise UsageError(
-                    f"The model assigns {name} a value that may differ between devices. Sum "
-                    "their parts with jaxmoe.total(x). If it comes from weights alone, "
-                    "assign the mean, jaxmoe.total(x) / jaxmoe.total(1)."
+                    f"The model assigns {name} outside the blocks of a pipelined Stack. There the "
+                    "stages run their microbatches side by side, so each would miss the others' "
+                    "updates. Move that module into the block, or leave pipeline out of the mesh."
                 )
-    return changed
+    return by_name
+
+
+def sequential_state(abstract_model: AbstractModel, at: Path, block: nnx.Module) -> dict[Path, Any]:
+    """The buffers of the module `block`, found `at`, that one microbatch leaves to the next.
+
+    Each microbatch has keys of its own, and loads add up in any order.
+    """
+    apart = variables(block, (nnx.RngState, RouterLoad))
+    return {
+        path: value
+        for path, value in snapshot(block).items()
+        if path not in apart and (*at, *path) not in abstract_model.frozen_statistics
+    }
+
+
+def next_value(path: Path, new: Any, old: Any) -> Any:
+    """`new` as the next value of the buffer at `path`, which must be the same on all devices."""
+    pairs = zip(_named(path, old), jax.tree.leaves(new), strict=True)
+    leaves = [_next_leaf(name, leaf, before) for (name, before), leaf in pairs]
+    return jax.tree.unflatten(jax.tree.structure(old), leaves)
+
+
+def _named(path: Path, value: Any) -> list[tuple[str, Array]]:
+    leaves = jax.tree.leaves_with_path(value)
+    return [(path_name((*path, leaf_name(at)) if at else path), leaf) for at, leaf in leaves]
+
+
+def _next_leaf(name: str, new: Any, old: Array) -> Array:
+    new = carried(f"The model's {name}", new, old)
+    if not varies_over(new).isdisjoint(Grid.current().tokens):
+        raise UsageError(
+            f"The model assigns {name} a value that may differ between devices. Sum "
+            "their parts with jaxmoe.total(x). If it comes from weights alone, "
+            "assign the mean, jaxmoe.total(x) / jaxmoe.total(1)."
+        )
+    return new
 
 
 def end_step(abstract_model: AbstractModel, params: Tensors, buffers: Tensors) -> Tensors:

@@ -13,14 +13,20 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.layers.state import Path, snapshot
-from jaxmoe.mesh import AnyMesh, varying
+from jaxmoe.mesh import AnyMesh, Grid, group_size, rank, varying
 from jaxmoe.sharding.reduction import Reducer, Tensors
 from jaxmoe.sharding.schedule import ReductionSchedule
 from jaxmoe.training.abstract_model import AbstractModel
 from jaxmoe.training.accumulation import Accumulator
-from jaxmoe.training.batch import batch_spec, microbatch
+from jaxmoe.training.batch import batch_spec, microbatch, microbatches_per_stage
 from jaxmoe.training.buffers import changed_buffers, end_step, reseed
-from jaxmoe.training.loss import Loss, across_devices, across_microbatches, explaining_varying
+from jaxmoe.training.loss import (
+    Loss,
+    across_devices,
+    across_microbatches,
+    across_stages,
+    explaining_varying,
+)
 from jaxmoe.training.model_loader import ModelLoader
 from jaxmoe.training.precision import cast_floats
 from jaxmoe.training.prefetch import PrefetchPlan, first_use
@@ -52,7 +58,11 @@ class Gradients(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ForwardBackward:
-    """Runs `loss_fn` on each device's part of each microbatch, and differentiates it."""
+    """Runs `loss_fn` on each device's part of each microbatch, and differentiates it.
+
+    A device runs one microbatch in each turn. In a pipeline each stage has its own, so there are
+    fewer turns than microbatches, and the stacks in `pipelined` pass them between the stages.
+    """
 
     abstract_model: AbstractModel
     loss_fn: LossFn
@@ -61,6 +71,7 @@ class ForwardBackward:
     prefetch_plans: dict[Path, PrefetchPlan]
     microbatches: int
     mesh: AnyMesh
+    pipelined: frozenset[Path] = frozenset()
 
     def __call__(self, state: TrainState, batch: Any) -> Gradients:
         """The loss on a placed batch, and its gradients as global arrays in logical shapes."""
@@ -81,10 +92,10 @@ class ForwardBackward:
         add_microbatch = with_float32_sums(functools.partial(self._add_microbatch, inputs))
         empty = Accumulator(self.reducer.zeros(reduced=not reduces_last), unit=jnp.float32(0))
         start = empty, inputs.buffers
-        if self.microbatches == 1:
+        if self._turns == 1:
             (accumulator, buffers), loss = add_microbatch(start, jnp.int32(0))
         else:
-            (accumulator, buffers), losses = lax.scan(add_microbatch, start, self._indices())
+            (accumulator, buffers), losses = lax.scan(add_microbatch, start, self._all_turns())
             loss = across_microbatches(losses)
 
         if reduces_last:
@@ -96,23 +107,23 @@ class ForwardBackward:
         return loss, grads, self.reducer.norm(grads), buffers
 
     def _add_microbatch(
-        self, inputs: Inputs, carry: tuple[Accumulator, Tensors], index: Int[Array, ""]
+        self, inputs: Inputs, carry: tuple[Accumulator, Tensors], turn: Int[Array, ""]
     ) -> tuple[tuple[Accumulator, Tensors], Loss]:
         """One forward and one backward pass, whose gradients join the accumulator."""
         accumulator, buffers = carry
-        abstract, rows = self.abstract_model, self._rows(inputs.batch, index)
+        abstract, rows = self.abstract_model, self._rows(inputs.batch, turn)
 
         def objective(trained: Tensors, sinks: Tensors) -> tuple[tuple, tuple[Loss, Tensors]]:
             params = inputs.params | trained
             model, weight_gathers = self._loader.load(abstract.train_graph, params, buffers, sinks)
-            reseed(model, inputs.step, index)
+            reseed(model, inputs.step, _microbatch_number(turn))
             before = snapshot(model)
             result = self.loss_fn(model, rows)
-            changed = changed_buffers(abstract, model, before)
+            changed = changed_buffers(abstract, model, before, weight_gathers)
             loss = across_devices(result)
             for weight_gather in weight_gathers:
                 sinks = sinks | weight_gather.returned_sinks()
-            return (loss.value, sinks), (loss, changed)
+            return (varying(loss.value, Grid.current().stages), sinks), (loss, changed)
 
         if self._uses_backward_hooks:
             # Differentiate with respect to zeros, the sinks, in place of the parameters. A gradient
@@ -142,30 +153,29 @@ class ForwardBackward:
             sums = cast_floats(grads, jnp.float32)
             if self.microbatches > 1:
                 sums = jax.tree.map(jnp.add, accumulator.grads, sums)
-        return (accumulator._replace(grads=sums), buffers | changed), loss
+        return (accumulator._replace(grads=sums), buffers | changed), across_stages(loss)
 
     def evaluate(self, state: TrainState, batch: Any) -> Loss:
         """The loss on a placed batch, with the model in evaluation mode."""
 
-        def forward(inputs: Inputs, index: Int[Array, ""]) -> Loss:
+        def forward(inputs: Inputs, turn: Int[Array, ""]) -> Loss:
             graph = self.abstract_model.eval_graph
-            model, _ = self._loader.load(graph, inputs.params, inputs.buffers, {})
-            reseed(model, inputs.step, index)
+            model, weight_gathers = self._loader.load(graph, inputs.params, inputs.buffers, {})
+            reseed(model, inputs.step, _microbatch_number(turn))
             before = snapshot(model)
             with explaining_varying():
-                result = self.loss_fn(model, self._rows(inputs.batch, index))
-            changed_buffers(
-                self.abstract_model, model, before
-            )  # checked as in a step, then dropped
-            return across_devices(result)
+                result = self.loss_fn(model, self._rows(inputs.batch, turn))
+            # Checked as in a step, then dropped.
+            changed_buffers(self.abstract_model, model, before, weight_gathers)
+            return across_stages(across_devices(result))
 
         def on_device(inputs: Inputs) -> Loss:
             loss_of = with_float32_sums(
                 functools.partial(forward, self._with_gathered_params(inputs))
             )
-            if self.microbatches == 1:
+            if self._turns == 1:
                 return loss_of(jnp.int32(0))
-            return across_microbatches(lax.map(loss_of, self._indices()))
+            return across_microbatches(lax.map(loss_of, self._all_turns()))
 
         return self._shard_map(on_device, batch, out_specs=P())(_inputs(state, batch))
 
@@ -178,7 +188,9 @@ class ForwardBackward:
 
     @property
     def _loader(self) -> ModelLoader:
-        return ModelLoader(self.abstract_model, self.reducer, self.schedule, self.prefetch_plans)
+        return ModelLoader(
+            self.abstract_model, self.reducer, self.schedule, self.prefetch_plans, self.pipelined
+        )
 
     def _shard_map(self, on_device: Callable, batch: Any, out_specs: Any) -> Callable:
         rows = jax.tree.map(lambda x: batch_spec(x, self.mesh, self.microbatches), batch)
@@ -193,11 +205,15 @@ class ForwardBackward:
             return inputs
         return inputs._replace(params=self.reducer.gather(inputs.params))
 
-    def _indices(self) -> Int[Array, " microbatches"]:
-        return jnp.arange(self.microbatches, dtype=jnp.int32)
+    @property
+    def _turns(self) -> int:
+        return microbatches_per_stage(self.mesh, self.microbatches)
 
-    def _rows(self, batch: Any, index: Int[Array, ""] | int) -> Any:
-        return cast_floats(microbatch(batch, index, self.microbatches), self.abstract_model.dtype)
+    def _all_turns(self) -> Int[Array, " turns"]:
+        return jnp.arange(self._turns, dtype=jnp.int32)
+
+    def _rows(self, batch: Any, turn: Int[Array, ""] | int) -> Any:
+        return cast_floats(microbatch(batch, turn, self._turns), self.abstract_model.dtype)
 
     def _bucketed_by_first_use(self, inputs: Inputs) -> "ForwardBackward":
         """A copy whose reducer lists the parameters in the order that `loss_fn` reads them."""
@@ -211,6 +227,11 @@ class ForwardBackward:
         unsharded = reducer.gather(inputs.params) if reducer.zero.stores_shards else inputs.params
         layouts = {name: reducer.layouts[name] for name in first_use(forward, varying(unsharded))}
         return dataclasses.replace(self, reducer=dataclasses.replace(reducer, layouts=layouts))
+
+
+def _microbatch_number(turn: Int[Array, ""]) -> Int[Array, ""]:
+    stages = Grid.current().stages
+    return turn * group_size(stages) + rank(stages) if stages else turn
 
 
 def _inputs(state: TrainState, batch: Any) -> Inputs:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxmoe.errors import UsageError
-from jaxmoe.mesh import Grid, context_size, total, varies_over
+from jaxmoe.mesh import Grid, context_size, total, varies_over, varying
 from jaxmoe.routing import LayerStats, Stats
 
 _STATS = ("balance_loss", "z_loss", "entropy", "dropped", "drop_rate", "rounds")
@@ -144,6 +144,13 @@ def across_microbatches(losses: Loss) -> Loss:
 
     extras = jax.tree.map(mean, losses.metrics)
     return Loss(mean(losses.value), weights.sum(), losses.stats.map(merge), extras)
+
+
+def across_stages(loss: Loss) -> Loss:
+    """The mean over the microbatches that the stages of a pipeline ran side by side."""
+    if not (stages := Grid.current().stages):
+        return loss
+    return across_microbatches(lax.all_gather(varying(loss, stages), stages, to="invarying"))
 
 
 def report(loss: Loss, **more: Array) -> Metrics:

@@ -11,11 +11,12 @@ from flax import nnx
 
 from jaxmoe.layers import Stack
 from jaxmoe.layers.state import Path
-from jaxmoe.layers.weight_gather import WeightGather
+from jaxmoe.layers.weight_gather import Pipeline, WeightGather
 from jaxmoe.mesh import varying
 from jaxmoe.sharding.reduction import Reducer, Tensors
 from jaxmoe.sharding.schedule import ReductionSchedule
 from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.buffers import next_value, sequential_state
 from jaxmoe.training.precision import cast_floats
 from jaxmoe.training.prefetch import PrefetchPlan
 
@@ -28,6 +29,7 @@ class ModelLoader:
     reducer: Reducer
     schedule: ReductionSchedule
     prefetch_plans: dict[Path, PrefetchPlan]
+    pipelined: frozenset[Path]
 
     def load(
         self, graph: nnx.GraphDef, stored: Tensors, buffers: Tensors, sinks: Tensors
@@ -57,6 +59,7 @@ class ModelLoader:
                     keep=plan.keep,
                     prefetch=plan.prefetch,
                     sinks=_only(names, sinks),
+                    pipeline=self._pipeline(path, stack) if path in self.pipelined else None,
                 )
                 weight_gathers.append(stack.weight_gather)
         return model, weight_gathers
@@ -64,6 +67,15 @@ class ModelLoader:
     @property
     def _gathers(self) -> bool:
         return self.reducer.zero.stage == 3
+
+    def _pipeline(self, path: Path, stack: Stack) -> Pipeline:
+        block = (*path, "block")
+        return Pipeline(
+            gather=self.reducer.gather_for_stage,
+            reduce=self.reducer.reduce_from_stages,
+            state=sequential_state(self.abstract_model, block, stack.block),
+            checked=lambda at, new, old: next_value((*block, *at), new, old),
+        )
 
     def _load_block(self, names: list[str], stored: Tensors, sinks: Tensors) -> list:
         params = self._load_params(stored, sinks)

@@ -38,6 +38,11 @@ def warn_of_idle_options(zero: Zero, parts: TrainerParts, shapes: TrainState) ->
             "cache_bytes and prefetch change nothing: they act on the blocks of a jaxmoe.Stack, "
             "and this model has none. Stack its layers, or leave them out."
         )
+    elif (zero.cache_bytes or zero.prefetch) and parts.forward_backward.pipelined and not plans:
+        idle.append(
+            "cache_bytes and prefetch change nothing: every Stack of this model is pipelined, and "
+            "then always holds two gathered blocks. Leave them out."
+        )
     elif zero.cache_bytes and plans and not any(plan.keep or plan.prefetch for plan in plans):
         idle.append(
             f"cache_bytes={zero.cache_bytes} changes nothing: it is less than one gathered block "

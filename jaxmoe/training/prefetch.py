@@ -1,7 +1,7 @@
 """Plan which of ZeRO-3's gathered blocks are prefetched or kept, and order tensors by use."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,9 +22,15 @@ class PrefetchPlan(NamedTuple):
 
 
 def plan_prefetch(
-    zero: Zero, abstract_model: AbstractModel, layouts: dict[str, TensorLayout]
+    zero: Zero,
+    abstract_model: AbstractModel,
+    layouts: dict[str, TensorLayout],
+    pipelined: Collection[Path] = (),
 ) -> dict[Path, PrefetchPlan]:
-    """Prefetch first, then keep the last blocks: the backward pass wants those soonest."""
+    """Prefetch first, then keep the last blocks: the backward pass wants those soonest.
+
+    A pipelined stack has no plan: it holds two blocks, and gathers them with the other stages.
+    """
     position = {name: i for i, name in enumerate(abstract_model.params)}
     stacks = []
     for path, names in abstract_model.stacks.items():
@@ -33,7 +39,7 @@ def plan_prefetch(
             for name in names
             if layouts[name].cut
         )
-        if size := sum(sizes):
+        if path not in pipelined and (size := sum(sizes)):
             depth = layouts[names[0]].shape[0]
             stacks.append((position[names[0]], path, depth, size // depth))
     if zero.stage < 3 or not stacks:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxmoe.distributed.devices import _simulated_devices
+from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.run.folder import RunFolder
 from jaxmoe.mesh import parse_mesh_shape
 from tests.cli.reading import arrays, column, rows
@@ -36,13 +37,24 @@ def test_a_run_goes_on_with_a_context_and_keeps_it(unbroken, copy, command):
         ("--mesh 2x2,context=4", "2 attention heads cannot be split over context=4"),
         ("--mesh 2x2,context=2 --set data.seq_len=15", "data.seq_len=16"),
         ("--mesh 2x2,context=2 --set data.batch_size=3", "data.batch_size=2 or 4"),
-        ("--mesh 2x2,pipeline=2 --zero 3", "Use microbatches=2"),
+        ("--mesh 2x2,pipeline=2 --set model.num_layers=2 --set microbatches=3", "microbatches=4"),
+        ("--mesh 2x2,pipeline=2 --zero 1", "--zero 3"),
+        ("--mesh 2x2,pipeline=2", "needs a Stack of at least 2 blocks"),
         ("--set data.batch_size=2", "--mesh data=2,expert=2,context=2"),
     ],
 )
 def test_check_names_the_fix(tiny, command, args, message):
     status, said = command(tiny, "--check", *args.split())
     assert status == 2 and message in said
+
+
+def test_a_pipeline_brings_the_stage_and_the_microbatches_that_it_needs(tiny, command):
+    status, said = command(
+        tiny, "--check", "--mesh", "2x2,pipeline=2", "--set", "model.num_layers=2"
+    )
+    assert status == 0, said
+    config = load_config(tiny, {"mesh": "4x2,pipeline=4"})
+    assert (config.zero.stage, config.microbatches) == (3, 4)
 
 
 @pytest.mark.parametrize(

@@ -24,31 +24,36 @@ class Rows:
         return self.data[rows]
 
 
-class Layer(jaxmoe.MoE):
+class Layers(jaxmoe.Stack):
     splits_sequences = True
 
 
 def make_trainer(mesh, zero):
+    def layer(rngs):
+        return jaxmoe.MoE(6, 7, 4, router=jaxmoe.Sinkhorn(2), activation="gelu", rngs=rngs)
+
     def model(rngs):
-        return Layer(6, 7, 4, router=jaxmoe.Sinkhorn(2), activation="gelu", rngs=rngs)
+        return Layers(layer, 2, rngs=rngs)
 
-    def loss_fn(moe, x):
+    def loss_fn(layers, x):
         x = jaxmoe.split_sequence(x)
-        return ((moe(x)[0] - x) ** 2).mean()
+        return ((layers(x)[0] - x) ** 2).mean()
 
-    return jaxmoe.Trainer(model, loss_fn, optax.sgd(1.0, momentum=0.9), mesh=mesh, zero=zero)
+    sgd = optax.sgd(1.0, momentum=0.9)
+    return jaxmoe.Trainer(model, loss_fn, sgd, mesh=mesh, zero=zero, microbatches=2)
 
 
 def main(folder):
     jax.config.update("jax_num_cpu_devices", 2)
     launcher = jaxmoe.start_distributed(heartbeat=10)
-    trainer, batch = make_trainer(jaxmoe.make_mesh(1, 4), zero=3), Rows()
+    # Each process is a stage.
+    trainer, batch = make_trainer(jaxmoe.make_mesh(2, 2, pipeline=2), zero=3), Rows()
     with warnings.catch_warnings(record=True) as heard:
         state = trainer.restore(folder / "checkpoints")
     first = int(state.step)
     state, _ = trainer.step(state, batch)
     trainer.save(folder / "checkpoints", state)
-    # Both processes hold a part of every row.
+    # Both processes hold a part of every row, and half of the experts.
     trainer, shared = make_trainer(jaxmoe.make_mesh(1, 4, context=4), zero=3), Rows()
     state, metrics = trainer.step(trainer.restore(folder / "checkpoints"), shared)
     report = {

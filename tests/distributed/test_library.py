@@ -1,4 +1,4 @@
-"""The library on 2 processes x 2 devices, with the experts and then each row spread over both."""
+"""The library on 2 processes x 2 devices, which share the layers, and then rows and experts."""
 
 import json
 

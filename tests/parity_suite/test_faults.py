@@ -97,6 +97,10 @@ def gradients_left_in_their_slots(read_grads, self, grads, tables):
     return grads
 
 
+def gradients_return_to_the_wrong_block(reduce, self, grads):
+    return {name: blocks[::-1] for name, blocks in reduce(self, grads).items()}
+
+
 FAULTS = [
     (expert_gradients_times_ep, reduction.Reducer, "reduce", TRAINING, "gradient norm"),
     (missing_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
@@ -120,6 +124,13 @@ FAULTS = [
     (second_moment_lost, StateLayout, "optimizer_arrays", TRAINING, "Adam's nu"),
     (moments_kept_in_bf16, StateLayout, "optimizer_arrays", "reduce-fp16-4x1", "Adam's mu"),
     (positions_restart_in_each_part, Rope, "angles", "context-2x2", "loss"),
+    (
+        gradients_return_to_the_wrong_block,
+        reduction.Reducer,
+        "reduce_from_stages",
+        "pipeline-2x2",
+        "gradient of",
+    ),
 ]
 FAST = (expert_gradients_times_ep, contiguous_replica_groups)
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -211,11 +211,20 @@ def _validate(
             node = node.setdefault(table, {})
         node[name] = value
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as errors:
         # A list whose entries were all refused is also called too short, which it is not.
         found = [e for e in errors.errors() if not (e["type"] == "too_short" and e["input"])]
         raise UsageError("\n".join(_explain(e, where) for e in found[:5])) from None
+    return _with_pipeline_defaults(config, flat)
+
+
+def _with_pipeline_defaults(config: Config, given: Collection[str]) -> Config:
+    """A pipeline needs ZeRO-3 and a microbatch for each stage, so there these are the defaults."""
+    stages = parse_mesh_sizes(config.mesh)[-1] if config.mesh else 1
+    needed = {"zero.stage": 3, "microbatches": stages} if stages > 1 else {}
+    missing = {key: value for key, value in needed.items() if key not in given}
+    return config.replace(missing) if missing else config
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

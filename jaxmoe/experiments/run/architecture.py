@@ -13,10 +13,13 @@ from jax.sharding import Mesh
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.workload import moe_layers
 from jaxmoe.kernels import choose_grouped
+from jaxmoe.layers import Stack
 from jaxmoe.mesh import Placement, divisors, mesh_sizes, placement
 from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.models.transformer import stack_specs
 from jaxmoe.training.abstract_model import AbstractModel, ModelSource
 from jaxmoe.training.assembly import check_splits_sequences
+from jaxmoe.training.pipelining import check_pipeline
 from jaxmoe.utils.dtypes import DTYPES
 
 
@@ -65,6 +68,14 @@ class Architecture:
                     f"The model's {heads} {name} cannot be split over context={context}. "
                     f"Use context={either(divisors(math.gcd(*counts.values())))}."
                 )
+
+    def check_pipeline(self, stages: int, zero_stage: int) -> None:
+        """Refuse a number of stages that the model's blocks cannot be dealt to."""
+        if isinstance(self.abstract, TransformerConfig):
+            depths = [spec.depth for spec in stack_specs(self.abstract)]
+        else:
+            depths = [m.depth for _, m in nnx.iter_modules(self.abstract) if isinstance(m, Stack)]
+        check_pipeline(stages, zero_stage, depths)
 
     def kernel(self, mesh: Mesh, precision: str) -> str | None:
         """The kernel that runs the experts, where that is known."""

@@ -137,6 +137,7 @@ def prepare(
     layers = model.placed_layers(mesh)
     shape.axes(layer["ep_size"] for layer in layers)  # refuses groups that do not nest
     model.check_context(shape.context)
+    model.check_pipeline(shape.pipeline, config.zero.stage)
     if own.batches is None:
         check_batch(config, shape, model)
     else:
@@ -145,9 +146,7 @@ def prepare(
     if own.model is None:
         if config.transport.kind == "ragged_all_to_all" and devices[0].platform == "cpu":
             raise UsageError('XLA has no ragged all-to-all for CPUs. Use transport = "all_to_all".')
-        check_memory(
-            least_bytes(config, transformer, shape.data, shape.expert, shape.context), config, mesh
-        )
+        check_memory(least_bytes(config, transformer, *shape), config, mesh)
     parameters, trained = count_parameters(model.abstract, config.frozen)
     if config.lora:
         trained = _count_adapters(config, config.lora, model.abstract)

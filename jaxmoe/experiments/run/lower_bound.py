@@ -8,7 +8,12 @@ from jaxmoe.models.flops import projection_weights
 
 
 def least_bytes(
-    config: Config, model: TransformerConfig, data: int, expert: int, context: int = 1
+    config: Config,
+    model: TransformerConfig,
+    data: int,
+    expert: int,
+    context: int = 1,
+    pipeline: int = 1,
 ) -> int:
     """Bytes that each device needs at the least: if this does not fit, the run does not."""
     devices, stage, d = data * expert, config.zero.stage, model.d_model
@@ -35,7 +40,7 @@ def least_bytes(
         moments = config.optimizer.state_bytes()
         need += (masters + moments) * held(1) * (1 - (config.zero.offload or 0))
         need += width * held(2)
-    rows = math.ceil(config.data.batch_size * context / devices / config.microbatches)
+    rows = math.ceil(config.data.batch_size * context * pipeline / devices / config.microbatches)
     tokens = rows * config.data.seq_len // context
     widest = max(model.d_hidden if kind.num_experts else model.dense_size for kind in model.layers)
     activations = tokens * width * (d * (model.num_layers + 4) + widest)

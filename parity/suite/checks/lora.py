@@ -52,7 +52,9 @@ def check_lora(setting: Setting) -> Comparison:
     assign(model, start)
 
     loss_fn = partial(lm_loss, balance_coef=0.0)
-    trainer = Trainer(model, loss_fn, optax.sgd(1.0), mesh=setting.mesh, zero=3)
+    trainer = Trainer(
+        model, loss_fn, optax.sgd(1.0), mesh=setting.mesh, zero=3, microbatches=setting.pipeline
+    )
     loss, tree = trainer.gradients(trainer.init(), batch)
     grads = {path: np.asarray(grad[...]) for path, grad in nnx.to_flat_state(tree)}
     result.close("loss", loss, reference["loss"])

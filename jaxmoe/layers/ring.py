@@ -1,0 +1,315 @@
+"""The pipeline's schedule: one microbatch from each stage circles the ring of stages.
+
+Block `b` runs on stage `b % P`. At tick `t`, with `lap, lane = divmod(t - s, P)`, stage `s` runs
+block `lap * P + s` on the microbatch of stage `lane`, and passes the result on. With 5 blocks and
+the microbatches a, b and c:
+
+    tick      0    1    2  |  3    4    5  |  6
+    stage 0   0a   0b   0c |  3a   3b   3c |
+    stage 1        1a   1b |  1c   4a   4b |  4c
+    stage 2             2a |  2b   2c      |
+
+At each bar all stages gather their next block together, and each starts on it when lane 0 arrives.
+The backward pass reads the table from right to left. It is written by hand because autodiff would
+keep every gathered block, and its gradient, until the end.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend import core
+from jax.interpreters import ad
+from jaxtyping import Array, Bool, Int
+
+from jaxmoe.errors import UsageError
+from jaxmoe.mesh import Axes, group_size, rank, varying
+
+Index = Int[Array, ""]
+Weights = dict[str, Array]
+
+
+class Inputs(NamedTuple):
+    """What the ring reads on one device."""
+
+    x: Any  # the first block's input, for each lane
+    given: list[Array]  # what else the blocks read of a microbatch, for each lane
+    common: list[Array]  # what they read that is the same for all microbatches
+    state: Any  # for each block: what a microbatch leaves there for the next
+    shards: Weights  # for each block: this device's part of its weights
+    sinks: Weights  # likewise, for the trained weights: their gradients stand for the weights'
+
+
+class Outputs(NamedTuple):
+    """What it gives."""
+
+    y: Any  # the last block's output for each lane, on that block's stage
+    reports: Any  # for each lap and each of its ticks: what else the block gave
+    sinks: Weights  # unchanged: the backward pass adds to their cotangent
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    """`depth` blocks on the stages along `axes`.
+
+    Attributes:
+        block: `y, report, state = block(x, weights, given, common, state, index)`. Stages skip it
+            while they wait, so none of its collectives may cross them.
+        gather: From the shards of one block for each stage, this stage's block.
+        reduce: The reverse, for that block's gradient.
+    """
+
+    block: Callable
+    gather: Callable[[Weights], Weights]
+    reduce: Callable[[Weights], Weights]
+    depth: int
+    axes: Axes
+
+    @property
+    def stages(self) -> int:
+        return group_size(self.axes)
+
+    @property
+    def loads(self) -> int:
+        """How many blocks the first stage runs."""
+        return -(-self.depth // self.stages)
+
+    @property
+    def laps(self) -> int:
+        """How many laps it takes to cover the `depth + stages - 1` ticks."""
+        return -(-(self.depth + self.stages - 1) // self.stages)
+
+    def span(self, lap: Index | int) -> Int[Array, " stages"]:
+        """The ticks of a lap, which are also the numbers of the blocks that start in it."""
+        return lap * self.stages + jnp.arange(self.stages)
+
+    def at(self, tick: Index) -> tuple[Index, Index, Bool[Array, ""]]:
+        """This stage's block and lane, and whether there is such a block."""
+        stage = rank(self.axes)
+        lap, lane = jnp.divmod(tick - stage, self.stages)
+        index = lap * self.stages + stage
+        return index, lane, (index >= 0) & (index < self.depth)
+
+    def shift(self, x: Any, by: int) -> Any:
+        """Send `x` to the stage that is `by` further round the ring."""
+        pairs = [(stage, (stage + by) % self.stages) for stage in range(self.stages)]
+        return send(lambda v: lax.ppermute(v, self.axes, pairs), x)
+
+    def load(self, shards: Weights, lap: Index | int) -> Weights:
+        """The block that this stage starts in `lap`."""
+        blocks = self.span(lap)
+        return self.gather(jax.tree.map(lambda x: x.at[blocks].get(mode="clip"), shards))
+
+
+def send(collective: Callable[[Array], Array], tree: Any) -> Any:
+    """`collective` of each array. Random keys go as their bits, which is all that JAX can send."""
+
+    def one(x: Array) -> Array:
+        if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return collective(x)
+        bits = collective(jax.random.key_data(x))
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
+
+    return jax.tree.map(one, tree)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def circle(ring: Ring, inputs: Inputs) -> Outputs:
+    """Take every lane through all blocks."""
+    return _forward(ring, inputs, lambda *args: (*ring.block(*args), None))[0]
+
+
+def _forward(ring: Ring, inputs: Inputs, block: Callable) -> tuple[Outputs, Any]:
+    """The outputs, and for each tick the fourth result of `block`."""
+
+    def run_lap(carry: tuple, lap: Index) -> tuple:
+        following = _or_zeros(lap < ring.loads, lambda: ring.load(inputs.shards, lap))
+
+        def run_tick(carry: tuple, tick: Index) -> tuple:
+            x, weights, states, ys = carry
+            index, lane, busy = ring.at(tick)
+            weights = _either(lane == 0, following, weights)
+            x = _where(index == 0, _get(inputs.x, lane), x)
+            given, state = _get(inputs.given, lane), _get(states, index)
+            # A stage that waits must not run on zeros, which would all choose the same experts.
+            y, report, state, kept = _or_zeros(
+                busy, lambda: block(x, weights, given, inputs.common, state, index)
+            )
+            states = _put(states, index, state, when=busy)
+            ys = _put(ys, lane, y, when=index == ring.depth - 1)
+            return (ring.shift(y, 1), weights, states, ys), (report, kept)
+
+        return lax.scan(run_tick, carry, ring.span(lap))
+
+    x, weights, ys = _zeros((_get(inputs.x, 0), ring.load(inputs.shards, 0), inputs.x))
+    start = x, weights, inputs.state, ys
+    (*_, ys), (reports, kept) = lax.scan(run_lap, start, jnp.arange(ring.laps))
+    return Outputs(ys, reports, inputs.sinks), kept
+
+
+def _forward_keeping(ring: Ring, primals: Inputs) -> tuple[Outputs, tuple]:
+    """The forward pass, in which each tick also keeps its block's backward pass."""
+    inputs = custom_vjp_primal_tree_values(primals)
+    inputs = inputs._replace(sinks=_first_order_only(inputs.sinks))
+    wanted = [i for i, primal in enumerate(primals.given) if primal.perturbed]  # type: ignore[attr-defined]
+
+    def block(x: Any, weights: Weights, given: list, common: list, *others: Any) -> tuple:
+        def run(floats: Any, trained: Weights, moved: dict[int, Array]) -> tuple:
+            mine = [moved.get(i, value) for i, value in enumerate(given)]
+            y, report, state = ring.block(
+                _with_floats(x, floats), weights | trained, mine, common, *others
+            )
+            return (_floats(y), report), (y, state)
+
+        trained = {name: weights[name] for name in inputs.sinks}
+        moved = {i: given[i] for i in wanted}
+        (_, report), pull, (y, state) = jax.vjp(run, _floats(x), trained, moved, has_aux=True)
+        return y, report, state, _leave_out(pull, (weights, given, common))
+
+    outputs, pulls = _forward(ring, inputs, block)
+    moved = {i: inputs.given[i] for i in wanted}
+    return outputs, (pulls, inputs.given, moved, inputs.common, inputs.shards)
+
+
+def _backward(ring: Ring, residuals: tuple, d: Outputs) -> tuple[Inputs]:
+    pulls, given, moved, common, shards = residuals
+    d_ys, d_sinks = jax.tree.map(_instantiated, (_floats(d.y), d.sinks))
+
+    def run_lap(carry: tuple, kept: tuple) -> tuple:
+        (d_sinks, *carry), (lap, pulls) = carry, kept
+        preceding = _or_zeros(lap > 0, lambda: ring.load(shards, lap - 1))
+
+        def run_tick(carry: tuple, kept: tuple) -> tuple:
+            (finished, running, weights, dx, d_xs, d_moved), (tick, pull) = carry, kept
+            index, lane, busy = ring.at(tick)
+            dy = _where(index == ring.depth - 1, _get(d_ys, lane), ring.shift(dx, -1))
+            d_report = jax.tree.map(partial(_cotangent_at, lap, tick % ring.stages), d.reports)
+            pull = _put_back(pull, (weights, _get(given, lane), common))
+            dx, d_weights, d_mine = _or_zeros(busy, lambda: pull((dy, d_report)))
+            d_xs = _put(d_xs, lane, dx, when=index == 0)
+            d_moved = jax.tree.map(lambda sums, term: sums.at[lane].add(term), d_moved, d_mine)
+            running = jax.tree.map(jnp.add, running, d_weights)
+            # Lane 0 is a block's last, after which the stage goes back to its preceding one.
+            finished, running, weights = _either(
+                lane == 0, (running, _zeros(running), preceding), (finished, running, weights)
+            )
+            return (finished, running, weights, dx, d_xs, d_moved), None
+
+        start = (_zeros(carry[0]), *carry)
+        (finished, *carry), _ = lax.scan(run_tick, start, (ring.span(lap), pulls), reverse=True)
+        reduced = _or_zeros(lap < ring.loads, lambda: ring.reduce(finished))
+        d_sinks = jax.tree.map(
+            lambda sums, terms: sums.at[ring.span(lap)].add(terms, mode="drop"), d_sinks, reduced
+        )
+        return (d_sinks, *carry), None
+
+    weights = ring.load(shards, ring.loads - 1)
+    if ring.laps > ring.loads:  # no block starts in the last lap, which loads this one itself
+        weights = _zeros(weights)
+    running, d_moved = _zeros(({name: weights[name] for name in d_sinks}, moved), jnp.float32)
+    start = d_sinks, running, weights, _zeros(_get(d_ys, 0)), _zeros(d_ys), d_moved
+    (d_sinks, *_, d_xs, d_moved), _ = lax.scan(
+        run_lap, start, (jnp.arange(ring.laps), pulls), reverse=True
+    )
+    d_given = [d_moved[i].astype(x.dtype) if i in moved else None for i, x in enumerate(given)]
+    return (Inputs(d_xs, d_given, None, None, None, d_sinks),)  # type: ignore[arg-type]
+
+
+circle.defvjp(_forward_keeping, _backward, symbolic_zeros=True)
+
+
+@jax.custom_jvp
+def _first_order_only(sinks: Weights) -> Weights:
+    """`sinks`. A derivative of the backward pass would not reach them, and so be wrong."""
+    return sinks
+
+
+@_first_order_only.defjvp
+def _refuse(primals: tuple, tangents: tuple) -> tuple:
+    raise UsageError(
+        "loss_fn takes a gradient through a pipelined Stack, which has no second derivative. "
+        "Take it inside the block, or leave pipeline out of the mesh."
+    )
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _LeftOut:
+    """Stands for an array that the backward pass has anyway, such as a weight."""
+
+    position: int
+
+
+def _leave_out(pull: Any, arrays: Any) -> Any:
+    marks = {id(array): _LeftOut(i) for i, array in enumerate(jax.tree.leaves(arrays))}
+    return jax.tree.map(lambda leaf: marks.get(id(leaf), leaf), pull)
+
+
+def _put_back(pull: Any, arrays: Any) -> Any:
+    def is_mark(node: Any) -> bool:
+        return isinstance(node, _LeftOut)
+
+    leaves = jax.tree.leaves(arrays)
+    return jax.tree.map(lambda x: leaves[x.position] if is_mark(x) else x, pull, is_leaf=is_mark)
+
+
+def _cotangent_at(lap: Index, tick: Index, d: Any) -> Any:
+    """One tick's part. What the loss ignores stays symbolic, as 0 times infinity is not 0."""
+    if not isinstance(d, SymbolicZero):
+        return d[lap, tick]
+    return ad.Zero(core.mapped_aval(d.shape[1], 0, core.mapped_aval(d.shape[0], 0, d.aval)))
+
+
+def _instantiated(d: Any) -> Array:
+    return _zeros_of(d.aval) if isinstance(d, SymbolicZero) else d
+
+
+def _or_zeros(condition: Bool[Array, ""], f: Callable[[], Any]) -> Any:
+    """`f()`, which runs only if `condition` holds, or else zeros of its types."""
+    traced, shapes = jax.make_jaxpr(f, return_shape=True)()
+    leaves = lax.cond(
+        condition, core.jaxpr_as_fun(traced), lambda: list(map(_zeros_of, traced.out_avals))
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _either(condition: Bool[Array, ""], new: Any, old: Any) -> Any:
+    """Like `_where`, for arrays too large to pass over at every tick."""
+    return lax.cond(condition, lambda: new, lambda: old)
+
+
+def _where(condition: Bool[Array, ""], new: Any, old: Any) -> Any:
+    return jax.tree.map(partial(jnp.where, condition), new, old)
+
+
+def _get(tree: Any, index: Index | int) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+
+
+def _put(tree: Any, index: Index, new: Any, when: Bool[Array, ""]) -> Any:
+    new = _where(when, new, _get(tree, index))
+    return jax.tree.map(
+        lambda x, part: lax.dynamic_update_index_in_dim(x, part, index, 0), tree, new
+    )
+
+
+def _zeros(tree: Any, dtype: Any = None) -> Any:
+    return jax.tree.map(lambda x: _zeros_of(jax.typeof(x), dtype), tree)
+
+
+def _zeros_of(aval: Any, dtype: Any = None) -> Array:
+    axes = tuple(sorted(aval.manual_axis_type.varying))
+    return varying(jnp.zeros(aval.shape, dtype or aval.dtype), axes)
+
+
+def _floats(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
+
+
+def _with_floats(tree: Any, floats: Any) -> Any:
+    return jax.tree.map(lambda old, new: old if new is None else new, tree, floats)
