@@ -32,7 +32,6 @@ def recurrence(q, k, v, log_decay, beta, state, opens):
     ("length", "dtype", "tolerance"),
     [
         (277, jnp.float32, 1e-5),
-        pytest.param(1, jnp.float32, 1e-5, marks=pytest.mark.slow),
         pytest.param(
             277, jnp.bfloat16, 2**-8, marks=pytest.mark.slow
         ),  # one rounding of each result

@@ -9,13 +9,12 @@ import jax
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.run.job import base_model
 from jaxmoe.experiments.run.trained import SavedRun, saved_run
-from jaxmoe.models import Source, Transformer, to_hf
+from jaxmoe.models import Source, Transformer, read_source, to_hf
 from jaxmoe.models.hf.files import CONFIG
 from jaxmoe.models.hf.peft import to_peft
 from jaxmoe.models.hf.quantised import QUANTISATION, plain_notice
 from jaxmoe.models.hf.save import check_destination
 from jaxmoe.models.hf.settings import to_settings
-from jaxmoe.models.hf.side_files import read_side_files
 
 
 def export_run(
@@ -43,7 +42,7 @@ def export_run(
     to_hf(_host_model(saved, dtype), out, dtype=dtype, balance_coef=balance_coef)
     if own:
         say(f"The run had its own {' and '.join(own)}, of which the export records nothing.")
-    exported = Source(read_side_files(Path(out).expanduser()))
+    exported = read_source(out)
     for line in _changes(saved.init, exported, balance_coef is not None):
         say(line)
     return saved.step, exported.settings["model_type"]

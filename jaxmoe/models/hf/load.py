@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from jaxmoe.errors import UsageError, check_choice, some
 from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.hf.families import FAMILIES
 from jaxmoe.models.hf.files import PathOrName, Stored
 from jaxmoe.models.hf.naming import EMBED, HEAD, Link, is_fused
 from jaxmoe.models.hf.prediction import model_fillers, model_links, table_copies
@@ -138,6 +139,12 @@ def _without_extras(tensors: Mapping[str, Stored], source: Source) -> dict[str, 
             message = f"{key}={settings[key]} acts only in training, and is not applied."
             warnings.warn(message, stacklevel=3)
     # In a family that has no prediction layers of its own, nothing could load these again.
+    if (release := FAMILIES[settings["model_type"]].multimodal) and source.other_parts:
+        warnings.warn(
+            "Only the text model is loaded. Left out, but copied to an export: "
+            f"{' and '.join(release.left_out)}, {some(list(source.other_parts))}.",
+            stacklevel=3,
+        )
     depth = settings["num_hidden_layers"]
     extra = range(depth, depth + (settings.get("num_nextn_predict_layers") or 0))
     prefixes = tuple(f"model.layers.{i}." for i in extra)

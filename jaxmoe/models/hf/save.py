@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxmoe.errors import RunError, UsageError, check_choice
+from jaxmoe.errors import RunError, UsageError, check_choice, some
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.models.config import TransformerConfig
@@ -25,8 +25,10 @@ from jaxmoe.models.hf.files import (
     Stored,
     check_writable,
     dump_json,
+    parse_json,
     write_tensors,
 )
+from jaxmoe.models.hf.multimodal import name_in_release
 from jaxmoe.models.hf.naming import EMBED, Link
 from jaxmoe.models.hf.prediction import (
     has_room,
@@ -34,7 +36,7 @@ from jaxmoe.models.hf.prediction import (
     model_links,
     table_copies,
 )
-from jaxmoe.models.hf.settings import to_settings, with_defaults
+from jaxmoe.models.hf.settings import release_settings, to_settings, with_defaults
 from jaxmoe.models.hf.side_files import TOKENIZER, TOKENIZER_CONFIG, write_files
 from jaxmoe.models.hf.source import Source
 from jaxmoe.models.loss import BALANCE_COEF
@@ -104,6 +106,7 @@ def to_hf(
     wait_for_all("to_hf checked")  # or a slow process would find the folder no longer empty
     if jax.process_index() == 0:
         cast = itertools.chain(cast, carried_tensors(untrained, asked))
+        settings, cast = _in_release(source, settings, cast, asked)
         write_folder(folder, _side_files(source, family) | {CONFIG: dump_json(settings)}, cast)
     else:
         deque(cast, maxlen=0)
@@ -154,6 +157,23 @@ def carried_tensors(
             )
         exact = dtype is None or name.endswith("e_score_correction_bias")
         yield name, cast_tensor(name, tensor.read(), tensor.dtype if exact else str(dtype))
+
+
+def _in_release(
+    source: Source, settings: Settings, tensors: Iterator[tuple[str, np.ndarray]], dtype: str | None
+) -> tuple[Settings, Iterator[tuple[str, np.ndarray]]]:
+    """Put a text model back into the multimodal release that it came from, if there was one."""
+    if not (others := source.other_parts):
+        return settings, tensors
+    outer, release = parse_json(source.release, CONFIG), FAMILIES[settings["model_type"]].multimodal
+    if release is None or outer.get("model_type") != release.model_type:
+        message = f"An export as {settings['model_type']} has no place for {some(list(others))}."
+        warnings.warn(message, stacklevel=3)
+        return settings, tensors
+    renamed = ((name_in_release(name, release), tensor) for name, tensor in tensors)
+    # The others come first, so that a file that is gone stops the export at once.
+    joined = itertools.chain(carried_tensors(others, dtype), renamed)
+    return release_settings(outer, settings), joined
 
 
 def _with_room(config: TransformerConfig, family: str) -> TransformerConfig:

@@ -53,6 +53,13 @@ def text_settings(settings: Settings) -> Settings:
     return outer | text | {"model_type": family.model_type, "architectures": [family.architecture]}
 
 
+def release_settings(release: Settings, text: Settings) -> Settings:
+    """The reverse of `text_settings`: the `release`'s settings around those of its text model."""
+    outer = {key: value for key, value in release.items() if key not in _STALE}
+    outer |= {key: text[key] for key in _INHERITED if key in outer and key in text}
+    return outer | {"text_config": {k: v for k, v in text.items() if k != "architectures"}}
+
+
 def with_defaults(settings: Settings) -> Settings:
     """`settings`, with what transformers assumes for the keys left out."""
     settings = text_settings(settings)

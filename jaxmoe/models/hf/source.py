@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxmoe.errors import UsageError, some
+from jaxmoe.errors import UsageError
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf import files
 from jaxmoe.models.hf.families import FAMILIES, Settings
-from jaxmoe.models.hf.families.family import Multimodal
 from jaxmoe.models.hf.files import CONFIG, PathOrName, Stored
 from jaxmoe.models.hf.hub import locate, refuse_revision
+from jaxmoe.models.hf.multimodal import other_tensors, text_tensors
 from jaxmoe.models.hf.naming import EMBED, HEAD, is_fused
 from jaxmoe.models.hf.prediction import stored_layers
 from jaxmoe.models.hf.quantised import dequantiser
@@ -51,6 +51,7 @@ class Source:
         tables: The names under which a tied embedding was stored.
         commit: The commit that the files are from, if they came from the hub.
         carried: By name, the tensors that are not the plain model's, such as prediction layers.
+        release: The config.json of a multimodal release. `side_files` has its text model's.
     """
 
     side_files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
@@ -60,6 +61,7 @@ class Source:
     tables: tuple[str, ...] = (EMBED,)
     commit: str | None = None
     carried: tuple[tuple[str, Stored], ...] = field(default=(), repr=False, hash=False)
+    release: bytes = field(default=b"{}", repr=False)
 
     @property
     def settings(self) -> Settings:
@@ -77,6 +79,12 @@ class Source:
         carried = dict(self.carried)
         layers = stored_layers(carried, self.settings) if carried else []
         return [{name: carried[name] for name in names} for names in layers]
+
+    @property
+    def other_parts(self) -> dict[str, Stored]:
+        """The tensors that a multimodal release has beside its text model."""
+        release = self.carried and FAMILIES[self.settings["model_type"]].multimodal
+        return other_tensors(dict(self.carried), release) if release else {}
 
     @property
     def balance_coef(self) -> float | None:
@@ -158,6 +166,8 @@ class Source:
             "tables": self.tables,
             "commit": self.commit,
         }
+        if release := files.parse_json(self.release, CONFIG):
+            storage["release"] = release
         if self.carried:
             (target := Path(folder, CARRIED)).mkdir(parents=True, exist_ok=True)
             files.write_tensors(target, ((name, tensor.read()) for name, tensor in self.carried))
@@ -208,7 +218,8 @@ def read_source(path_or_name: PathOrName, *, revision: str | None = None) -> Sou
         known = {saved["dtype"], *dict(others).values()} <= DTYPES.keys()
         if known and tables and set(tables) <= {EMBED, HEAD} and isinstance(saved["fused"], bool):
             stored = saved["dtype"], others, saved["fused"], tables
-            return Source(read_side_files(folder), *stored, saved.get("commit"), carried)
+            release = files.dump_json(saved["release"]) if "release" in saved else Source.release
+            return Source(read_side_files(folder), *stored, saved.get("commit"), carried, release)
     except (KeyError, TypeError, AttributeError):
         pass
     raise UsageError(f"{folder / STORAGE} is damaged.")
@@ -236,32 +247,19 @@ def open_checkpoint(
     tensors = dequantise(files.list_tensors(location.fetch_weights()))
     side_files = dict(read_side_files(folder))
     carried: dict[str, Stored] = {}
+    outer = Source.release
     if release := FAMILIES[settings["model_type"]].multimodal:
-        parts = tuple(release.left_out.values())
-        carried = {name: tensor for name, tensor in tensors.items() if name.startswith(parts)}
-        tensors, side_files[CONFIG] = _text_tensors(tensors, release), files.dump_json(settings)
+        carried, tensors = other_tensors(tensors, release), text_tensors(tensors, release)
+        if files.parse_json(side_files[CONFIG], CONFIG) != settings:
+            outer, side_files[CONFIG] = side_files[CONFIG], files.dump_json(settings)
     dtype = max(DTYPES, key=Counter(t.dtype for t in tensors.values()).__getitem__)
     others = tuple(sorted((name, t.dtype) for name, t in tensors.items() if t.dtype != dtype))
     carried |= {name: tensors.pop(name) for own in stored_layers(tensors, settings) for name in own}
     tables = tuple(name for name in (EMBED, HEAD) if name in tensors and config.tie_embeddings)
     stored = dtype, others, is_fused(tensors), tables or (EMBED,)
     return Source(
-        tuple(side_files.items()), *stored, location.commit, tuple(carried.items())
+        tuple(side_files.items()), *stored, location.commit, tuple(carried.items()), outer
     ), tensors
-
-
-def _text_tensors(tensors: dict[str, Stored], release: Multimodal) -> dict[str, Stored]:
-    """The tensors of a multimodal release's text model, under the names that it has alone."""
-    for part, prefix in release.left_out.items():
-        if names := [name for name in tensors if name.startswith(prefix)]:
-            message = f"Left out, and so absent from an export: {part}, {some(names)}."
-            warnings.warn(message, stacklevel=4)
-    others, start = tuple(release.left_out.values()), len(release.prefix)
-    return {
-        f"model.{name[start:]}" if name.startswith(release.prefix) else name: tensor
-        for name, tensor in tensors.items()
-        if not name.startswith(others)
-    }
 
 
 def _read_settings(file: Path) -> tuple[Settings, TransformerConfig]:

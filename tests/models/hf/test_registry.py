@@ -63,7 +63,7 @@ def test_a_registered_family_is_read_and_written_under_its_own_names(mixtral, ac
     assert bits(tmp_path / "plain") == bits(mixtral)
 
 
-def test_a_multimodal_release_is_read_and_exported_as_its_text_model(acme, tmp_path):
+def test_a_multimodal_release_is_read_as_its_text_model_and_exported_whole(acme, tmp_path):
     register_family(ACME)
     release, stored = shutil.copytree(acme, tmp_path / "release"), tensors(acme)
     inner = {name.replace("model.", "model.language_model."): t for name, t in stored.items()}
@@ -72,9 +72,14 @@ def test_a_multimodal_release_is_read_and_exported_as_its_text_model(acme, tmp_p
     outer = {"model_type": "acme_vl", "text_config": settings(acme), "vision_config": {}}
     (release / "config.json").write_text(json.dumps(outer))
     assert read_config(release) == read_config(acme)
-    with pytest.warns(UserWarning, match=r"absent from an export: the eyes, model\.visual\.weight"):
-        to_hf(from_hf(release), tmp_path / "out")
-    assert (bits(tmp_path / "out"), settings(tmp_path / "out")) == (bits(acme), settings(acme))
+    with pytest.warns(UserWarning, match=r"copied to an export: the eyes, model\.visual\.weight"):
+        model = from_hf(release)
+    to_hf(model, tmp_path / "out")
+    assert bits(tmp_path / "out") == bits(release)
+    assert read_config(tmp_path / "out") == read_config(release)
+    model.source = dataclasses.replace(model.source, carried=())
+    to_hf(model, tmp_path / "text")
+    assert (bits(tmp_path / "text"), settings(tmp_path / "text")) == (bits(acme), settings(acme))
     edit_settings(release, "text_config")
     with pytest.raises(UsageError, match=r"text_config.* is missing"):
         read_config(release)

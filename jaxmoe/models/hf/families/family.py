@@ -85,7 +85,7 @@ class Prediction:
 
 
 class Multimodal(NamedTuple):
-    """The release of which a family is the text model. It is read, and exported, as that alone.
+    """The release of which a family is the text model. Only that is loaded; an export has it all.
 
     Attributes:
         model_type: The release's own. The family's settings are in its `text_config`.
