@@ -115,6 +115,7 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
         layer = [_load(partial(read, keys[path]), specs[path], stacked=True) for path in paths]
         stack = stacked.pop(paths, None) or _zeros(mine)
         stacked[paths] = jax.block_until_ready(_put(stack, layer, at, mine))
+        del layer  # or it would still be held while the next one is read
     for paths, stack in stacked.items():
         assign(model, dict(zip(paths, stack, strict=True)))
     if rest := [path for path in shardings if path not in weights]:  # random state and counters
