@@ -57,6 +57,22 @@ def select(condition: Bool[Array, ""], new: Tree, old: Tree) -> Tree:
     return jax.tree.map(lambda a, b: b if a is b else jnp.where(condition, a, b), new, old)
 
 
+def sum_over_slices(term: Callable[[Array, Array], Array], x: Array) -> Array:
+    """The sum of `term(x[i], i)`, with one slice's temporaries. A bf16 slice comes as its bits.
+
+    XLA:CPU writes out the operand of a sum, and widens a whole bf16 array in order to slice it. The
+    barrier keeps the bitcast inside the loop. Seen on JAX 0.10.2.
+    """
+
+    def one(i: Array) -> Array:
+        whole, _ = lax.optimization_barrier((x, i))
+        if whole.dtype == jnp.bfloat16:
+            whole = lax.bitcast_convert_type(whole, jnp.uint16)
+        return term(whole[i], i)
+
+    return lax.map(one, jnp.arange(len(x), dtype=jnp.uint32)).sum()
+
+
 def strongly_typed(x: Any) -> Array:
     """`x` without a weak type, which a step would drop and so compile twice. On every version."""
     x = jnp.asarray(x)

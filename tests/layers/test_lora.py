@@ -206,3 +206,14 @@ def test_the_fingerprint_is_the_one_that_checkpoints_store():
     bits = weight.astype(jnp.bfloat16).view(np.uint16)
     terms = (scramble(scramble(scramble(int(x)) + i) + j) for (i, j), x in np.ndenumerate(bits))
     assert int(jax.jit(fingerprint)(weight)) == sum(terms) % 2**32
+    stacked = np.ndenumerate(X.astype(jnp.bfloat16).view(np.uint16))
+    terms = [scramble(scramble(scramble(scramble(int(x)) + i) + j) + k) for (i, j, k), x in stacked]
+    for stack in (X, X.astype(jnp.bfloat16)):
+        assert int(jax.jit(fingerprint)(stack)) == sum(terms) % 2**32
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_fingerprint_does_not_copy_its_stack(dtype):
+    stack = jax.ShapeDtypeStruct((32, 4, 64, 64), dtype)
+    memory = jax.jit(fingerprint).lower(stack).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 4

@@ -105,9 +105,12 @@ class SavedRun:
     def _check_base(self, base: Transformer, fix: str) -> None:
         held = AbstractModel(base, DTYPES[self.config.precision], frozen=None)
         params, _ = held.values(jax.random.key(0))
-        found = jax.jit(
-            lambda params: {n: fingerprint(x.astype(held.dtypes[n])) for n, x in params.items()}
-        )(params)
+
+        def as_held(name: str, x: jax.Array) -> jax.Array:
+            # Only fp16 changes a fingerprint, and any other cast would only copy the array.
+            return x.astype(DTYPES["fp16"]) if held.dtypes[name] == DTYPES["fp16"] else x
+
+        found = jax.jit(lambda p: {n: fingerprint(as_held(n, x)) for n, x in p.items()})(params)
         saved = Checkpoints(self.folder.checkpoints).read(self.step, parts=["base"])
         check_fingerprints(found, saved["base"], fix)
 

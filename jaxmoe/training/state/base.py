@@ -5,6 +5,7 @@ so a state shares them with the model that it came from wherever dtype and place
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jaxmoe.training.batch import put
 from jaxmoe.training.precision import is_float
 from jaxmoe.training.state.layout import StateLayout
 from jaxmoe.training.state.train_state import TrainState
+from jaxmoe.workarounds.programs import sum_over_slices
 
 
 class Base:
@@ -125,11 +127,20 @@ def fingerprint(weight: Array) -> UInt32[Array, ""]:
 
     Checkpoints store it, so it must never change.
     """
+    if weight.ndim < 3:
+        return _checksum(weight)
+    by_layer = functools.partial(sum_over_slices, _checksum)
+    return lax.platform_dependent(weight, cpu=by_layer, default=_checksum)
+
+
+def _checksum(weight: Array, *outer: UInt32[Array, ""]) -> UInt32[Array, ""]:
+    """`outer` is the place of `weight` in the array that it is a slice of."""
     if is_float(weight):
         weight = lax.bitcast_convert_type(weight.astype(jnp.bfloat16), jnp.uint16)
     mixed = weight.astype(jnp.uint32)
-    for axis in range(weight.ndim):
-        mixed = _scramble(mixed) + lax.broadcasted_iota(jnp.uint32, weight.shape, axis)
+    inner = (lax.broadcasted_iota(jnp.uint32, weight.shape, axis) for axis in range(weight.ndim))
+    for place in (*outer, *inner):
+        mixed = _scramble(mixed) + place
     return _scramble(mixed).sum(dtype=jnp.uint32)
 
 
