@@ -24,7 +24,6 @@ from tests.reference import (
     assert_identical,
     make_batch,
     make_trainer,
-    plain_gradients,
     pure,
 )
 
@@ -105,21 +104,38 @@ def test_placed_training_is_the_same_training(tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_placed_gradients_are_plain_ones_and_a_checkpoint_suits_any_mesh(tmp_path):
-    trainer, batch = make_trainer((2, 4), zero=2), make_batch()
-    state = trainer.init(0)
-    params = pure(trainer.model(state))
-    state = trainer.rebalance(state, stats_of(np.random.default_rng(0).integers(99, size=(2, 8))))
-    assert is_shuffled(trainer.placement(state).slots["stack/block/moe"])
-    assert_identical(pure(trainer.model(state)), params)
-    loss, grads = trainer.gradients(state, batch)
-    assert_close((loss, nnx.to_pure_dict(grads)), plain_gradients(params, batch), 2e-5)
+def test_placement_works_with_context_and_pipeline_and_its_checkpoint_on_any_mesh(tmp_path):
+    config = jaxmoe.TransformerConfig(
+        vocab_size=32, d_model=8, d_hidden=6, num_heads=2, num_layers=3, num_experts=8
+    )
+
+    def make(**sizes):
+        return jaxmoe.Trainer(
+            lambda rngs: jaxmoe.Transformer(config, rngs=rngs),
+            jaxmoe.lm_loss,
+            optax.sgd(0.1, momentum=0.0),  # this momentum is the last gradient
+            mesh=jaxmoe.make_mesh(**sizes),
+            zero=3,
+            microbatches=2,
+        )
+
+    rng, trainer, alone = (
+        np.random.default_rng(0),
+        make(data=4, expert=2, context=2, pipeline=2),
+        make(),
+    )
+    batch = dict(zip(("tokens", "labels"), rng.integers(32, size=(2, 4, 8)), strict=True))
+    state = trainer.rebalance(trainer.init(0), stats_of(rng.integers(99, size=(3, 8))))
+    ((name, table),) = trainer.placement(state).slots.items()
+    assert is_shuffled(table)
     trainer.save(tmp_path, state, wait=True)
-    for mesh, placed in [((1, 2), True), ((1, 8), False)]:
-        other = make_trainer(mesh)
-        restored = other.restore(tmp_path)
-        assert bool(other.placement(restored).slots) == placed
-        assert_identical(pure(other.model(restored)), params)
+    assert make(expert=4).placement().from_json(Checkpoints(tmp_path).placement(0)).slots
+    state, metrics = trainer.step(state, batch)
+    plain, expected = alone.step(alone.restore(tmp_path), batch)
+    assert not alone.placement(plain).slots
+    assert_close(logical(trainer, state), logical(alone, plain), 2e-5)
+    assert_identical(*([s.load for s in m.stats.layers] for m in (metrics, expected)))
+    assert [layer.origin.path for layer in metrics.stats.layers] == [name] * 3
 
 
 class OwnExperts(nnx.Module):
