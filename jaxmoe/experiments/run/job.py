@@ -275,7 +275,8 @@ def _find_devices(
     request_devices(cpu_devices, config.mesh or (earlier.mesh() if earlier else None))
     devices = find_devices(cpu_devices)
     if devices[0].platform == "cpu" and not cpu_devices:
-        say(f"No accelerator found: simulating {len(devices)} devices on the CPU.")
+        count = f"{len(devices)} device{'s' * (len(devices) > 1)}"
+        say(f"No accelerator found: simulating {count} on the CPU.")
     return devices
 
 
