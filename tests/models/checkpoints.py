@@ -1,6 +1,7 @@
 """Tiny checkpoints of every family, written by transformers, with unusual settings."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -202,6 +203,15 @@ CASES = {
         {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 10, "rotary_dim": 4},
     ),
 }
+
+# These only combine parts that other cases have. PARITY_FULL=1 runs the costly checks on them too.
+ALIKE = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2")
+
+
+def distinct_cases(*wanted):
+    """The cases for a costly check: those that are unlike the others, and the `wanted` ones."""
+    everything = os.environ.get("PARITY_FULL") == "1"
+    return [case for case in CASES if everything or case not in ALIKE or case in wanted]
 
 
 def save(folder, case, *, dtype="float32", saving=None, **changes):

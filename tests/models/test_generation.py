@@ -22,7 +22,7 @@ from jaxmoe.models.generation.loop import Request, decode, prefill
 from jaxmoe.models.generation.sampling import Sampling
 from jaxmoe.models.inference import place_model
 from jaxmoe.routing import Capacity, TopK
-from tests.models.checkpoints import CASES, VOCAB, save
+from tests.models.checkpoints import VOCAB, distinct_cases, save
 from tests.models.tiny import random_model, run
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -77,7 +77,7 @@ def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):
         np.testing.assert_allclose(found[row], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", list(map(slow, CASES)))
+@pytest.mark.parametrize("case", list(map(slow, distinct_cases("glm4_moe"))))
 def test_greedy_tokens_equal_those_of_transformers(case, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     reference = transformers.AutoModelForCausalLM.from_pretrained(

@@ -1,6 +1,6 @@
-"""Multi-token prediction: on every mesh, in checkpoints and in runs.
+"""Multi-token prediction: in checkpoints and in runs.
 
-The parity suite's case `mtp` compares its loss and gradients with PyTorch's.
+The parity suite's case `mtp` compares its loss and gradients with PyTorch's, over a mesh.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 from safetensors.numpy import load_file
 
-from jaxmoe import TopK, UsageError, add_lora, lm_loss, make_mesh
+from jaxmoe import TopK, UsageError, add_lora, lm_loss
 from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.config.idle import idle_keys
 from jaxmoe.experiments.run import train
@@ -22,7 +22,6 @@ from jaxmoe.models import DeltaNet, Latent, from_hf, read_source, to_hf
 from jaxmoe.models.hf.peft import peft_adapter
 from tests.models.checkpoints import VOCAB, batch, bits, settings
 from tests.models.tiny import random_model, weights
-from tests.training.test_context import LENGTH, assert_same_step, packed, trainers
 
 slow = pytest.mark.slow
 SIGMOID = {"num_layers": 1, "router": TopK(2, score="sigmoid", bias_rate=0.0)}
@@ -41,16 +40,6 @@ def release(tmp_path_factory):
 
 def layer(folder, number):
     return {name: t for name, t in bits(folder).items() if f".layers.{number}." in name}
-
-
-@slow
-def test_context_and_stages_do_not_change_the_result():
-    rows = packed(4)
-    # The first part of each row has no label, but predicts the second part's.
-    rows["labels"][:, : LENGTH // 2] = -1
-    model = random_model(num_layers=2, mtp_layers=1)
-    pair = trainers(model, lm_loss, make_mesh(2, 2, context=2), microbatches=2)
-    assert_same_step(pair, [trainer.init() for trainer in pair], rows)
 
 
 @slow
@@ -144,13 +133,18 @@ def test_the_config_s_keys_reach_the_model_and_the_loss():
 
 
 @slow
-@pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.parametrize("lora", [None, {"rank": 2, "targets": "join"}])
 def test_a_run_trains_the_layers_asked_for_and_carries_the_rest(release, lora, tmp_path):
     np.save(tmp_path / "ids.npy", np.random.default_rng(0).integers(VOCAB, size=200))
     base, run, out = shutil.copytree(release, tmp_path / "base"), tmp_path / "run", tmp_path / "out"
     data = {"path": str(tmp_path / "ids.npy"), "seq_len": 8, "batch_size": 2, "holdout": 0}
-    options = {"init": str(base), "model.mtp_layers": 1, "lora": lora, "data": data, "steps": 2}
-    train(load_config(None, options | {"mesh": "1x1", "optimizer.learning_rate": 0.01}), run)
+    options = {"init": str(base), "model.mtp_layers": 1, "lora": lora, "data": data, "steps": 1}
+    train(
+        load_config(
+            None, options | {"mesh": "1x1", "optimizer": "sgd", "optimizer.learning_rate": 0.1}
+        ),
+        run,
+    )
     assert '"mtp_loss"' in (run / "metrics.jsonl").read_text()
     if not lora:
         shutil.rmtree(base)

@@ -45,6 +45,7 @@ def _batch(rows: int) -> dict[str, np.ndarray]:
     tokens, labels = rng.integers(64, size=(2, rows, _LENGTH), dtype=np.int32)
     mask = places < np.linspace(_LENGTH, 5, rows)[:, None]
     mask[1, :2] = False
+    labels[0, : _LENGTH // 2] = _UNSCORED  # a context's first part then only predicts the second's
     return {
         "tokens": tokens,
         "labels": np.where(rng.random(labels.shape) < 0.3, _UNSCORED, labels),

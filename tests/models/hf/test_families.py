@@ -23,7 +23,16 @@ from jaxmoe.testing import relative_error
 from jaxmoe.training import Trainer
 from parity.pretrained.checkpoint import gradient_errors, logits_and_gradients
 from parity.reference.pretrained import load, trace
-from tests.models.checkpoints import BASE, CASES, batch, bits, edit_settings, save, settings
+from tests.models.checkpoints import (
+    BASE,
+    CASES,
+    batch,
+    bits,
+    distinct_cases,
+    edit_settings,
+    save,
+    settings,
+)
 from tests.models.tiny import random_model, run
 
 TOLERANCE = 1e-4
@@ -49,7 +58,9 @@ def test_logits_and_gradients_on_one_device(case, tmp_path):
     assert_gradients_match(model, grads, theirs)
 
 
-@pytest.mark.parametrize("case", [case if case == "mixtral" else slow(case) for case in CASES])
+@pytest.mark.parametrize(
+    "case", [case if case == "mixtral" else slow(case) for case in distinct_cases()]
+)
 def test_logits_and_gradients_on_a_mesh(case, tmp_path):
     theirs, mesh = trace(save(tmp_path, case), **BATCH), make_mesh(2, 2)
     model = from_hf(tmp_path, mesh)

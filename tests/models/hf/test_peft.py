@@ -12,7 +12,7 @@ from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.models import from_hf, to_hf
 from jaxmoe.models.hf.peft import to_peft
-from tests.models.checkpoints import batch, save
+from tests.models.checkpoints import ALIKE, batch, distinct_cases, save
 from tests.models.tiny import random_model, run
 
 
@@ -42,10 +42,7 @@ def adapted(base, targets=None):
         ("gpt_oss", None),
         ("qwen3_next", None),
         ("deepseek_v3", None),
-        ("deepseek_v2", None),
-        ("glm4_moe", None),
-        ("glm4_moe_lite", None),
-        ("minimax_m2", None),
+        *((case, None) for case in distinct_cases() if case in ALIKE),
     ],
 )
 def test_peft_gives_the_same_logits(case, targets, tmp_path):
