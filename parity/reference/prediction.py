@@ -16,11 +16,10 @@ from torch import nn
 
 from parity.reference.launch import Rank
 
-_WIDTH, _LAYERS = 16, 1
+_WIDTH, _LAYERS = 16, 2
 _MODEL = {
     "vocab_size": 64,
     "hidden_size": _WIDTH,
-    "num_hidden_layers": _LAYERS,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
     "first_k_dense_replace": 0,
@@ -39,9 +38,9 @@ _MODEL = {
 _RELEASED = {"rest.model.layers.0.": "", "rest.model.norm.": "shared_head.norm."}
 
 
-def _deepseek(depth: int) -> Any:
+def _deepseek(layers: int, depth: int = 0) -> Any:
     config = transformers.AutoConfig.for_model(
-        "deepseek_v3", **_MODEL, num_nextn_predict_layers=depth
+        "deepseek_v3", **_MODEL, num_hidden_layers=layers, num_nextn_predict_layers=depth
     )
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
@@ -55,7 +54,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.enorm, self.hnorm = nn.RMSNorm(_WIDTH, eps=1e-6), nn.RMSNorm(_WIDTH, eps=1e-6)
         self.eh_proj = nn.Linear(2 * _WIDTH, _WIDTH, bias=False)
-        self.rest = _deepseek(0)
+        self.rest = _deepseek(1)
 
     def forward(self, hidden: torch.Tensor, embedded: torch.Tensor) -> torch.Tensor:
         x = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(hidden)], dim=-1))
@@ -68,7 +67,8 @@ def gradients(
     """Save a random model with `depth` prediction layers, and give its losses and gradients."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    model, predictors = _deepseek(depth), nn.ModuleList(Predictor() for _ in range(depth))
+    model = _deepseek(_LAYERS, depth)
+    predictors = nn.ModuleList(Predictor() for _ in range(depth))
     for name, tensor in (model.state_dict() | predictors.state_dict()).items():
         tensor.copy_(0.2 * torch.randn(tensor.shape) + ("norm" in name))
     _save(model, predictors, folder)

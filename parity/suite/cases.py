@@ -272,7 +272,8 @@ CASES = [
     Case("context", "2x2,context=4", check_lora),
     # And again, with one of its two layers on each stage.
     Case("pipeline", "2x2,pipeline=2", check_lora),
-    Case("mtp", "2x2", check_prediction),
+    Case("mtp", "2x2,context=2,pipeline=2", check_prediction),
+    Case("mtp", "2x2", check_prediction, default=False),
 ]
 
 
