@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from jaxmoe.cli.terminal import show
 from jaxmoe.errors import UsageError, printable
 
 Values = list[str] | None
@@ -20,7 +21,11 @@ def command(
         Path, Option(metavar="DIR", help="The sweep's folder. Points already there are kept.")
     ] = Path("runs/sweep"),
     mesh: Annotated[
-        Values, Option(metavar="DxE,...", help="Such as 8x1,2x4. By default every valid one.")
+        Values,
+        Option(
+            metavar="DxE,...",
+            help="Such as 8x1,2x4 or 2x4,context=2. By default every valid data x expert.",
+        ),
     ] = None,
     zero: Annotated[Values, Option(metavar="N,...", help="ZeRO stages, 0 to 3.")] = None,
     precision: Annotated[Values, Option(metavar="P,...", help="fp32, bf16, fp16.")] = None,
@@ -43,13 +48,11 @@ def command(
         bool, Option("--retry", help="Run the points that gave no result again.")
     ] = False,
 ) -> None:
-    """Measure a grid of layouts, and check each against the result on one device.
+    """Measure a grid of layouts, check each against one device, and pick the one to use.
 
     Exits with 1 if a result differs where it should not, or if no point ran.
     """
-    from jaxmoe.experiments.config import load_config
     from jaxmoe.experiments.sweep import Row, sweep
-    from jaxmoe.utils.table import format_table
 
     flags = {"zero": zero, "precision": precision, "transport": transport, "routing": routing}
     texts = [f"{key}={text}" for key, given in flags.items() for text in given or ()]
@@ -64,17 +67,28 @@ def command(
 
     options: dict[str, Any] = {"steps": steps, "timeout": timeout, "memory": memory, "retry": retry}
     try:
-        result = sweep(
-            load_config(config), out, grid, cpu_devices=cpu_devices, on_row=progress, **options
-        )
+        result = sweep(config, out, grid, cpu_devices=cpu_devices, on_row=progress, **options)
     except KeyboardInterrupt:
         typer.echo("Interrupted. The same command resumes the sweep.", err=True)
         raise typer.Exit(130) from None
-    lines = [format_table(result.table()), "", result.KEY, *result.reasons(), ""]
+    lines = [_table(result.table()), "", result.KEY, *result.reasons(), ""]
     lines += [f"Measured on {result.hardware}.", result.verdict]
-    typer.echo(printable("\n".join([*lines, f"Wrote sweep.csv and sweep.json in {out}."])))
+    lines += [f"Wrote sweep.csv and sweep.json in {out}."]
+    for pick in result.picks:
+        lines += ["", pick.text, *([f"  {pick.command}"] if pick.command else [])]
+    show("\n".join(lines))
     if result.differing or all(row.step_seconds is None for row in result.rows):
         raise typer.Exit(1)
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    """Narrow enough for a terminal: without the columns that seldom decide, or that say nothing."""
+    from jaxmoe.utils.table import format_table
+
+    usual = {"rounds": "1", "drops": "0.0%"}
+    hidden = {key for key, cell in usual.items() if all(row[key] in ("", cell) for row in rows)}
+    hidden |= {"compile s", "max/mean load"}
+    return format_table([{key: row[key] for key in row if key not in hidden} for row in rows])
 
 
 def parse_values(text: str) -> tuple[str, list[Any]]:
@@ -85,8 +99,8 @@ def parse_values(text: str) -> tuple[str, list[Any]]:
     key, values = (part.strip() for part in text.partition("=")[::2])
     if not (key and values):
         raise UsageError(f"Cannot read {text!r}. Write KEY=VALUE,VALUE, such as router.k=1,2.")
-    if key == "mesh":  # `data=2,expert=4` is one mesh
-        return key, [values] if re.search("[=:]", values) else values.split(",")
+    if key == "mesh":  # a named size belongs to the mesh before it
+        return key, re.split(r",(?![^,]*[=:])", values)
     try:
         return key, parse_toml(f"values = [{values}]")["values"]
     except ValueError:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -19,6 +19,12 @@ _KIND = re.compile(
     r"|collective-permute|collective-broadcast)(?:-start)?"
 )
 _IOTA = r"\[([\d,]+)\](?:T\(([\d,]+)\))?"
+
+
+def traffic_axes(context: int = 1, pipeline: int = 1) -> tuple[str, ...]:
+    """What a collective can cross, on a mesh with these sizes."""
+    sizes = {"context": context, "pipeline": pipeline}
+    return (*AXES, *(name for name, size in sizes.items() if size > 1))
 
 
 def sent_bytes(kind: str, operand_bytes: float, group_size: int) -> float:
@@ -47,6 +53,8 @@ class Collective:
     """The product of the known trip counts of the loops around it."""
     dynamic: bool = False
     """Whether a loop or branch around it is decided at run time, as extra exchange rounds are."""
+    open_ended: bool = dataclasses.field(default=False, compare=False)
+    """Whether that is a loop, which may never turn, and not just a branch, as in a pipeline."""
 
     @property
     def group_size(self) -> int:
@@ -57,28 +65,44 @@ class Collective:
         """Bytes that one device sends over all `trips`."""
         return self.trips * sent_bytes(self.kind, self.bytes, self.group_size)
 
-    def axis(self, expert: int) -> str:
-        """`data`, `expert` or `both`: what it crosses on a mesh with this `expert` size."""
-        crosses_data = any(len({rank // expert for rank in group}) > 1 for group in self.groups)
-        crosses_expert = any(len({rank % expert for rank in group}) > 1 for group in self.groups)
-        return ("both" if crosses_expert else "data") if crosses_data else "expert"
+    def axis(self, expert: int, context: int = 1, pipeline: int = 1) -> str:
+        """What it crosses on a mesh with these sizes: one of `traffic_axes(context, pipeline)`.
+
+        It is `pipeline` if each device meets only its counterparts in other stages, and `context`
+        if the groups are the contexts. Where those are the expert groups too, it is `expert`.
+        """
+        stage = (max(map(max, self.groups)) + 1) // pipeline
+
+        def differ(place: Callable[[int], int]) -> bool:
+            return any(len(set(map(place, group))) > 1 for group in self.groups)
+
+        if pipeline > 1 and self.group_size > 1 and not differ(lambda rank: rank % stage):
+            return "pipeline"
+        is_context = self.group_size == context and not differ(lambda rank: rank // context)
+        if is_context and context not in (1, expert):
+            return "context"
+        if not differ(lambda rank: rank // expert):
+            return "expert"
+        return "both" if differ(lambda rank: rank % expert) else "data"
 
 
 def collectives(compiled: jax.stages.Compiled | str) -> list[Collective]:
     """Every collective of a compiled program, or of its HLO text, in the order of execution."""
     program = hlo.parse(compiled if isinstance(compiled, str) else compiled.as_text() or "")
 
-    def walk(name: str, trips: int, dynamic: bool) -> Iterator[Collective]:
+    def walk(name: str, trips: int, undecided: frozenset[str]) -> Iterator[Collective]:
         for op in program.computations[name]:
             if found := as_collective(op, program.devices):
-                yield dataclasses.replace(found, trips=trips, dynamic=dynamic)
+                yield dataclasses.replace(
+                    found, trips=trips, dynamic=bool(undecided), open_ended="while" in undecided
+                )
             elif not op.opcode.endswith(("-done", "-update")):  # these repeat their start's callee
-                undecided = op.opcode in ("while", "conditional") and op.trips is None
+                unknown = {op.opcode} & {"while", "conditional"} if op.trips is None else set()
                 for callee in op.callees:
                     repeats = 1 if op.trips is None else op.trips
-                    yield from walk(callee, trips * repeats, dynamic or undecided)
+                    yield from walk(callee, trips * repeats, undecided | unknown)
 
-    return list(walk(program.entry, 1, False))
+    return list(walk(program.entry, 1, frozenset()))
 
 
 def as_collective(op: hlo.Instruction, devices: int) -> Collective | None:

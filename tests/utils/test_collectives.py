@@ -45,6 +45,23 @@ def test_reads_a_real_program(compiled):
     assert [c.sent for c in found] == [15 * 384, 7, 512, 512]
 
 
+def test_names_the_context_and_the_pipeline(compiled):
+    assert [c.open_ended for c in collectives(compiled)] == [False, False, True, True]
+
+    def axis(groups, kind="all-to-all", **sizes):
+        return Collective(kind, "f32", 4, groups).axis(**sizes)
+
+    pairs = ((0, 1), (2, 3), (4, 5), (6, 7))
+    assert axis(pairs, expert=4, context=2) == "context"
+    assert axis(ROWS, expert=4, context=2) == axis(ROWS, expert=4, context=4) == "expert"
+    assert axis(ROWS, expert=2, context=4) == "context"
+    assert axis(COLUMNS, expert=2, pipeline=2) == "pipeline"
+    assert axis(((0, 2), (1, 3), (4, 6), (5, 7)), expert=2, pipeline=2) == "data"
+    assert axis(ALL, expert=2, pipeline=2) == "both"
+    ring = tuple((rank, (rank + 2) % 8) for rank in range(8))
+    assert axis(ring, "collective-permute", expert=2, pipeline=4) == "pipeline"
+
+
 def test_peak_counts_temporaries(compiled):
     assert peak_bytes(compiled) >= 512 + 512 + 1024  # argument, result and the gathered rows
 

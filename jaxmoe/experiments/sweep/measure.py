@@ -19,11 +19,11 @@ from jaxmoe.experiments.sweep.process import Failure
 from jaxmoe.experiments.sweep.results import Row
 from jaxmoe.experiments.sweep.steering import mesh_dependence
 from jaxmoe.experiments.sweep.subjects import Subject
-from jaxmoe.mesh import make_mesh
+from jaxmoe.mesh import MeshShape, make_mesh, parse_mesh_shape
 from jaxmoe.routing import Stats, imbalance
 from jaxmoe.training.abstract_model import flatten
-from jaxmoe.utils.collectives import AXES, collectives, peak_bytes
-from jaxmoe.utils.units import format_bytes, parse_mesh
+from jaxmoe.utils.collectives import collectives, peak_bytes, traffic_axes
+from jaxmoe.utils.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,18 @@ class Bench:
 
     def measure(self, settings: dict[str, Any], reference: Path, is_reference: bool) -> Row:
         """Time one point, and compare it with the `reference`, or make it that."""
-        data, expert = parse_mesh(settings["mesh"])
-        mesh = make_mesh(data, expert, devices=self.devices())
+        mesh = mesh_of(settings["mesh"], self.devices())
         workload, seed = self.subject.workload(settings, plain=is_reference)
         trainer, batch = workload.trainer(mesh), workload.batch
         start = time.perf_counter()
-        compiled = trainer.compile(batch)
+        placed = bool(settings.get("rebalance_every"))
+        compiled = trainer.compile(batch, placed=placed)
         compile_seconds = time.perf_counter() - start
         self._check_memory(peak_bytes(compiled), mesh)
 
         state = trainer.init(seed)
+        if placed:  # by the loads at the first weights, which the comparison needs unchanged
+            state = trainer.rebalance(state, trainer.evaluate(state, batch).stats)
         precision = workload.options["precision"]
         # GPUs multiply fp32 as TF32, whose rounding is above the tolerance. Timed steps keep it.
         with jax.default_matmul_precision("highest") if precision == "fp32" else nullcontext():
@@ -80,10 +82,11 @@ class Bench:
             step_seconds_min=min(seconds),
             step_seconds_max=max(seconds),
             compile_seconds=compile_seconds,
+            timed_steps=self.steps,
             tokens_per_second=workload.tokens / statistics.median(seconds),
             peak_bytes=peak_bytes(compiled),
             loss=_finite(result[LOSS]),
-            **_routing_and_traffic(stats, compiled, expert),
+            **_routing_and_traffic(stats, compiled, MeshShape.of(mesh)),
             status=verdict.pop("status", "ok"),
             **verdict,
         )
@@ -98,17 +101,22 @@ class Bench:
             raise Failure("out of memory", reason)
 
 
+def mesh_of(text: str, devices: Sequence[jax.Device]) -> jax.sharding.Mesh:
+    """The mesh that `text` names."""
+    return make_mesh(**parse_mesh_shape(text).named(), devices=devices)
+
+
 def _routing_and_traffic(
-    steps: Sequence[Stats], compiled: jax.stages.Compiled, expert: int
+    steps: Sequence[Stats], compiled: jax.stages.Compiled, mesh: MeshShape
 ) -> dict[str, Any]:
     layers = [layer for stats in steps for layer in stats.layers]
     extra_rounds = np.mean([layer.rounds - 1 for layer in layers]) if layers else 0
     by_kind: Counter[str] = Counter()
-    by_axis = dict.fromkeys(AXES, 0)
+    by_axis = dict.fromkeys(traffic_axes(mesh.context, mesh.pipeline), 0)
     for op in collectives(compiled):
-        sent = round(op.sent * (extra_rounds if op.dynamic and "all-to-all" in op.kind else 1))
+        sent = round(op.sent * (extra_rounds if op.open_ended and "all-to-all" in op.kind else 1))
         by_kind[op.kind] += sent
-        by_axis[op.axis(expert)] += sent
+        by_axis[op.axis(mesh.expert, mesh.context, mesh.pipeline)] += sent
     fields: dict[str, Any] = {"collective_bytes": by_kind, "axis_bytes": by_axis}
     if layers:
         fields |= {

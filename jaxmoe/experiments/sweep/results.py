@@ -6,7 +6,7 @@ import io
 import json
 import math
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import pydantic
 
@@ -17,9 +17,12 @@ from jaxmoe.utils.units import format_bytes
 
 JSON_FILE, CSV_FILE = "sweep.json", "sweep.csv"
 # These move the work about and must leave the result alone; any other setting changes the work.
-LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split")
+LAYOUT_KEYS = ("mesh", "zero", "transport", "remat", "kernel", "split", "rebalance_every")
 
 MAX_ROWS, MAX_KEYS, MAX_CHARACTERS = 30_000, 256, 1 << 25
+# Of two equal layouts, one wins all of 4 steps by chance once in 35 sweeps. Two processes also
+# differ a little in ways that their own steps do not show.
+_LEAST_STEPS, _LEAST_LEAD = 4, 1.01
 
 Size = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 Sizes = Annotated[dict[str, Size], pydantic.Field(max_length=16)]
@@ -45,6 +48,7 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
     step_seconds_min: Seconds | None = None
     step_seconds_max: Seconds | None = None
     compile_seconds: Seconds | None = None
+    timed_steps: Size | None = None
     tokens_per_second: float | None = None
     peak_bytes: Size | None = None
     collective_bytes: Sizes = {}
@@ -72,6 +76,34 @@ class Row(pydantic.BaseModel, frozen=True, allow_inf_nan=False):
         return work_of(self.settings)
 
 
+class Pick(NamedTuple):
+    """The layout to use for one kind of work: the fastest whose result is not wrong.
+
+    Attributes:
+        row: That layout.
+        number: Its place in the table, from 1.
+        clear: Whether its lead over every other layout is beyond the noise.
+        text: The choice and its evidence, in a few sentences.
+        command: The `jaxmoe train` command that uses it; None for a `Workload`.
+
+    Examples:
+        >>> from jaxmoe.experiments.sweep import Row, Sweep
+        >>> def row(mesh, low, high):
+        ...     times = {"step_seconds_min": low, "step_seconds_max": high}
+        ...     return Row(settings={"mesh": mesh}, status="ok", step_seconds=low, **times)
+        >>> rows = [row("2x1", 1.2, 1.3), row("1x2", 1.0, 1.1)]
+        >>> (pick,) = Sweep(fingerprint="", hardware="cpu", rows=rows).picks
+        >>> pick.row.settings, pick.clear
+        ({'mesh': '1x2'}, True)
+    """
+
+    row: Row
+    number: int
+    clear: bool
+    text: str
+    command: str | None
+
+
 class Sweep(pydantic.BaseModel, frozen=True):
     """The rows of a sweep, and the hardware that measured them.
 
@@ -86,9 +118,9 @@ class Sweep(pydantic.BaseModel, frozen=True):
     """
 
     KEY: ClassVar[str] = (
-        "* best: no other layout of the same work is both faster and smaller. Step times are the "
-        "median (min-max); memory and bytes sent are for one device; error is the largest "
-        "relative difference from the one-device loss and gradients."
+        "* is the layout to use. Step times are the median (min-max); memory and bytes sent are "
+        "for one device; error is the largest relative difference from the one-device loss and "
+        "gradients."
     )
 
     format: Literal[1] = 1
@@ -96,6 +128,7 @@ class Sweep(pydantic.BaseModel, frozen=True):
     hardware: str
     inputs: dict[str, str] = {}  # digests of data and weights, by name
     rows: list[Row] = pydantic.Field(default=[], max_length=MAX_ROWS)
+    commands: dict[str, str] = {}  # that train with the picks, by the key of their settings
 
     @pydantic.field_validator("rows")
     @classmethod
@@ -126,6 +159,55 @@ class Sweep(pydantic.BaseModel, frozen=True):
         return [cost[0] for cost in costs if cost[1:] in front]
 
     @property
+    def picks(self) -> list[Pick]:
+        """The layout to use: one for each kind of work in the grid, such as each precision."""
+        rivals: dict[str, list[int]] = {}
+        for i, row in enumerate(self.rows):
+            if row.status in ("ok", "unchecked") and row.step_seconds:
+                # Microbatches regroup the balance loss, but are chosen for speed and memory.
+                work = {key: value for key, value in row.work.items() if key != "microbatches"}
+                rivals.setdefault(key_of(work), []).append(i)
+        varied = self._varied()
+        return [self._pick(places, varied) for places in rivals.values()]
+
+    def _pick(self, places: list[int], varied: list[str]) -> Pick:
+        first, *others = sorted(places, key=lambda i: self.rows[i].step_seconds or 0)
+        row = self.rows[first]
+
+        def name(i: int) -> str:
+            settings = self.rows[i].settings
+            parts = (f"{key} {as_text(settings[key])}" for key in varied if key in settings)
+            return f"row {i + 1} ({', '.join(parts)})"
+
+        text = f"Use {name(first)}: {1000 * (row.step_seconds or 0):,.1f} ms a step"
+        text += f", in {format_bytes(row.peak_bytes)} per device." if row.peak_bytes else "."
+        tied = [i for i in others if not _clearly_faster(row, self.rows[i])]
+        if not others:
+            text += " No other layout gave a time to compare."
+        else:
+            slower = (self.rows[others[0]].step_seconds or 0) / (row.step_seconds or 1) - 1
+            text += f" The next, {name(others[0])}, takes {slower:.0%} longer."
+            if tied:
+                text += " The lead is within the noise, so sweep again with more --steps"
+                smallest = min([first, *tied], key=lambda i: self.rows[i].peak_bytes or math.inf)
+                text += "." if smallest == first else f", or save memory with {name(smallest)}."
+            else:
+                text += " The lead is beyond the noise."
+        if row.status == "unchecked":
+            text += " Its result was not compared with one device's."
+        command = self.commands.get(key_of(row.settings))
+        return Pick(row, first + 1, bool(others) and not tied, text, command)
+
+    def _varied(self) -> list[str]:
+        """The settings in which the rows differ, and the mesh."""
+        keys = dict.fromkeys(key for row in self.rows for key in row.settings)
+        return [
+            key
+            for key in keys
+            if key == "mesh" or len({as_text(row.settings.get(key, "")) for row in self.rows}) > 1
+        ]
+
+    @property
     def verdict(self) -> str:
         """One sentence on whether the layout left the result alone."""
         checked = sum(row.tolerance is not None for row in self.rows)
@@ -142,15 +224,12 @@ class Sweep(pydantic.BaseModel, frozen=True):
 
     def table(self) -> list[dict[str, str]]:
         """The rows as text. Settings that all rows share are left out, except the mesh."""
-        keys = dict.fromkeys(key for row in self.rows for key in row.settings)
-        values = {key: [as_text(row.settings.get(key, "")) for row in self.rows] for key in keys}
-        shown = [key for key in keys if key == "mesh" or len(set(values[key])) > 1]
-        best = set(map(id, self.best))
+        varied, picked = self._varied(), {pick.number for pick in self.picks}
         return [
-            {"#": f"{i + 1}{'*' if id(row) in best else ''}"}
-            | {key: values[key][i] for key in shown}
+            {"#": f"{number}{'*' if number in picked else ''}"}
+            | {key: as_text(row.settings.get(key, "")) for key in varied}
             | _cells(row)
-            for i, row in enumerate(self.rows)
+            for number, row in enumerate(self.rows, 1)
         ]
 
     def save(self, folder: Path) -> None:
@@ -179,6 +258,18 @@ class Sweep(pydantic.BaseModel, frozen=True):
         writer.writerow(map(_defuse, columns))
         writer.writerows([_defuse(record.get(key)) for key in columns] for record in records)
         return text.getvalue()
+
+
+def _steps(row: Row) -> int:
+    return row.timed_steps or 5  # release 0.1 did not store it, and this was its default
+
+
+def _clearly_faster(row: Row, other: Row) -> bool:
+    """Whether every step of `row` beat every step of `other`, which chance would rarely do."""
+    if row.step_seconds_max is None or other.step_seconds_min is None:
+        return False
+    enough = min(_steps(row), _steps(other)) >= _LEAST_STEPS
+    return enough and row.step_seconds_max * _LEAST_LEAD < other.step_seconds_min
 
 
 def work_of(settings: dict[str, Any]) -> dict[str, Any]:

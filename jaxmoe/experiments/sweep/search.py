@@ -26,10 +26,11 @@ from jaxmoe.experiments.sweep.results import (
     work_of,
 )
 from jaxmoe.experiments.sweep.steering import ROUTINGS
-from jaxmoe.experiments.sweep.subjects import ConfigSubject, OwnSubject, Settings
-from jaxmoe.experiments.sweep.survey import Survey, survey
+from jaxmoe.experiments.sweep.subjects import ConfigSubject, OwnSubject, Settings, Subject
+from jaxmoe.experiments.sweep.survey import SIMULATED, Survey, survey
 from jaxmoe.experiments.workload import Workload
-from jaxmoe.utils.units import parse_bytes, parse_mesh
+from jaxmoe.mesh import parse_mesh_shape
+from jaxmoe.utils.units import parse_bytes
 
 MAX_POINTS = 10_000
 _ONE_DEVICE = {"mesh": "1x1", "zero": 0, "transport": "auto"}
@@ -53,8 +54,9 @@ def sweep(
         what: A config, its path, None for the default one, or your own model as a `Workload`.
         out: The folder for `sweep.json` and `sweep.csv`. Points already there are not run again.
         grid: The values to try, by key: "mesh" (by default every valid one), "zero", "precision",
-            "transport", "routing" ("real", "balanced" or "skewed"), and any config key. With a
-            `Workload`, other keys go to `Trainer` if it takes them, or else to the model.
+            "transport", "routing" ("real", "balanced" or "skewed"), "rebalance_every" (above 0,
+            experts are placed by their loads), and any config key. With a `Workload`, other
+            keys go to `Trainer` if it takes them, or else to the model.
         cpu_devices: Simulate this many devices, and use no accelerator.
         steps: How many steps are timed, after one to warm up.
         timeout: The seconds that a point may take, compiling included.
@@ -66,11 +68,12 @@ def sweep(
     check_positive("timeout", timeout)
     if cpu_devices is not None:
         check_count("cpu_devices", cpu_devices)
+    file = None
     if not isinstance(what, Config | Workload):
-        what = load_config(what)
+        file, what = None if what is None else Path(what), load_config(what)
     if memory is None and isinstance(what, Config):
         memory = what.memory
-    subject = OwnSubject(what) if isinstance(what, Workload) else ConfigSubject(what)
+    subject = OwnSubject(what) if isinstance(what, Workload) else ConfigSubject(what, file)
     bench = Bench(subject, cpu_devices, steps, None if memory is None else parse_bytes(memory))
     axes = _axes(grid or {}, subject)
     if bench.memory is not None:
@@ -88,7 +91,8 @@ def sweep(
                 raise UsageError(failure.reason) from None
             raise RunError(f"{failure.reason} See {log}.") from None
         result = _resume(folder, earlier, found)
-        points = _distinct(_points({"mesh": []} | axes | {"mesh": found.meshes}))
+        combinations = _combinations({"mesh": []} | axes | {"mesh": found.meshes})
+        points = _points(_for_pipeline(each, subject, grid or {}) for each in combinations)
         rows = {key_of(row.settings): row for row in result.rows}
         if len(rows.keys() | points.keys()) > MAX_ROWS:
             raise UsageError(f"The sweep would have over {MAX_ROWS:,} rows. Try fewer values.")
@@ -108,12 +112,28 @@ def sweep(
             if is_reference and measured:  # only its gradients were wanted
                 continue
             rows[key] = row
-            result = result.model_copy(update={"rows": list(rows.values())})
+            result = _with_commands(result.model_copy(update={"rows": list(rows.values())}), bench)
             result.save(folder)
             if on_row:
                 on_row(row, number, len(points))
+        result = _with_commands(result, bench)
         result.save(folder)
     return result
+
+
+def _with_commands(result: Sweep, bench: Bench) -> Sweep:
+    if not isinstance(bench.subject, ConfigSubject):
+        return result
+    commands = {
+        key_of(settings): bench.subject.command(
+            settings,
+            plain=settings == _reference_for(settings),
+            simulated=SIMULATED in result.hardware,
+            memory=bench.memory,
+        )
+        for settings in (pick.row.settings for pick in result.picks)
+    }
+    return result.model_copy(update={"commands": commands})
 
 
 def _run(
@@ -158,7 +178,7 @@ def _claim(folder: Path) -> AcquireReturnProxy:
         raise UsageError(f"Something else is writing to {folder}. Choose another folder.") from None
 
 
-def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[str, list[Any]]:
+def _axes(grid: Mapping[str, Any], subject: Subject) -> dict[str, list[Any]]:
     """The grid, checked and spelt one way, with a value for each key that all rows have."""
     axes = {key: [value] for key, value in (subject.defaults() | {"routing": "real"}).items()}
     swept: dict[str, list[Any]] = {}
@@ -173,7 +193,7 @@ def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[
         key = {"zero.stage": "zero", "transport.kind": "transport"}.get(key, key)
         for value in values:
             if key == "mesh":
-                parse_mesh(str(value))
+                parse_mesh_shape(str(value))
             elif key == "routing":
                 check_choice("routing", value, ROUTINGS)
         swept.setdefault(key, []).extend(
@@ -185,20 +205,29 @@ def _axes(grid: Mapping[str, Any], subject: ConfigSubject | OwnSubject) -> dict[
     return axes
 
 
-def _points(axes: dict[str, list[Any]]) -> Iterator[Settings]:
-    """Every combination, each after the one-device point that it is compared with."""
+def _combinations(axes: dict[str, list[Any]]) -> Iterator[Settings]:
     for values in itertools.product(*axes.values()):
-        settings = dict(zip(axes, values, strict=True))
-        yield _reference_for(settings)
-        yield settings
+        yield dict(zip(axes, values, strict=True))
+
+
+def _for_pipeline(settings: Settings, subject: Subject, grid: Mapping[str, Any]) -> Settings:
+    """Where the grid does not say, a pipeline gets ZeRO-3 and a microbatch for each stage."""
+    stages = parse_mesh_shape(settings["mesh"]).pipeline
+    if stages > 1 and not {"zero", "zero.stage"} & grid.keys():
+        settings = settings | {"zero": 3}
+    if subject.microbatches % stages and "microbatches" not in grid:
+        settings = settings | {"microbatches": math.lcm(subject.microbatches, stages)}
+    return settings
+
+
+def _points(combinations: Iterator[Settings]) -> dict[str, Settings]:
+    """By their keys, each after the one-device point that it is compared with."""
+    pairs = ((_reference_for(settings), settings) for settings in combinations)
+    return {key_of(settings): settings for pair in pairs for settings in pair}
 
 
 def _reference_for(settings: Settings) -> Settings:
     return _ONE_DEVICE | work_of(settings)
-
-
-def _distinct(points: Iterator[Settings]) -> dict[str, Settings]:
-    return {key_of(settings): settings for settings in points}
 
 
 def _is_pending(row: Row | None, retry: bool) -> bool:

@@ -15,12 +15,14 @@ import numpy as np
 from flax import nnx
 
 from jaxmoe.data.watch import Watched
-from jaxmoe.errors import UsageError, check_choice, either
+from jaxmoe.errors import UsageError, check_choice, check_count, either
+from jaxmoe.experiments.command import settings_of, train_command
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.run.job import Job, prepare
 from jaxmoe.experiments.sweep.results import key_of
 from jaxmoe.experiments.sweep.steering import TRANSPORTS, steered
 from jaxmoe.experiments.workload import TRAINER_OPTIONS, Workload, from_config
+from jaxmoe.mesh import parse_mesh_shape
 from jaxmoe.models import from_hf
 from jaxmoe.models.hf.files import list_tensors
 from jaxmoe.models.hf.hub import locate
@@ -51,11 +53,17 @@ class Inputs(NamedTuple):
 @dataclass(frozen=True)
 class ConfigSubject:
     config: Config
+    file: Path | None = None  # that holds it
 
     def defaults(self) -> Settings:
         config = self.config
         kinds = {"precision": config.precision, "transport": config.transport.kind}
-        return {"zero": config.zero.stage, **kinds}
+        placed = {"rebalance_every": config.rebalance_every} if config.rebalance_every else {}
+        return {"zero": config.zero.stage, **kinds, **placed}
+
+    @property
+    def microbatches(self) -> int:
+        return self.config.microbatches
 
     def check(self, key: str, value: Any) -> Any:
         """Refuse a value that the key cannot take, and spell it as the config does."""
@@ -109,6 +117,22 @@ class ConfigSubject:
         model = steered(workload.model, settings.get("routing", "real"), None)
         return workload.replace(model=model), job.config.seed
 
+    def command(self, settings: Settings, plain: bool, simulated: bool, memory: int | None) -> str:
+        """The `jaxmoe train` command for a point, with only what differs from the config."""
+        words = {} if self.file else settings_of(self.config)
+        shape, defaults = parse_mesh_shape(settings["mesh"]), self.defaults()
+        if plain:  # the one-device point ran without these tables
+            given = {key.partition(".")[0] for key in settings_of(self.config)}
+            for table in sorted(given & {"zero", "transport"}):
+                words = {k: v for k, v in words.items() if not k.startswith(f"{table}.")}
+                words[table], defaults[table] = None, settings[table]
+        for key, value in settings.items():
+            if key != "routing" and (key not in defaults or value != defaults[key]):
+                words[{"zero": "zero.stage", "transport": "transport.kind"}.get(key, key)] = value
+        if memory and self.config.memory and self.config.memory < memory:
+            words["memory"] = memory  # or the config's would refuse the run
+        return train_command(self.file, words, shape.devices if simulated else None)
+
     def _job(self, settings: Settings, plain: bool) -> Job:
         config = self.config.replace({"zero": None, "transport": None} if plain else {})
         overrides = {key: value for key, value in settings.items() if key != "routing"}
@@ -128,10 +152,16 @@ class OwnSubject:
         options = self.own.options
         return {"zero": self.own.zero.stage, "precision": options["precision"], "transport": "auto"}
 
+    @property
+    def microbatches(self) -> int:
+        return self.own.options["microbatches"]
+
     def check(self, key: str, value: Any) -> Any:
         choices: dict[str, Any] = {"zero": range(4), "precision": DTYPES, "transport": TRANSPORTS}
         if key in choices:
             check_choice(key, value, choices[key])
+        elif key == "rebalance_every":
+            check_count(key, value, minimum=0)
         elif key not in TRAINER_OPTIONS:
             try:
                 if isinstance(self.own.model, nnx.Module):
@@ -159,6 +189,7 @@ class OwnSubject:
         settings = self.defaults() | settings
         stage, transport = settings.pop("zero"), settings.pop("transport")
         routing, _ = settings.pop("routing", "real"), settings.pop("mesh", None)
+        settings.pop("rebalance_every", None)
         options = {key: settings.pop(key) for key in settings.keys() & TRAINER_OPTIONS.keys()}
         zero = Zero() if plain else dataclasses.replace(self.own.zero, stage=stage)
         model = functools.partial(self.own.model, **settings) if settings else self.own.model

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.sweep.measure import Bench
+from jaxmoe.experiments.command import mesh_name
+from jaxmoe.experiments.sweep.measure import Bench, mesh_of
 from jaxmoe.experiments.sweep.results import key_of
 from jaxmoe.experiments.sweep.subjects import Inputs, digest_of
 from jaxmoe.experiments.workload import moe_layers, valid_meshes
-from jaxmoe.mesh import make_mesh, mesh_sizes
-from jaxmoe.utils.units import parse_mesh
+from jaxmoe.mesh import MeshShape
+
+SIMULATED = "simulated CPU devices"
 
 
 class Survey(NamedTuple):
@@ -35,20 +37,19 @@ def survey(bench: Bench, axes: dict[str, list[Any]]) -> Survey:
             models.append(subject.workload(settings, plain=False)[0].blueprint().model)
             variants.append(settings)
     if wanted := axes.get("mesh"):
-        meshes = [mesh_sizes(make_mesh(*parse_mesh(str(m)), devices=devices)) for m in wanted]
+        meshes = [MeshShape.of(mesh_of(str(text), devices)) for text in wanted]
     else:
         valid = {mesh for model in models for mesh in valid_meshes(model, len(devices))}
-        meshes = sorted(valid, reverse=True)
+        meshes = [MeshShape(*sizes) for sizes in sorted(valid, reverse=True)]
     for key, default in (("routing", "real"), ("transport", "auto")):
         if set(axes[key]) != {default} and not any(map(moe_layers, models)):
             warnings.warn(f"{key} changes nothing, as the model has no experts.", stacklevel=2)
 
     hardware = f"{len(devices)} x {devices[0].device_kind}"
     if devices[0].platform == "cpu":
-        hardware = f"{len(devices)} simulated CPU devices, whose times are no guide to accelerators"
+        hardware = f"{len(devices)} {SIMULATED}, whose times are no guide to accelerators"
     # Stored sweeps hold this fingerprint, so whatever else is to be compared goes into `inputs`.
     shapes = [(x.shape, str(x.dtype)) for x in jax.tree.leaves(models[0])]
     batch = list(map(digest_of, jax.tree.leaves(workload.batch)))
     fingerprint = key_of([hardware, subject.describe(), shapes, batch])
-    names = [f"{data}x{expert}" for data, expert in meshes]
-    return Survey(hardware, names, fingerprint, subject.inputs(variants))
+    return Survey(hardware, list(map(mesh_name, meshes)), fingerprint, subject.inputs(variants))

@@ -3,6 +3,7 @@ import csv
 import functools
 import json
 import os
+import shlex
 import shutil
 import signal
 import time
@@ -232,6 +233,70 @@ def test_the_best_rows_are_those_that_none_beats(costs):
     assert Sweep(fingerprint="", hardware="", rows=rows).best == best
 
 
+def timed(mesh, low, high, size=1, status="ok", steps=5, **settings):
+    times = {"step_seconds_min": low, "step_seconds": (low + high) / 2, "step_seconds_max": high}
+    settings = {"mesh": mesh} | settings
+    return Row(settings=settings, status=status, peak_bytes=size, timed_steps=steps, **times)
+
+
+@pytest.mark.parametrize(
+    ("rows", "number", "clear", "words"),
+    [
+        ([timed("a", 3, 4), timed("b", 1, 2), timed("c", 5, 6)], 2, True, "133% longer"),
+        ([timed("a", 1, 3, size=2), timed("b", 2, 3)], 1, False, "save memory with row 2"),
+        ([timed("a", 1, 2), timed("b", 3, 4), timed("c", 1.5, 9)], 1, False, "within the noise"),
+        ([timed("a", 1, 1, steps=1), timed("b", 2, 2, steps=1)], 1, False, "within the noise"),
+        ([timed("a", 1, 2, status="differs"), timed("b", 3, 4)], 2, False, "No other layout"),
+        ([timed("a", 3, 4), timed("b", 1, 2, microbatches=2)], 2, True, "microbatches 2"),
+        ([timed("a", 1, 2, status="unchecked"), timed("b", 3, 4)], 1, True, "not compared"),
+    ],
+)
+def test_one_layout_is_picked(rows, number, clear, words):
+    result = Sweep(fingerprint="", hardware="", rows=rows)
+    (pick,) = result.picks
+    assert (pick.number, pick.row, pick.clear) == (number, rows[number - 1], clear)
+    assert words in pick.text
+    assert [row["#"] for row in result.table() if "*" in row["#"]] == [f"{number}*"]
+
+
+def test_each_kind_of_work_has_its_own_pick():
+    rows = [timed(mesh, k + n, k + n, k=k) for k in (1, 5) for n, mesh in enumerate("ab")]
+    assert [pick.number for pick in Sweep(fingerprint="", hardware="", rows=rows).picks] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("fastest", "layout"),
+    [
+        ("1x1", ("data=1,expert=1", 0, None, 1)),
+        ("1x2,context=2", ("data=1,expert=2,context=2", 2, True, 1)),
+        ("2x2,pipeline=2", ("data=2,expert=2,pipeline=2", 3, True, 2)),
+    ],
+)
+def test_train_takes_the_picked_command(pretend, monkeypatch, tmp_path, capsys, fastest, layout):
+    def measure(self, settings, reference, is_reference):
+        seconds = (
+            1 if settings["mesh"] == fastest and settings.get("microbatches", 1) == layout[3] else 2
+        )
+        return Row(settings=settings, status="ok", step_seconds=seconds)
+
+    monkeypatch.setattr(Bench, "measure", measure)
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("words " * 999)
+    Path("my run.toml").write_text(
+        "data = 'a.txt'\nzero = {stage = 2, overlap_grad_reduce = true}\n"
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main(["sweep", "my run.toml", "--mesh", "1x2,context=2,2x2,pipeline=2"])
+    command = capsys.readouterr().out.splitlines()[-1].strip()
+    assert [pick.command for pick in Sweep.load(Path("runs/sweep")).picks] == [command]
+    with pytest.raises(SystemExit, match="0"):
+        main([*shlex.split(command)[1:], "--check"])
+    Path("checked.toml").write_text(capsys.readouterr().out)
+    config = load_config("checked.toml")
+    zero = config.zero
+    assert (config.mesh, zero.stage, zero.overlap_grad_reduce, config.microbatches) == layout
+
+
 def test_a_sweep_over_a_list_valued_key_resumes(pretend, monkeypatch, tmp_path):
     monkeypatch.setattr(search, "survey", lambda *_: search.Survey("none", ["2x2"], ""))
     for _ in range(2):
@@ -274,6 +339,7 @@ def test_values_on_the_command_line():
     assert parse_values('frozen=embed,["head","norm"]') == ("frozen", ["embed", ["head", "norm"]])
     assert parse_values("mesh=8x1,2x4") == ("mesh", ["8x1", "2x4"])
     assert parse_values("mesh=data=2,expert=4") == ("mesh", ["data=2,expert=4"])
+    assert parse_values("mesh=8x1,2x4,context=2,4x2")[1] == ["8x1", "2x4,context=2", "4x2"]
 
 
 def test_two_spellings_of_a_key_share_one_axis():
@@ -394,6 +460,16 @@ def test_a_loss_that_depends_on_the_mesh_is_caught(monkeypatch, tmp_path):
     small = sweep(own, tmp_path / "small", {"mesh": "8x1"}, steps=1, memory=own.batch.nbytes)
     assert [row.status for row in small.rows] == ["out of memory", "unchecked"]
     assert "not checked" in small.rows[1].reason
+
+
+@pytest.mark.slow
+def test_placed_experts_are_measured_and_checked(monkeypatch, tmp_path):
+    monkeypatch.setattr(search, "call", lambda function, *_: function())
+    own = workload(functools.partial(layer, router=jaxmoe.TopK(2)))
+    grid = {"mesh": "1x2", "routing": "skewed", "rebalance_every": [0, 1]}
+    _, in_order, placed = sweep(own, tmp_path, grid, steps=1).rows
+    assert (in_order.status, placed.status) == ("ok", "ok") and placed.gradient_error < 1e-5
+    assert (in_order.rounds, placed.rounds) == (2, 1)
 
 
 @pytest.mark.slow
