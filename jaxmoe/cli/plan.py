@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from jaxmoe.cli.inference import Revision
+from jaxmoe.cli.terminal import show
 
 
 def command(
@@ -35,9 +36,15 @@ def command(
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Any config key, such as data.batch_size=512."),
     ] = None,
+    tokens: Annotated[
+        str | None, Option(metavar="N", help="Give GPU-hours and days for this many, such as 1T.")
+    ] = None,
+    everything: Annotated[
+        bool, Option("--all", help="List every layout, with its memory and traffic in detail.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
 ) -> None:
-    """List the layouts that fit, with their memory, traffic and estimated step time.
+    """Recommend a layout that fits, with its speed, its cost and the command that trains it.
 
     Needs no accelerator, and allocates no weights.
     """
@@ -56,6 +63,10 @@ def command(
         memory=memory,
         devices_per_host=devices_per_host,
         hardware=hardware,
+        tokens=tokens,
         overrides=overrides | {key: value for key, value in flags.items() if value},
     )
-    typer.echo(json.dumps(result.to_dict(), indent=1) if as_json else str(result))
+    if as_json:
+        typer.echo(json.dumps(result.to_dict(), indent=1))
+    else:
+        show(result.text(everything))

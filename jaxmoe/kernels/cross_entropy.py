@@ -51,12 +51,17 @@ def summed_cross_entropy(
     return _summed(logit_scale, *_in_chunks(hidden, head, labels, scored))
 
 
+def count_chunks(tokens: int, vocabulary: int, cpu: bool) -> int:
+    """In how many chunks the logits of these tokens are taken."""
+    least = _MIN_ROWS_CPU if cpu else _MIN_ROWS
+    most = max(least, _CHUNK_LOGITS // vocabulary, ceil_div(tokens, _MAX_CHUNKS))
+    return max(1, ceil_div(tokens, most))
+
+
 def _in_chunks(hidden: Array, head: Array, *by_token: Array) -> tuple[Array, ...]:
     """The arguments, with the tokens cut into equal chunks and the last one padded with zeros."""
     dtype, tokens = jnp.result_type(hidden, head), by_token[0].size
-    least = _MIN_ROWS_CPU if device_kind() == "cpu" else _MIN_ROWS
-    most = max(least, _CHUNK_LOGITS // head.shape[1], ceil_div(tokens, _MAX_CHUNKS))
-    chunks = max(1, ceil_div(tokens, most))
+    chunks = count_chunks(tokens, head.shape[1], cpu=device_kind() == "cpu")
     rows = ceil_div(tokens, chunks)
 
     def chunked(x: Array) -> Array:

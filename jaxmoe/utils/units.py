@@ -6,6 +6,7 @@ from decimal import Decimal
 from jaxmoe.errors import UsageError
 
 _PREFIXES = "kmgtp"
+_COUNT_POWERS = {"": 0, "k": 1, "m": 2, "b": 3, "g": 3, "t": 4}
 _MESH_SIZES = ("data", "expert", "context", "pipeline")
 _SIZE = r"(-1|[0-9]{1,9})"
 
@@ -65,6 +66,26 @@ def parse_bytes(size: str | int) -> int:
     number, prefix, binary = match.groups()
     power = _PREFIXES.index(prefix) + 1 if prefix else 0
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_count(count: str | int) -> int:
+    """A number of tokens from `1T`, `300B`, `1.5e9` or a bare number."""
+    pattern = r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?)\s*([kmbgt]?)"
+    match = re.fullmatch(pattern, str(count).strip().lower().replace("_", ""))
+    if not (match and (value := int(Decimal(match[1]) * 1000 ** _COUNT_POWERS[match[2]]))):
+        raise UsageError(
+            f"Cannot read {count!r:.60} as a number of tokens above 0. Write 1T, 300B or 20M."
+        )
+    return value
+
+
+def format_count(count: float) -> str:
+    """Three figures, such as `30.5B`."""
+    for suffix in ("", "k", "M", "B"):
+        if count < 999.5:
+            return f"{count:.3g}{suffix}"
+        count /= 1000
+    return f"{count:,.3g}T" if count < 999.5 else f"{count:,.0f}T"
 
 
 def format_bytes(size: float) -> str:

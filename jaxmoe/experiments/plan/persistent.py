@@ -1,37 +1,42 @@
 """What one device holds of each weight and of the optimizer, from the trainer's own layouts."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh
 
 from jaxmoe.experiments.workload import Workload
-from jaxmoe.mesh import DATA, EXPERT
+from jaxmoe.layers.params import ExpertParam
+from jaxmoe.mesh import MeshShape
 from jaxmoe.training import Zero
 from jaxmoe.training.abstract_model import AbstractModel
-from jaxmoe.training.assembly import assemble
-from jaxmoe.training.prefetch import PrefetchPlan
+from jaxmoe.training.assembly import TrainerParts, assemble
+from jaxmoe.training.prefetch import PrefetchPlan, plan_prefetch
 
 
-class Tensor(NamedTuple):
-    """One parameter on one device, in elements."""
+class Tensors(NamedTuple):
+    """Parameters of one kind on one device, in elements."""
 
     unsharded: int  # a replica: all of a dense weight, or this device's experts
     shard: int  # what ZeRO leaves of that
+    largest: int  # of those replicas
     itemsize: int
-    ways: int  # that expert parallelism cuts it
+    ways: int  # that expert parallelism cuts them
     copies: int
     sharded: bool
     trained: bool
-    wire: int  # the bytes of an element of its gradient, while that is summed
+    wire: int  # the bytes of an element of their gradient, while that is summed
+    experts: bool
 
 
 class WeightGroup(NamedTuple):
     """Tensors that are gathered together, `depth` times: a stack's, or those outside all stacks."""
 
-    tensors: list[Tensor]
+    tensors: list[Tensors]
     depth: int = 1
     stacked: bool = False
     prefetch_plan: PrefetchPlan = PrefetchPlan()
@@ -39,71 +44,95 @@ class WeightGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class PersistentMemory:
-    """The first of `blocks` holds the tensors outside all stacks."""
+    """The state at one ZeRO stage. The first of `blocks` holds the tensors outside all stacks."""
 
-    zero: Zero
     blocks: list[WeightGroup]
     weight_bytes: int
-    optimizer_bytes: int
-    host_bytes: int
+    moment_bytes: int
+    masters: int  # the elements that have a float32 master beside their compute parameter
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for block in self.blocks for tensor in block.tensors]
+    @cached_property
+    def tensors(self) -> list[Tensors]:
+        return [tensors for block in self.blocks for tensors in block.tensors]
+
+    def optimizer_bytes(self, zero: Zero) -> tuple[int, int]:
+        """Masters and the optimizer's state: those on the device, and those on the host."""
+        size = self.moment_bytes + self.masters * (2 if zero.reuse_fp32_param else 4)
+        host = round(size * zero.offload)
+        return size - host, host
 
 
-def persistent_memory(
-    workload: Workload, abstract_model: AbstractModel, data: int, expert: int, zero: Zero
-) -> PersistentMemory:
-    parts = assemble(
+def trainer_parts(
+    workload: Workload, abstract_model: AbstractModel, data: int, expert: int, sharded: bool
+) -> TrainerParts:
+    """The layouts on this mesh. They are the same for every context, pipeline and stage above 0."""
+    return assemble(
         abstract_model,
         workload.loss_fn,
         workload.optimizer,
-        AbstractMesh((data, expert), (DATA, EXPERT)),
-        zero=zero,
+        MeshShape(data, expert).abstract(),
+        zero=Zero(int(sharded)),
         reduce_dtype=workload.options["reduce_dtype"],
     )
+
+
+def persistent_memory(parts: TrainerParts, zero: Zero) -> PersistentMemory:
     layouts, stored, reduced_in = parts.layouts, parts.state_layout, parts.reducer.reduce_dtypes
+    model = stored.abstract_model
     tensors = {
-        name: Tensor(
+        name: Tensors(
             unsharded=math.prod(layout.local_shape(False)),
             shard=math.prod(layout.local_shape(True)),
-            itemsize=abstract_model.dtypes[name].itemsize,
+            largest=math.prod(layout.local_shape(False)),
+            itemsize=model.dtypes[name].itemsize,
             ways=layout.split.ways,
             copies=layout.copies,
             sharded=bool(layout.cut),
-            trained=name in abstract_model.trainable,
+            trained=name in reduced_in,
             wire=reduced_in[name].itemsize if name in reduced_in else 0,
+            experts=isinstance(model.params[name], ExpertParam),
         )
         for name, layout in layouts.items()
     }
-    movable = sum(
+    moments = sum(
         math.prod(slot.layout.local_shape(True)) * slot.dtype.itemsize
         for slot in stored.slots.values()
     )
-    movable += sum(
-        tensors[name].shard * (2 if zero.reuse_fp32_param else 4)
+    masters = sum(
+        tensors[name].shard
         for name, master in stored.master_shapes.items()
-        if abstract_model.dtypes[name] != master.dtype
+        if model.dtypes[name] != master.dtype
     )
-    host = round(movable * zero.offload)
     weights = sum(
         (t.shard if zero.stores_shards else t.unsharded) * t.itemsize for t in tensors.values()
     )
-    weights += sum(
-        x.size * x.dtype.itemsize for x in jax.tree.leaves(abstract_model.buffer_shapes())
-    )
+    weights += sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model.buffer_shapes()))
 
+    prefetch_plans = plan_prefetch(zero, model, layouts)
     stacks = [
         WeightGroup(
-            [tensors.pop(name) for name in names if name in tensors],
+            _by_kind([tensors.pop(name) for name in names if name in tensors]),
             layouts[names[0]].shape[0],
             stacked=True,
-            prefetch_plan=parts.prefetch_plans.get(path, PrefetchPlan()),
+            prefetch_plan=prefetch_plans.get(path, PrefetchPlan()),
         )
-        for path, names in abstract_model.stacks.items()
+        for path, names in model.stacks.items()
         if names
     ]
-    return PersistentMemory(
-        zero, [WeightGroup(list(tensors.values())), *stacks], weights, movable - host, host
-    )
+    blocks = [WeightGroup(_by_kind(tensors.values())), *stacks]
+    return PersistentMemory(blocks, weights, moments, masters)
+
+
+def _by_kind(tensors: Iterable[Tensors]) -> list[Tensors]:
+    """Added up where they differ only in size, since every layout goes through them."""
+    kinds = defaultdict(list)
+    for each in tensors:
+        kinds[each._replace(unsharded=0, shard=0, largest=0)].append(each)
+    return [
+        kind._replace(
+            unsharded=sum(t.unsharded for t in alike),
+            shard=sum(t.shard for t in alike),
+            largest=max(t.largest for t in alike),
+        )
+        for kind, alike in kinds.items()
+    ]

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from jax.extend import core
@@ -15,6 +16,7 @@ _UNFUSED = _LOOPS | {
     *("cumsum", "scatter", "scatter-add", "optimization_barrier", "pallas_call", "ffi_call"),
 }
 _VIEWS = {"reshape", "squeeze", "name", "stop_gradient", "reduce_precision"}
+_NO_TRAFFIC = {"optimization_barrier", "pallas_call"}  # moves nothing, or is timed by its FLOPs
 
 
 @dataclass(eq=False)
@@ -24,17 +26,45 @@ class Value:
 
 @dataclass
 class Operation:
-    """`scope` is the outermost rematerialised region around it in its own loop body, if any."""
+    """`scope` is the outermost rematerialised region around it in its own loop body, if any.
+
+    `path` joins the names of all transformations and named scopes around it.
+    """
 
     equation: Any
     inputs: list[Value]
     outputs: list[Value]
     bodies: list["FlatProgram"]
     scope: int | None
+    path: str
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.equation.primitive.name
+
+    @property
+    def trips(self) -> int:
+        """How often its bodies run. A `while` loop counts once."""
+        return self.equation.params["length"] if self.name == "scan" else 1
+
+    @property
+    def recomputed(self) -> bool:
+        """Whether it repeats a part of the forward pass for the backward pass."""
+        return "rematted_computation" in self.path
+
+    @cached_property
+    def flops(self) -> int:
+        """If it is a matmul or a convolution."""
+        params = self.equation.params
+        if self.name == "dot_general":
+            (contracted, _), _ = params["dimension_numbers"]
+            depth = math.prod(self.inputs[0].aval.shape[axis] for axis in contracted)
+        elif self.name == "conv_general_dilated":
+            kernel = self.inputs[1].aval
+            depth = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
+        else:
+            return 0
+        return 2 * depth * self.outputs[0].aval.size
 
 
 @dataclass
@@ -43,36 +73,52 @@ class FlatProgram:
     results: list[Value] = field(default_factory=list)
 
     def walk(self, trips: int = 1) -> Iterator[tuple[Operation, int]]:
-        """Every operation, with how often it runs. A `while` loop counts once."""
+        """Every operation, with how often it runs."""
         for operation in self.operations:
             yield operation, trips
-            length = operation.equation.params["length"] if operation.name == "scan" else 1
             for body in operation.bodies:
-                yield from body.walk(trips * length)
+                yield from body.walk(trips * operation.trips)
 
     def flops(self) -> int:
         """Of matmuls and convolutions."""
-        return sum(trips * _flops(operation) for operation, trips in self.walk())
+        return sum(trips * operation.flops for operation, trips in self.walk())
 
-    def alive(self, size: Callable[[Any], int]) -> Iterator[tuple[Operation, int]]:
-        """Every operation, with the bytes alive while it runs, the arguments aside."""
+    def traffic(self, size: Callable[[Any], int]) -> int:
+        """The bytes that the kernels between the matmuls read and write."""
+        total = 0
+        for operation, read, written in self._kernels[0]:
+            if operation.bodies:
+                total += operation.trips * sum(body.traffic(size) for body in operation.bodies)
+            elif written and not operation.flops and operation.name not in _NO_TRAFFIC:
+                total += sum(size(value.aval) for value in (*read, *written))
+        return total
+
+    @cached_property
+    def _kernels(self) -> tuple[list[tuple[Operation, set[Value], list[Value]]], set[Value]]:
+        """Each operation with the buffers that it reads and writes, and those of the results."""
         buffers: dict[Value, set[Value]] = defaultdict(set)  # what must stay to make a value
         stored = set(self.results)
         for operation in reversed(self.operations):
             wanted = operation.name in _VIEWS and stored.intersection(operation.outputs)
             if operation.name in _UNFUSED or wanted:
                 stored.update(operation.inputs)
-        last_use: dict[Value, int] = {}
-        for time, operation in enumerate(self.operations):
+        kernels = []
+        for operation in self.operations:
             read = set().union(*(buffers[value] for value in operation.inputs))
-            last_use |= dict.fromkeys(read, time)
             writes = operation.name in _UNFUSED or operation.name.startswith("reduce_")
-            for value in operation.outputs:
-                own = operation.name not in _VIEWS and (writes or value in stored)
-                buffers[value] = {value} if own else read
-                last_use |= {value: time} if own else {}
-        for value in self.results:
-            last_use |= dict.fromkeys(buffers[value], len(self.operations))
+            outputs = [] if operation.name in _VIEWS else operation.outputs
+            written = [value for value in outputs if writes or value in stored]
+            buffers |= dict.fromkeys(operation.outputs, read) | {v: {v} for v in written}
+            kernels.append((operation, read, written))
+        return kernels, set().union(*(buffers[value] for value in self.results))
+
+    def alive(self, size: Callable[[Any], int]) -> Iterator[tuple[Operation, int]]:
+        """Every operation, with the bytes alive while it runs, the arguments aside."""
+        kernels, results = self._kernels
+        last_use: dict[Value, int] = {}
+        for time, (_, read, written) in enumerate(kernels):
+            last_use |= dict.fromkeys([*read, *written], time)
+        last_use |= dict.fromkeys(results, len(kernels))
         freed: dict[int, int] = defaultdict(int)
         for value, time in last_use.items():
             freed[time] += size(value.aval)
@@ -85,10 +131,10 @@ class FlatProgram:
             alive -= freed[time]
 
 
-def flatten(jaxpr: Any) -> FlatProgram:
+def flatten(jaxpr: Any, path: str = "") -> FlatProgram:
     """`jaxpr` with calls inlined, as XLA would, and without what its results do not need."""
     jaxpr, program = getattr(jaxpr, "jaxpr", jaxpr), FlatProgram()
-    results = _inline(jaxpr, [Value(v.aval) for v in jaxpr.invars], program, None)
+    results = _inline(jaxpr, [Value(v.aval) for v in jaxpr.invars], program, None, path)
     needed, kept = set(results), []
     for operation in reversed(program.operations):
         if needed.intersection(operation.outputs):
@@ -98,7 +144,7 @@ def flatten(jaxpr: Any) -> FlatProgram:
 
 
 def _inline(
-    jaxpr: Any, arguments: list[Value], program: FlatProgram, scope: int | None
+    jaxpr: Any, arguments: list[Value], program: FlatProgram, scope: int | None, path: str
 ) -> list[Value]:
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
@@ -109,25 +155,15 @@ def _inline(
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, list(map(read, equation.invars))
         inner = [getattr(j, "jaxpr", j) for j in core.jaxprs_in_params(equation.params)]
+        inner_path = f"{path}/{equation.source_info.name_stack}"
         if name not in _UNFUSED and len(inner) == 1 and len(inner[0].invars) == len(inputs):
             region = id(equation) if name in ("checkpoint", "remat2") else None
-            outputs = _inline(inner[0], inputs, program, scope or region)
+            outputs = _inline(inner[0], inputs, program, scope or region, inner_path)
         else:
             outputs = [Value(variable.aval) for variable in equation.outvars]
-            bodies = list(map(flatten, inner)) if name in _LOOPS else []
-            program.operations.append(Operation(equation, inputs, outputs, bodies, scope))
+            bodies = [flatten(body, inner_path) for body in inner] if name in _LOOPS else []
+            program.operations.append(
+                Operation(equation, inputs, outputs, bodies, scope, inner_path)
+            )
         values.update(zip(equation.outvars, outputs, strict=True))
     return list(map(read, jaxpr.outvars))
-
-
-def _flops(operation: Operation) -> int:
-    params = operation.equation.params
-    if operation.name == "dot_general":
-        (contracted, _), _ = params["dimension_numbers"]
-        depth = math.prod(operation.inputs[0].aval.shape[axis] for axis in contracted)
-    elif operation.name == "conv_general_dilated":
-        kernel = operation.inputs[1].aval
-        depth = kernel.size // kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-    else:
-        return 0
-    return 2 * depth * operation.outputs[0].aval.size

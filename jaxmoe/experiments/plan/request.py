@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shlex
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,13 +12,17 @@ from jaxmoe.data.config import as_tuple
 from jaxmoe.data.files import matches_of
 from jaxmoe.data.tokenizer import BYTES
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import Config, build, format_override, load_config
+from jaxmoe.experiments.command import settings_of, train_command
+from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.freezing import count_parameters
 from jaxmoe.experiments.config.idle import idle_keys
 from jaxmoe.experiments.config.loading import flatten
+from jaxmoe.experiments.hardware import Hardware
 from jaxmoe.experiments.plan.estimate import Estimate
+from jaxmoe.experiments.plan.planner import Choices, Planner
 from jaxmoe.experiments.workload import Workload, from_config
 from jaxmoe.models import TransformerConfig, read_config
+from jaxmoe.models.flops import flops_per_token
 from jaxmoe.models.hf.files import CONFIG, INDEX, WEIGHTS
 from jaxmoe.models.hf.hub import is_hub_name
 from jaxmoe.utils.units import format_mesh
@@ -30,7 +33,7 @@ What = Config | str | os.PathLike[str] | None
 _PUBLISHED = {"precision": "bf16", "data.seq_len": 4096}
 _PUBLISHED_ROWS = 4
 _PLANNED = ("mesh", "zero", "zero.stage", "microbatches")
-_FLAGS = ("init", "revision", "precision")
+_REMATS = ("everything", "full", "matmuls", "none")
 # Kernels with the same buffers, which can be traced for any device, present or not.
 _TRACED_AS = {"tokamax": "xla", "triton": "auto"}
 _NO_FOLDER = "MODEL_FOLDER"
@@ -43,29 +46,40 @@ class Request:
     config: Config
     file: Path | None
     settings: dict[str, Any]
+    model: TransformerConfig
     workload: Workload
     notes: list[str]
+
+    def planner(self, hardware: Hardware, devices: int) -> Planner:
+        """It tries the ways to save memory that the config leaves open."""
+        config, zero = self.config, self.config.zero
+        has_masters = config.precision == "bf16" and not config.lora
+        choices = Choices(
+            remats=[config.remat] if config.remat else _REMATS,
+            reuse_fp32_param=has_masters and zero.reuse_fp32_param is None,
+            offload=hardware.name != "cpu" and zero.offload is None and not config.lora,
+        )
+        routing = "even"
+        if config.init:
+            routing = "skewed" if config.rebalance_every == 0 else "placed"
+        useful = flops_per_token(self.model, config.data.seq_len).total
+        return Planner(self.workload, hardware, devices, choices, routing, useful)
 
     def command(self, row: Estimate, cpu: bool, usable_bytes: float) -> str:
         # `zero=` still has to remove the file's other ZeRO options.
         settings = {k: v for k, v in self.settings.items() if k not in _PLANNED or v is None}
-        # The default depends on the stage, and all rows were planned with one.
-        remat = build.resolve(self.config).remat
-        if build.resolve(self.config.replace({"zero.stage": row.zero})).remat != remat:
-            settings["remat"] = remat
-        if (row.microbatches, self.config.microbatches) != (
-            1,
-            1,
-        ) or "microbatches" in self.settings:
+        settings |= {"mesh": format_mesh(*row.mesh), "zero.stage": row.zero}
+        if max(row.microbatches, self.config.microbatches) > 1 or "microbatches" in self.settings:
             settings["microbatches"] = row.microbatches
+        # The default depends on the stage.
+        if row.remat != build.resolve(self.config.replace({"zero.stage": row.zero})).remat:
+            settings["remat"] = row.remat
+        for key in ("reuse_fp32_param", "offload"):
+            if getattr(row, key) and not getattr(self.config.zero, key):
+                settings[f"zero.{key}"] = getattr(row, key)
         if self.config.memory and self.config.memory < usable_bytes:
             settings["memory"] = int(usable_bytes)  # or the config's would refuse the run
-        words = ["jaxmoe", "train", *([_as_argument(self.file)] if self.file else [])]
-        words += ["--mesh", format_mesh(row.data, row.expert), "--zero", str(row.zero)]
-        for key, value in settings.items():
-            flag = key in _FLAGS and value
-            words += [f"--{key}", str(value)] if flag else ["--set", format_override(key, value)]
-        return " ".join(map(_quote, words + ["--cpu-devices", str(row.data * row.expert)] * cpu))
+        return train_command(self.file, settings, row.mesh.devices if cpu else None)
 
 
 def read_request(
@@ -77,8 +91,7 @@ def read_request(
         notes.append(f"The plan chooses {' and '.join(chosen)}, whatever was set.")
     as_published = _PUBLISHED | {"data.batch_size": devices * _PUBLISHED_ROWS}
     if isinstance(what, Config):
-        defaults = load_config(None, {"init": what.init}).flat() | {"init": None}
-        settings = {k: v for k, v in what.flat().items() if v != defaults.get(k)} | settings
+        settings = settings_of(what) | settings
     elif _names_hub_model(what):
         file, settings = None, {"init": what, **as_published, **settings}
     elif file and (file.suffix.lower() == ".json" or (file / "config.json").is_file()):
@@ -109,10 +122,10 @@ def read_request(
     workload = from_config(resolved, model, build.batch_shapes(config))
     notes += _unmet_needs(config, model)
     assumed = (
-        f"A batch is {data.batch_size:,} rows of {data.seq_len:,} tokens, in {config.precision} "
-        f'with remat "{resolved.remat}".'
+        f"A batch is {data.batch_size:,} rows of {data.seq_len:,} tokens, in {config.precision}"
     )
-    return Request(config, file, settings, workload, [assumed, *notes])
+    assumed += f", with LoRA of rank {config.lora.rank}." if config.lora else "."
+    return Request(config, file, settings, model, workload, [assumed, *notes])
 
 
 def _names_hub_model(what: What) -> bool:
@@ -133,18 +146,3 @@ def _unmet_needs(config: Config, model: TransformerConfig) -> Iterator[str]:
             yield f"To train, the command needs {path}, which is not here."
     if not (any(trained) or tokenizer or config.init) and model.vocab_size < BYTES.vocab_size:
         yield f"To train, the command needs --data with tokens below {model.vocab_size}."
-
-
-def _as_argument(path: Path) -> str:
-    """A name that starts with a dash would be read as a flag."""
-    return f"./{path}" if str(path).startswith("-") else str(path)
-
-
-def _quote(word: str) -> str:
-    """For a shell. Control codes are spelled out, in a form that it reads back."""
-    if word.isprintable():
-        return shlex.quote(word)
-    plain = (
-        chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\{b:03o}" for b in os.fsencode(word)
-    )
-    return f"$'{''.join(plain)}'"

@@ -1,19 +1,24 @@
 """A plan, as values, as text and as JSON."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jaxmoe.errors import printable
+from jaxmoe.experiments.command import mesh_name
 from jaxmoe.experiments.hardware import Hardware
 from jaxmoe.experiments.plan.estimate import Estimate
+from jaxmoe.utils.collectives import AXES
 from jaxmoe.utils.table import format_table
-from jaxmoe.utils.units import format_bytes
+from jaxmoe.utils.units import format_bytes, format_count
+
+_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Every valid layout, fastest first. Print it to see the table.
+    """Every valid layout, fastest first. Print it to see the recommendation and the best few.
 
     Attributes:
         devices: How many there are.
@@ -22,12 +27,14 @@ class Plan:
         rows: The layouts.
         recommended: The row to use; None if none fits.
         command: The shell command that runs it, or for a `Workload` the trainer's arguments.
-        notes: What was assumed, and what would fit if nothing does.
+        notes: What was assumed, and what to know.
         memory_fraction: The share of a device's memory that JAX will take.
+        tokens: How many the budget is for, if one was asked for.
+        remedies: What would fit, if nothing does.
 
     Examples:
         >>> from jaxmoe.experiments.plan import plan
-        >>> found = plan(devices=2, hardware="cpu")
+        >>> found = plan(devices=2, hardware="cpu", overrides={"remat": "none"})
         >>> sorted({(row.data, row.expert) for row in found.rows})
         [(1, 2), (2, 1)]
         >>> found.fits(found.recommended)
@@ -42,15 +49,23 @@ class Plan:
     command: str | None
     notes: list[str]
     memory_fraction: float = 1.0
+    tokens: int | None = None
+    remedies: tuple[str, ...] = ()
 
     def fits(self, row: Estimate) -> bool:
-        return row.peak_bytes <= self.hardware.memory * self.memory_fraction
+        return row.peak_bytes <= self._usable
 
     def to_dict(self) -> dict[str, Any]:
         """What `jaxmoe plan --json` prints."""
 
         def described(row: Estimate) -> dict[str, Any]:
-            return dataclasses.asdict(row) | {"peak_bytes": row.peak_bytes, "fits": self.fits(row)}
+            fields = dataclasses.asdict(row) | {
+                "peak_bytes": row.peak_bytes,
+                "fits": self.fits(row),
+            }
+            if self.tokens:
+                fields |= {"device_hours": row.device_hours(self.tokens), "days": self._days(row)}
+            return fields
 
         return {
             "format": 1,
@@ -58,55 +73,145 @@ class Plan:
             "hardware": dataclasses.asdict(self.hardware),
             "memory_fraction": self.memory_fraction,
             "parameters": self.parameters,
+            "tokens": self.tokens,
             "rows": list(map(described, self.rows)),
             "recommended": self.recommended and described(self.recommended),
             "command": self.command,
-            "notes": self.notes,
+            "notes": [*self.notes, *self.remedies],
         }
 
-    def __str__(self) -> str:
-        hardware, best = self.hardware, self.recommended
-        lines = [
-            format_table(list(map(self._cells, self.rows))),
+    def text(self, everything: bool = False) -> str:
+        """The recommendation, then the best few layouts or else `everything`, then the command."""
+        if self.recommended:
+            lines = list(self._summary(self.recommended))
+        else:
+            lines = [f"Nothing fits in {format_bytes(self._usable)} per device. What would:"]
+            lines += [f"- {remedy}" for remedy in self.remedies]
+        if shown := self.rows if everything else self._best_few():
+            lines += ["", self._table(shown, everything)]
+        if not everything and len(shown) < len(self.rows):
+            fitting = sum(map(self.fits, self.rows))
+            lines += ["", f"{fitting:,} of {len(self.rows):,} layouts fit; --all lists them all."]
+        hardware = self.hardware
+        lines += [
             "",
-            f"{self.parameters:,} parameters on {self.devices} x {hardware.name} with "
-            f"{format_bytes(hardware.memory)}, {hardware.devices_per_host} a host.",
-            "Bytes are for one device. Traffic is a step's, within + between hosts.",
-            "Step times are estimates from nominal speeds, not measurements.",
-            *self.notes,
+            f"- {format_count(self.parameters)} parameters on {self.devices:,} x {hardware.name} "
+            f"with {format_bytes(hardware.memory)}, {hardware.devices_per_host} a host.",
+            "- Figures are for one device. They are estimates, not measurements.",
+            *(f"- {note}" for note in self.notes),
         ]
-        if best:
-            lines += [
-                "",
-                f"Recommended (*): {describe(best)}, at {format_bytes(best.peak_bytes)} per device "
-                f"and an estimated {_seconds(best.estimated_seconds)} a step.",
-                f"  {self.command}",
-            ]
+        if self.command:
+            lines += ["", "To train with the recommended layout:", f"  {self.command}"]
         return printable("\n".join(lines))
 
-    def _cells(self, row: Estimate) -> dict[str, str]:
-        def short(size: float) -> str:
-            return format_bytes(size).replace(" ", "") if size else "0"
+    def __str__(self) -> str:
+        return self.text()
 
+    @property
+    def _usable(self) -> float:
+        return self.hardware.memory * self.memory_fraction
+
+    def _days(self, row: Estimate) -> float:
+        return row.device_hours(self.tokens or 0) / self.devices / 24
+
+    def _summary(self, row: Estimate) -> Iterator[str]:
+        yield f"Recommended: {describe(row)}."
+        yield (
+            f"Speed: {_number(row.tokens_per_second)} tokens/s per device, {row.mfu:.0%} MFU, "
+            f"{_duration(row.estimated_seconds)} a step."
+        )
+        if self.tokens:
+            unit = "device" if self.hardware.name == "cpu" else "GPU"
+            yield (
+                f"Budget: {format_count(self.tokens)} tokens take "
+                f"{_number(row.device_hours(self.tokens))} {unit}-hours, or "
+                f"{_duration(self._days(row) * 86400)}."
+            )
+        yield f"Time: {_shares(row.seconds)}."
+        parts = (f"{name} {format_bytes(size)}" for name, size in _ranked(row.memory))
+        yield (
+            f"Memory: {format_bytes(row.peak_bytes)} of {format_bytes(self._usable)}: "
+            f"{', '.join(parts)}."
+        )
+
+    def _best_few(self) -> list[Estimate]:
+        """The recommendation, and the best that fit of other meshes or stages."""
+        ranked = [self.recommended] if self.recommended else []
+        kinds: dict[tuple, Estimate] = {}
+        for row in ranked + list(filter(self.fits, self.rows)):
+            kinds.setdefault((row.mesh, row.zero), row)
+        return list(kinds.values())[:_SHOWN]
+
+    def _table(self, rows: list[Estimate], detailed: bool) -> str:
+        """Without the columns that no row needs."""
+        cells = [self._cells(row) | (self._details(row) if detailed else {}) for row in rows]
+        idle = {"ctx": "1", "pipe": "1", "remat": "", "saves": "", "days": ""}
+        hidden = {key for key, usual in idle.items() if all(row[key] == usual for row in cells)}
+        return format_table([{k: v for k, v in row.items() if k not in hidden} for row in cells])
+
+    def _cells(self, row: Estimate) -> dict[str, str]:
         return {
-            "mesh": f"{row.data}x{row.expert}",
+            "mesh": f"{'*' if row is self.recommended else ''}{row.data}x{row.expert}",
+            "ctx": str(row.context),
+            "pipe": str(row.pipeline),
             "zero": str(row.zero),
             "micro": str(row.microbatches),
-            **{name: short(size) for name, size in row.memory.items()},
-            "peak": short(row.peak_bytes),
+            "remat": row.remat or "",
+            "saves": "offload" if row.offload else "reuse" if row.reuse_fp32_param else "",
+            "peak": _short(row.peak_bytes),
+            "tok/s": _number(row.tokens_per_second),
+            "MFU": f"{row.mfu:.0%}",
+            "days": _number(self._days(row)) if self.tokens else "",
+        }
+
+    def _details(self, row: Estimate) -> dict[str, str]:
+        return {
+            "fits": "yes" if self.fits(row) else "no",
+            "step": _duration(row.estimated_seconds),
+            **{name: _short(size) for name, size in row.memory.items()},
             **{
-                f"{axis} ax{'e' if axis == 'both' else 'i'}s": "+".join(map(short, links.values()))
-                for axis, links in row.traffic.items()
+                f"sent: {axis}": "+".join(map(_short, row.traffic[axis].values()))
+                for axis in (*AXES, "context", "pipeline")
+                if axis in row.traffic
             },
-            "est. step": _seconds(row.estimated_seconds),
-            "fits": "*" if row is self.recommended else "yes" if self.fits(row) else "no",
         }
 
 
 def describe(row: Estimate) -> str:
-    plural = "es" * (row.microbatches > 1)
-    return f"mesh {row.data}x{row.expert}, ZeRO-{row.zero}, {row.microbatches} microbatch{plural}"
+    """A layout in words."""
+    parts = [f"mesh {mesh_name(row.mesh)}", f"ZeRO-{row.zero}"]
+    parts.append(f"{row.microbatches} microbatch{'es' if row.microbatches > 1 else ''}")
+    if row.remat:
+        parts.append(f'remat "{row.remat}"')
+    if row.reuse_fp32_param:
+        parts.append("reuse_fp32_param")
+    if row.offload:
+        parts.append("offload")
+    return ", ".join(parts)
 
 
-def _seconds(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
+def _ranked(parts: Mapping[str, float]) -> list[tuple[str, float]]:
+    """Largest first, without those that round to nothing."""
+    least = sum(parts.values()) / 200
+    return sorted(((k, v) for k, v in parts.items() if v > least), key=lambda part: -part[1])
+
+
+def _shares(parts: Mapping[str, float]) -> str:
+    total = sum(parts.values())
+    return ", ".join(f"{name} {part / total:.0%}" for name, part in _ranked(parts))
+
+
+def _short(size: float) -> str:
+    return format_bytes(size).replace(" ", "") if size else "0"
+
+
+def _number(value: float) -> str:
+    """Three figures, which is more than an estimate has."""
+    return f"{float(f'{value:.3g}'):,.12g}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{_number(seconds / size)} {unit}"
+    return f"{_number(seconds)} s" if seconds >= 0.9995 else f"{_number(seconds * 1000)} ms"

@@ -1,30 +1,26 @@
-"""List the layouts, choose one, and find what would fit if none does."""
+"""From a request to a plan: list the layouts, and choose one."""
 
-import bisect
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.experiments.hardware import Hardware, parse_hardware
-from jaxmoe.experiments.plan.estimate import Estimate, estimate
-from jaxmoe.experiments.plan.persistent import persistent_memory
+from jaxmoe.experiments.plan import advice
+from jaxmoe.experiments.plan.advice import MAX_DEVICES
+from jaxmoe.experiments.plan.estimate import Estimate
+from jaxmoe.experiments.plan.planner import Choices, Planner, cost
 from jaxmoe.experiments.plan.request import What, read_request
-from jaxmoe.experiments.plan.result import Plan, describe
-from jaxmoe.experiments.plan.trace import trace
-from jaxmoe.experiments.workload import Workload, valid_meshes
-from jaxmoe.mesh import divisors
+from jaxmoe.experiments.plan.result import Plan
+from jaxmoe.experiments.workload import Workload
 from jaxmoe.training import Zero
 from jaxmoe.training.batch import check_batch_size
-from jaxmoe.utils.units import format_bytes, parse_bytes
+from jaxmoe.utils.units import parse_bytes, parse_count
 
-MAX_DEVICES = 2**17
 MAX_TOKENS = 2**24  # a device, in a step
-# Peak memory is known to about this factor, so a recommendation leaves that much room if it can.
-_ROOM = 1.2
 _JAX_FRACTION = 0.75
 # With one of these set, `jaxmoe train` leaves the fraction to JAX.
 _ALLOCATOR_SETTINGS = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR")
@@ -38,8 +34,9 @@ def plan(
     devices_per_host: int | None = None,
     hardware: str | Hardware = "h100",
     overrides: Mapping[str, Any] | None = None,
+    tokens: int | str | None = None,
 ) -> Plan:
-    """Estimate every valid mesh, ZeRO stage and number of microbatches. No weight is allocated.
+    """Estimate every valid layout, and recommend one. No weight is allocated.
 
     Args:
         what: A config, its path, the path of a Hugging Face `config.json` or of its folder, a
@@ -49,10 +46,12 @@ def plan(
         devices_per_host: By default the hardware's.
         hardware: A `Hardware`, or a profile's name with any changes: "h100,network=25GB".
         overrides: Config keys to change, such as `{"data.batch_size": 512}`.
+        tokens: How many to give a budget for, such as "1T".
     """
     check_count("devices", devices)
     if devices > MAX_DEVICES:
         raise UsageError(f"A plan takes at most {MAX_DEVICES:,} devices, not {devices:,}.")
+    budget = None if tokens is None else parse_count(tokens)
     hardware = parse_hardware(hardware) if isinstance(hardware, str) else hardware
     cpu = hardware.name == "cpu"
     if isinstance(what, Workload):
@@ -73,11 +72,6 @@ def plan(
     if devices_per_host is not None:
         hardware = dataclasses.replace(hardware, devices_per_host=devices_per_host)
 
-    def advice(multiple: int, nearest: list[int]) -> str:
-        return f"Use a multiple of {multiple}, such as {nearest[-1]} (data.batch_size in a config)."
-
-    check_batch_size(workload.rows, devices, advice=advice)
-
     if workload.tokens > MAX_TOKENS * devices:
         raise UsageError(
             f"A plan takes at most {MAX_TOKENS:,} tokens per device in a step, not "
@@ -89,22 +83,43 @@ def plan(
         fraction, note = _memory_fraction(by_command=request is not None)
         notes.append(note)
     usable = hardware.memory * fraction
-    planner = Planner(workload, hardware, workload.rows // devices)
-    rows = sorted(planner.rows(devices), key=lambda row: (row.estimated_seconds, row.peak_bytes))
-    roomy = (row for row in rows if row.peak_bytes * _ROOM <= usable)
+    planner = request.planner(hardware, devices) if request else _own(workload, hardware, devices)
+    rows = sorted(planner.rows(usable), key=lambda row: (row.estimated_seconds, row.peak_bytes))
+    if not rows:
+        check_batch_size(workload.rows, devices, advice=_on_batch_size)
     smallest = min(rows, key=lambda row: row.peak_bytes)
-    best = next(roomy, smallest if smallest.peak_bytes <= usable else None)
-    command = None
+    roomy = (row for row in rows if planner.with_room(row) <= usable)
+    best = min(roomy, key=cost, default=smallest if smallest.peak_bytes <= usable else None)
+
+    notes += advice.on_routing(planner)
+    if not cpu:
+        notes += advice.on_slow_kernels(planner.trace, request.config.kernel if request else "auto")
+    command, remedies = None, tuple[str, ...]()
     if best is None:
-        notes += _what_would_fit(planner, devices, smallest, fraction)
+        remedies = tuple(advice.what_would_fit(planner, smallest, fraction))
     else:
-        if best.peak_bytes * _ROOM > usable:
-            notes.append("The fit is tight: peak memory is an estimate, good to about 20%.")
+        notes += advice.on_recommendation(best, planner, usable)
         if request and not cpu and devices > hardware.devices_per_host:
             notes.append("Start the command on every host, with a launcher and one --out.")
         command = request.command(best, cpu, usable) if request else _arguments(best, workload.zero)
     parameters = sum(math.prod(p.shape) for p in planner.abstract_model.params.values())
-    return Plan(devices, hardware, parameters, rows, best, command, notes, fraction)
+    return Plan(
+        devices, hardware, parameters, rows, best, command, notes, fraction, budget, remedies
+    )
+
+
+def _own(workload: Workload, hardware: Hardware, devices: int) -> Planner:
+    """What is recomputed is up to the user's model, but ZeRO's options are the trainer's."""
+    zero, bf16 = workload.zero, workload.options["precision"] == "bf16"
+    choices = Choices(
+        reuse_fp32_param=bf16 and not zero.reuse_fp32_param,
+        offload=hardware.name != "cpu" and not zero.offload,
+    )
+    return Planner(workload, hardware, devices, choices)
+
+
+def _on_batch_size(multiple: int, nearest: list[int]) -> str:
+    return f"Use a multiple of {multiple}, such as {nearest[-1]} (data.batch_size in a config)."
 
 
 def _memory_fraction(by_command: bool) -> tuple[float, str]:
@@ -119,78 +134,20 @@ def _memory_fraction(by_command: bool) -> tuple[float, str]:
                 raise UsageError(f"{name} must be a number above 0, such as 0.9, not {text!r}.")
             return min(fraction, 1), f"A layout must fit in {fraction:.0%} of a device: see {name}."
     if by_command and not any(map(os.environ.get, _ALLOCATOR_SETTINGS)):
-        return GPU_MEMORY_FRACTION, f"`jaxmoe train` takes {GPU_MEMORY_FRACTION:.0%} of a device."
+        return GPU_MEMORY_FRACTION, f"A run takes {GPU_MEMORY_FRACTION:.0%} of a device."
     return _JAX_FRACTION, (
         f"JAX takes {_JAX_FRACTION:.0%} of a device. For more, plan and train with "
         f"XLA_CLIENT_MEM_FRACTION={GPU_MEMORY_FRACTION}."
     )
 
 
-class Planner:
-    """One trace of a workload at `local_rows` a device, from which all layouts are estimated."""
-
-    def __init__(self, workload: Workload, hardware: Hardware, local_rows: int):
-        self.workload, self.hardware, self.local_rows = workload, hardware, local_rows
-        self.abstract_model = workload.blueprint()
-        self.trace = trace(workload, self.abstract_model, local_rows, hardware.name == "cpu")
-
-    def rows(self, devices: int) -> list[Estimate]:
-        """Every layout, but for stages that the workload's other ZeRO options rule out."""
-        rows, counts, refusal = [], divisors(self.local_rows), None
-        for mesh in valid_meshes(self.abstract_model.model, devices):
-            for stage in range(4):
-                try:
-                    rows += self.at(
-                        mesh, dataclasses.replace(self.workload.zero, stage=stage), counts
-                    )
-                except UsageError as error:
-                    refusal = error
-        if refusal and not rows:
-            raise refusal
-        return rows
-
-    def at(self, mesh: tuple[int, int], zero: Zero, counts: list[int]) -> list[Estimate]:
-        """A row for each number of microbatches in `counts`."""
-        held = persistent_memory(self.workload, self.abstract_model, *mesh, zero)
-        return [
-            estimate(self.workload, self.trace, held, self.hardware, mesh, n, self.local_rows // n)
-            for n in counts
-        ]
-
-
-def _what_would_fit(
-    planner: Planner, devices: int, smallest: Estimate, fraction: float
-) -> Iterator[str]:
-    memory, workload = planner.hardware.memory * fraction, planner.workload
-    yield f"\nNothing fits in {format_bytes(memory)}. What would:"
-    yield f"- {format_bytes(smallest.peak_bytes / fraction)} a device, for {describe(smallest)}."
-    counts, sharded = [1, planner.local_rows], Zero(3, offload=workload.zero.offload)
-
-    def least(count: int, zero: Zero) -> Estimate:
-        meshes = valid_meshes(planner.abstract_model.model, count)
-        rows = (row for mesh in meshes for row in planner.at(mesh, zero, counts))
-        return min(rows, key=lambda row: row.peak_bytes)
-
-    if (row := least(devices, Zero(3, offload=1.0))).peak_bytes <= memory:
-        host = format_bytes(row.host_bytes)
-        yield f"- zero.offload = 1 and {host} of host memory per device, for {describe(row)}."
-    most = MAX_CPU_DEVICES if planner.hardware.name == "cpu" else MAX_DEVICES
-    doublings = [devices << i for i in range(1, (most // devices).bit_length())]
-    first = bisect.bisect_left(
-        doublings, True, key=lambda n: least(n, sharded).peak_bytes <= memory
-    )
-    if first < len(doublings):
-        count = doublings[first]
-        rows = count * planner.local_rows
-        layout = describe(least(count, sharded))
-        yield f"- {count:,} devices and a batch of {rows:,} rows, for {layout}."
-    else:
-        half = ", bf16" * (workload.options["precision"] == "fp32")
-        yield f"More devices would not: try shorter sequences{half}, more remat or smaller layers."
-
-
 def _arguments(row: Estimate, zero: Zero) -> str:
     """The arguments of `Trainer` that make this layout."""
-    stage = row.zero if zero == Zero(zero.stage) else dataclasses.replace(zero, stage=row.zero)
-    mesh = f"jaxmoe.make_mesh(data={row.data}, expert={row.expert})"
+    chosen = dataclasses.replace(
+        zero, stage=row.zero, offload=row.offload, reuse_fp32_param=row.reuse_fp32_param
+    )
+    plain = vars(Zero(row.zero))
+    options = [f"{key}={value!r}" for key, value in vars(chosen).items() if value != plain[key]]
+    stage = f"jaxmoe.Zero({row.zero}, {', '.join(options)})" if options else row.zero
+    mesh = f"jaxmoe.make_mesh({row.mesh})"
     return f"jaxmoe.Trainer(..., mesh={mesh}, zero={stage}, microbatches={row.microbatches})"

@@ -1,86 +1,77 @@
-"""Trace one device's forward and backward pass once, to learn what no layout changes.
-
-The experts and their dispatch, which do depend on the layout, are replaced by a stand-in that only
-leaves marks in the trace: how often each layer runs, and whether it is recomputed.
-"""
+"""Trace one device's forward and backward pass once, to learn what no mesh changes."""
 
 import itertools
 import math
+import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AbstractDevice, AbstractMesh
-from jaxtyping import Array
 
-from jaxmoe.dispatch import Dispatcher, LocalExperts, RoutedTokens
 from jaxmoe.experiments.plan.program import FlatProgram, Operation, flatten
-from jaxmoe.experiments.workload import Workload, moe_layers
-from jaxmoe.kernels import MATMUL_OUTPUT
+from jaxmoe.experiments.plan.stand_ins import AttentionCall, Call, StandIns, mark_of, scope_of
+from jaxmoe.experiments.workload import Workload
+from jaxmoe.layers import Stack
 from jaxmoe.layers.params import stacked_axes
-from jaxmoe.mesh import DATA, EXPERT
+from jaxmoe.mesh import MeshShape
 from jaxmoe.training import Zero
 from jaxmoe.training.abstract_model import AbstractModel
 from jaxmoe.training.assembly import assemble
 from jaxmoe.training.forward_backward import Inputs
 
-_MARK = "jaxmoe.plan"
 _GPU = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
 _CPU = AbstractDevice(device_kind="cpu", num_cores=None, platform="cpu")
+_LOSS = re.compile(r"\bloss\b")  # the scope of the chunked cross-entropy
 
 
 @dataclass(frozen=True)
-class Call:
-    """One place where the model calls an MoE layer. Counts are for one microbatch.
+class Loop:
+    """A stack's forward pass, in bytes for each row: a block's input, and what it keeps."""
 
-    Attributes:
-        tokens: For each row of the batch.
-        k: The experts that each token goes to.
-        width: Of a token.
-        itemsize: Of a token's features.
-        experts: How many the layer has.
-        shapes: Of one expert's weights.
-        dispatcher: The layer's own choice, if it has one.
-        sliced: Whether the experts are split along their hidden width.
-        fused: Whether their kernel reads and sums the tokens itself, with no copy for each row.
-        layers: How often it runs in the forward pass.
-        sends: How often tokens travel to the experts, recomputation included.
-        products: How often the experts run.
-        returns: How often the results are needed.
-        scope: Calls with the same scope are recomputed together.
-    """
-
-    tokens: float
-    k: int
-    width: int
-    itemsize: int
-    experts: int
-    shapes: tuple[tuple[int, ...], ...]
-    dispatcher: Dispatcher | None
-    sliced: bool
-    fused: bool
-    layers: int = 0
-    sends: int = 0
-    products: int = 0
-    returns: int = 0
-    scope: int | None = None
+    depth: int
+    input_bytes: float
+    kept_bytes: float
 
 
 @dataclass(frozen=True)
 class Trace:
-    """For each row of a device's microbatch, without the experts."""
+    """For each row of a device's microbatch, without the experts and the chunks of logits.
 
-    activation_bytes: float  # at their most
-    activation_bytes_at_experts: float  # in the experts' backward pass
+    Attributes:
+        activation_bytes: At their most.
+        activation_bytes_at_experts: In the experts' backward pass.
+        activation_bytes_at_loss: While the logits are taken.
+        vocabulary: The width of those logits; 0 if the loss has none in chunks.
+        scored_tokens: How many have logits.
+        head_size: The elements of the matrix that makes them.
+        flops: Of the matmuls outside attention.
+        attention_flops: Of those that the trace shows inside it.
+        useful_flops: Of the whole model, experts included, with nothing recomputed.
+        traffic: The bytes that all other kernels read and write.
+        calls: Of MoE layers.
+        attention: The calls of attention.
+        loops: The stacks.
+    """
+
+    activation_bytes: float
+    activation_bytes_at_experts: float
+    activation_bytes_at_loss: float
+    vocabulary: int
+    scored_tokens: float
+    head_size: int
     flops: float
+    attention_flops: float
+    useful_flops: float
+    traffic: float
     calls: list[Call]
+    attention: list[AttentionCall]
+    loops: list[Loop]
 
 
 def choosing_for(cpu: bool) -> AbstractContextManager:
@@ -89,33 +80,75 @@ def choosing_for(cpu: bool) -> AbstractContextManager:
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def trace(workload: Workload, abstract_model: AbstractModel, rows: int, cpu: bool) -> Trace:
+def trace(
+    workload: Workload, abstract_model: AbstractModel, rows: int, cpu: bool, remat: str | None
+) -> Trace:
     """`rows` is about what a device will see. Unless it is a `cpu`, it has the GPU kernels."""
     params = abstract_model.params.values()
     weight_sizes = {math.prod(p.shape[i:]) for p in params for i in range(stacked_axes(p) + 1)}
     # With this many rows no activation has the size of a weight, or of its gradient.
     rows = next(n for n in itertools.count(max(rows, 3)) if all(size % n for size in weight_sizes))
-    calls: list[Call] = []
 
-    def stand_in(layer: Any, dispatcher: Any, tokens: RoutedTokens, local: LocalExperts) -> tuple:
-        (count, width), k = tokens.x.shape, tokens.experts.shape[1]
-        shapes = tuple(w.shape[1:] for w in jax.tree.leaves(local.params))
-        sizes = count / rows, k, width, tokens.x.dtype.itemsize, layer.num_experts
-        calls.append(
-            Call(*sizes, shapes, dispatcher, layer.split == "hidden", local.mix is not None)
-        )
-        weight = sum(w.sum() for w in jax.tree.leaves(local.params)) + tokens.weights.sum(1)
-        return _experts(len(calls) - 1, tokens.x, weight), jnp.int32(1)
+    def size(aval: Any) -> int:
+        return 0 if aval.size in weight_sizes else aval.size * aval.dtype.itemsize
+
+    program, stand_ins = _program(workload, abstract_model, rows, cpu, remat)
+    calls, attention = _counted(program, stand_ins)
+    visible = program
+    if not attention and any(op.name == "pallas_call" for op, _ in program.walk()):
+        # A GPU kernel's FLOPs cannot be seen from outside, so its portable form's stand for them.
+        visible = _program(workload, abstract_model, rows, True, remat)[0]
+    products = [(op, trips * op.flops / rows) for op, trips in visible.walk() if op.flops]
+    in_attention = sum(flops for op, flops in products if scope_of() in op.path)
+    useful = sum(flops for op, flops in products if not op.recomputed)
+    useful += sum(call.flops * 3 * call.layers for call in attention)
+    for call in calls:
+        weights = call.weights * (call.forward + call.layers) + call.trained * call.layers
+        useful += 2 * call.tokens * call.k * weights
+
+    chunked = [op for op in program.operations if op.name == "scan" and _LOSS.search(op.path)]
+    in_chunks = [op for loop in chunked for op, _ in loop.bodies[0].walk()]
+    logits = next((op for op in in_chunks if op.flops), None)
+    inside = set(map(id, in_chunks))
+    alive = [(op, held / rows) for op, held in program.alive(size) if id(op) not in inside]
+    at_experts = {(index, "layers") for index, c in enumerate(stand_ins) if isinstance(c, Call)}
+    return Trace(
+        activation_bytes=max((held for _, held in alive), default=0),
+        activation_bytes_at_experts=max(
+            (held for op, held in alive if mark_of(op) in at_experts), default=0
+        ),
+        activation_bytes_at_loss=max(
+            (held for op, held in alive if any(op is loop for loop in chunked)), default=0
+        ),
+        vocabulary=logits.outputs[0].aval.shape[-1] if logits else 0,
+        scored_tokens=chunked[0].trips * logits.outputs[0].aval.shape[0] / rows if logits else 0,
+        head_size=logits.inputs[1].aval.size if logits else 0,
+        flops=sum(flops for _, flops in products) - in_attention,
+        attention_flops=in_attention,
+        useful_flops=useful,
+        traffic=program.traffic(size) / rows,
+        calls=calls,
+        attention=attention,
+        loops=[_loop(op, size, rows) for op in program.operations if _is_stack(op)],
+    )
+
+
+def _program(
+    workload: Workload, abstract_model: AbstractModel, rows: int, cpu: bool, remat: str | None
+) -> tuple[FlatProgram, list[Call | AttentionCall]]:
+    stand_ins = StandIns(rows)
 
     def loss_with_stand_ins(model: nnx.Module, batch: Any) -> Any:
-        for layer in moe_layers(model):
-            layer.dispatch = partial(stand_in, layer, layer.dispatch)  # type: ignore[assignment]
+        stand_ins.put_in(model)
+        for _, stack in nnx.iter_modules(model):
+            if isinstance(stack, Stack):
+                stack.remat = remat or stack.remat
         return workload.loss_fn(model, batch)
 
     def resized(x: Any) -> Any:
         return jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) if getattr(x, "shape", 0) else x
 
-    one_device = AbstractMesh((1, 1), (DATA, EXPERT))
+    one_device = MeshShape().abstract()
     parts = assemble(
         abstract_model, loss_with_stand_ins, workload.optimizer, one_device, zero=Zero()
     )
@@ -125,72 +158,60 @@ def trace(workload: Workload, abstract_model: AbstractModel, rows: int, cpu: boo
     }
     batch = jax.tree.map(resized, workload.batch)
     inputs = Inputs(weights, abstract_model.buffer_shapes(), np.int32(0), batch, np.float32(1))  # type: ignore[arg-type]
+    with choosing_for(cpu), nnx.use_eager_sharding(False):
+        return flatten(jax.make_jaxpr(parts.forward_backward.on_device)(inputs)), stand_ins.calls
 
-    def program_for(cpu: bool) -> FlatProgram:
-        with choosing_for(cpu), nnx.use_eager_sharding(False):
-            return flatten(jax.make_jaxpr(parts.forward_backward.on_device)(inputs))
 
-    program = program_for(cpu)
-    # A GPU kernel's FLOPs cannot be seen from outside, so its portable form's stand for them.
-    opaque = not cpu and any(operation.name == "pallas_call" for operation, _ in program.walk())
-    flops = (program_for(cpu=True) if opaque else program).flops()
-
-    marks: Counter[tuple[int, str]] = Counter()
-    scopes = {}
+def _counted(
+    program: FlatProgram, stand_ins: list[Call | AttentionCall]
+) -> tuple[list[Call], list[AttentionCall]]:
+    """The calls that left marks, with their counts. A loop's body may be traced more than once."""
+    marks: dict[int, Counter[str]] = {}
+    scopes, rerun = {}, []
     for operation, trips in program.walk():
-        if found := _mark_of(operation):
+        if found := mark_of(operation):
             index, mark = found
-            marks[int(index), mark] += trips
-            scopes[int(index)] = operation.scope
+            counts = marks.setdefault(index, Counter())
+            counts[mark] += trips
+            counts["forward"] += trips * (mark == "sends" and not operation.recomputed)
+            scopes[index] = operation.scope
+        elif operation.name == "pallas_call" and operation.recomputed:
+            rerun.append((operation.path, trips))
 
-    def size(aval: Any) -> int:
-        return 0 if aval.size in weight_sizes else aval.size * aval.dtype.itemsize
-
-    counted = [
-        replace(
-            call,
-            layers=marks[i, "layers"],
-            sends=marks[i, "sends"],
-            products=marks[i, "products"],
-            returns=marks[i, "returns"],
-            scope=scopes[i],
+    calls, attention = [], []
+    for index, counts in sorted(marks.items()):
+        call, layers, sends = stand_ins[index], counts["layers"], counts["sends"]
+        if isinstance(call, AttentionCall):
+            runs = counts["forward"] + sum(n for path, n in rerun if scope_of(index) in path)
+            attention.append(replace(call, layers=layers, sends=sends, runs=runs))
+            continue
+        trained = sum(n * int(mark[8:]) for mark, n in counts.items() if mark[:8] == "trained:")
+        counted = {name: counts[name] for name in ("forward", "products", "returns")}
+        calls.append(
+            replace(
+                call,
+                **counted,
+                layers=layers,
+                sends=sends,
+                trained=trained // max(layers, 1),
+                scope=scopes[index],
+            )
         )
-        for i, call in enumerate(calls)
-        if i in scopes
-    ]
-    alive = list(program.alive(size))
-    most = max((held for _, held in alive), default=0)
-    at_experts = max((held for op, held in alive if _mark_of(op)[1:] == ["layers"]), default=0)
-    return Trace(most / rows, at_experts / rows, flops / rows, counted)
+    return calls, attention
 
 
-def _mark_of(operation: Operation) -> list[str]:
-    """The call's index and the kind of mark; empty for any other operation."""
-    name = operation.equation.params["name"] if operation.name == "name" else ""
-    return name.split()[1:] if name.startswith(_MARK) else []
+def _is_stack(operation: Operation) -> bool:
+    """Whether it is a loop of the forward pass, other than the loss's."""
+    forward = "transpose(" not in operation.path and not _LOSS.search(operation.path)
+    return operation.name == "scan" and forward
 
 
-def _mark(x: Array, index: int, mark: str) -> Array:
-    return checkpoint_name(x, f"{_MARK} {index} {mark}")
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _experts(index: int, x: Array, weight: Array) -> Array:
-    return _forward(index, x, weight)[0]
-
-
-def _forward(index: int, x: Array, weight: Array) -> tuple[Array, tuple]:
-    sent = _mark(jax.lax.optimization_barrier(x), index, "sends")
-    products = checkpoint_name(_mark(sent.sum(1, keepdims=True), index, "products"), MATMUL_OUTPUT)
-    y = jax.lax.optimization_barrier(sent * products * weight[:, None])
-    return _mark(y, index, "returns"), (sent, products, weight)
-
-
-def _backward(index: int, saved: tuple, d_y: Array) -> tuple[Array, Array]:
-    sent, products, weight = saved
-    d_y = _mark(jax.lax.optimization_barrier(d_y), index, "layers")
-    d_x = jax.lax.optimization_barrier((d_y * products * weight[:, None]).astype(sent.dtype))
-    return d_x, (d_y * sent * products).sum(1).astype(weight.dtype)
-
-
-_experts.defvjp(_forward, _backward)
+def _loop(scan: Operation, size: Callable[[Any], int], rows: int) -> Loop:
+    """A scan gives its carry, and then its outputs stacked, which are what the blocks keep."""
+    carried, kept = 0, 0
+    for value, inner in zip(scan.outputs, scan.bodies[0].results, strict=True):
+        if value.aval.ndim == inner.aval.ndim:
+            carried += size(value.aval)
+        else:
+            kept += size(value.aval)
+    return Loop(scan.trips, carried / rows, kept / scan.trips / rows)

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 from jaxmoe.dispatch import AllGather, AllToAll, Auto, RaggedAllToAll, slot_rows
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.plan.persistent import PersistentMemory
-from jaxmoe.experiments.plan.trace import Call
+from jaxmoe.experiments.plan.layout import Layout
+from jaxmoe.experiments.plan.persistent import PersistentMemory, WeightGroup
+from jaxmoe.experiments.plan.stand_ins import AttentionCall, Call
+from jaxmoe.experiments.plan.trace import Trace
+from jaxmoe.mesh import MeshShape
 from jaxmoe.utils.collectives import sent_bytes
 
 
@@ -26,6 +29,11 @@ class Exchange(NamedTuple):
     def local_experts(self) -> float:
         return self.call.experts / self.peers
 
+    @property
+    def may_overflow(self) -> bool:
+        """Whether the program has a loop of further rounds."""
+        return self.rows < self.tokens * self.call.k * self.peers
+
 
 class Transfer(NamedTuple):
     """`times` collectives over the ranks in `group`, of `size` bytes per device in all."""
@@ -39,21 +47,28 @@ class Transfer(NamedTuple):
     def sent(self) -> float:
         return sent_bytes(self.kind, self.size, len(self.group))
 
-    def axis(self, expert: int) -> str:
-        along_data, along_expert = self.group[-1] >= expert, self.group.step < expert
+    def axis(self, mesh: MeshShape) -> str:
+        """As `Collective.axis` names it."""
+        if mesh.pipeline > 1 and self.group == _stages(mesh):
+            return "pipeline"
+        if self.group == range(mesh.context) and mesh.context != mesh.expert:
+            return "context"
+        along_data, along_expert = self.group[-1] >= mesh.expert, self.group.step < mesh.expert
         return ("both" if along_expert else "data") if along_data else "expert"
 
     def share_between_hosts(self, devices_per_host: int) -> float:
         """Sums and gathers cross the network once for each host; an all-to-all, for each peer."""
         size = len(self.group)
         hosts = min(size, self.group[-1] // devices_per_host + 1)
+        if self.kind == "collective-permute":  # the slowest step of the ring sets the pace
+            return float(hosts > 1)
         return (size - size / hosts if self.kind == "all-to-all" else hosts - 1) / (size - 1)
 
 
-def exchange(call: Call, rows: int, expert: int) -> Exchange:
-    """For a microbatch of `rows` rows per device, on an `expert` axis of that size."""
-    peers = expert if call.sliced else min(call.experts, expert)
-    tokens = math.ceil(call.tokens * rows)
+def exchange(call: Call, layout: Layout) -> Exchange:
+    """For one microbatch. It must be called where dispatchers are chosen for the right device."""
+    peers = layout.mesh.expert if call.sliced else min(call.experts, layout.mesh.expert)
+    tokens = math.ceil(call.tokens * layout.rows)
     dispatcher = call.dispatcher or Auto()
     if isinstance(dispatcher, Auto):
         dispatcher = dispatcher.choose(call.k, 1 if call.sliced else peers, call.fused)
@@ -75,49 +90,107 @@ def exchange(call: Call, rows: int, expert: int) -> Exchange:
     return Exchange(call, peers, tokens, gathers, room * parts, padded, parts)
 
 
-def token_transfers(moves: Exchange, devices: int, microbatches: int) -> Iterator[Transfer]:
-    call, peers = moves.call, range(moves.peers)
+def token_transfers(moves: Exchange, layout: Layout) -> Iterator[Transfer]:
+    """Between the tokens and their experts."""
+    call, peers, turns = moves.call, range(moves.peers), layout.turns
     row = call.width * call.itemsize
 
-    def transfer(
-        kind: str, group: range, size: float, times: int, parts: int = moves.parts
-    ) -> Transfer:
-        return Transfer(kind, group, size * times * microbatches, times * microbatches * parts)
+    def transfer(kind: str, size: float, times: int) -> Transfer:
+        return Transfer(kind, peers, size * times * turns, times * turns * moves.parts)
 
-    # Loads and mean probabilities, for the balance loss and the statistics.
-    yield transfer("all-reduce", range(devices), 3 * 4 * call.experts, call.sends, parts=1)
     if moves.gathers:
         rows, weights = moves.tokens * row, moves.tokens * call.k * 4
-        yield transfer("all-gather", peers, rows + 2 * weights, call.sends)
-        yield transfer("reduce-scatter", peers, rows * moves.peers, call.returns)
-        yield transfer("all-gather", peers, rows, call.layers)
-        yield transfer("reduce-scatter", peers, (rows + weights) * moves.peers, call.layers)
+        yield transfer("all-gather", rows + 2 * weights, call.sends)
+        yield transfer("reduce-scatter", rows * moves.peers, call.returns)
+        yield transfer("all-gather", rows, call.layers)
+        yield transfer("reduce-scatter", (rows + weights) * moves.peers, call.layers)
     else:
         rows = moves.rows if moves.padded else moves.tokens * call.k
-        yield transfer("all-to-all", peers, rows * (row + 4), call.sends + call.layers)
-        yield transfer("all-to-all", peers, rows * row, call.returns + call.layers)
+        yield transfer("all-to-all", rows * (row + 4), call.sends + call.layers)
+        yield transfer("all-to-all", rows * row, call.returns + call.layers)
+    # Loads and mean probabilities, for the balance loss and the statistics.
+    stage, times = range(layout.mesh.devices // layout.mesh.pipeline), call.sends * turns
+    yield Transfer("all-reduce", stage, 3 * 4 * call.experts * times, times)
 
 
-def weight_transfers(held: PersistentMemory, devices: int, microbatches: int) -> Iterator[Transfer]:
-    zero = held.zero.for_microbatches(microbatches)
-    reductions = microbatches if zero.reduces_in_backward or zero.stage == 2 else 1
+def head_bytes(call: AttentionCall, layout: Layout) -> float:
+    """What a device trades with its context for one call: queries, keys, values and output."""
+    keys = math.lcm(call.key_heads, layout.mesh.context) * call.key_bytes
+    return (call.head_bytes + keys) * call.length * layout.rows
+
+
+def context_transfers(traced: Trace, layout: Layout) -> Iterator[Transfer]:
+    """Attention trades positions for heads and back, and a router joins its logits."""
+    context, turns = range(layout.mesh.context), layout.turns
+    for attention in traced.attention:
+        times = (attention.sends + attention.layers) * turns
+        yield Transfer("all-to-all", context, head_bytes(attention, layout) * times, 2 * times)
+    for call in traced.calls:
+        logits, times = 4 * call.experts * call.tokens * layout.rows, call.sends * turns
+        yield Transfer("all-gather", context, logits * times, times)
+
+
+def ring_transfers(traced: Trace, layout: Layout) -> Iterator[Transfer]:
+    """A block's input passes to the next stage at each tick, and its gradient back."""
+    stages, count = _stages(layout.mesh), layout.mesh.pipeline
+    for loop in traced.loops:
+        if layout.pipelines(loop.depth):
+            size, times = loop.input_bytes * layout.rows, 2 * layout.turns
+            ticks = layout.ticks(loop.depth)
+            yield Transfer("collective-permute", stages, size * ticks * times, ticks * times)
+            yield Transfer("all-gather", stages, size * times, times)
+            yield Transfer("all-to-all", stages, size * count * times, times)
+
+
+def weight_transfers(held: PersistentMemory, layout: Layout) -> Iterator[Transfer]:
+    """ZeRO's gathers of weights and sums of gradients."""
+    zero, turns = layout.zero.for_microbatches(layout.microbatches), layout.turns
+    reductions = turns if zero.reduces_in_backward or zero.stage == 2 else 1
     for block in held.blocks:
+        if block.stacked and layout.pipelines(block.depth):
+            yield from _staged_weights(block, layout)
+            continue
         if zero.stage < 3:
             gathers = 1.0
         else:  # a stack's block is gathered again for the backward pass, unless it was kept
-            gathers = microbatches * (
-                2 - block.prefetch_plan.keep / block.depth if block.stacked else 1
-            )
-        # Small tensors share buckets, so each block and group counts as one collective.
-        share = (block.depth if zero.reduces_in_backward else 1) / max(len(block.tensors), 1)
-        for tensor in block.tensors:
-            replicas = range(0, devices, tensor.ways)
-            if tensor.trained:
-                size = tensor.shard * tensor.wire * reductions
+            gathers = turns * (2 - block.prefetch_plan.keep / block.depth if block.stacked else 1)
+        count = block.depth if zero.reduces_in_backward else 1  # of collectives for each kind
+        for tensors in block.tensors:
+            replicas = range(0, layout.mesh.devices, tensors.ways)
+            if tensors.trained:
+                size = tensors.shard * tensors.wire * reductions
                 kind, parts = (
-                    ("reduce-scatter", tensor.copies) if tensor.sharded else ("all-reduce", 1)
+                    ("reduce-scatter", tensors.copies) if tensors.sharded else ("all-reduce", 1)
                 )
-                yield Transfer(kind, replicas, size * parts, share * reductions)
-            if tensor.sharded and (tensor.trained or zero.stores_shards):
-                size = tensor.shard * tensor.itemsize
-                yield Transfer("all-gather", replicas, size * gathers, share * gathers)
+                yield Transfer(kind, replicas, size * parts, count * reductions)
+            if tensors.sharded and (tensors.trained or zero.stores_shards):
+                size = tensors.shard * tensors.itemsize
+                yield Transfer("all-gather", replicas, size * gathers, count * gathers)
+
+
+def _staged_weights(block: WeightGroup, layout: Layout) -> Iterator[Transfer]:
+    """Once a lap, the stages deal out the shards of their blocks, and each gathers its own."""
+    mesh, stages = layout.mesh, _stages(layout.mesh)
+    laps = math.ceil(block.depth / mesh.pipeline) * layout.turns
+    for tensors in block.tensors:
+        replicas = range(0, mesh.devices // mesh.pipeline, tensors.ways)
+        dealt = tensors.shard / block.depth * mesh.pipeline * laps
+        if tensors.sharded:
+            yield Transfer("all-to-all", stages, 2 * dealt * tensors.itemsize, 2 * laps)
+            yield Transfer("all-gather", replicas, 2 * dealt * tensors.itemsize, 2 * laps)
+        if tensors.sharded and tensors.trained:
+            yield Transfer("reduce-scatter", replicas, dealt * len(replicas) * tensors.wire, laps)
+            yield Transfer("all-to-all", stages, dealt * tensors.wire, laps)
+
+
+def placement_transfers(held: PersistentMemory, layout: Layout) -> Iterator[Transfer]:
+    """Placed experts' gradients go back to their masters in each step, and new weights out."""
+    for tensors in held.tensors:
+        if tensors.experts and tensors.trained:
+            reads_weights = layout.zero.reuse_fp32_param or tensors.itemsize == 4
+            size = tensors.shard * (4 + tensors.itemsize * (2 if reads_weights else 1))
+            yield Transfer("all-to-all", range(tensors.ways), 2 * size, 4)
+
+
+def _stages(mesh: MeshShape) -> range:
+    return range(0, mesh.devices, mesh.devices // mesh.pipeline)

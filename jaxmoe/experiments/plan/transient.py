@@ -1,133 +1,255 @@
-"""The memory that a step needs besides its state, at the fullest of three moments.
+"""The memory that a step needs besides its state, at the fullest of its moments.
 
 The counts of buffers follow what XLA assigns to the built-in kernels, on CPUs and on Hopper GPUs.
 `benchmarks/check_plan.py` holds them against the compiler.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.plan.persistent import PersistentMemory, WeightGroup
 from jaxmoe.experiments.plan.trace import Trace
-from jaxmoe.experiments.plan.traffic import Exchange
+from jaxmoe.experiments.plan.traffic import Exchange, head_bytes
+from jaxmoe.kernels.cross_entropy import count_chunks
+
+# XLA:GPU packs buffers of different lifetimes into one arena, with gaps.
+_GAPS = 1.05
+# A stage carries two blocks and two float32 gradients, and copies them as it changes blocks.
+_RING_WEIGHTS, _RING_GRADIENTS = 3, 4
+_TILE_ROWS = 1024  # about the most that the CPU kernel works on at once
 
 
 class TransientMemory(NamedTuple):
     """Bytes on one device. `weights` are copies, gathered or rearranged."""
 
-    weights: float
-    gradients: float
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
     activations: float = 0
     dispatch: float = 0
 
 
 def transient_memory(
-    held: PersistentMemory,
-    traced: Trace,
-    exchanges: Sequence[Exchange],
-    rows: int,
-    microbatches: int,
-    cpu: bool,
+    layout: Layout, traced: Trace, held: PersistentMemory, exchanges: Sequence[Exchange], cpu: bool
 ) -> TransientMemory:
-    transposes = not cpu and not any(moves.call.fused for moves in exchanges)
-    backward = TransientMemory(
-        _weights(held, cpu, transposes, microbatches), _gradients(held, microbatches)
+    step = _Step(layout, traced, held, exchanges, cpu)
+    fullest = max(step.moments(), key=sum)
+    gaps = 1 if cpu else _GAPS
+    return fullest._replace(
+        activations=fullest.activations * gaps, dispatch=fullest.dispatch * gaps
     )
-    kept, working = _dispatch(exchanges, cpu)
-    moments = [
-        backward._replace(activations=traced.activation_bytes * rows, dispatch=kept),
-        backward._replace(
-            activations=traced.activation_bytes_at_experts * rows, dispatch=kept + working
-        ),
-        TransientMemory(0, _reduction(held, microbatches)),
-    ]
-    return max(moments, key=sum)
 
 
-def _one(block: WeightGroup, trained: bool = False) -> float:
-    """The bytes of one of a stack's blocks, unsharded."""
+@dataclass
+class _Step:
+    layout: Layout
+    traced: Trace
+    held: PersistentMemory
+    exchanges: Sequence[Exchange]
+    cpu: bool
+
+    def __post_init__(self) -> None:
+        self.zero = self.layout.zero.for_microbatches(self.layout.microbatches)
+        self.outside, *self.stacks = self.held.blocks
+        self.trained = [tensors for tensors in self.held.tensors if tensors.trained]
+        self.shards = 4 * sum(tensors.shard for tensors in self.trained)
+
+    def moments(self) -> list[TransientMemory]:
+        traced, rows = self.traced, self.layout.rows
+        kept, working = self._dispatch()
+        ring, sums = self._ring(), self._sums()
+        weights, gradients = self._block_weights(), sums + self._backward_gradients()
+        return [
+            TransientMemory(  # the loss
+                weights=self._lasting_weights() + self._gathered_outside(),
+                gradients=sums + self._head_gradient(),
+                activations=traced.activation_bytes_at_loss * rows + ring + self._logits(),
+                dispatch=kept,
+            ),
+            TransientMemory(  # the backward pass, outside the experts
+                weights=weights,
+                gradients=gradients + self._block_reduction(),
+                activations=traced.activation_bytes * rows + ring + self._context(),
+                dispatch=kept,
+            ),
+            TransientMemory(  # and inside them
+                weights=weights,
+                gradients=gradients + self._expert_gradients(),
+                activations=traced.activation_bytes_at_experts * rows + ring + self._context(),
+                dispatch=kept + working,
+            ),
+            TransientMemory(gradients=self._reduction()),
+            TransientMemory(gradients=self.shards, optimizer=self._brought_back()),  # the update
+        ]
+
+    def _gathered_outside(self) -> float:
+        """Of the weights around the stacks, about half are needed at each end."""
+        return _bytes(self.outside) / (2 if self.stacks else 1) if self.zero.stage == 3 else 0
+
+    def _trains_outside(self) -> bool:
+        return _elements(self.outside) >= self.traced.head_size
+
+    def _head_gradient(self) -> float:
+        """Its float32 sum over the chunks, and the copies in which that is scaled and sent."""
+        copies = 3 if self.zero.reduces_in_backward else 2
+        return 4 * self.traced.head_size * copies * self._trains_outside()
+
+    def _lasting_weights(self) -> float:
+        """The copies that stay through both passes."""
+        size = sum(_bytes(block) * block.prefetch_plan.keep for block in self.stacks)
+        if self.zero.overlap_param_gather:
+            size += sum(t.unsharded * t.itemsize for t in self.held.tensors)
+        if self.cpu and self.zero.stage < 3 and self.layout.turns > 1:
+            size += sum(_bytes(block) * block.depth for block in self.stacks)
+        return size
+
+    def _block_weights(self) -> float:
+        """The running block is sliced or gathered, and a pipeline has the next one too."""
+
+        def copies(block: WeightGroup) -> int:
+            rearranged = self.zero.stage == 3 and self.cpu
+            running = _RING_WEIGHTS if self.layout.pipelines(block.depth) else 1
+            return running + rearranged + block.prefetch_plan.prefetch
+
+        size = max((_bytes(block) * copies(block) for block in self.stacks), default=0)
+        return size + self._lasting_weights() + (0 if self.stacks else self._gathered_outside())
+
+    def _sums(self) -> float:
+        """The float32 gradients that last from one microbatch to the next."""
+        if self.layout.turns == 1:
+            return 0
+        if self.zero.stage >= 2 or self.zero.reduces_in_backward:
+            return self.shards
+        return 4 * sum(tensors.unsharded for tensors in self.trained)
+
+    def _backward_gradients(self) -> float:
+        """What else lasts through a backward pass: the head's gradient, and the embedding's."""
+        size = 4.0 * _elements(self.outside)
+        if self._trains_outside():
+            size = max(size, 8 * self.traced.head_size)  # a tied one has both
+        if self.zero.reduces_in_backward:
+            return size + self.shards * (self.layout.turns == 1)
+        if self.layout.turns > 1 and self.zero.stage < 2:  # each joins its sum at once
+            return size / 2
+        return size + sum(_bytes(block, trained=True) * block.depth for block in self.stacks)
+
+    def _block_reduction(self) -> float:
+        """One block's gradients, and in float32 if they are summed at once."""
+
+        def size(block: WeightGroup) -> float:
+            widened = self.zero.reduces_in_backward or self.layout.turns > 1
+            copies = _RING_GRADIENTS if self.layout.pipelines(block.depth) else int(widened)
+            return _bytes(block, trained=True) + 4 * _elements(block) * copies
+
+        return max(map(size, self.stacks), default=0)
+
+    def _expert_gradients(self) -> float:
+        """Further rounds add their own gradients of the experts to the first round's."""
+        size = 0.0
+        for moves in self.exchanges:
+            one = moves.call.trained * moves.local_experts * moves.call.itemsize
+            size = max(size, one * (1 + min(moves.parts, 2) * moves.may_overflow))
+        staged = (block for block in self.stacks if self.layout.pipelines(block.depth))
+        return size + max((8 * _elements(block) for block in staged), default=0)
+
+    def _reduction(self) -> float:
+        """While the gradients are summed over their replicas."""
+        if self.zero.reduces_in_backward:
+            return self.shards
+        size = sum(t.unsharded * (t.wire if t.copies > 1 else t.itemsize) for t in self.trained)
+        # First the largest is copied into the order of its shards, and at last all those exist.
+        sharded = [t for t in self.trained if t.sharded]
+        size += max(
+            [sum(t.shard * t.wire for t in sharded), *(t.largest * t.wire for t in sharded)]
+        )
+        return size + self.shards * (self.layout.turns > 1 and self.zero.stage == 2)
+
+    def _brought_back(self) -> float:
+        """The update takes offloaded state to the device for one parameter at a time."""
+        largest = max(t.largest / (t.copies if t.sharded else 1) for t in self.trained)
+        return self.held.optimizer_bytes(self.zero)[1] * largest / (self.shards / 4)
+
+    def _logits(self) -> float:
+        """One chunk's, in float32, and their gradient."""
+        traced = self.traced
+        if not traced.vocabulary:
+            return 0
+        tokens = math.ceil(traced.scored_tokens * self.layout.rows)
+        return tokens / count_chunks(tokens, traced.vocabulary, self.cpu) * traced.vocabulary * 8
+
+    def _ring(self) -> float:
+        """A stage keeps something of each tick, which is a few more than there are blocks."""
+        stages, size = self.layout.mesh.pipeline, 0.0
+        for loop in self.traced.loops:
+            if self.layout.pipelines(loop.depth):
+                ticks = self.layout.ticks(loop.depth) + stages
+                size += (ticks - loop.depth) * loop.kept_bytes + 3 * stages * loop.input_bytes
+        return size * self.layout.rows
+
+    def _context(self) -> float:
+        """Attention's inputs once more, as traded, and the router's logits for whole rows."""
+        if self.layout.mesh.context == 1:
+            return 0
+        heads = max((head_bytes(call, self.layout) for call in self.traced.attention), default=0)
+        logits = max((moves.tokens * moves.call.experts for moves in self.exchanges), default=0)
+        return heads / 2 + 2 * 4 * logits * self.layout.mesh.context
+
+    def _dispatch(self) -> tuple[float, float]:
+        """What the forward pass keeps of all layers, and what one's backward pass adds at most."""
+        kept = working = 0.0
+        recomputed: Counter[int | None] = Counter()
+        for moves in self.exchanges:
+            call, buffers = moves.call, _buffers(moves, self.cpu)
+            if call.sends == call.forward:
+                kept += buffers.residuals * call.layers
+                working = max(working, buffers.most)
+            else:
+                kept += buffers.products * call.layers * (call.products == call.forward)
+                working = max(working, recomputed[call.scope] + buffers.most)
+                recomputed[call.scope] += round(buffers.residuals)
+        return kept, working
+
+
+class _Buffers(NamedTuple):
+    """One MoE layer's bytes."""
+
+    products: float  # that remat="matmuls" keeps
+    residuals: float  # all that its backward pass reads
+    most: float  # during that pass
+
+
+def _buffers(moves: Exchange, cpu: bool) -> _Buffers:
+    call = moves.call
+    routed = moves.rows * call.width * call.itemsize
+    widths = max(sum(shape[-1] for shape in call.shapes if len(shape) > 1) - call.width, 0)
+    hidden = moves.rows * widths * call.itemsize / (moves.peers if call.sliced else 1)
+    gathered = moves.tokens * moves.peers * call.width * call.itemsize * moves.gathers
+    arrived = 0 if moves.gathers or moves.peers == 1 else routed
+    if cpu:  # the tiles read and write the tokens themselves
+        tile = min(1 / moves.local_experts, _TILE_ROWS / moves.rows)
+        most = 4 * arrived + hidden * (1 + 2 * tile) + gathered * (1 + 4 / call.itemsize)
+        return _Buffers(hidden, arrived + hidden + gathered, most)
+    if not call.fused:
+        most = max(2 * routed + 3 * hidden, 6 * routed + hidden) + 3 * gathered
+        return _Buffers(hidden + routed, 2.5 * routed + 1.75 * hidden + gathered, most)
+    # The kernel keeps only the hidden rows. Its backward pass makes 1.5 times as many again.
+    if moves.gathers:  # and each part finishes its own rounds before the next starts
+        most = 2.25 * gathered + hidden + (1.5 * hidden + routed) / moves.parts
+    else:
+        most = 2 * arrived + routed / moves.parts + (1.5 + 1 / moves.parts) * hidden
+    return _Buffers(hidden, hidden + arrived + gathered, most)
+
+
+def _bytes(block: WeightGroup, trained: bool = False) -> float:
+    """Of one of a stack's blocks, unsharded."""
     tensors = (t for t in block.tensors if t.trained or not trained)
     return sum(t.unsharded * t.itemsize for t in tensors) / block.depth
 
 
-def _weights(held: PersistentMemory, cpu: bool, transposes: bool, microbatches: int) -> float:
-    outside, *stacks = held.blocks
-    zero = held.zero
-    # The running block is sliced or gathered, and then laid out again for the backward pass.
-    copies = 1 if cpu and zero.stage < 3 else 2
-    size = max(
-        (_one(block) * (copies + block.prefetch_plan.prefetch) for block in stacks), default=0
-    )
-    if zero.stage == 3:
-        size += _one(outside) / (2 if stacks else 1)
-        return size + sum(_one(block) * block.prefetch_plan.keep for block in stacks)
-    if zero.overlap_param_gather:
-        size += sum(t.unsharded * t.itemsize for t in held.tensors)
-    if cpu and microbatches > 1:  # about a copy of the stacks' weights lasts through their loop
-        size += sum(_one(block) * block.depth for block in stacks)
-    if transposes:  # one of the experts' matrices is transposed for all blocks at once
-        size += sum(max(t.unsharded * t.itemsize for t in block.tensors) for block in stacks)
-    return size
-
-
-def _gradients(held: PersistentMemory, microbatches: int) -> float:
-    """During the backward pass."""
-    outside, *stacks = held.blocks
-    zero, trained = held.zero.for_microbatches(microbatches), [t for t in held.tensors if t.trained]
-    shards = 4 * sum(t.shard for t in trained)
-    # Of the weights around the stacks, about half come after them and have their gradients by now.
-    size = 4 * sum(t.unsharded for t in outside.tensors if t.trained) / (2 if stacks else 1)
-    size += max((_one(block, trained=True) for block in stacks), default=0)
-    if zero.reduces_in_backward:
-        return size + shards
-    if microbatches > 1 and zero.stage < 2:  # each block's joins its sum at once
-        return size + 4 * sum(t.unsharded for t in trained)
-    size += sum(_one(block, trained=True) * block.depth for block in stacks)
-    return size + shards * (microbatches > 1)
-
-
-def _reduction(held: PersistentMemory, microbatches: int) -> float:
-    """While the gradients are summed over their replicas, and applied."""
-    zero, trained = held.zero.for_microbatches(microbatches), [t for t in held.tensors if t.trained]
-    shards = 4 * sum(t.shard for t in trained)
-    if zero.reduces_in_backward:
-        return shards
-    size = sum(
-        (t.unsharded + t.shard) * t.wire if t.copies > 1 else t.unsharded * t.itemsize
-        for t in trained
-    )
-    return size + shards * (microbatches > 1 and zero.stage == 2)
-
-
-def _dispatch(exchanges: Sequence[Exchange], cpu: bool) -> tuple[float, float]:
-    """What the forward pass keeps of all layers, and what one's backward pass adds at most."""
-    kept = working = 0.0
-    recomputed: Counter[int | None] = Counter()
-    for moves in exchanges:
-        call, recomputes = moves.call, moves.call.sends > moves.call.layers
-        row = float(moves.rows * call.itemsize)
-        tokens = row * call.width
-        hidden = row * (sum(shape[-1] for shape in call.shapes if len(shape) > 1) - call.width)
-        hidden = max(hidden, 0) / (moves.peers if call.sliced else 1)
-        gathered = moves.tokens * moves.peers * call.width * moves.gathers
-        if not cpu and call.fused:
-            exchanged = 0 if moves.gathers or moves.peers == 1 else tokens
-            residuals, most = exchanged + hidden, 3 * exchanged + tokens + 2.5 * hidden
-        elif not cpu:
-            residuals = 2.5 * tokens + 1.75 * hidden
-            most = max(2 * tokens + 3 * hidden, 6 * tokens + hidden)
-        elif moves.gathers or moves.peers == 1:  # the tiles read and write the tokens themselves
-            residuals = most = hidden
-        else:
-            residuals, most = tokens + hidden, 4 * tokens + hidden
-        residuals += gathered * call.itemsize
-        most += gathered * (4 + call.itemsize)
-        if not recomputes:
-            kept += residuals * call.layers
-            working = max(working, most)
-        else:
-            kept += (hidden + tokens * (not cpu)) * call.layers * (call.products == call.layers)
-            working = max(working, recomputed[call.scope] + most)
-            recomputed[call.scope] += round(residuals)
-    return kept, working
+def _elements(block: WeightGroup) -> float:
+    """The trained ones of one of a stack's blocks, unsharded."""
+    return sum(t.unsharded for t in block.tensors if t.trained) / block.depth

@@ -1,4 +1,4 @@
-"""A few of the layouts that `scripts/check_plan.py` compares in full."""
+"""A few of the layouts that `benchmarks/check_plan.py` compares in full."""
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +7,11 @@ import pytest
 from flax import nnx
 
 import jaxmoe
-from benchmarks.check_plan import LAYOUTS, LIMITS, compare, workload_of
+from benchmarks.check_plan import LIMITS, compare, workload_of
+from benchmarks.plan_cases import FITTED
 from jaxmoe.experiments.workload import Workload
-from jaxmoe.utils.units import parse_mesh
+from jaxmoe.mesh import MeshShape, parse_mesh_shape
+from tests.h100.topology import h100_devices
 
 
 def assert_within_limits(workload, mesh, hardware):
@@ -20,13 +22,15 @@ def assert_within_limits(workload, mesh, hardware):
 @pytest.mark.parametrize(
     ("hardware", "index"),
     [
-        pytest.param("cpu", 6, marks=pytest.mark.slow),
-        pytest.param("h100", 6, marks=pytest.mark.h100),
+        pytest.param("cpu", 2, marks=pytest.mark.slow),
+        pytest.param("h100", 4, marks=pytest.mark.h100),
     ],
 )
 def test_a_transformer(hardware, index):
-    layout = LAYOUTS[hardware][index]
-    assert_within_limits(workload_of(layout), parse_mesh(layout.mesh), hardware)
+    if hardware == "h100":
+        h100_devices(1)
+    case = FITTED[hardware][index]
+    assert_within_limits(workload_of(case, hardware), parse_mesh_shape(case.mesh), hardware)
 
 
 @pytest.mark.slow
@@ -44,4 +48,4 @@ def test_ones_own_model(mesh, zero, microbatches):
 
     batch = jax.ShapeDtypeStruct((32, 256), jnp.int32)
     workload = Workload(Model, loss_fn, optax.adam(1), batch, zero=zero, microbatches=microbatches)
-    assert_within_limits(workload, mesh, "cpu")
+    assert_within_limits(workload, MeshShape(*mesh), "cpu")

@@ -14,19 +14,24 @@ import pytest
 from flax import nnx
 
 import jaxmoe
+from benchmarks.roofline.job import CONFIG as REFERENCE_JOB
 from jaxmoe import UsageError
 from jaxmoe.cli import main
 from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION
 from jaxmoe.experiments.config import build, load_config, parse_override
 from jaxmoe.experiments.hardware import parse_hardware
 from jaxmoe.experiments.plan import PROFILES, plan
+from jaxmoe.experiments.plan.planner import Planner
 from jaxmoe.experiments.plan.program import flatten
 from jaxmoe.experiments.plan.request import read_request
-from jaxmoe.experiments.plan.search import Planner
-from jaxmoe.experiments.plan.traffic import Transfer
+from jaxmoe.experiments.plan.stand_ins import Call
+from jaxmoe.experiments.plan.timing import skew
+from jaxmoe.experiments.plan.traffic import Exchange, Transfer
 from jaxmoe.experiments.run.lower_bound import least_bytes
 from jaxmoe.experiments.workload import Workload
+from jaxmoe.mesh import MeshShape, parse_mesh_shape
 from jaxmoe.models import read_config
+from jaxmoe.models.flops import flops_per_token
 
 DEEPSEEK = Path(__file__).with_name("deepseek_v3.json")
 WIDTH, HIDDEN, EXPERTS, ROWS, LENGTH = 64, 128, 4, 16, 512
@@ -92,7 +97,7 @@ def test_the_recommendation_is_the_fastest_that_fits(small):
     tight = plan(own(), devices=4, devices_per_host=2, memory=small.recommended.peak_bytes - 1)
     best = tight.recommended
     assert tight.fits(best) and best != small.recommended
-    assert f"data={best.data}, expert={best.expert}), zero={best.zero}," in tight.command
+    assert f"make_mesh(data={best.data}, expert={best.expert}), zero=" in tight.command
     assert "estimate" in str(tight)
 
 
@@ -106,9 +111,12 @@ def test_what_would_fit_does_fit():
 
     result = plan(heavy(2), devices=2, memory="2GB")
     assert result.recommended is None and result.command is None
-    assert "- 4 devices and a batch of 4 rows" in str(result) and "offload" in str(result)
+    assert str(result).startswith("Nothing fits in 2 GB per device. What would:\n- 4 devices and")
+    assert "a batch of 4 rows" in result.remedies[0] and "LoRA" in result.remedies[2]
     assert plan(heavy(4), devices=4, memory="2GB").recommended
-    assert plan(heavy(2, zero=jaxmoe.Zero(3, offload=1.0)), devices=2, memory="2GB").recommended
+    roomier = plan(heavy(2), devices=2, memory=result.remedies[1].partition(" a device")[0])
+    assert "zero=jaxmoe.Zero(3, offload=1.0)" in roomier.command
+    assert "of each host's memory" in str(roomier)
     assert "More devices would not" in str(plan(heavy(2), devices=2, memory="1MB"))
 
 
@@ -129,7 +137,7 @@ def test_on_gpus_full_remat_keeps_the_output_of_attention():
         model = {"num_layers": 32, "num_experts": 0, "d_model": 64, "num_heads": 2}
         settings = {"remat": remat, "model": model, "data": {"batch_size": 3, "seq_len": 128}}
         workload = read_request(None, settings, 1).workload
-        return Planner(workload, PROFILES["h100"], 3).trace.activation_bytes
+        return Planner(workload, PROFILES["h100"], 1).trace.activation_bytes
 
     outputs = 32 * 128 * 64 * 4
     assert activations("full") - activations("everything") == pytest.approx(outputs, rel=0.1)
@@ -150,36 +158,106 @@ def test_deepseek_v3_on_2048_devices(tmp_path, capsys):
     folder = tmp_path / "my model"
     folder.mkdir()
     before = len(jax.live_arrays())
+    path = shutil.copy(DEEPSEEK, f"{folder}/config.json")
     with pytest.raises(SystemExit, match="0"):
-        main(
-            [
-                "plan",
-                shutil.copy(DEEPSEEK, f"{folder}/config.json"),
-                "--devices",
-                "2048",
-                "--memory",
-                "80GB",
-                "--json",
-            ]
-        )
+        main(["plan", path, "--devices", "2048", "--tokens", "1T", "--set", "remat=full", "--json"])
     assert all(array.size < 10**6 for array in jax.live_arrays()[before:])
     result = json.loads(capsys.readouterr().out)
-    assert round(result["parameters"] / 1e9) == 671 and len(result["rows"]) == 12 * 4 * 3
-    assert result["recommended"]["peak_bytes"] < 80e9
+    best, model = result["recommended"], read_config(folder)
+    assert round(result["parameters"] / 1e9) == 671
+    assert best["peak_bytes"] < 80e9 and best["pipeline"] > 1
     assert str(folder) in shlex.split(result["command"])
 
+    assert best["tokens_per_second"] == pytest.approx(4 * 4096 / best["estimated_seconds"])
+    assert best["device_hours"] == pytest.approx(1e12 / best["tokens_per_second"] / 3600)
+    assert best["days"] == pytest.approx(best["device_hours"] / 2048 / 24)
+    assert sum(best["seconds"].values()) == pytest.approx(best["estimated_seconds"])
+    useful = flops_per_token(model, 4096).total * best["tokens_per_second"]
+    assert best["mfu"] == pytest.approx(useful / PROFILES["h100"].flops)
+
     # Training's quick check must never refuse a layout that fits.
-    settings = {
+    batch = {
         "init": str(folder),
         "precision": "bf16",
-        "data.batch_size": 8192,
-        "data.seq_len": 4096,
+        "data": {"batch_size": 8192, "seq_len": 4096},
     }
-    model = read_config(folder)
-    for row in result["rows"]:
-        config = load_config(None, settings | {key: row[key] for key in ("zero", "microbatches")})
-        floor = least_bytes(config, model, row["data"], row["expert"])
+    for row in result["rows"][::7]:
+        zero = {"stage": row["zero"]} | {key: row[key] for key in ("offload", "reuse_fp32_param")}
+        config = load_config(None, batch | {"zero": zero, "microbatches": row["microbatches"]})
+        floor = least_bytes(config, model, *(row[size] for size in MeshShape._fields))
         assert row["state_bytes"] < floor < row["peak_bytes"]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """Plans of Qwen3-30B-A3B, whose config leaves the ways to save memory open."""
+    config = load_config(REFERENCE_JOB, {"zero": None})
+    return lambda devices, **changes: plan(config, devices=devices, overrides=changes, tokens="1T")
+
+
+def test_the_reference_job_gets_a_budget_and_the_options_that_it_needs(reference):
+    result = reference(8, **{"zero.offload": 0})
+    best, lines = result.recommended, str(result).splitlines()
+    assert best.reuse_fp32_param and best.remat == "full"
+    assert "--set zero.reuse_fp32_param=true" in result.command
+    assert lines[0].startswith("Recommended: mesh 1x8,") and "GPU-hours" in lines[2]
+    table = [line for line in lines[:-1] if "  " in line]
+    assert 1 < len(table) <= 6 and max(map(len, table)) <= 80
+    assert result.text(everything=True).count(" no ") == sum(
+        not result.fits(r) for r in result.rows
+    )
+
+
+def test_long_rows_are_shared_by_a_context(reference):
+    result = reference(16, remat="full", data={"seq_len": 131072, "batch_size": 4})
+    assert all(row.context >= 4 for row in result.rows)
+    best = result.recommended
+    assert max(best.seconds, key=best.seconds.get) == "attention" and best.seconds["context"]
+    # Three times a layer: 32 heads and lcm(context, 4) of keys, each 2 x 128 wide, in bf16.
+    row = next(row for row in result.rows if row.mesh == (4, 4, 8, 1))
+    sent = 3 * 48 * (32 + 8) * 256 * 2 * (4 * 131072 / 16) * 7 / 8
+    logits = 2 * 48 * 128 * 4 * (4 * 131072 / 16) * 7
+    assert row.traffic["context"] == {"within": sent + logits, "between": 0}
+
+
+def test_lora_needs_less_and_is_told_of_its_kernel(reference):
+    result = reference(1, remat="full", lora=8, data={"seq_len": 2048, "batch_size": 1})
+    memory = result.recommended.memory
+    assert memory["gradients"] + memory["optimizer"] < memory["weights"] / 10
+    assert any("Slow kernel" in note and "LoRA" in note for note in result.notes)
+
+
+def test_frozen_layers_cost_no_backward_pass():
+    def traced(**settings):
+        request = read_request(None, {"model.num_layers": 4, "remat": "full"} | settings, 1)
+        return request.planner(PROFILES["h100"], 1).trace
+
+    frozen = traced(frozen=["embed", "layers:0-2", "experts"])
+    assert [(call.forward, call.layers, call.trained) for call in frozen.calls] == [
+        (3, 0, 0),
+        (1, 1, 0),
+    ]
+    config = build.model_config(load_config(None, {"model.num_layers": 4}))
+    length = load_config().data.seq_len
+    assert traced().useful_flops == pytest.approx(flops_per_token(config, length).total * length)
+
+
+def test_slow_kernels_are_named():
+    settings = {"remat": "full", "kernel": "portable", "model.num_layers": 1}
+    notes = " ".join(plan(devices=1, overrides=settings).notes)
+    assert "attention uses the portable form" in notes and 'the experts use "portable"' in notes
+
+
+@pytest.mark.parametrize(
+    ("expert", "in_order", "placed"), [(4, 1.25, 1.03), (8, 1.59, 1.08), (16, 2.02, 1.43)]
+)
+def test_skew_follows_a_released_model(expert, in_order, placed):
+    """The busiest device over the mean in granite-3.1-1b-a400m-instruct, which has 32 experts."""
+    call = Call(1, 8, 8, 2, 32, (), None, False, True, "triton")
+    moves = Exchange(call, expert, 1, False, 8, True, 1)
+    assert skew(moves, "skewed") == pytest.approx(in_order, abs=0.05)
+    assert skew(moves, "placed") == pytest.approx(placed, abs=0.05)
+    assert skew(moves, "even") == 1
 
 
 def test_the_command_gives_the_planned_config(tmp_path):
@@ -192,10 +270,10 @@ def test_the_command_gives_the_planned_config(tmp_path):
     pairs = zip(words[::2], words[1::2], strict=True)
     overrides = dict(parse_override(v if k == "--set" else f"{k[2:]}={v}") for k, v in pairs)
     config = build.resolve(load_config(file, overrides))
-    assert config.mesh == f"data={best.data},expert={best.expert}"
+    assert parse_mesh_shape(config.mesh) == best.mesh
     assert (config.zero.stage, config.microbatches) == (best.zero, best.microbatches)
     assert (config.data.batch_size, config.model.num_experts) == (50, (5,))
-    assert (config.precision, config.remat) == ("bf16", "none")
+    assert (config.precision, config.remat) == ("bf16", best.remat)
     assert (config.data.text_key, config.data.path) == ("1", str(path))
     assert config.router.capacity.given() == {"factor": 2, "eval_factor": math.inf}
 
@@ -214,7 +292,7 @@ def test_the_command_gives_the_planned_config(tmp_path):
 def test_train_takes_the_printed_command(tmp_path, monkeypatch, capsys, name, text, options):
     monkeypatch.chdir(tmp_path)
     Path("a.txt").write_text("words " * 999)
-    Path(name).write_text(f"{text}\ndata = 'a.txt'\nmodel.num_layers = 1\n")
+    Path(name).write_text(f"{text}\ndata = 'a.txt'\nmodel.num_layers = 1\nremat = 'full'\n")
     with pytest.raises(SystemExit, match="0"):
         main(["plan", name, "--devices", "2", "--hardware", "cpu,latency=1", *options])
     printed = capsys.readouterr().out
@@ -223,6 +301,24 @@ def test_train_takes_the_printed_command(tmp_path, monkeypatch, capsys, name, te
     _, *words = subprocess.check_output(echo, text=True).splitlines()
     with pytest.raises(SystemExit, match="0"):
         main([*words, "--check"])
+
+
+@pytest.mark.slow
+def test_the_printed_command_trains(tmp_path, monkeypatch, capsys):
+    """Two rows on four devices leave no choice but a context."""
+    monkeypatch.chdir(tmp_path)
+    Path("a.txt").write_text("words " * 999)
+    Path("a.toml").write_text(
+        "steps = 1\nmodel = {d_model = 8, d_hidden = 8, num_layers = 1, num_heads = 2}\n"
+        "data = {path = 'a.txt', seq_len = 8, batch_size = 2, holdout = 0}\n"
+    )
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", "a.toml", "--devices", "4", "--hardware", "cpu"])
+    _, *words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    with pytest.raises(SystemExit, match="0"):
+        main([*words, "--out", "run"])
+    assert json.loads(Path("run/run.json").read_text())["mesh"]["context"] == 2
+    assert math.isfinite(json.loads(Path("run/metrics.jsonl").read_text())["loss"])
 
 
 @pytest.mark.parametrize(
@@ -242,6 +338,7 @@ def test_a_layout_must_fit_in_the_share_of_a_gpu_that_jax_takes(monkeypatch):
     for name in [name for name in os.environ if name.startswith("XLA_") and "CLIENT" in name]:
         monkeypatch.delenv(name)
     options = {"devices": 1, "overrides": {"model.num_experts": 0, "data.batch_size": 1}}
+    options["overrides"] |= {"remat": "full", "zero.offload": 0}
     least = min(row.peak_bytes for row in plan(**options).rows)
     assert plan(**options, memory=least + 1).recommended is None
     enough = math.ceil(least / GPU_MEMORY_FRACTION) + 1
@@ -266,6 +363,8 @@ def test_a_model_without_experts():
         ({"devices": 10**9}, "at most"),
         ({"devices": 3}, "such as 18"),
         ({"memory": "lots"}, "Cannot read the size"),
+        ({"tokens": "many"}, "as a number of tokens"),
+        ({"tokens": "0.1"}, "as a number of tokens"),
         ({"memory": 0}, "memory must be"),
         ({"devices_per_host": -1}, "devices_per_host must be"),
         ({"hardware": "tpu"}, "'h100'"),

@@ -1,0 +1,208 @@
+"""Estimate every layout of one workload, from one trace for each kind of recomputation."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.hardware import Hardware
+from jaxmoe.experiments.plan import traffic
+from jaxmoe.experiments.plan.estimate import Estimate, sum_traffic
+from jaxmoe.experiments.plan.layout import Layout, microbatch_counts, shapes
+from jaxmoe.experiments.plan.persistent import PersistentMemory, persistent_memory, trainer_parts
+from jaxmoe.experiments.plan.timing import Rates, peak_flops, step_seconds
+from jaxmoe.experiments.plan.trace import Trace, choosing_for, trace
+from jaxmoe.experiments.plan.transient import transient_memory
+from jaxmoe.experiments.workload import Workload, valid_meshes
+from jaxmoe.mesh import MeshShape
+from jaxmoe.training import Zero
+
+# The state is known exactly, and the rest of the peak to about this share.
+_ROOM_GPU, _ROOM_CPU = 0.1, 0.3
+# No compile shows what offloading saves, so it is chosen only where it gains this much.
+_OFFLOAD_GAIN = 1.1
+
+
+class Choices(NamedTuple):
+    """The ways to save memory that a plan may try, besides the mesh. None changes the result."""
+
+    remats: Sequence[str | None] = (None,)  # from the smallest to the fastest
+    reuse_fp32_param: bool = False
+    offload: bool = False
+
+
+class Footprint(NamedTuple):
+    """A layout's bytes on one device."""
+
+    layout: Layout
+    memory: dict[str, int]
+    state_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.memory.values())
+
+
+def cost(row: Estimate) -> float:
+    """What a recommendation makes least."""
+    return row.estimated_seconds * (_OFFLOAD_GAIN if row.offload else 1)
+
+
+class Planner:
+    """`routing` is as in `timing.skew`. `flops_per_token` is by default read from the trace."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        hardware: Hardware,
+        devices: int,
+        choices: Choices = Choices(),  # noqa: B008
+        routing: str = "even",
+        flops_per_token: float | None = None,
+    ):
+        self.workload, self.hardware, self.devices = workload, hardware, devices
+        self.choices, self.routing, self.cpu = choices, routing, hardware.name == "cpu"
+        self.abstract_model = model = workload.blueprint()
+        self.rates = Rates.of(hardware, workload.options["precision"])
+        rows = workload.rows // devices
+        self.traced = functools.cache(functools.partial(trace, workload, model, rows, self.cpu))
+        self._parts = functools.cache(functools.partial(trainer_parts, workload, model))
+        self._held: dict[tuple[int, int, int], PersistentMemory] = {}
+        self._flops_per_token = flops_per_token
+
+    @property
+    def trace(self) -> Trace:
+        """One for what does not depend on recomputation."""
+        return self.traced(self.choices.remats[0])
+
+    def with_room(self, row: Estimate | Footprint) -> float:
+        """The memory in which `row` fits even if its estimate is too low."""
+        room = _ROOM_CPU if self.cpu else _ROOM_GPU
+        return row.peak_bytes + room * (row.peak_bytes - row.state_bytes)
+
+    def rows(self, memory: float) -> list[Estimate]:
+        """For each mesh, stage and number of microbatches, the fastest way to fit in `memory`."""
+        layouts = self.layouts(self.devices, self.workload.rows)
+        with choosing_for(self.cpu):
+            return [self._fastest(layout, memory) for layout in layouts]
+
+    def smallest(self, devices: int) -> Estimate:
+        """The layout that needs least on that many devices, each with the same share of work."""
+        rows = self.workload.rows * devices // self.devices
+        layouts = [each for each in self.layouts(devices, rows) if each.zero.stage == 3]
+        with choosing_for(self.cpu):
+            found = map(self._leanest, layouts or self.layouts(devices, rows))
+            return self._estimate(min(found, key=lambda each: each.peak_bytes))
+
+    def estimate(self, layout: Layout) -> Estimate:
+        """The row of exactly this layout."""
+        with choosing_for(self.cpu):
+            return self._estimate(self._footprint(layout))
+
+    def layouts(self, devices: int, batch_rows: int) -> list[Layout]:
+        """Every one, but for stages that the workload's other ZeRO options rule out."""
+        layouts, refusal = [], None
+        for data, expert in valid_meshes(self.abstract_model.model, devices):
+            for stage in range(4):
+                try:
+                    zero = dataclasses.replace(self.workload.zero, stage=stage)
+                    held = self.held(MeshShape(data, expert), zero)
+                except UsageError as error:
+                    refusal = error
+                    continue
+                stages = stage == 3 and not zero.cache_bytes
+                depth = max(block.depth for block in held.blocks) if stages else 1
+                splits = getattr(self.abstract_model.model, "splits_sequences", False)
+                layouts += [
+                    Layout(mesh, zero, count, batch_rows)
+                    for mesh in shapes(data, expert, self.trace, depth)
+                    if splits or mesh.context == 1
+                    for count in microbatch_counts(mesh, batch_rows)
+                ]
+        if refusal and not self._held:
+            raise refusal
+        return layouts
+
+    def held(self, mesh: MeshShape, zero: Zero) -> PersistentMemory:
+        key = mesh.data, mesh.expert, zero.stage
+        if key not in self._held:
+            parts = self._parts(mesh.data, mesh.expert, zero.stage > 0)
+            self._held[key] = persistent_memory(parts, zero)
+        return self._held[key]
+
+    def _zeros(self, zero: Zero) -> list[Zero]:
+        """`zero`, and then with each further way to save memory that may be tried."""
+        zeros = [zero]
+        if self.choices.reuse_fp32_param:
+            zeros.append(dataclasses.replace(zeros[-1], reuse_fp32_param=True))
+        if self.choices.offload:
+            zeros.append(dataclasses.replace(zeros[-1], offload=1.0))
+        return zeros
+
+    def _leanest(self, layout: Layout) -> Footprint:
+        zero = self._zeros(layout.zero)[-1]
+        return self._footprint(layout._replace(zero=zero, remat=self.choices.remats[0]))
+
+    def _fastest(self, layout: Layout, memory: float) -> Estimate:
+        """The fastest way to run `layout` that leaves room, or else the smallest.
+
+        Less is recomputed for as long as that fits, so a large model needs few traces.
+        """
+        zeros, roomy = self._zeros(layout.zero), {}
+        for remat in self.choices.remats:
+            footprints = (self._footprint(layout._replace(zero=z, remat=remat)) for z in zeros)
+            found = next((each for each in footprints if self.with_room(each) <= memory), None)
+            if found is None:
+                break
+            roomy[found.layout.zero.offload] = found
+        return min(map(self._estimate, roomy.values() or [self._leanest(layout)]), key=cost)
+
+    def _footprint(self, layout: Layout) -> Footprint:
+        held, traced = self.held(layout.mesh, layout.zero), self.traced(layout.remat)
+        exchanges = [traffic.exchange(call, layout) for call in traced.calls]
+        extra = transient_memory(layout, traced, held, exchanges, self.cpu)
+        optimizer, _ = held.optimizer_bytes(layout.zero)
+        memory = extra._asdict()
+        memory["weights"] += held.weight_bytes
+        memory["optimizer"] += optimizer
+        rounded = {name: round(size) for name, size in memory.items()}
+        return Footprint(layout, rounded, held.weight_bytes + optimizer)
+
+    def _estimate(self, footprint: Footprint) -> Estimate:
+        layout, workload = footprint.layout, self.workload
+        mesh, zero = layout.mesh, layout.zero
+        held, traced = self.held(mesh, zero), self.traced(layout.remat)
+        exchanges = [traffic.exchange(call, layout) for call in traced.calls]
+        transfers = [
+            *traffic.weight_transfers(held, layout),
+            *traffic.context_transfers(traced, layout),
+            *traffic.ring_transfers(traced, layout),
+            *(each for moves in exchanges for each in traffic.token_transfers(moves, layout)),
+        ]
+        # A run places its experts only where that pays.
+        routings = ("placed", "skewed") if self.routing == "placed" else (self.routing,)
+        times = (step_seconds(layout, traced, held, exchanges, self.rates, r) for r in routings)
+        seconds = min(times, key=lambda parts: sum(parts.values()))
+        total, row_tokens = sum(seconds.values()), workload.tokens / workload.rows
+        speed = layout.batch_rows * row_tokens / mesh.devices / total
+        useful = self._flops_per_token or traced.useful_flops / row_tokens
+        return Estimate(
+            mesh.data,
+            mesh.expert,
+            zero.stage,
+            layout.microbatches,
+            footprint.memory,
+            footprint.state_bytes,
+            held.optimizer_bytes(zero)[1],
+            *sum_traffic(transfers, mesh, self.hardware.devices_per_host),
+            total,
+            context=mesh.context,
+            pipeline=mesh.pipeline,
+            remat=layout.remat,
+            offload=zero.offload,
+            reuse_fp32_param=zero.reuse_fp32_param,
+            seconds=seconds,
+            tokens_per_second=speed,
+            mfu=speed * useful / peak_flops(self.hardware, workload.options["precision"]),
+        )

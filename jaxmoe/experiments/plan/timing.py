@@ -1,0 +1,172 @@
+"""Where a step's time goes, from its work and the hardware's nominal speeds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+from jaxmoe.experiments.hardware import Hardware
+from jaxmoe.experiments.plan import traffic
+from jaxmoe.experiments.plan.layout import Layout
+from jaxmoe.experiments.plan.persistent import PersistentMemory
+from jaxmoe.experiments.plan.trace import Trace
+from jaxmoe.experiments.plan.traffic import Exchange, Transfer
+
+# What each kind of work reaches of a GPU's peak, as a multiple of `Hardware.efficiency`. At 0.6
+# these are the rates that `make roofline` assumes.
+_REACHED = {"matmuls": 1.15, "experts": 0.76, "attention": 0.67, "memory": 1.39, "links": 1.3}
+_BACKWARD = 2.5  # a fused attention kernel's backward pass, in forward passes
+_HALF_BLOCK = 64  # the rows that an expert's last block leaves empty, on average
+# The share of its traffic that a compiled GPU step hides, where there is work to hide it behind.
+_HIDDEN = {"all-gather": 0.72, "all-to-all": 0.5, "weights": 0.35}
+_COPIES = 1.3  # the traffic of a compiled step's other kernels, over what is counted here
+# The deviation of an expert's load over the mean in a released model, and the least share of the
+# resulting skew that placement leaves. Both are from granite-3.1-1b-a400m on 4 to 16 devices.
+_LOAD_DEVIATION, _LEFT_BY_PLACEMENT = 0.8, 0.13
+
+
+class Rates(NamedTuple):
+    """What a step reaches, in FLOPs or bytes a second."""
+
+    matmuls: float
+    experts: float
+    attention: float
+    memory: float
+    link: float
+    network: float
+    hardware: Hardware
+
+    @staticmethod
+    def of(hardware: Hardware, precision: str) -> "Rates":
+        def reached(kind: str, peak: float) -> float:
+            factor = 1 if hardware.name == "cpu" else _REACHED[kind]
+            return peak * min(1, hardware.efficiency * factor)
+
+        peak = peak_flops(hardware, precision)
+        return Rates(
+            matmuls=reached("matmuls", peak),
+            experts=reached("experts", peak),
+            attention=reached("attention", peak),
+            memory=reached("memory", hardware.memory_bandwidth),
+            link=reached("links", hardware.link),
+            network=reached("links", hardware.network),
+            hardware=hardware,
+        )
+
+    def sending(self, transfers: Iterable[Transfer]) -> float:
+        """The seconds that these take, one after another."""
+        seconds = 0.0
+        for transfer in transfers:
+            if len(transfer.group) > 1:
+                far = transfer.share_between_hosts(self.hardware.devices_per_host)
+                seconds += transfer.sent * (far / self.network + (1 - far) / self.link)
+                seconds += transfer.times * self.hardware.latency
+        return seconds
+
+
+def peak_flops(hardware: Hardware, precision: str) -> float:
+    return hardware.fp32_flops if precision == "fp32" else hardware.flops
+
+
+def step_seconds(
+    layout: Layout,
+    traced: Trace,
+    held: PersistentMemory,
+    exchanges: Sequence[Exchange],
+    rates: Rates,
+    routing: str,
+) -> dict[str, float]:
+    """The step's time by cause. `routing` is "even", "skewed" or "placed", as in `skew`."""
+    rows, overlaps = layout.rows * layout.turns, rates.hardware.name != "cpu"
+    copied = traced.traffic * rows + _weight_traffic(held, layout)
+    copied += sum(map(_row_traffic, exchanges)) * layout.turns
+    attention = traced.attention_flops
+    attention += sum(
+        call.flops * (call.runs + _BACKWARD * call.layers) for call in traced.attention
+    )
+    seconds = {
+        "matmuls": traced.flops * rows / rates.matmuls,
+        "attention": attention * rows / rates.attention,
+        "experts": 0.0,
+        "other kernels": copied * _COPIES / rates.memory,
+        "dispatch": 0.0,
+        "imbalance": 0.0,
+        "context": rates.sending(traffic.context_transfers(traced, layout)),
+    }
+    for moves in exchanges:
+        work = _expert_seconds(moves, rates) * layout.turns
+        sending = rates.sending(traffic.token_transfers(moves, layout))
+        seconds["experts"] += work
+        # While one part of the tokens travels, another is computed.
+        hidden = _HIDDEN["all-gather" if moves.gathers else "all-to-all"] if moves.parts > 1 else 0
+        seconds["dispatch"] += sending - min(sending, work) * hidden
+        seconds["imbalance"] += _waiting(moves, skew(moves, routing), work, sending)
+    blocks = sum(seconds.values())
+
+    depth = max((loop.depth for loop in traced.loops), default=1)
+    idle = (layout.mesh.pipeline - 1) / depth
+    seconds["pipeline"] = blocks * idle + rates.sending(traffic.ring_transfers(traced, layout))
+    sending = rates.sending(traffic.weight_transfers(held, layout))
+    hidden = _HIDDEN["weights"] if overlaps and layout.mesh.pipeline == 1 else 0
+    seconds["weights"] = sending - min(sending, blocks) * hidden
+    if routing == "placed":
+        seconds["imbalance"] += rates.sending(traffic.placement_transfers(held, layout))
+    _, on_host = held.optimizer_bytes(layout.zero)
+    seconds["offload"] = 2 * on_host / (rates.hardware.offload * rates.hardware.efficiency)
+    return {cause: time for cause, time in seconds.items() if time}
+
+
+def skew(moves: Exchange, routing: str) -> float:
+    """The busiest device's load over the mean: "even", or a released router's "skewed" loads.
+
+    "placed" is what is left of those once `rebalance` has dealt out the experts.
+    """
+    if routing == "even" or moves.peers == 1 or moves.call.sliced:
+        return 1
+    largest = NormalDist().inv_cdf((moves.peers - 0.375) / (moves.peers + 0.25))  # Blom's rule
+    excess = _LOAD_DEVIATION * largest / math.sqrt(moves.local_experts)
+    if routing == "placed":
+        excess *= max(_LEFT_BY_PLACEMENT, moves.local_experts**-1.25)
+    return min(1 + excess, moves.peers)
+
+
+def _waiting(moves: Exchange, load: float, work: float, sending: float) -> float:
+    """For the busiest device, and for the further rounds that its rows need."""
+    rounds = math.ceil(load * moves.tokens * moves.call.k / moves.rows)
+    return (load - 1) * work + (0 if moves.gathers else (rounds - 1) * sending)
+
+
+def _expert_seconds(moves: Exchange, rates: Rates) -> float:
+    """For one microbatch. With few rows, reading the weights takes longer than multiplying."""
+    call, cpu = moves.call, rates.hardware.name == "cpu"
+    weights = call.weights * (call.products + call.layers) + call.trained * call.layers
+    if call.fused:  # the backward pass needs no output, so the last matrix is not applied again
+        last = call.weights / sum(len(shape) > 1 for shape in call.shapes)
+        weights -= last * max(call.products - call.returns, 0)
+    groups = moves.local_experts * moves.parts
+    rows = moves.tokens * call.k + (0 if cpu else _HALF_BLOCK * groups)
+    return max(2 * rows * weights / rates.experts, groups * weights * call.itemsize / rates.memory)
+
+
+def _row_traffic(moves: Exchange) -> float:
+    """The bytes that are copied to and summed from the routed rows, in one microbatch."""
+    call = moves.call
+    routed = moves.tokens * call.k if call.fused else moves.rows
+    copies = 1 if moves.gathers or moves.peers == 1 else 4
+    copies += 0 if call.fused else 6
+    passes = call.returns + call.layers + (0 if moves.gathers else call.sends - call.returns)
+    gathered = moves.tokens * moves.peers * moves.gathers
+    return (copies * routed + gathered) * call.width * call.itemsize * passes
+
+
+def _weight_traffic(held: PersistentMemory, layout: Layout) -> float:
+    """Each microbatch copies blocks and adds up gradients, and the update passes over the state."""
+    size = 0.0
+    for block in held.blocks:
+        share = 1 / layout.mesh.pipeline if block.stacked and layout.pipelines(block.depth) else 1
+        for tensors in block.tensors:
+            loads = 2 * 2 * tensors.itemsize * block.stacked * share
+            size += tensors.unsharded * (loads + (tensors.itemsize + 8) * tensors.trained)
+    on_device, on_host = held.optimizer_bytes(layout.zero)
+    gradients = 4 * sum(t.shard for t in held.tensors if t.trained)
+    return size * layout.turns + 2 * (on_device + on_host + gradients)
