@@ -13,11 +13,10 @@ from flax import nnx
 import jaxmoe
 from jaxmoe import AllToAll, Gaussian, PerBlock, Stack, TopK, UsageError, Zero, make_mesh
 from jaxmoe.dispatch import dispatchers
-from jaxmoe.layers.adapter import is_adapter
-from jaxmoe.layers.state import variables
 from jaxmoe.utils.collectives import collectives
+from parity.suite.checks.rebalance import stats_with_loads
 from tests import reference
-from tests.models.tiny import TINY, random_model
+from tests.models.tiny import TINY
 from tests.reference import assert_close, assert_identical, pure
 from tests.training.test_context import GRADIENTS, assert_same_step, packed, trainers
 
@@ -51,7 +50,7 @@ def test_raw_gradients_on_three_stages_with_a_microbatch_of_only_padding():
 def test_the_transformer_takes_two_steps_as_on_one_device_and_resumes_there_and_back(
     tmp_path, monkeypatch
 ):
-    """With context, a dense layer first, a tied head, extra rounds, noise and a bias."""
+    """With context, a dense layer, a tied head, extra rounds, noise, a bias and placement."""
     monkeypatch.setattr(dispatchers, "_DEVIATIONS", 0)  # no room for chance, even with few tokens
     router = TopK(2, noise=Gaussian(0.3), bias_rate=0.01)
     config = dataclasses.replace(
@@ -66,7 +65,11 @@ def test_the_transformer_takes_two_steps_as_on_one_device_and_resumes_there_and_
     pair = trainers(lambda r: jaxmoe.Transformer(config, rngs=r), LM_LOSS, mesh, microbatches=4)
     (piped, single), batch = pair, packed(rows=8)
     single.save(tmp_path / "one", state := single.init(), wait=True)
-    state, _ = assert_same_step(pair, (piped.restore(tmp_path / "one"), state), batch)
+    loads = np.random.default_rng(0).integers(100, size=(5, 4))
+    moved = piped.rebalance(piped.restore(tmp_path / "one"), stats_with_loads(loads))
+    (slots,) = moved.placement.values()
+    assert len(np.unique(slots, axis=0)) > 1  # the blocks have tables of their own
+    state, _ = assert_same_step(pair, (moved, state), batch)
     piped.save(tmp_path / "piped", state, wait=True)
     states = assert_same_step(pair, (state, single.restore(tmp_path / "piped")), batch)
     assert_same_buffers(pair, states)
@@ -189,20 +192,6 @@ def test_an_overflow_on_one_stage_skips_the_fp16_step_on_all():
         assert not metrics["skipped"]
         found.append(trainer.to_logical(state)["optimizer"])
     assert_close(*found, 4 * 2**-10)  # a few roundings
-
-
-@pytest.mark.slow
-def test_lora_trains_on_stages_whose_experts_have_moved():
-    model = jaxmoe.add_lora(random_model(num_layers=2, num_experts=4), 2, rngs=nnx.Rngs(0))
-    rng = np.random.default_rng(0)
-    for factor in variables(model, is_adapter).values():
-        factor.set_value(0.3 * rng.standard_normal(factor.shape, np.float32))
-    pair = trainers(model, LM_LOSS, make_mesh(2, 2, pipeline=2), microbatches=2)
-    states, batch = [trainer.init() for trainer in pair], packed(rows=4)
-    stats = pair[0].evaluate(states[0], batch).stats
-    skewed = np.array([[9, 8, 1, 1], [1, 1, 8, 9]])
-    stats = stats.map(lambda layer: dataclasses.replace(layer, load=skewed))
-    assert_same_step(pair, (pair[0].rebalance(states[0], stats), states[1]), batch)
 
 
 def test_the_ring_holds_no_more_weights_for_more_blocks_and_passes_one_input_a_tick():
