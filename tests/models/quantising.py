@@ -10,10 +10,10 @@ from tests.models.checkpoints import edit_settings, edit_tensors, tensors
 
 
 def to_fp8(folder, block, scale_dtype=np.float32):
-    """Give the layers' matrices, but for routers, random codes and scales. Returns their values."""
+    """Give all matrices but routers and tables random codes and scales. Returns their values."""
     rng, changes, values = np.random.default_rng(2), {}, {}
     for name, tensor in tensors(folder).items():
-        if tensor.ndim < 2 or ".layers." not in name or name.endswith(".gate.weight"):
+        if tensor.ndim < 2 or name.endswith((".gate.weight", "embed_tokens.weight", "head.weight")):
             continue
         codes = rng.integers(127, size=tensor.shape) + 128 * rng.integers(2, size=tensor.shape)
         grid = (

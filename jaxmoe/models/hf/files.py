@@ -6,8 +6,9 @@ import math
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -30,14 +31,15 @@ class Read(Protocol):
     def __call__(self, expert: int | None = None) -> np.ndarray: ...
 
 
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """A tensor in a file. A `dtype` not in `DTYPES` has safetensors' name, and reads as bytes."""
 
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
-    read: Read
+    read: Read = field(repr=False, compare=False)
 
 
 def check_writable(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Present the tensors of a block FP8 or MXFP4 checkpoint as plain ones, decoded when read."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -118,7 +119,7 @@ def _from_fp8(stored: Tensors, block: tuple[int, int]) -> Tensors:
             grid = (*experts, -(-rows // block[0]), -(-columns // block[1]))
             scales = _take_scales(tensors, name + _SCALE_INV, weight, grid, (*DTYPES, *_EXPONENTS))
             read = functools.partial(_read_fp8, weight, scales, block)
-            tensors[name] = weight._replace(dtype="fp32", read=read)
+            tensors[name] = dataclasses.replace(weight, dtype="fp32", read=read)
     return _plain(tensors, "is no part of an FP8 matrix in E4M3")
 
 

@@ -10,9 +10,10 @@ from safetensors.numpy import save_file
 
 from jaxmoe.errors import UsageError
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import from_hf, read_config, to_hf
+from jaxmoe.models import Latent, from_hf, read_config, read_source, to_hf
 from jaxmoe.models.hf.source import open_checkpoint
 from jaxmoe.models.weights import Key, weight_reader
+from jaxmoe.routing import TopK
 from tests.models.checkpoints import bits, edit_settings, save, settings, tensors
 from tests.models.quantising import to_fp8, to_mxfp4
 from tests.models.tiny import jaxmoe, random_model
@@ -70,6 +71,20 @@ def test_fp8_is_each_value_times_its_block_s_scale(block, scale_dtype, options, 
     values = to_fp8(folder, block, scale_dtype)
     assert_exports(folder, before | values, tmp_path / "out", make_mesh(2, 2))
     assert settings(tmp_path / "out")["dtype"] == "float32"
+
+
+def test_prediction_layers_reach_the_export_dequantised(tmp_path):
+    deepseek = {"router": TopK(2, "sigmoid", bias_rate=0.0), "latent": Latent(6, 4, 4)}
+    before = tensors(folder := plain(tmp_path / "in", **deepseek, num_kv_heads=None, mtp_layers=1))
+    expected = before | to_fp8(folder, [5, 6])
+    assert_exports(folder, expected, tmp_path / "out")
+    source = read_source(folder)
+    assert source == read_source(folder)
+    source.save(tmp_path / "source")  # as a run keeps them
+    shutil.rmtree(folder)
+    (kept,) = read_source(tmp_path / "source").prediction_layers
+    layer = {name: tensor for name, tensor in expected.items() if ".layers.1." in name}
+    np.testing.assert_equal({name: tensor.read() for name, tensor in kept.items()}, layer)
 
 
 def test_mxfp4_is_exact_in_bf16(tmp_path):
