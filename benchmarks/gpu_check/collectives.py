@@ -104,7 +104,7 @@ def _gradients(
     for tokens in (text[:, :-1], text[:, :-1] % 2):
         if placed:  # by made-up loads, which crowd other experts each time
             (layer,) = trainer.placement().layers.values()
-            loads = np.random.default_rng(len(gradients)).integers(100, size=layer.shape)
+            loads = np.random.default_rng(int(state.step)).integers(100, size=layer.shape)
             state = trainer.rebalance(state, stats_with_loads(loads))
         state, _ = trainer.step(state, {"tokens": tokens, "labels": text[:, 1:]})
         gradients.append(jax.tree.map(np.array, trainer.to_logical(state)["optimizer"]))

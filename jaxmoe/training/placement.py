@@ -167,8 +167,9 @@ class ExpertPlacement:
         name = stats.origin.path
         if name is None and len(self.layers) == 1:
             (name,) = self.layers
-        known = name in self.layers and np.shape(stats.load)[-1:] == self.layers[name].shape[-1:]
-        return name if known else None
+        if name is None or name not in self.layers:
+            return None
+        return name if np.shape(stats.load)[-1:] == self.layers[name].shape[-1:] else None
 
     def _calls(self, stats: Stats) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
         """The module, the block and the load of each call of a layer."""
