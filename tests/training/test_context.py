@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmoe
 from jaxmoe import Capacity, Jitter, TopK, UsageError, make_mesh, split_sequence
+from jaxmoe.experiments.run.own import logits_loss
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import Grid
@@ -190,6 +191,13 @@ def test_a_router_is_sent_the_hidden_states_only_if_it_reads_them():
 
     assert gathered_widths(TopK(2, noise=Jitter(on="input"))) == [4]
     assert gathered_widths(reader) == [4, 10]
+
+
+def test_a_run_s_default_loss_splits_the_labels_of_a_model_of_your_own():
+    loss_fn = functools.partial(logits_loss, balance_coef=0.1, z_coef=0)
+    mesh = make_mesh(2, context=2)
+    trainer = jaxmoe.Trainer(EXAMPLE["Model"], loss_fn, optax.sgd(1.0), mesh=mesh)
+    assert "all_to_all" in trainer.lower(packed(rows=1)).as_text()
 
 
 def test_generation_gives_the_devices_of_contexts_and_stages_rows_of_their_own():
