@@ -1,4 +1,4 @@
-"""Charts as SVG. They take numbers and our own words; users' text is set by the page."""
+"""Charts as SVG. They take numbers and short ASCII names; users' text is set by the page."""
 
 import io
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from jaxmoe.mesh import Placement
 
 _MAX_POINTS = 1000
 _MAX_DEVICES = 64
+_LETTER, _LINE = 0.013, 0.045  # the size of a name's letters, as shares of the axes
 
 
 class Curve(NamedTuple):
@@ -22,10 +23,11 @@ class Curve(NamedTuple):
     values: np.ndarray
     colour: str
     marked: bool = False
+    dashed: bool = False
 
 
 class Point(NamedTuple):
-    number: int
+    name: str
     size: float
     seconds: float
     colour: str
@@ -44,7 +46,8 @@ def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
         if curve.marked:
             axes.plot(steps, values, "o--", color=curve.colour, lw=1, mec="black", ms=6, zorder=3)
         else:
-            axes.plot(steps, values, "-" if len(steps) > 1 else ".", color=curve.colour, lw=1.2)
+            style = "." if len(steps) == 1 else "--" if curve.dashed else "-"
+            axes.plot(steps, values, style, color=curve.colour, lw=1.2)
     everything = np.concatenate([curve.values for curve in curves])
     everything = everything[np.isfinite(everything)]
     if log_base and everything.size and 1e-100 < everything.min() < everything.max() / log_base**2:
@@ -119,24 +122,52 @@ def time_against_memory(points: Sequence[Point]) -> bytes:
     for point in points:
         place, size = (point.size, point.seconds * 1000), 15 if point.marker == "*" else 7
         axes.plot(*place, marker=point.marker, color=point.colour, ms=size)
-        axes.annotate(str(point.number), place, xytext=(7, 4), textcoords="offset points")
     axes.margins(0.1)
+    _name_points(axes, points)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
     return _svg(axes)
 
 
-def traffic(numbers: Sequence[int], sent: dict[str, list[int]]) -> bytes:
-    """A bar for each numbered row, stacked from the parts of `sent`."""
-    axes = _axes("bytes that a device sends in a step", "row", width=6, rows=len(numbers))
-    start = np.zeros(len(numbers))
+def _name_points(axes: Axes, points: Sequence[Point]) -> None:
+    """Put each name on the side with more room, and at the nearest height that is still free."""
+    (left, right), (low, high) = axes.get_xlim(), axes.get_ylim()
+    spots = [
+        ((p.size - left) / (right - left), (p.seconds * 1000 - low) / (high - low)) for p in points
+    ]
+    taken = [(x - _LETTER, x + _LETTER, y) for x, y in spots]
+    for point, (x, y) in zip(points, spots, strict=True):
+        width = _LETTER * len(point.name)
+        start = x + 0.03 if x < 0.5 else x - 0.03 - width
+        near = [height for a, b, height in taken if a < start + width and start < b]
+        heights = sorted(np.arange(y % (_LINE / 2), 1, _LINE / 2), key=lambda h: abs(h - y))
+        height = next((h for h in heights if all(abs(h - other) > _LINE for other in near)), y)
+        taken.append((start, start + width, height))
+        axes.annotate(
+            point.name,
+            (x, y),
+            (start if x < 0.5 else start + width, height),
+            "axes fraction",
+            ha="left" if x < 0.5 else "right",
+            va="center",
+            size=9,
+            parse_math=False,
+            arrowprops={"arrowstyle": "-", "color": "0.7", "relpos": (x >= 0.5, 0.5)},
+        )
+
+
+def traffic(names: Sequence[str], sent: dict[str, list[int]]) -> bytes:
+    """A bar for each name, stacked from the parts of `sent`."""
+    axes = _axes("bytes that a device sends in a step", "", width=6, rows=len(names))
+    start = np.zeros(len(names))
     for index, (name, sizes) in enumerate(sent.items()):
-        axes.barh(list(map(str, numbers)), sizes, left=start, color=colour(index), label=name)
+        axes.barh(range(len(names)), sizes, left=start, color=colour(index), label=name)
         start = start + sizes
-    axes.set(xlim=(0, max(start.max(), 1) * 1.03), ylim=(len(numbers) - 0.5, -0.5))
+    axes.set_yticks(range(len(names)), names, size=9, parse_math=False)
+    axes.set(xlim=(0, max(start.max(), 1) * 1.03), ylim=(len(names) - 0.5, -0.5))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     axes.xaxis.set_major_formatter(ticker.EngFormatter("B"))
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(sent), frameon=False)
+    axes.figure.legend(loc="outside upper right", ncols=len(sent), frameon=False)
     return _svg(axes)
 
 

@@ -1,6 +1,5 @@
 """A run's metrics as arrays, read from its folder or from what `Trainer.step` returned."""
 
-import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from jaxtyping import Float, Int
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config.loading import MAX_CONFIG_BYTES
 from jaxmoe.experiments.run.folder import RunFolder
-from jaxmoe.mesh import AnyMesh, mesh_sizes
+from jaxmoe.mesh import AnyMesh, MeshShape
 from jaxmoe.routing import imbalance
 
 MAX_METRICS = 1024
@@ -89,9 +88,10 @@ class History:
     name: str
     curves: dict[str, Curve]
     loads: Loads
-    mesh: tuple[int, int] | None = None
+    mesh: MeshShape | None = None
     layers: list[int] | None = None  # the number of each MoE layer, where dense ones lie between
     sliced: bool = False
+    moves: list[int] = field(default_factory=list)  # the steps after which experts were placed
     config: str = ""
 
     @property
@@ -140,10 +140,10 @@ def from_folder(path: Path, name: str) -> History:
     if folder.info.is_file():
         info = folder.read_info()
         try:
-            history.mesh = int(info["mesh"]["data"]), int(info["mesh"]["expert"])
+            history.mesh = MeshShape(**{name: int(n) for name, n in dict(info["mesh"]).items()})
             history.layers = [int(layer["layer"]) for layer in info["layers"]]
             history.sliced = info.get("split") == "hidden"
-            if min(history.mesh) < 1 or math.prod(history.mesh) > MAX_DEVICES:
+            if min(history.mesh) < 1 or history.mesh.devices > MAX_DEVICES:
                 raise ValueError(f"a mesh has from 1 to {MAX_DEVICES:,} devices")
             if not all(0 <= layer < MAX_EXPERTS for layer in history.layers):
                 raise ValueError("a layer's number is out of range")
@@ -170,13 +170,13 @@ def from_metrics(steps: Iterable[Mapping[str, Any]], name: str, mesh: AnyMesh | 
             yield row
 
     history = _collect(name, rows(), name)
-    history.mesh = None if mesh is None else mesh_sizes(mesh)
+    history.mesh = None if mesh is None else MeshShape.of(mesh)
     return history
 
 
 def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, ...
-    loads = Loads()
+    loads, moves = Loads(), []
     for row in rows:
         step, load = row.pop("step"), row.pop("load", None)
         try:
@@ -185,6 +185,8 @@ def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
             if load is not None and len(load):
                 loads.add(int(step), load)
                 row["imbalance"] = imbalance(load)
+            if isinstance(row.get("placement"), list):
+                moves.append(int(step))
             for key, value in row.items():
                 if (
                     value is None
@@ -207,4 +209,4 @@ def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
     if loads.seen:
         dead = sum((layer < DEAD_SHARE).sum(1) for layer in loads.smoothed_shares())
         curves["dead"] = np.array(loads.steps), np.asarray(dead, float)
-    return History(name, curves, loads)
+    return History(name, curves, loads, moves=moves)

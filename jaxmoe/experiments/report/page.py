@@ -24,6 +24,7 @@ th, td { text-align: left; padding: 4px 16px 4px 0; border-bottom: 1px solid #e8
 .verdict { border-left: 4px solid #c8501e; background: #fdf4ef; padding: 8px 14px; margin: 8px 0; }
 .verdict p { margin: .2em 0; }
 pre { background: #f4f6f9; padding: 12px; overflow-x: auto; }
+.command { white-space: pre-wrap; }
 """
 # Even a mistake in escaping could then neither run a script nor reach the network.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -56,6 +57,10 @@ def verdict(finding: str, evidence: str, advice: str) -> str:
         f'<div class="verdict"><p><b>{escape(finding)}</b> {escape(evidence)}</p>'
         f"<p><i>Try:</i> {escape(advice)}</p></div>"
     )
+
+
+def command(text: str) -> str:
+    return f'<pre class="command">{escape(text)}</pre>'
 
 
 def folded(title: str, text: str) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jax.sharding import AbstractMesh
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.report import charts, page
 from jaxmoe.experiments.report.history import DEAD_SHARE, History, shares
 from jaxmoe.experiments.report.verdicts import NOTHING_WRONG, verdicts
-from jaxmoe.mesh import DATA, EXPERT, placement
+from jaxmoe.mesh import MeshShape, placement
+from jaxmoe.utils.units import format_mesh
 
 _MAX_LAYERS = 4
 _MAX_PLACEMENTS = 8
@@ -27,6 +27,7 @@ _ROUTING = {
     "z_loss": ("Router z-loss", "It grows with the routers' logits."),
     "entropy": ("Router entropy", "In nats. It falls as the routers grow sure."),
     "imbalance": ("Busiest expert", "Its load over an even share, in the worst layer."),
+    "busiest_share": ("Busiest device", "Its load over the mean. Dashes: had no expert moved."),
     "dead": ("Dead experts", f"Under {DEAD_SHARE:.0%} of an even share for a tenth of the run."),
     "drop_rate": ("Drops", "The share of choices that capacity dropped."),
     "rounds": ("Dispatch rounds", "Above 1 when skew overfills the slots."),
@@ -37,8 +38,9 @@ _THROUGHPUT = {
     "tflops": ("TFLOPS", "Useful FLOPs per second on each device, in units of 1e12."),
     "mfu": ("MFU", "Useful FLOPs as a share of the device's nominal peak."),
 }
+_DASHED = {"loss": "eval_loss", "busiest_share": "busiest_share_in_order"}
 _KNOWN = {
-    "eval_loss",
+    *_DASHED.values(),
     "skipped",
     "tokens",
     "weight",
@@ -87,7 +89,7 @@ def _summary(run: History) -> dict[str, str]:
     drops = run.recent("drop_rate")
     return {
         "run": run.name,
-        "data x expert": "{}x{}".format(*run.mesh) if run.mesh else "-",
+        "mesh": format_mesh(*run.mesh) if run.mesh else "-",
         "steps": f"{run.curves['loss'][0][-1]:,}",
         "skipped": f"{run.finite('skipped')[1].sum():,.0f}",
         "last loss": last("loss", ".4f"),
@@ -101,9 +103,9 @@ def _summary(run: History) -> dict[str, str]:
 def _curves(runs: Sequence[History], labels: dict[str, tuple[str, str]]) -> Iterator[str]:
     for key, (title, caption) in labels.items():
         curves = [
-            charts.Curve(*run.curves[name], charts.colour(i), marked=name == "eval_loss")
+            charts.Curve(*run.curves[name], charts.colour(i), name == "eval_loss", name != key)
             for i, run in enumerate(runs)
-            for name in ((key, "eval_loss") if key == "loss" else (key,))
+            for name in (key, _DASHED.get(key))
             if name in run.curves
         ]
         if curves:
@@ -147,19 +149,27 @@ def _experts(run: History) -> Iterator[str]:
         for i in worst
     ]
     yield page.grid([heatmap, *over_time, *_placements(run)])
+    if run.moves:
+        times = "once," if len(run.moves) == 1 else f"{len(run.moves):,} times, last"
+        yield page.note(
+            f"Experts were placed by their loads {times} after step {run.moves[-1]:,}. "
+            "That step's record in metrics.jsonl has each one's slot."
+        )
     if run.sliced:
         yield page.note("Every device holds a slice of every expert's hidden width.")
 
 
 def _placements(run: History) -> Iterator[str]:
     if run.mesh and not run.sliced:
+        stored = MeshShape(run.mesh.data, run.mesh.expert)  # the other sizes move no weights
         for count in sorted(set(run.loads.counts))[:_MAX_PLACEMENTS]:
             try:
-                where = placement(count, AbstractMesh(run.mesh, (DATA, EXPERT)))
+                where = placement(count, stored.abstract())
             except UsageError as error:
                 raise UsageError(f"The loads of {run.name} do not fit its mesh. {error}") from None
             yield page.figure(
                 "Which device holds which expert",
-                f"Layers of {count} experts. Replicas share a colour.",
-                charts.devices(where, *run.mesh),
+                f"Layers of {count} experts. Replicas share a colour."
+                + " As the run started." * bool(run.moves),
+                charts.devices(where, stored.data, stored.expert),
             )

@@ -83,6 +83,17 @@ def test_a_run_shows_its_curves_experts_and_devices(tmp_path, capsys):
     assert "device 0 experts 0-1 device 1 experts 2-3 device 2 experts 0-1 device 3" in places
 
 
+def test_a_run_shows_its_context_stages_and_placement(tmp_path):
+    placed = {"busiest_share": 1.1, "busiest_share_in_order": 1.6, "placement": [[0, 2, 1, 3]]}
+    run = write_run(tmp_path / "run", steps=2, load=[[9, 8, 2, 1]], **placed)
+    mesh = {"data": 2, "expert": 2, "context": 2, "pipeline": 2}
+    (run / "run.json").write_text(json.dumps({"format": 1, "mesh": mesh, "layers": [{"layer": 0}]}))
+    page = Page(report(run))
+    assert "context=2,pipeline=2" in page.text and "2 times, last after step 2." in page.text
+    assert "stroke-dasharray" in page.charts["Busiest device"]
+    assert "busiest_share_in_order" not in page.charts
+
+
 def test_a_folder_of_runs_shares_one_chart(tmp_path):
     for name in ("first", MARKUP):
         write_run(tmp_path / name)
@@ -119,6 +130,8 @@ def test_a_sweep_marks_the_best_and_keeps_text_as_text(tmp_path):
     page = Page(report(tmp_path))
     page.assert_inert_and_self_contained()
     assert page.charts.keys() == {"Time against memory", "Traffic per axis"}
+    assert page.text.index("Use row 2 (mesh 2x2") < page.text.index("Layouts")
+    assert all({"1: 4x1", "2: 2x2", "3: 1x4"} <= set(page.labels(chart)) for chart in page.charts)
     assert f"Row 4, failed: {MARKUP}" in page.text
     assert re.findall(r"(\d)\*", page.text) == ["2", "3"]
 
