@@ -128,12 +128,13 @@ def _forward(ring: Ring, inputs: Inputs, block: Callable) -> tuple[Outputs, Any]
     """The outputs, and for each tick the fourth result of `block`."""
 
     def run_lap(carry: tuple, lap: Index) -> tuple:
-        following = _or_zeros(lap < ring.loads, lambda: ring.load(inputs.shards, lap))
+        older, *rest = carry
+        newer = _or_zeros(lap < ring.loads, lambda: ring.load(inputs.shards, lap))
 
         def run_tick(carry: tuple, tick: Index) -> tuple:
-            x, weights, states, ys = carry
+            x, states, ys = carry
             index, lane, busy = ring.at(tick)
-            weights = _either(lane == 0, following, weights)
+            weights = _where(index // ring.stages == lap, newer, older)
             x = _where(index == 0, _get(inputs.x, lane), x)
             given, state = _get(inputs.given, lane), _get(states, index)
             # A stage that waits must not run on zeros, which would all choose the same experts.
@@ -142,12 +143,13 @@ def _forward(ring: Ring, inputs: Inputs, block: Callable) -> tuple[Outputs, Any]
             )
             states = _put(states, index, state, when=busy)
             ys = _put(ys, lane, y, when=index == ring.depth - 1)
-            return (ring.shift(y, 1), weights, states, ys), (report, kept)
+            return (ring.shift(y, 1), states, ys), (report, kept)
 
-        return lax.scan(run_tick, carry, ring.span(lap))
+        carried, kept = lax.scan(run_tick, tuple(rest), ring.span(lap))
+        return (newer, *carried), kept
 
     x, weights, ys = _zeros((_get(inputs.x, 0), ring.load(inputs.shards, 0), inputs.x))
-    start = x, weights, inputs.state, ys
+    start = weights, x, inputs.state, ys
     (*_, ys), (reports, kept) = lax.scan(run_lap, start, jnp.arange(ring.laps))
     return Outputs(ys, reports, inputs.sinks), kept
 
@@ -181,38 +183,36 @@ def _backward(ring: Ring, residuals: tuple, d: Outputs) -> tuple[Inputs]:
     d_ys, d_sinks = jax.tree.map(_instantiated, (_floats(d.y), d.sinks))
 
     def run_lap(carry: tuple, kept: tuple) -> tuple:
-        (d_sinks, *carry), (lap, pulls) = carry, kept
-        preceding = _or_zeros(lap > 0, lambda: ring.load(shards, lap - 1))
+        (d_sinks, newer, *rest), (lap, pulls) = carry, kept
+        older = _or_zeros(lap > 0, lambda: ring.load(shards, lap - 1))
 
         def run_tick(carry: tuple, kept: tuple) -> tuple:
-            (finished, running, weights, dx, d_xs, d_moved), (tick, pull) = carry, kept
+            (sums, dx, d_xs, d_moved), (tick, pull) = carry, kept
             index, lane, busy = ring.at(tick)
+            started = index // ring.stages
+            weights = _where(started == lap, newer, older)
             dy = _where(index == ring.depth - 1, _get(d_ys, lane), ring.shift(dx, -1))
             d_report = jax.tree.map(partial(_cotangent_at, lap, tick % ring.stages), d.reports)
             pull = _put_back(pull, (weights, _get(given, lane), common))
             dx, d_weights, d_mine = _or_zeros(busy, lambda: pull((dy, d_report)))
             d_xs = _put(d_xs, lane, dx, when=index == 0)
-            d_moved = jax.tree.map(lambda sums, term: sums.at[lane].add(term), d_moved, d_mine)
-            running = jax.tree.map(jnp.add, running, d_weights)
-            # Lane 0 is a block's last, after which the stage goes back to its preceding one.
-            finished, running, weights = _either(
-                lane == 0, (running, _zeros(running), preceding), (finished, running, weights)
-            )
-            return (finished, running, weights, dx, d_xs, d_moved), None
+            return (_add(sums, started % 2, d_weights), dx, d_xs, _add(d_moved, lane, d_mine)), None
 
-        start = (_zeros(carry[0]), *carry)
-        (finished, *carry), _ = lax.scan(run_tick, start, (ring.span(lap), pulls), reverse=True)
-        reduced = _or_zeros(lap < ring.loads, lambda: ring.reduce(finished))
+        (sums, *rest), _ = lax.scan(run_tick, tuple(rest), (ring.span(lap), pulls), reverse=True)
+        # The blocks that started in this lap have now seen every lane.
+        reduced = _or_zeros(lap < ring.loads, lambda: ring.reduce(_get(sums, lap % 2)))
         d_sinks = jax.tree.map(
-            lambda sums, terms: sums.at[ring.span(lap)].add(terms, mode="drop"), d_sinks, reduced
+            lambda total, term: total.at[ring.span(lap)].add(term, mode="drop"), d_sinks, reduced
         )
-        return (d_sinks, *carry), None
+        return (d_sinks, older, _put(sums, lap % 2, _zeros(_get(sums, 0))), *rest), None
 
     weights = ring.load(shards, ring.loads - 1)
     if ring.laps > ring.loads:  # no block starts in the last lap, which loads this one itself
         weights = _zeros(weights)
-    running, d_moved = _zeros(({name: weights[name] for name in d_sinks}, moved), jnp.float32)
-    start = d_sinks, running, weights, _zeros(_get(d_ys, 0)), _zeros(d_ys), d_moved
+    # A stage is at two blocks in a lap, so even and odd laps' blocks have a sum each.
+    pairs = {name: jnp.stack([weights[name]] * 2) for name in d_sinks}
+    sums, d_moved = _zeros((pairs, moved), jnp.float32)
+    start = d_sinks, weights, sums, _zeros(_get(d_ys, 0)), _zeros(d_ys), d_moved
     (d_sinks, *_, d_xs, d_moved), _ = lax.scan(
         run_lap, start, (jnp.arange(ring.laps), pulls), reverse=True
     )
@@ -278,11 +278,6 @@ def _or_zeros(condition: Bool[Array, ""], f: Callable[[], Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-def _either(condition: Bool[Array, ""], new: Any, old: Any) -> Any:
-    """Like `_where`, for arrays too large to pass over at every tick."""
-    return lax.cond(condition, lambda: new, lambda: old)
-
-
 def _where(condition: Bool[Array, ""], new: Any, old: Any) -> Any:
     return jax.tree.map(partial(jnp.where, condition), new, old)
 
@@ -291,11 +286,14 @@ def _get(tree: Any, index: Index | int) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
 
 
-def _put(tree: Any, index: Index, new: Any, when: Bool[Array, ""]) -> Any:
-    new = _where(when, new, _get(tree, index))
-    return jax.tree.map(
-        lambda x, part: lax.dynamic_update_index_in_dim(x, part, index, 0), tree, new
-    )
+def _put(tree: Any, index: Index, new: Any, when: Bool[Array, ""] | None = None) -> Any:
+    if when is not None:
+        new = _where(when, new, _get(tree, index))
+    return jax.tree.map(partial(lax.dynamic_update_index_in_dim, index=index, axis=0), tree, new)
+
+
+def _add(tree: Any, index: Index, terms: Any) -> Any:
+    return _put(tree, index, jax.tree.map(jnp.add, _get(tree, index), terms))
 
 
 def _zeros(tree: Any, dtype: Any = None) -> Any:

@@ -18,8 +18,8 @@ from jaxmoe.kernels.cross_entropy import count_chunks
 
 # XLA:GPU packs buffers of different lifetimes into one arena, with gaps.
 _GAPS = 1.05
-# A stage carries two blocks and two float32 gradients, and copies them as it changes blocks.
-_RING_WEIGHTS, _RING_GRADIENTS = 3, 4
+# A stage carries two blocks and their float32 gradients, and copies the block that it runs.
+_RING_WEIGHTS, _RING_GRADIENTS = 3, 2
 _TILE_ROWS = 1024  # about the most that the CPU kernel works on at once
 
 
