@@ -94,8 +94,8 @@ def _extra_rounds(run: History) -> Verdict | None:
         "Skew costs extra dispatch rounds.",
         f"{_lately(run)}, {(rounds > 1).mean():.0%} of the steps took more than one round, and "
         f"up to {rounds.max():.0f}. That costs time, but no token is lost.",
-        "Let rebalance_every place the experts by their loads, give each device more experts with "
-        "a smaller expert axis, or widen transport.margin.",
+        "Set rebalance_every = 50 to place the experts by their loads, use a smaller expert axis, "
+        'or widen the slots with transport = {kind = "all_to_all", margin = 1}.',
     )
 
 
@@ -143,16 +143,16 @@ def _held_out_rises(run: History) -> Verdict | None:
     for key in ["eval_loss", *run.sources]:
         steps, loss = run.finite(key)
         if loss.size and loss[-1] - loss.min() > _HELD_OUT_RISE * abs(loss.min()):
-            whose = "it" if key == "eval_loss" else f"that of {run.sources[key]}"
+            where = "overall" if key == "eval_loss" else f"on {run.sources[key]}"
             rises.append(
-                f"{whose} went from {loss.min():.4g} at step {steps[loss.argmin()]:,} to "
+                f"{where}, from {loss.min():.4g} at step {steps[loss.argmin()]:,} to "
                 f"{loss[-1]:.4g} at step {steps[-1]:,}"
             )
     if not rises:
         return None
     return Verdict(
         "The held-out loss rises.",
-        f"Since its lowest, {_listed(rises, '; ')}.",
+        f"It has risen {_listed(rises, '; ')}.",
         "If the training loss still falls, the model is learning its data by heart: train for "
         "fewer steps or epochs, or on more data. If not, lower optimizer.learning_rate.",
     )

@@ -81,7 +81,7 @@ def test_one_source_may_rise_while_the_mean_falls():
         for i in range(2)
     ]
     (verdict,) = found(rows)
-    assert "code went from 1 at step 1 to 2" in verdict.evidence and "web" not in verdict.evidence
+    assert "on code, from 1 at step 1 to 2" in verdict.evidence and "web" not in verdict.evidence
 
 
 def test_a_loss_scale_may_settle_but_not_keep_overflowing():
