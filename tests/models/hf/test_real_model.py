@@ -5,9 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from pydoc_data.topics import topics
 
-import numpy as np
 import pytest
 
 pytest.importorskip("transformers")
@@ -18,62 +16,57 @@ import transformers
 from parity.reference.pretrained import load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CONFIG = """
-steps = 2
-eval_every = 1
-[data]
-eval_path = "held_out.txt"
-seq_len = 32
-batch_size = 4
-[optimizer]
-learning_rate = 5e-5
-[schedule]
-warmup_steps = 1
-"""
+QUESTION = "What is the capital of France?"
+
+
+def answers_loss(model, tokenizer, path):
+    """transformers' mean cross-entropy over the answers and their end tokens, and their number."""
+    losses = []
+    for line in path.read_text("utf-8").splitlines():
+        messages = json.loads(line)["messages"]
+        prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+        start = len(prompt["input_ids"])
+        ids = torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"][:-1])  # a newline
+        with torch.no_grad():
+            logits = model(ids[None, :-1], logits_to_keep=len(ids) - start).logits[0]
+        losses += torch.nn.functional.cross_entropy(logits, ids[start:], reduction="none").tolist()
+    return sum(losses) / len(losses), len(losses)
 
 
 @pytest.mark.slow
 def test_a_released_model_is_upcycled_fine_tuned_and_handed_back(tmp_path, request):
-    request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # 3 GB
+    request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # 1 GB
+    root = request.config.rootpath
+    (tmp_path / "examples").symlink_to(root / "examples")
 
-    def run(command):
+    def run(command, *more):
         # Each in a process that gives its memory back, and with the compiler's optimisations on.
         patience = "--xla_cpu_collective_call_terminate_timeout_seconds=900"
-        env = os.environ | {"XLA_FLAGS": patience, "PYTHONPATH": str(request.config.rootpath)}
-        subprocess.run([sys.executable, "-m", *command.split()], cwd=tmp_path, env=env, check=True)
+        env = os.environ | {"XLA_FLAGS": patience, "PYTHONPATH": str(root)}
+        words = [sys.executable, "-m", *command.split(), *more]
+        return subprocess.check_output(words, cwd=tmp_path, env=env, text=True)
 
-    held_out = topics["while"][:500]
-    (tmp_path / "held_out.txt").write_text(held_out, "utf-8")
-    (tmp_path / "text.txt").write_text(topics["specialnames"] + topics["execmodel"], "utf-8")
-    (tmp_path / "tune.toml").write_text(CONFIG)
-
-    run(f"parity model {MODEL} --length 16")
-    run(f"jaxmoe upcycle {MODEL} moe --experts 4 --top-k 2 --layers 27-29")  # all 30 need 14 GB
+    run(f"jaxmoe upcycle {MODEL} moe --experts 4 --layers 27-29")
     run(
-        "jaxmoe train tune.toml --init moe --data text.txt --mesh data=2,expert=2 --zero 3 "
-        "--cpu-devices 4 --out run"
+        "jaxmoe train examples/lora.toml --init moe --data examples/chat --out run "
+        "--mesh 1x1 --set data.holdout=0"  # the next command evaluates
     )
-    shutil.rmtree(tmp_path / "moe")
+    after = json.loads(run("jaxmoe eval run --data examples/chat --json"))
+    answer = run("jaxmoe generate run --chat --max-new-tokens 16", QUESTION).removesuffix("\n")
     run("jaxmoe export run tuned")
-    run("parity model tuned --length 16 --no-gradients")
-
-    rows = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
-    losses = [row["eval_loss"] for row in rows]
-    assert losses[-1] < losses[0]
+    assert answer.startswith("Ahoy!") and "Paris" in answer
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")
-    ids = tokenizer(held_out, return_tensors="pt").input_ids
-    original = transformers.AutoTokenizer.from_pretrained(MODEL)
-    np.testing.assert_array_equal(ids[0], original(held_out).input_ids)
-    with torch.no_grad():
-        before = load(MODEL)(ids, labels=ids).loss
-        tuned = load(tmp_path / "tuned")
-        after = tuned(ids, labels=ids).loss
-    assert after < before
+    tuned, held_out = load(tmp_path / "tuned"), root / "examples/chat/validation.jsonl"
+    loss, tokens = answers_loss(tuned, tokenizer, held_out)
+    assert (after["loss"], after["tokens"]) == (pytest.approx(loss, rel=1e-4), tokens)
+    before, _ = answers_loss(load(MODEL), tokenizer, held_out)
+    assert loss < before / 2
 
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    question = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(
         question, add_generation_prompt=True, return_tensors="pt"
     )
-    answer = tokenizer.decode(tuned.generate(**prompt, max_new_tokens=10, do_sample=False)[0])
-    assert "Paris" in answer
+    written = tuned.generate(**prompt, max_new_tokens=16, do_sample=False)
+    new = written[0, prompt["input_ids"].shape[1] :]
+    assert tokenizer.decode(new, skip_special_tokens=True) == answer
