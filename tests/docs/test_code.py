@@ -4,11 +4,13 @@ import os
 import pkgutil
 import re
 import shlex
+from unittest import mock
 
 import pytest
 import typer
 
 from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.models.hf.families import FAMILIES
 from tests.docs.pages import FENCE, PAGES, ROOT, blocks, inline_code
 from tests.released import surface
 
@@ -47,8 +49,9 @@ def test_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXMOE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(os, "environ", dict(os.environ))  # a run sets JAX's variables
     namespace = {"__name__": "__main__"}
-    for block in runnable(page):
-        exec(compile(block, page, "exec"), namespace)
+    with mock.patch.dict(FAMILIES):  # a page may register one
+        for block in runnable(page):
+            exec(compile(block, page, "exec"), namespace)
 
 
 @each_page(lambda page: blocks(page, "toml"))

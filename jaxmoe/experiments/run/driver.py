@@ -297,7 +297,7 @@ def _set_up(folder: RunFolder, job: Job, resumed: bool, overwrite: bool, say: Sa
     folder.describe(text, job.info | {"copies": copies})
     if job.source:
         # LoRA's export reads its base again, and takes those tensors from there.
-        kept = dataclasses.replace(job.source, carried=()) if job.config.lora else job.source
-        kept.save(folder.source)
+        source = dataclasses.replace(job.source, carried=()) if job.config.lora else job.source
+        source.save(folder.source)
     if job.tokenizer:
         write_files(folder.tokenizer, dict(job.tokenizer.side_files))
