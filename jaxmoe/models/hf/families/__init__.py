@@ -8,7 +8,7 @@ from jaxmoe.models.hf.families.family import Family, Settings
 
 __all__ = ["FAMILIES", "Family", "Settings", "find_family", "register_family"]
 
-ENTRY_POINTS = "jaxmoe.families"
+ENTRY_POINTS = "jaxmoe_families"
 # Export takes the first family that fits, so the plainer ones come first.
 _FILES = (
     "llama",
