@@ -63,7 +63,7 @@ def find_files(
             found.passed.extend(file for file in files if file not in used)
     if not found.train:
         raise UsageError(f"{', '.join(paths)} holds no data to train on. Put data files in it.")
-    return Files(*map(_once, (found.train, found.validation, found.test)), found.passed)
+    return Files(_once(found.train), _once(found.validation), _once(found.test), found.passed)
 
 
 def _once(files: list[Path]) -> list[Path]:

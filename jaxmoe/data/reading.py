@@ -130,7 +130,8 @@ class Reader:
         def ids(where: str, record: Any) -> Any:
             return records.ids_of(where, record, vocabulary, eos_id)
 
-        settings = [list(formats.values()), config.text_key, config.encoding, config.train_on]
+        settings: list[Any] = [[*formats.values()], config.text_key, config.encoding]
+        settings.append(config.train_on)
         if kind == records.TEXT:
             if isinstance(first, dict) and (is_conversation(first) or "input_ids" in first):
                 other = "input_ids" if "input_ids" in first else "a conversation"
