@@ -120,8 +120,8 @@ def merge_lora(model: Model, *, donate: bool = False) -> Model:
             delattr(layer, name + SUFFIX)
             if type(layer) is _AdaptedLinear:
                 layer.__class__ = nnx.Linear  # type: ignore[assignment]
-    for param in variables(model, is_base).values():
-        param.del_metadata("lora")
+    for base in variables(model, is_base).values():
+        base.del_metadata("lora")
     return model
 
 

@@ -71,7 +71,7 @@ class ChosenExperts:
         """Those of a layer that has only this expert."""
 
         def one_expert(array: Array) -> Array:
-            corner = (self.repeat, expert, *[0] * (array.ndim - 2))
+            corner: tuple[Any, ...] = (self.repeat, expert, *[0] * (array.ndim - 2))
             return lax.dynamic_slice(array, corner, (1, 1, *array.shape[2:]))[0]
 
         def take(_: Any, param: nnx.Param) -> nnx.Param:
