@@ -4,6 +4,8 @@ Both take `segments` whose documents are each in one piece. Both continue from w
 returned, which belongs to a row's first document, and return the same for its last.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,13 +89,14 @@ def _span(
     solved = _unit_inverse(jnp.tril(beta * (k @ k.mT) * between, -1)) * beta.mT
     fresh, overlap = solved @ v, (solved * since_start.mT) @ k
 
-    def chunk(state: Array, parts: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def chunk(state: Array, parts: Any) -> tuple[Array, Any]:
         fresh, overlap, keys, decay = parts
         written = fresh - overlap @ state
         return decay * state + keys.mT @ written, (state, written)
 
     parts = fresh, overlap, k * until_end, since_start[..., -1:, :]
-    state, (states, written) = lax.scan(chunk, state, parts)
+    state, stacked = lax.scan(chunk, state, parts)
+    states, written = stacked
     outputs = since_start * (q @ states) + ((q @ k.mT) * between) @ written
     return state, outputs.transpose(1, 0, 4, 2, 3, 5).astype(inputs[2].dtype)
 
