@@ -28,7 +28,8 @@ def check_prediction(setting: Setting) -> Comparison:
     trainer = Trainer(model, loss_fn, optax.sgd(1.0), mesh=setting.mesh, zero=3, microbatches=2)
     loss, tree = trainer.gradients(trainer.init(), batch)
     holder = nnx.clone(model)
-    assign(holder, {path: np.asarray(grad[...]) for path, grad in nnx.to_flat_state(tree)})
+    flat = {path: np.asarray(grad[...]) for path, grad in nnx.to_flat_state(tree)}
+    assign(holder, flat)  # type: ignore[arg-type]
     grads = dict(hf_tensors(holder, "deepseek_v3", fused=True))
 
     result = Comparison()
