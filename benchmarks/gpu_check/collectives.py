@@ -84,7 +84,7 @@ def _gradients(
 
     Its batch repeats two tokens, which skews the routing until it takes several rounds.
     """
-    config = TransformerConfig(**{"num_layers": 1} | options)
+    config = TransformerConfig(num_layers=options.pop("num_layers", 1), **options)
 
     def model(rngs: nnx.Rngs) -> Transformer:
         return Transformer(config, rngs=rngs)

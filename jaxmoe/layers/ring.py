@@ -127,11 +127,11 @@ def circle(ring: Ring, inputs: Inputs) -> Outputs:
 def _forward(ring: Ring, inputs: Inputs, block: Callable) -> tuple[Outputs, Any]:
     """The outputs, and for each tick the fourth result of `block`."""
 
-    def run_lap(carry: tuple, lap: Index) -> tuple:
+    def run_lap(carry: tuple, lap: Index) -> tuple[tuple, tuple]:
         older, *rest = carry
         newer = _or_zeros(lap < ring.loads, lambda: ring.load(inputs.shards, lap))
 
-        def run_tick(carry: tuple, tick: Index) -> tuple:
+        def run_tick(carry: tuple, tick: Index) -> tuple[tuple, tuple]:
             x, states, ys = carry
             index, lane, busy = ring.at(tick)
             weights = _where(index // ring.stages == lap, newer, older)
@@ -149,7 +149,7 @@ def _forward(ring: Ring, inputs: Inputs, block: Callable) -> tuple[Outputs, Any]
         return (newer, *carried), kept
 
     x, weights, ys = _zeros((_get(inputs.x, 0), ring.load(inputs.shards, 0), inputs.x))
-    start = weights, x, inputs.state, ys
+    start: tuple = weights, x, inputs.state, ys
     (*_, ys), (reports, kept) = lax.scan(run_lap, start, jnp.arange(ring.laps))
     return Outputs(ys, reports, inputs.sinks), kept
 
@@ -161,7 +161,7 @@ def _forward_keeping(ring: Ring, primals: Inputs) -> tuple[Outputs, tuple]:
     wanted = [i for i, primal in enumerate(primals.given) if primal.perturbed]  # type: ignore[attr-defined]
 
     def block(x: Any, weights: Weights, given: list, common: list, *others: Any) -> tuple:
-        def run(floats: Any, trained: Weights, moved: dict[int, Array]) -> tuple:
+        def run(floats: Any, trained: Weights, moved: dict[int, Array]) -> tuple[tuple, tuple]:
             mine = [moved.get(i, value) for i, value in enumerate(given)]
             y, report, state = ring.block(
                 _with_floats(x, floats), weights | trained, mine, common, *others
