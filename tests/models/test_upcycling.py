@@ -123,7 +123,9 @@ def test_the_command_refuses_what_cannot_fit_or_be_written(tmp_path, capsys):
 
 def test_a_device_that_runs_out_of_memory_is_a_failure_at_run_time(tmp_path, monkeypatch):
     to_hf(random_model(num_experts=0), tmp_path / "in")
-    monkeypatch.setattr("jaxmoe.models.from_hf", lambda _: jnp.zeros(2**50).block_until_ready())
+    monkeypatch.setattr(
+        "jaxmoe.models.from_hf", lambda *_, **__: jnp.zeros(2**50).block_until_ready()
+    )
     with pytest.raises(RunError, match="ran out of memory"):
         command(str(tmp_path / "in"), tmp_path / "out")
 

@@ -37,8 +37,8 @@ def test_a_sound_checkpoint_passes_on_a_mesh(tmp_path, capsys):
 
 
 def test_a_wrong_weight_shows_in_its_own_layer_only(tmp_path, monkeypatch):
-    def faulty(*args):
-        model = from_hf(*args)
+    def faulty(*args, **options):
+        model = from_hf(*args, **options)
         gate = model.stacks[0].block.layers[0].moe.gate
         gate[...] = gate[...].at[0].multiply(-1)
         return model
@@ -49,8 +49,8 @@ def test_a_wrong_weight_shows_in_its_own_layer_only(tmp_path, monkeypatch):
 
 
 def test_a_wrong_gradient_is_found_though_the_logits_agree(tmp_path, monkeypatch):
-    def faulty(*args):
-        model = from_hf(*args)
+    def faulty(*args, **options):
+        model = from_hf(*args, **options)
         model.config = dataclasses.replace(model.config, pad_id=None)
         return model
 
