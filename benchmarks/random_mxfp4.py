@@ -32,7 +32,8 @@ def main(folder: Path, layers: int = 5, experts: int = 8) -> None:
     check_destination(folder).mkdir(parents=True, exist_ok=True)
     settings = SETTINGS | {"num_hidden_layers": layers, "num_local_experts": experts}
     every = links(weight_shapes(abstract_model(to_config(settings))), "gpt_oss", fused=True)
-    rng, places = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    places: dict[str, str] = {}
     for layer, group in itertools.groupby(every, lambda link: link.key.layer):
         tensors = {}
         for name, shape in {link.tensor: link.shape for link in group}.items():

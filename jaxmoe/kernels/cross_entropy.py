@@ -126,7 +126,7 @@ def _summed(scale: float, hidden: Array, head: Array, labels: Array, scored: Arr
 def _summed_fwd(
     scale: float, hidden: Array, head: Array, labels: Array, scored: Array
 ) -> tuple[Array, Any]:
-    def chunk(total: Array, inputs: Any) -> tuple[Array, tuple[Array, Array]]:
+    def chunk(total: Array, inputs: Any) -> tuple[Array, Any]:
         x, label, counts = inputs
         logits = contract(x, head) * scale
         nll, log_total = _score(logits, label)
@@ -134,7 +134,8 @@ def _summed_fwd(
         return total + d_head, (nll, d_x)
 
     d_head = zeros(head.shape, wide(head.dtype), like=head)
-    d_head, (nll, d_hidden) = lax.scan(chunk, d_head, (hidden, labels, scored))
+    d_head, chunks = lax.scan(chunk, d_head, (hidden, labels, scored))
+    nll, d_hidden = chunks
     return jnp.where(scored, nll, 0).sum(), (d_hidden, d_head, head[:0])
 
 

@@ -23,7 +23,7 @@ _MODEL = {
 
 
 def gradients(
-    rank: Rank, folder: str, batch: dict[str, np.ndarray], lora_rank: int, alpha: float
+    rank: Rank, folder: str, batch: dict[str, np.ndarray], lora_rank: int, alpha: int
 ) -> dict[str, Any]:
     """Save a random base in `folder`, and give random adapters, their loss and its gradients."""
     transformers.logging.disable_progress_bar()
@@ -43,7 +43,7 @@ def gradients(
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
     )
     model = peft.get_peft_model(base, options).to(rank.device)
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    trained: dict[str, Any] = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for factor in trained.values():
         factor.data.copy_(0.2 * torch.randn(factor.shape))
     tokens, labels = (torch.tensor(batch[k]).long().to(rank.device) for k in ("tokens", "labels"))

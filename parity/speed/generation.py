@@ -33,7 +33,8 @@ def generation(repeats: int, precision: str, device: str, tiny: bool) -> list[Ti
 
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
-    config = transformers.MixtralConfig(**_SETTINGS | (_TINY if tiny else {}))
+    settings: dict[str, Any] = _SETTINGS | (_TINY if tiny else {})
+    config = transformers.MixtralConfig(**settings)
     reference: Any = transformers.MixtralForCausalLM(config).eval()
     with tempfile.TemporaryDirectory(prefix="parity-speed-") as folder:
         reference.save_pretrained(folder)

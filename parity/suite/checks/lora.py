@@ -7,6 +7,7 @@ gradient is the sum of theirs, and each has half of `B`.
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import optax
@@ -20,7 +21,7 @@ from jaxmoe.training import Trainer
 from parity.compare.machine import Setting, device_names
 from parity.compare.results import Comparison
 
-_RANK, _ALPHA, _LAYERS, _EXPERTS = 3, 5.0, 2, 4
+_RANK, _ALPHA, _LAYERS, _EXPERTS = 3, 5, 2, 4
 _LAYER = ("stacks", 0, "block", "layers", 0)
 # Each of PEFT's modules, and the adapters that stand for it.
 _MODULES = {
@@ -42,7 +43,7 @@ def check_lora(setting: Setting) -> Comparison:
     with tempfile.TemporaryDirectory(prefix="parity-") as folder:
         (reference,) = setting.machine.launch("lora:gradients", 1, folder, batch, _RANK, _ALPHA)
         model = add_lora(from_hf(folder, setting.mesh), _RANK, alpha=_ALPHA, rngs=nnx.Rngs(0))
-    start = {}
+    start: dict[tuple, Any] = {}
     for _, adapters, a, b in _by_module(reference["factors"]):
         for adapter, part in zip(adapters, np.split(b, len(adapters), axis=-1), strict=True):
             start |= {(*adapter, "a"): a, (*adapter, "b"): part}
