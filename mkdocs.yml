@@ -37,29 +37,31 @@ plugins:
 nav:
   - README.md
   - docs/tutorial.md
-  - The library:
-      - docs/library.md
-      - docs/routing.md
-      - docs/sharding.md
-      - docs/parallelism.md
-      - docs/checkpoints.md
-      - docs/models.md
-      - docs/hub.md
-      - docs/extending.md
-  - The commands:
+  - Training from the command line:
       - docs/training.md
       - docs/data.md
       - docs/config.md
+      - docs/report.md
+  - Published models:
       - docs/fine-tuning.md
       - docs/chat.md
       - docs/lora.md
       - docs/generation.md
+      - docs/models.md
+      - docs/hub.md
+  - The library:
+      - docs/library.md
+      - docs/routing.md
+      - docs/checkpoints.md
+      - docs/extending.md
+  - Scaling up:
+      - docs/parallelism.md
+      - docs/sharding.md
       - docs/plan.md
       - docs/sweep.md
-      - docs/report.md
-  - Hardware and evidence:
       - docs/gpus.md
       - docs/multi-host.md
+  - Speed and evidence:
       - docs/performance.md
       - docs/parity.md
       - benchmarks/figures.md
