@@ -44,9 +44,13 @@ def on_slow_kernels(traced: Trace, kernel: str) -> Iterator[str]:
             yield f'Slow kernel: the experts use "{name}", not the fused Triton kernel. {slower}'
 
 
-def on_recommendation(best: Estimate, planner: Planner, usable: float) -> Iterator[str]:
+def on_recommendation(
+    best: Estimate, rows: list[Estimate], planner: Planner, usable: float
+) -> Iterator[str]:
     if planner.with_room(best) > usable:
         yield "The fit is tight: no layout leaves room for an error in its estimate."
+    elif any(r.peak_bytes <= usable and r.estimated_seconds < best.estimated_seconds for r in rows):
+        yield "Faster layouts that fit leave no room for error, or offload for too small a gain."
     if best.host_bytes:
         per_host = min(planner.devices, planner.hardware.devices_per_host)
         yield f"Offloading takes {format_bytes(best.host_bytes * per_host)} of each host's memory."
@@ -57,14 +61,11 @@ def what_would_fit(planner: Planner, smallest: Estimate, fraction: float) -> Ite
     memory, devices = planner.hardware.memory * fraction, planner.devices
     most = MAX_CPU_DEVICES if planner.cpu else MAX_DEVICES
     doublings = [devices << i for i in range(1, (most // devices).bit_length())]
-    first = bisect.bisect_left(
-        doublings, True, key=lambda count: planner.with_room(planner.smallest(count)) <= memory
-    )
-    if first < len(doublings):
-        count = doublings[first]
-        rows = planner.workload.rows * count // devices
-        layout = describe(planner.smallest(count))
-        yield f"{count:,} devices and a batch of {rows:,} rows, for {layout}."
+    first = bisect.bisect_left(doublings, True, key=lambda n: planner.least_memory(n) <= memory)
+    for count in doublings[first : first + 1]:
+        if best := planner.best(planner.rows(memory, count), memory):
+            rows = planner.workload.rows * count // devices
+            yield f"{count:,} devices and a batch of {rows:,} rows, for {describe(best)}."
     enough = format_bytes(planner.with_room(smallest) / fraction)
     yield f"{enough} a device, for {describe(smallest)}."
     training = smallest.memory["gradients"] + smallest.memory["optimizer"]

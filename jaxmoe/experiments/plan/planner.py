@@ -81,27 +81,31 @@ class Planner:
         room = _ROOM_CPU if self.cpu else _ROOM_GPU
         return row.peak_bytes + room * (row.peak_bytes - row.state_bytes)
 
-    def rows(self, memory: float) -> list[Estimate]:
+    def rows(self, memory: float, devices: int) -> list[Estimate]:
         """For each mesh, stage and number of microbatches, the fastest way to fit in `memory`."""
-        layouts = self.layouts(self.devices, self.workload.rows)
         with choosing_for(self.cpu):
-            return [self._fastest(layout, memory) for layout in layouts]
+            return [self._fastest(layout, memory) for layout in self._layouts(devices)]
 
-    def smallest(self, devices: int) -> Estimate:
-        """The layout that needs least on that many devices, each with the same share of work."""
-        rows = self.workload.rows * devices // self.devices
-        layouts = [each for each in self.layouts(devices, rows) if each.zero.stage == 3]
+    def best(self, rows: Sequence[Estimate], memory: float) -> Estimate | None:
+        """The fastest that leaves room."""
+        return min((row for row in rows if self.with_room(row) <= memory), key=cost, default=None)
+
+    def least_memory(self, devices: int) -> float:
+        """In which some layout of that many devices leaves room."""
         with choosing_for(self.cpu):
-            found = map(self._leanest, layouts or self.layouts(devices, rows))
-            return self._estimate(min(found, key=lambda each: each.peak_bytes))
+            return min(self.with_room(self._leanest(each)) for each in self._layouts(devices))
 
     def estimate(self, layout: Layout) -> Estimate:
         """The row of exactly this layout."""
         with choosing_for(self.cpu):
             return self._estimate(self._footprint(layout))
 
-    def layouts(self, devices: int, batch_rows: int) -> list[Layout]:
-        """Every one, but for stages that the workload's other ZeRO options rule out."""
+    def _layouts(self, devices: int) -> list[Layout]:
+        """Every one, but for stages that the workload's other ZeRO options rule out.
+
+        More devices than the planner's get a batch that is larger in proportion.
+        """
+        batch_rows = self.workload.rows * devices // self.devices
         layouts, refusal = [], None
         for data, expert in valid_meshes(self.abstract_model.model, devices):
             for stage in range(4):

@@ -12,7 +12,7 @@ from jaxmoe.experiments.hardware import Hardware, parse_hardware
 from jaxmoe.experiments.plan import advice
 from jaxmoe.experiments.plan.advice import MAX_DEVICES
 from jaxmoe.experiments.plan.estimate import Estimate
-from jaxmoe.experiments.plan.planner import Choices, Planner, cost
+from jaxmoe.experiments.plan.planner import Choices, Planner
 from jaxmoe.experiments.plan.request import What, read_request
 from jaxmoe.experiments.plan.result import Plan
 from jaxmoe.experiments.workload import Workload
@@ -84,12 +84,13 @@ def plan(
         notes.append(note)
     usable = hardware.memory * fraction
     planner = request.planner(hardware, devices) if request else _own(workload, hardware, devices)
-    rows = sorted(planner.rows(usable), key=lambda row: (row.estimated_seconds, row.peak_bytes))
+    rows = sorted(
+        planner.rows(usable, devices), key=lambda row: (row.estimated_seconds, row.peak_bytes)
+    )
     if not rows:
         check_batch_size(workload.rows, devices, advice=_on_batch_size)
     smallest = min(rows, key=lambda row: row.peak_bytes)
-    roomy = (row for row in rows if planner.with_room(row) <= usable)
-    best = min(roomy, key=cost, default=smallest if smallest.peak_bytes <= usable else None)
+    best = planner.best(rows, usable) or (smallest if smallest.peak_bytes <= usable else None)
 
     notes += advice.on_routing(planner)
     if not cpu:
@@ -98,7 +99,7 @@ def plan(
     if best is None:
         remedies = tuple(advice.what_would_fit(planner, smallest, fraction))
     else:
-        notes += advice.on_recommendation(best, planner, usable)
+        notes += advice.on_recommendation(best, rows, planner, usable)
         if request and not cpu and devices > hardware.devices_per_host:
             notes.append("Start the command on every host, with a launcher and one --out.")
         command = request.command(best, cpu, usable) if request else _arguments(best, workload.zero)
