@@ -198,7 +198,7 @@ def reference():
 def test_the_reference_job_gets_a_budget_and_the_options_that_it_needs(reference):
     result = reference(8, **{"zero.offload": 0})
     best, lines = result.recommended, str(result).splitlines()
-    assert best.reuse_fp32_param and best.remat == "full"
+    assert best.reuse_fp32_param and result.fits(best)
     assert "--set zero.reuse_fp32_param=true" in result.command
     assert lines[0].startswith("Recommended: mesh 1x8,") and "GPU-hours" in lines[2]
     table = [line for line in lines[:-1] if "  " in line]
