@@ -139,7 +139,7 @@ def _waiting(moves: Exchange, load: float, work: float, sending: float) -> float
 def _expert_seconds(moves: Exchange, rates: Rates) -> float:
     """For one microbatch. With few rows, reading the weights takes longer than multiplying."""
     call, cpu = moves.call, rates.hardware.name == "cpu"
-    weights = call.weights * (call.products + call.layers) + call.trained * call.layers
+    weights: float = call.weights * (call.products + call.layers) + call.trained * call.layers
     if call.fused:  # the backward pass needs no output, so the last matrix is not applied again
         last = call.weights / sum(len(shape) > 1 for shape in call.shapes)
         weights -= last * max(call.products - call.returns, 0)

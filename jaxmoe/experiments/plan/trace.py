@@ -186,11 +186,12 @@ def _counted(
             attention.append(replace(call, layers=layers, sends=sends, runs=runs))
             continue
         trained = sum(n * int(mark[8:]) for mark, n in counts.items() if mark[:8] == "trained:")
-        counted = {name: counts[name] for name in ("forward", "products", "returns")}
         calls.append(
             replace(
                 call,
-                **counted,
+                forward=counts["forward"],
+                products=counts["products"],
+                returns=counts["returns"],
                 layers=layers,
                 sends=sends,
                 trained=trained // max(layers, 1),
