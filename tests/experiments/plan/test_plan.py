@@ -203,7 +203,7 @@ def test_the_reference_job_gets_a_budget_and_the_options_that_it_needs(reference
     assert lines[0].startswith("Recommended: mesh 1x8,") and "GPU-hours" in lines[2]
     table = [line for line in lines[:-1] if "  " in line]
     assert 1 < len(table) <= 6 and max(map(len, table)) <= 80
-    assert result.text(everything=True).count(" no ") == sum(
+    assert result.text(everything=True).count("  no  ") == sum(
         not result.fits(r) for r in result.rows
     )
 
