@@ -108,9 +108,8 @@ def _decays(log_decay: Float[Array, "*b C 1"]) -> tuple[Float[Array, "*b C 1"], 
     running sums would lose the weak decays that follow a strong one.
     """
     size = log_decay.shape[-2]
-    terms = log_decay * jnp.tri(size, size + 1, dtype=log_decay.dtype)  # column j + 1: after j
-    sums = jnp.matmul(jnp.tri(size, dtype=terms.dtype), terms, precision=lax.Precision.HIGHEST)
-    return jnp.exp(sums[..., :1]), jnp.tril(jnp.exp(sums[..., 1:]))
+    after = log_decay * jnp.tri(size, k=-1, dtype=log_decay.dtype)  # column j: the tokens after j
+    return jnp.exp(log_decay.cumsum(-2)), jnp.tril(jnp.exp(after.cumsum(-2)))
 
 
 @jax.custom_jvp
