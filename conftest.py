@@ -1,5 +1,6 @@
 """Tests and doctests get 8 simulated CPU devices, unless JAX_PLATFORMS names another platform."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -15,6 +16,7 @@ import jax
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(50_000, 20, 20)  # tracing makes many objects, and JAX's caches keep them
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()  # starts the backend, so that no test can change that number
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

@@ -64,6 +64,12 @@ MODELS = {
         "bf16", 4096, 2, d_model=4096, d_hidden=6400, num_layers=32, num_heads=32, num_kv_heads=8,
         num_experts=16, vocab_size=32064,
     ),
+    "Qwen3-Next-80B": _model(
+        "bf16", 4096, 10, d_model=2048, d_hidden=512, num_layers=48, num_heads=16, num_kv_heads=2,
+        head_dim=256, num_experts=512, shared_hidden=512, shared_gate=True, vocab_size=151936,
+        attention_gate=True, qk_norm="head", linear_attention=[True, True, True, False],
+        delta_net={"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128},
+    ),
     "Qwen3-235B": _model(
         "bf16", 4096, 8, d_model=4096, d_hidden=1536, num_layers=94, num_heads=64, qk_norm="head",
         **_QWEN3,
@@ -133,6 +139,7 @@ HELD_OUT = {
         Job("Phi-3.5-MoE", 32, "40GB", 256),
         Job("DeepSeek-V2-Lite", 16, "80GB", 4, (("data.seq_len", 131072),)),
         Job("Qwen3-235B", 256, "80GB", 2048),
+        Job("Qwen3-Next-80B", 32, "80GB", 256),
     ],
 }
 # Tokens per second and GPU, from the performance summary of NVIDIA's NeMo Automodel.

@@ -120,8 +120,11 @@ def device_bytes():
     ],
 )
 def test_saving_and_restoring_make_no_copy_on_the_devices(
-    mesh, precision, zero, tmp_path, monkeypatch
+    mesh, precision, zero, tmp_path, monkeypatch, request
 ):
+    gc.collect()
+    gc.freeze()  # or each count would walk all that earlier tests left
+    request.addfinalizer(gc.unfreeze)
     trainer, seen = dense_trainer(mesh, None, {"width": 32}, precision=precision, zero=zero), []
     state, _ = trainer.step(trainer.init(0), points(12))
     expected, held = jax.tree.map(np.array, trainer.to_logical(state)), device_bytes()
