@@ -12,10 +12,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from jaxmoe import load
 from jaxmoe.cli import main
 from jaxmoe.experiments.run import evaluate_model
-from jaxmoe.experiments.run.completion import Prompt, text_pieces
+from jaxmoe.experiments.run.completion import Prompt, read_prompt, text_pieces
 from jaxmoe.experiments.run.export import export_run
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import to_hf
+from jaxmoe.models import Source, to_hf
 from tests.models.tiny import random_model, run, weights
 
 WORDS = ["<s>", "</s>", "<user>", "<bot>", "<end>", "a", "b", "c", "\x1b[2J"]
@@ -126,6 +126,13 @@ def test_generate_answers_in_a_chat_and_says_where_it_cut(jaxmoe, scripted):
     assert (status, out) == (0, " b\n") and "Stopped at --max-new-tokens 1" in err
     with pytest.warns(UserWarning, match="more than the 16"):
         jaxmoe("generate", scripted, "a")
+
+
+def test_a_run_that_fits_no_family_takes_a_prompt(folder):
+    # Its files have a tokenizer and special tokens, but no model_type.
+    files = {"tokenizer.json": (folder / "tokenizer.json").read_bytes()}
+    files["config.json"] = b'{"bos_token_id": 0, "eos_token_id": 1}'
+    assert read_prompt(Source(tuple(files.items())), "a b", chat=False) == (ids("a b"), [1])
 
 
 def test_text_comes_in_whole_characters_as_soon_as_they_are_known():

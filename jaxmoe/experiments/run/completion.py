@@ -1,5 +1,6 @@
 """Generation from text to text, with the tokenizer and the chat template of a model."""
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -34,7 +35,7 @@ def read_prompt(source: Source, text: str, chat: bool) -> Prompt:
         tokens = _encode(source.tokenizer(), text) or opening[:1]
     if not tokens:
         raise UsageError("The prompt is empty, and the model has no opening token. Give some text.")
-    vocab = source.config.vocab_size
+    vocab = source.settings.get("vocab_size", math.inf)  # a run that fits no family states none
     return Prompt(tokens, sorted({token for token in end_ids if token < vocab}))
 
 
