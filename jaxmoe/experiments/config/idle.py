@@ -83,6 +83,7 @@ def _rules(
     all_kept = isinstance(router, TopK) and router.groups == router.top_groups
     groups = ["router.groups", "router.top_groups", "router.group_top"]
     yield all_kept and not config.init, groups, "router.top_groups keeps every group"
+    yield config.lora, ["router.bias_rate"], "LoRA leaves the selection biases as they are"
 
     share = ["data.holdout", "data.holdout_rows"]
     yield data.eval_path, share, "data.eval_path is what is held out"

@@ -39,6 +39,7 @@ def idle(config, imported=None):
         ("loss.pooled", True, {"loss.balance_coef": 0}, {}),
         ("loss.balance_coef", 0.1, {"router": "sinkhorn"}, {}),
         ("router.groups", 2, {"router.top_groups": 2}, {"router.top_groups": 1}),
+        ("router.bias_rate", 1e-3, {"lora": 2}, {}),
         ("data.holdout", 0.5, {"data.eval_path": "held.txt"}, {}),
         ("eval_every", 5, {"data.holdout": 0}, {}),
     ],
