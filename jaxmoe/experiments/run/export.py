@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.run.job import base_model
 from jaxmoe.experiments.run.trained import SavedRun, saved_run
 from jaxmoe.models import Source, Transformer, read_source, to_hf
@@ -15,6 +15,7 @@ from jaxmoe.models.hf.peft import to_peft
 from jaxmoe.models.hf.quantised import QUANTISATION, plain_notice
 from jaxmoe.models.hf.save import check_destination
 from jaxmoe.models.hf.settings import to_settings
+from jaxmoe.utils.dtypes import DTYPES
 
 
 def export_run(
@@ -31,6 +32,7 @@ def export_run(
     LoRA's adapters are merged, or with `adapter` written alone, for PEFT.
     `say` gets a line on each way in which the export differs from the `init` model's files.
     """
+    check_choice("dtype", dtype, (None, *DTYPES))
     check_destination(out)
     saved = saved_run(run, step)
     to_settings(saved.model, saved.source.settings)  # refuses a misfit before any weight is read
@@ -65,6 +67,11 @@ def _export_adapter(
         raise UsageError(f"{saved.folder.path} trained no LoRA adapters. Leave out --adapter.")
     base, revision = base_model(saved.base_config())
     to_peft(saved.stored_model(), out, base=base, revision=revision, dtype=dtype)
+    if saved.init.settings.get(QUANTISATION):
+        say(
+            "The adapters were trained on the dequantised base, and PEFT would add an expert's to "
+            "its quantised values. Load the base with dequantize=True in its quantization_config."
+        )
     if changed := _changed_settings(saved.init, saved.source):
         say(f"An adapter has no {CONFIG}, so set these when you load its base: {changed}.")
 

@@ -71,7 +71,8 @@ def test_an_export_is_plain_and_has_the_run_s_base(moved, tmp_path, capsys):
     for path, weight in weights(from_hf(tmp_path / "merged")).items():
         np.testing.assert_allclose(weight, expected[path], atol=1e-6)
     assert jaxmoe("export", result.folder, tmp_path / "adapter", "--adapter") == 0
-    assert "quantization_config" not in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "Load the base with dequantize=True" in said and "set these" not in said
     adapter = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == (NAME, commit)
 
