@@ -117,6 +117,12 @@ def test_what_cannot_be_loaded_or_written_is_said(release, tmp_path):
     model.source = source
     with pytest.raises(UsageError, match=r"model\.layers\.2\..* which is gone"):
         to_hf(model, tmp_path / "out")
+    gone.mkdir()
+    (gone / "model.safetensors").write_bytes(
+        bytes(8) + (release / "model.safetensors").read_bytes()
+    )
+    with pytest.raises(UsageError, match="has changed since the model was loaded"):
+        to_hf(model, tmp_path / "out")
     model.source = read_source(tmp_path / "saved")
     to_hf(model, tmp_path / "out")
     assert layer(tmp_path / "out", 2) == layer(release, 2)

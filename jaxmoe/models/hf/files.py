@@ -166,20 +166,28 @@ def _header(file: Path) -> list[Stored]:
             header = json.loads(stream.read(length))
     except (SafetensorError, OSError) as error:
         raise _damaged(file, error) from None
-    tensors = []
+    tensors, size = [], file.stat().st_size
     for name in names:
         entry = header[name]
         shape, dtype = tuple(entry["shape"]), _STORED.get(entry["dtype"], entry["dtype"])
         offset, element = 8 + length + entry["data_offsets"][0], DTYPES.get(dtype, np.dtype("u1"))
-        read = functools.partial(_read, file, offset, shape, element)
+        read = functools.partial(_read, file, size, offset, shape, element)
         tensors.append(Stored(file, name, shape, dtype, read))
     return tensors
 
 
 def _read(
-    file: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, expert: int | None = None
+    file: Path,
+    size: int,
+    offset: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    expert: int | None = None,
 ) -> np.ndarray:
     """Not through the library, which cannot give FP8 to NumPy and maps the whole file."""
+    # Some tensors are read only for an export, by when `offset` may point into another file.
+    if file.is_file() and file.stat().st_size != size:
+        raise UsageError(f"{file} has changed since the model was loaded from it. Put it back.")
     if expert is not None:
         shape = shape[1:]
         offset += expert * math.prod(shape) * dtype.itemsize
