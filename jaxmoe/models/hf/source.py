@@ -243,8 +243,9 @@ def open_checkpoint(
         dequantise = dequantiser(settings)
     except UsageError as error:
         raise UsageError(f"{folder / CONFIG}: {error}") from None
-    fetch_side_files(location)
+    # The weights come first: the side files bring any index, which would hide model.safetensors.
     tensors = dequantise(files.list_tensors(location.fetch_weights()))
+    fetch_side_files(location)
     side_files = dict(read_side_files(folder))
     carried: dict[str, Stored] = {}
     outer = Source.release

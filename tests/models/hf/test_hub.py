@@ -61,6 +61,14 @@ def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, releases, tmp_path):
     assert parse_override("revision=1234e56") == ("revision", "1234e56")
 
 
+def test_one_file_of_weights_comes_before_a_stale_index(hub, releases, tmp_path):
+    old, new = releases
+    shutil.copy(old / files.INDEX, stale := shutil.copytree(new, tmp_path / "stale"))
+    hub.push(stale)
+    with pytest.warns(UserWarning, match="has both"):
+        assert read_source(NAME).config == read_config(new)
+
+
 def test_a_plan_fetches_only_the_config(hub, releases, tmp_path):
     old, new = releases
     hub.push(old, "v1"), hub.push(new)
