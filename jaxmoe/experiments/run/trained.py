@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmoe.checkpoint import Checkpoints
-from jaxmoe.errors import UsageError, check_choice, either
+from jaxmoe.errors import UsageError, check_choice, either, some
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.run.export_files import trained_source
 from jaxmoe.experiments.run.folder import RunFolder
@@ -22,7 +22,8 @@ from jaxmoe.layers import merge_lora
 from jaxmoe.layers.adapter import is_adapter, is_base
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, Transformer, TransformerConfig
-from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_reader
+from jaxmoe.models.hf.load import check_options
+from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_reader, weight_shapes
 from jaxmoe.training.abstract_model import AbstractModel
 from jaxmoe.training.state.base import check_fingerprints, fingerprint
 from jaxmoe.utils.dtypes import DTYPES
@@ -75,11 +76,13 @@ class SavedRun:
     def load(self, mesh: Mesh | None = None, *, dtype: str = "fp32", **options: Any) -> Transformer:
         """The plain model, placed as by `from_hf`, whose `options` these are."""
         check_choice("dtype", dtype, DTYPES)
-        if self.config.lora and "fp16" not in {dtype} ^ {self.config.precision}:
-            return self._merged(mesh, dtype, options)
+        model = self._with_options(options)
         # fp16 and bf16 round apart, so the base is checked and merged in fp32 before it is cast.
-        exact = self._merged(mesh, "fp32", options) if self.config.lora else self.stored_model()
-        model = abstract_model(dataclasses.replace(self.model, **options))
+        # Nor can it be checked in other stacks than the run's.
+        rounds_alike = "fp16" not in {dtype} ^ {self.config.precision}
+        if self.config.lora and rounds_alike and "stack_breaks" not in options:
+            return self._merged(mesh, dtype, options)
+        exact = self._merged(mesh, "fp32", {}) if self.config.lora else self.stored_model()
         model.source, read = exact.source, weight_reader(exact)
         return assemble(model, lambda key, rows: read(key)[rows], mesh, DTYPES[dtype])
 
@@ -87,6 +90,19 @@ class SavedRun:
         """The config that names LoRA's base. The run's own has the latest name."""
         latest = load_config(self.folder.config)
         return latest if latest.init else self.config
+
+    def _with_options(self, options: dict[str, Any]) -> Transformer:
+        """The abstract model with `options`, which must leave it the weights that it has."""
+        check_options(options)
+        model = abstract_model(dataclasses.replace(self.model, **options))
+        stored = model if model.config == self.model else abstract_model(self.model)
+        if changed := weight_shapes(model).keys() ^ weight_shapes(stored).keys():
+            raise UsageError(
+                f"The options would add or drop weights of {self.folder.path}: "
+                f"{some(sorted({key.name for key in changed}))}. Keep its mtp_layers, and its "
+                "router's selection bias or lack of one."
+            )
+        return model
 
     def _merged(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
         assert self.config.lora and self.init

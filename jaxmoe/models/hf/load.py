@@ -47,8 +47,7 @@ def from_hf(
             its config. `mtp_layers` loads that many of its prediction layers, to be trained.
     """
     check_choice("dtype", dtype, DTYPES)
-    for name in options:
-        check_choice("An option of from_hf", name, _OPTIONS)
+    check_options(options)
     source, tensors = open_checkpoint(path_or_name, revision)
     asked = dataclasses.replace(source.config, mtp_layers=options.get("mtp_layers", 0))
     stored, family = abstract_model(asked), source.settings["model_type"]
@@ -87,6 +86,12 @@ def from_hf(
     model.source = source
     with _progress_bar(sum(math.prod(shapes[key]) for key in parts)) as bar:
         return assemble(model, read, mesh, DTYPES[dtype])
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Refuse a part of the config that cannot be replaced in a trained model."""
+    for name in options:
+        check_choice("An option of from_hf", name, _OPTIONS)
 
 
 def _read_experts(

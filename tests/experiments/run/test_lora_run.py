@@ -67,6 +67,16 @@ def test_the_export_and_the_loaded_model_are_merged(finished, tmp_path):
 
 
 @slow
+def test_a_run_loads_with_options_that_keep_its_weights(finished):
+    cut = trained_model(finished.folder, stack_breaks=(1,))
+    assert len(cut.stacks) == 2
+    np.testing.assert_equal(by_layer(cut), by_layer(trained_model(finished.folder)))
+    for options, message in (({"mtp_layers": 1}, "add or drop"), ({"kernal": 1}, "An option")):
+        with pytest.raises(UsageError, match=message):
+            trained_model(finished.folder, **options)
+
+
+@slow
 def test_peft_loads_a_run_s_adapter(finished, tmp_path):
     torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
     assert jaxmoe("export", finished.folder, tmp_path, "--adapter") == 0
