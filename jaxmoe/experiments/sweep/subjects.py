@@ -126,6 +126,10 @@ class ConfigSubject:
             for table in sorted(given & {"zero", "transport"}):
                 words = {k: v for k, v in words.items() if not k.startswith(f"{table}.")}
                 words[table], defaults[table] = None, settings[table]
+        if self.config.mesh and parse_mesh_shape(self.config.mesh).pipeline > 1:
+            # These may be the defaults of the config's pipeline, which another mesh would lose.
+            settings = {"microbatches": self.microbatches} | settings
+            del defaults["zero"]
         for key, value in settings.items():
             if key != "routing" and (key not in defaults or value != defaults[key]):
                 words[{"zero": "zero.stage", "transport": "transport.kind"}.get(key, key)] = value

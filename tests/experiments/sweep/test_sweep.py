@@ -486,3 +486,11 @@ def test_a_config_from_the_command_line(tmp_path, capsys):
     assert [row["status"] for row in rows] == ["ok", "ok", "invalid"]
     assert rows[1]["gradient_error"] < 1e-5
     assert "4 rows cannot be split over 3 devices" in capsys.readouterr().out
+
+
+def test_a_command_for_another_mesh_keeps_what_the_config_s_pipeline_implied(tmp_path):
+    file = tmp_path / "piped.toml"
+    file.write_text('mesh = "4x1,pipeline=2"')
+    subject = ConfigSubject(load_config(file), file)
+    command = subject.command({"mesh": "2x2", **subject.defaults()}, False, False, None)
+    assert command.endswith("--mesh 2x2 --zero 3 --set microbatches=2")
