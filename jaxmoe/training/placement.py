@@ -146,8 +146,8 @@ class ExpertPlacement:
         """The placement that `to_json` described, perhaps on another mesh, as far as it applies."""
         if not isinstance(saved, dict) or not all(self._fits(*item) for item in saved.items()):
             raise UsageError(
-                "The checkpoint's placement is not an order of this model's experts. "
-                "Undo any edit in its checkpoint.json."
+                "The placement is not an order of this model's experts. "
+                "If it is a checkpoint's, undo any edit in its checkpoint.json."
             )
         if not saved.keys() & self.movable:
             return self.in_order()

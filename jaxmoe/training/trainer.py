@@ -164,15 +164,18 @@ class Trainer:
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, Metrics]:
         """One update on a pytree of global arrays. It consumes `state`: use the returned one."""
-        (state, base), batch = self._base.split(self._checked(state)), self._place(batch)
+        consumed, batch = self._checked(state), self._place(batch)
+        state, base = self._base.split(consumed)
         with jax.set_mesh(self._mesh):
             state, metrics = wait_on_cpus(self._jitted.step(state, batch, base), self._mesh)
+        for name in base:  # or a caller's old state would keep a copy once the experts have moved
+            del consumed.compute_params[name]
         state = self._base.join(state, base)
         if self._raises and metrics["skipped"]:
             raise NonFiniteGradient(state, metrics)
         return state, metrics
 
-    def rebalance(self, state: TrainState, stats: Stats | None) -> TrainState:
+    def rebalance(self, state: TrainState, stats: Stats | ExpertPlacement | None) -> TrainState:
         """Move experts between devices, so that loads like those in `stats` fall on them evenly.
 
         It changes speed, and results only by rounding. It consumes `state`: use the returned one.
@@ -180,11 +183,14 @@ class Trainer:
 
         Args:
             state: The state whose experts to move.
-            stats: A step's `metrics.stats`, or the sum of several. None puts experts back in order.
+            stats: A step's `metrics.stats`, or the sum of several. None puts experts back in order,
+                and a placement puts them in its slots.
         """
         current = self.placement(state)
         if stats is None:
             return self._experts.moved(state, current.in_order())
+        if isinstance(stats, ExpertPlacement):
+            return self._experts.moved(state, current.from_json(stats.to_json()))
         for message in current.unmoved(stats):
             warnings.warn(message, stacklevel=2)
         return self._experts.moved(state, current.packed(stats))
@@ -266,12 +272,13 @@ class Trainer:
         *,
         reset_loss_scale: bool = False,
         seed: int = 0,
+        placed: bool = True,
     ) -> TrainState:
         """The newest intact checkpoint in `path`, or that of `step`, in this trainer's layout.
 
         With `reset_loss_scale`, this trainer's starts afresh, whatever the checkpoint has.
         LoRA's base comes from this trainer's model, as in `init(seed)`, and must be the same.
-        Experts return to the slots that they had.
+        Experts return to the slots that they had, or without `placed` are left in order.
         """
         checkpoints = Checkpoints(path)
         wanted = self._transfer.request() | self._base.described_shapes()
@@ -282,7 +289,8 @@ class Trainer:
             tree["loss_scale"] = jax.device_get(self._scale.init()) if self._scale else {}
         else:
             tree = checkpoints.restore(wanted, step=step)
-        placement = self.placement().from_json(checkpoints.placement(int(tree["step"])))
+        slots = checkpoints.placement(int(tree["step"])) if placed else {}
+        placement = self.placement().from_json(slots)
         state = self._base.join(self._transfer.incoming(tree), self._base.reload(seed, tree))
         return self._experts.moved(state, placement)
 

@@ -201,7 +201,9 @@ def test_every_form_of_state_is_placed_unseen(model, options, tmp_path):
     assert_identical(pure(trainer.model(state)), weights)
     assert_identical(trainer.restore(tmp_path), state)
 
+    consumed = state
     (state, found), (plain, expected) = trainer.step(state, x), trainer.step(plain, x)
+    assert all(weight.is_deleted() for weight in consumed.compute_params.values())
     # In half precision a token's sum is rounded once for each device that its experts are on.
     tolerance = 2**-5 if "precision" in options else 2e-5
     assert_close(found["loss"], expected["loss"], tolerance)

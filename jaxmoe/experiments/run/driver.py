@@ -233,8 +233,6 @@ def _start(job: Job, earlier: RunFolder | None, step: int, say: Say) -> tuple[Tr
             if kernels := check_kernels(job.model, job.config.precision, job.mesh.local_devices[0]):
                 say(kernels)
     state = restore(job, trainer, earlier, step) if earlier else job.imported_state()
-    if state is not None and job.config.rebalance_every == 0:
-        state = trainer.rebalance(state, None)
     placed = bool(trainer.placement(state).slots)
     say("Compiling...")
     shapes = job.batch_shapes(step)

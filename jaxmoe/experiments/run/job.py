@@ -1,6 +1,7 @@
 """A config made ready to run: every check that needs no compiling, cheapest first."""
 
 import functools
+import gc
 import math
 import os
 import warnings
@@ -81,10 +82,15 @@ class Job:
 
     def imported_state(self) -> TrainState | None:
         """The first state, if the weights come from an `init` model."""
-        return self.importing_trainer().init() if self.config.init and self.source else None
+        return self.with_init_model(Trainer.init) if self.config.init and self.source else None
 
-    def importing_trainer(self) -> Trainer:
-        """A trainer that holds the `init` model's weights. Drop it once it has made a state."""
+    def with_init_model(self, make_state: Callable[[Trainer], TrainState]) -> TrainState:
+        """The state that a trainer of the `init` model makes. Nothing else keeps those weights."""
+        state = make_state(self._importing_trainer())
+        gc.collect()  # a trainer refers to itself through its programs
+        return state
+
+    def _importing_trainer(self) -> Trainer:
         config = self.config
         assert config.init and self.source
         options = build.model_options(config, self.source.config)

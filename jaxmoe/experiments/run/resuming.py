@@ -86,11 +86,21 @@ def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainSt
     """The state at `step`. A loss scale that the config adds or changes starts afresh."""
     checkpoints = Checkpoints(folder.checkpoints)
     old, new = build.loss_scale(saved_config(checkpoints, step)), build.loss_scale(job.config)
-    if job.config.lora and job.source:  # its base is read again
-        trainer = job.importing_trainer()
-    return trainer.restore(
-        folder.checkpoints, step, reset_loss_scale=old != new, seed=job.config.seed
-    )
+
+    def in_order(reader: Trainer) -> TrainState:
+        return reader.restore(
+            folder.checkpoints,
+            step,
+            reset_loss_scale=old != new,
+            seed=job.config.seed,
+            placed=False,
+        )
+
+    # LoRA's base is read again. Its experts move once that model is gone, or they would lie twice.
+    state = job.with_init_model(in_order) if job.config.lora and job.source else in_order(trainer)
+    if job.config.rebalance_every == 0:
+        return state
+    return trainer.rebalance(state, trainer.placement().from_json(checkpoints.placement(step)))
 
 
 def _fingerprint(job: Job, step: int) -> str:

@@ -2,16 +2,21 @@
 
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 from jaxmoe import Checkpoints, UsageError, make_mesh
 from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.run import train
+from jaxmoe.experiments.run.folder import RunFolder
+from jaxmoe.experiments.run.job import prepare
+from jaxmoe.experiments.run.resuming import Position, restore
 from jaxmoe.experiments.run.trained import trained_model
 from jaxmoe.layers import merge_lora
 from jaxmoe.models import from_hf, to_hf
 from jaxmoe.models.weights import weight_reader, weight_shapes
+from jaxmoe.training.state.experts import ExpertMover
 from tests.models.checkpoints import VOCAB, batch
 from tests.models.tiny import jaxmoe, random_model, run, weights
 
@@ -48,6 +53,25 @@ def test_a_run_stores_its_adapters_and_resumes_on_its_base(finished, tmp_path):
         train(config(finished.folder.parent, lora=3), copy, resume=True)
     resumed = train(config(finished.folder.parent, lora=2), copy, resume=True)
     np.testing.assert_equal(*(weights(r.trainer.model(r.state)) for r in (resumed, finished)))
+
+
+@slow
+def test_a_resumed_run_places_its_base_without_holding_it_twice(tmp_path, monkeypatch):
+    job, folder = prepare(config(tmp_path, lora=2)), RunFolder(tmp_path / "run")
+    trainer = job.trainer()
+    slots = {name: [[0, 2, 3, 1]] * 3 for name in trainer.placement().movable}
+    state = trainer.rebalance(job.imported_state(), trainer.placement().from_json(slots))
+    trainer.save(folder.checkpoints, state, extra=Position().extra(job), wait=True)
+    move, held = ExpertMover._move, []
+
+    def counting(*arguments):
+        experts = (x for x in jax.live_arrays() if x.shape in [(3, 4, 16, 12), (3, 4, 12, 16)])
+        held.append(len({x.addressable_data(0).unsafe_buffer_pointer() for x in experts}))
+        return move(*arguments)
+
+    monkeypatch.setattr(ExpertMover, "_move", counting)
+    assert trainer.placement(restore(job, trainer, folder, 0)).to_json() == slots
+    assert len(held) == 9 and max(held) == held[0] >= 3
 
 
 @slow
