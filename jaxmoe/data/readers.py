@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxmoe.data import text
+from jaxmoe.data.chat.records import CHAT_KEYS
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.documents import PIECE
 from jaxmoe.data.text import first_bytes, read_chunks, read_lines
@@ -22,7 +23,6 @@ TABLE_ROWS = 64  # of Parquet and Arrow, turned into Python's objects at once
 
 TOKEN_FORMATS = ("npy", "bin", "megatron")
 MASK_KEYS = ("labels", "completion_mask", "assistant_masks", "loss_mask")
-CHAT_KEYS = ("messages", "conversations", "conversation")
 LIST_KEYS = ("input_ids", "attention_mask", *MASK_KEYS, *CHAT_KEYS)
 DATA_KEYS = ("input_ids", *CHAT_KEYS, "prompt", "completion")
 

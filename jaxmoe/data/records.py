@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxmoe.data.chat import Chat, Example, is_conversation
+from jaxmoe.data.chat.records import CHAT_KEYS
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.documents import Document
-from jaxmoe.data.readers import CHAT_KEYS, DATA_KEYS, MASK_KEYS, Record
+from jaxmoe.data.readers import DATA_KEYS, MASK_KEYS, Record
 from jaxmoe.data.token_files import check_ids
 from jaxmoe.data.vocabulary import Vocabulary
 from jaxmoe.errors import UsageError

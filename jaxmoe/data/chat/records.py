@@ -9,7 +9,7 @@ from jaxmoe.errors import UsageError, either
 
 Message = dict[str, Any]
 
-_KEYS = ("messages", "conversations", "conversation")
+CHAT_KEYS = ("messages", "conversations", "conversation")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _ROLE_ALIASES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
@@ -39,13 +39,13 @@ def is_conversation(record: object) -> bool:
     if not isinstance(record, Mapping):
         return False
     keys = {key for key, value in record.items() if value is not None}
-    return bool(keys.intersection(_KEYS)) or {"prompt", "completion"} <= keys
+    return bool(keys.intersection(CHAT_KEYS)) or {"prompt", "completion"} <= keys
 
 
 def is_plain_pair(record: Mapping[str, Any]) -> bool:
     """Whether a record is a prompt and its completion as two strings, which need no template."""
     strings = all(isinstance(record.get(key), str) for key in ("prompt", "completion"))
-    return strings and all(record.get(key) is None for key in _KEYS)
+    return strings and all(record.get(key) is None for key in CHAT_KEYS)
 
 
 def read_conversation(record: Mapping[str, Any]) -> Conversation:
@@ -54,7 +54,7 @@ def read_conversation(record: Mapping[str, Any]) -> Conversation:
         raise UsageError(
             'A conversation needs "messages", "conversations", or "prompt" with "completion".'
         )
-    if key := next((key for key in _KEYS if record.get(key) is not None), None):
+    if key := next((key for key in CHAT_KEYS if record.get(key) is not None), None):
         context, rest = [], _read_messages(parsed(record[key], key), key)
     else:
         context = _read_messages(_as_messages(record["prompt"], "user"), "prompt")

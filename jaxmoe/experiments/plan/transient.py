@@ -206,7 +206,7 @@ class _Step:
             call, buffers = moves.call, _buffers(moves, self.cpu)
             if call.sends == call.forward:
                 kept += buffers.residuals * call.layers
-                working = max(working, buffers.most)
+                working = max(working, buffers.most - buffers.residuals)
             else:
                 kept += buffers.products * call.layers * (call.products == call.forward)
                 working = max(working, recomputed[call.scope] + buffers.most)
@@ -219,7 +219,7 @@ class _Buffers(NamedTuple):
 
     products: float  # that remat="matmuls" keeps
     residuals: float  # all that its backward pass reads
-    most: float  # during that pass
+    most: float  # during that pass, those included
 
 
 def _buffers(moves: Exchange, cpu: bool) -> _Buffers:

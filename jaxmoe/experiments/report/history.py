@@ -97,7 +97,8 @@ class History:
     @property
     def layer_numbers(self) -> Sequence[int]:
         count = len(self.loads.counts)
-        return self.layers if self.layers and len(self.layers) == count else range(count)
+        known = (self.layers or [])[:count]  # prediction layers come last, and may not have run
+        return known if len(known) == count else range(count)
 
     @property
     def sources(self) -> dict[str, str]:

@@ -90,12 +90,13 @@ def _extra_rounds(run: History) -> Verdict | None:
     rounds = run.recent("rounds")
     if not rounds.size or (rounds > 1).mean() < _STEPS_WITH_EXTRA_ROUNDS:
         return None
+    placing = "Use" if run.moves else "Place the experts by load with rebalance_every = 50, use"
     return Verdict(
         "Skew costs extra dispatch rounds.",
         f"{_lately(run)}, {(rounds > 1).mean():.0%} of the steps took more than one round, and "
         f"up to {rounds.max():.0f}. That costs time, but no token is lost.",
-        "Set rebalance_every = 50 to place the experts by their loads, use a smaller expert axis, "
-        'or widen the slots with transport = {kind = "all_to_all", margin = 1}.',
+        f"{placing} a smaller expert axis, or widen the slots with "
+        'transport = {kind = "all_to_all", margin = 1}.',
     )
 
 
