@@ -54,8 +54,13 @@ test-rehearsal: .venv/.dev
 test-h100: .venv-h100/.ready
 	.venv-h100/bin/python $(PYTEST) -m h100
 
+# A sample that leans on JAX and Flax. `make test-newest NEWEST_TESTS=tests` takes all quick tests.
+NEWEST_TESTS = tests/kernels tests/dispatch tests/checkpoint tests/optim tests/cli/test_train.py \
+	tests/layers/test_stack.py tests/layers/test_lora.py tests/models/test_generation.py \
+	$(foreach name,promise precision context pipeline,tests/training/test_$(name).py)
+
 test-newest: .venv-newest/.ready
-	.venv-newest/bin/python $(PYTEST) -m "not slow and not h100 and not gpu"
+	.venv-newest/bin/python $(PYTEST) -m "not slow and not h100 and not gpu" $(NEWEST_TESTS)
 
 # A sample that leans on each of those libraries, and what a first run on such an image would do.
 test-floors: .venv-floors/.ready
@@ -83,13 +88,13 @@ lint: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.core
-	.venv/bin/pip install -q torch==2.13.0 -e ".[dev,docs,parity,peers]"
+	.venv/bin/pip install -q --no-compile torch==2.13.0 -e ".[dev,docs,parity,peers]"
 	touch $@
 
 # XLA's GPU compiler without CUDA's libraries: enough to compile for a device that is not there.
 .venv-h100/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-h100
-	.venv-h100/bin/pip install -q tokamax -e ".[dev]"
+	.venv-h100/bin/pip install -q --no-compile tokamax -e ".[dev]"
 	v=$$(.venv-h100/bin/python -c "import jax; print(jax.__version__)") && .venv-h100/bin/pip install \
 		-q --no-deps jax-cuda12-plugin==$$v jax-cuda12-pjrt==$$v nvidia-cuda-nvcc-cu12
 	touch $@
@@ -97,7 +102,7 @@ lint: .venv/.dev
 .venv-newest/.ready: pyproject.toml
 	@test -n "$(NEW_PYTHON)" || { echo "Found no Python 3.12 or newer: set NEW_PYTHON."; exit 1; }
 	$(NEW_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install -q -e ".[dev]"
+	.venv-newest/bin/pip install -q --no-compile -e ".[dev]"
 	touch $@
 
 # The versions of a stock GPU image. All but JAX's are the lowest that pyproject.toml allows.

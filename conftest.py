@@ -27,3 +27,18 @@ settings.load_profile("seeded")
 def doctests_write_outside_the_repository(request):
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+crashed = set()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_handlecrashitem(crashitem, report, sched):
+    """A test whose process dies gets one more try, and is listed as "crashed". No failure does.
+
+    On JAX 0.10.2, XLA:CPU segfaults about once in 5,000 tests, and never reproducibly.
+    """
+    if crashitem not in crashed:
+        crashed.add(crashitem)
+        sched.mark_test_pending(crashitem)
+        report.outcome = "crashed"

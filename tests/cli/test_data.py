@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.run.dataset import evaluation_batches
 from jaxmoe.experiments.run.export import export_run
@@ -97,7 +98,7 @@ def test_plan_and_sweep_take_several_paths(tiny, tmp_path):
     sources = [{"path": paths, "weight": 3}, {"path": str(tmp_path / "b.*")}]
     for data in ({"data.path": paths}, {"data.path": None, "data.sources": sources}):
         request = read_request(load_config(tiny, data), {}, devices=4, cpu=True)
-        layout = SimpleNamespace(data=2, expert=2, zero=0, microbatches=1)
+        layout = Estimate(2, 2, 0, 1, {}, 0, 0, {}, {}, 1.0, remat="none")
         words = shlex.split(request.command(layout, cpu=True, usable_bytes=1e9))
         printed = dict(parse_override(b) for a, b in itertools.pairwise(words) if a == "--set")
         assert load_config(None, printed).data.model_dump() == request.config.data.model_dump()

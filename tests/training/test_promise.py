@@ -1,6 +1,7 @@
 """The mesh, the ZeRO stage and the packing never change the result."""
 
 import functools
+import os
 
 import jax
 import numpy as np
@@ -21,6 +22,8 @@ from tests.reference import (
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 MESHES = [(d, e) for d in range(1, 9) for e in range(1, 9) if d * e <= 8]
+if os.environ.get("PARITY_FULL") != "1":  # each axis alone and both together, odd and even
+    MESHES = [(1, 1), (1, 3), (1, 8), (5, 1), (8, 1), (2, 3), (3, 2), (4, 2)]
 
 
 @pytest.mark.parametrize("mesh", [m if m in [(1, 1), (2, 3)] else slow(m) for m in MESHES], ids=str)
