@@ -51,8 +51,9 @@ test-slow: .venv/.dev
 test-rehearsal: .venv/.dev
 	$(MAKE) gpu-check PYTHON=.venv/bin/python ARGS="--rehearse --out build/rehearsal"
 
+# A file's tests share its compiled steps.
 test-h100: .venv-h100/.ready
-	.venv-h100/bin/python $(PYTEST) -m h100
+	.venv-h100/bin/python $(PYTEST) --dist loadfile -m h100
 
 # A sample that leans on JAX and Flax. `make test-newest NEWEST_TESTS=tests` takes all quick tests.
 NEWEST_TESTS = tests/kernels tests/dispatch tests/checkpoint tests/optim tests/cli/test_train.py \

@@ -86,7 +86,7 @@ class ReferenceJob:
             dispatcher: Any = self.model.dispatch or Auto()
             if isinstance(dispatcher, Auto):
                 dispatcher = dispatcher.choose(k, peers, fused=True)
-            parts = dispatcher.count_parts(tokens, tokens * k / local_experts) if peers > 1 else 1
+            parts = dispatcher.count_parts(tokens, k, local_experts, peers) if peers > 1 else 1
         rows = tokens * k // parts
         if isinstance(dispatcher, AllGather):
             return PartRows(rows, slot_rows(rows * peers, peers, dispatcher.margin))

@@ -22,6 +22,8 @@ from jaxmoe.mesh import Axes, Grid, group_size, rank, varying
 _DEVIATIONS = 4.25
 # More parts hide more of the transfer, but each leaves every expert a half-empty block of rows.
 _MAX_PARTS, _LEAST_ROWS_PER_EXPERT = 4, 2048
+# A smaller slot would need far more than the default margin to cover chance.
+_LEAST_ROWS_PER_SLOT = 256
 # Released routers give the busiest of 8 devices about 1.6 times the mean.
 _SKEWED_MARGIN = 1.0
 
@@ -44,15 +46,17 @@ class _BuiltIn:
         if self.parts is not None:
             check_count("parts", self.parts)
 
-    def count_parts(self, tokens: int, rows_per_expert: float) -> int:
+    def count_parts(self, tokens: int, k: int, local_experts: float, peers: int) -> int:
         """How many independent parts a device's tokens travel in."""
         if self.parts is None and device_kind() == "cpu":
             return 1  # nothing overlaps there
-        parts = self.parts or min(_MAX_PARTS, int(rows_per_expert // _LEAST_ROWS_PER_EXPERT))
+        least_rows = max(local_experts * _LEAST_ROWS_PER_EXPERT, peers * _LEAST_ROWS_PER_SLOT)
+        parts = self.parts or min(_MAX_PARTS, int(tokens * k // least_rows))
         return max(1, min(parts, tokens))
 
     def _split(self, tokens: RoutedTokens, local: LocalExperts) -> list[RoutedTokens]:
-        parts = self.count_parts(len(tokens.x), tokens.experts.size / local.number)
+        count, k = tokens.experts.shape
+        parts = self.count_parts(count, k, local.number, group_size(local.axes))
         pieces = (jnp.array_split(array, parts) for array in tokens)
         return [RoutedTokens(*part) for part in zip(*pieces, strict=True)]
 

@@ -79,7 +79,7 @@ def exchange(call: Call, layout: Layout) -> Exchange:
         )
     gathers, padded = isinstance(dispatcher, AllGather), not isinstance(dispatcher, RaggedAllToAll)
     held = call.experts if call.sliced else call.experts / peers
-    parts = dispatcher.count_parts(tokens, tokens * call.k / held) if peers > 1 else 1
+    parts = dispatcher.count_parts(tokens, call.k, held, peers) if peers > 1 else 1
     choices = math.ceil(tokens / parts) * call.k
     if call.sliced:
         room = choices * peers
