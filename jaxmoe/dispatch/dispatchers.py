@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch.permutation import combine, permute, routes_of, unpermute
@@ -169,7 +170,8 @@ class AllGather(_BuiltIn):
         first = 0 if local.sliced else rank(axes) * local.number
 
         def gather(array: Array) -> Array:
-            return lax.all_gather(array, axes, tiled=True)
+            # Unnamed, ZeRO-3 takes it for a weight's gather and repeats it, even at remat="none".
+            return checkpoint_name(lax.all_gather(array, axes, tiled=True), "gathered_tokens")
 
         with jax.named_scope("dispatch"):
             queues = [enqueue(gather(part.experts) - first, 1, local.number) for part in parts]

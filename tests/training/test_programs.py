@@ -120,6 +120,20 @@ def test_stage_3_holds_no_more_gathered_blocks_as_depth_grows(remat):
     assert temporaries(16, remat, zero=3) - temporaries(4, remat, zero=3) < 12 * BLOCK / 8 * 1.5
 
 
+def test_without_recomputation_stage_3_gathers_weights_again_but_not_tokens():
+    def build(rngs):
+        return jaxmoe.Stack(lambda r: jaxmoe.MoE(4, 4, 2, rngs=r), 3, remat="none", rngs=rngs)
+
+    def loss_fn(model, x):
+        return jnp.square(model(x)[0]).mean()
+
+    trainer = Trainer(build, loss_fn, optax.sgd(1), mesh=make_mesh(1, 2), zero=3)
+    tokens = np.ones((2, 1000, 4), np.float32)
+    gathers = large(trainer.compile(tokens), "all-gather")
+    # For each block, the tokens and then their gradients.
+    assert sum(c.trips for c in gathers if c.bytes >= tokens[0].nbytes) == 3 * 2
+
+
 def test_the_cache_budget_buys_kept_blocks_with_fewer_gathers():
     def cost(blocks):
         zero = Zero(3, cache_bytes=int(blocks * BLOCK * 1.02), prefetch=0)
