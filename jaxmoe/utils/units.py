@@ -41,17 +41,6 @@ def parse_mesh_sizes(text: str) -> tuple[int, int, int, int]:
     return data, expert, context, pipeline
 
 
-def parse_mesh(text: str) -> tuple[int, int]:
-    """`(data, expert)`, where a context or a pipeline has no use."""
-    data, expert, *others = parse_mesh_sizes(text)
-    if others != [1, 1]:
-        raise UsageError(
-            f"The mesh {text!r} has a context or a pipeline, but this takes only data and expert. "
-            f"Use {format_mesh(data, expert)}."
-        )
-    return data, expert
-
-
 def format_mesh(data: int, expert: int, context: int = 1, pipeline: int = 1) -> str:
     """As a config holds it. A context or pipeline of 1 is never written."""
     optional = {"context": context, "pipeline": pipeline}.items()

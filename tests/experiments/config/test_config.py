@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import load_config, parse_override
 from jaxmoe.experiments.config.loading import KEYS
-from jaxmoe.utils.units import format_bytes, parse_bytes, parse_mesh
+from jaxmoe.utils.units import format_bytes, parse_bytes, parse_mesh_sizes
 
 TEXT = 'steps = 7\nfrozen = ["埋め込み"]\n[router]\nk = 1\n[zero]\nstage = 2\noffload = 0.5\n'
 
@@ -173,7 +173,7 @@ gaps = st.sampled_from(["", " ", "  ", "\t"])
 def test_a_mesh_in_any_order_case_and_spacing(data, expert, gap, swap, case):
     parts = [f"data{gap}={gap}{data}", f"expert{gap}={gap}{expert}"]
     for text in (f"{gap},{gap}".join(parts[::-1] if swap else parts), f"{data}{gap}x{gap}{expert}"):
-        assert parse_mesh(case(gap + text + gap)) == (data, expert)
+        assert parse_mesh_sizes(case(gap + text + gap)) == (data, expert, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_mesh_in_any_order_case_and_spacing(data, expert, gap, swap, case):
 )
 def test_a_mesh_that_is_unclear_is_refused(text):
     with pytest.raises(UsageError, match="mesh"):
-        parse_mesh(text)
+        parse_mesh_sizes(text)
 
 
 def test_a_context_or_pipeline_of_one_is_never_written():
@@ -205,7 +205,7 @@ def test_sizes(number, gap):
 @given(st.text("dataexpr=,x-10. GiB[]\"'\n"), st.sampled_from(sorted(KEYS)))
 def test_any_text_is_read_or_refused_but_never_crashes(text, key):
     with contextlib.suppress(UsageError):
-        assert all(size == -1 or size > 0 for size in parse_mesh(text))
+        assert all(size == -1 or size > 0 for size in parse_mesh_sizes(text))
     with contextlib.suppress(UsageError):
         assert parse_bytes(text) >= 0
     with contextlib.suppress(UsageError):
