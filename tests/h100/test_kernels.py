@@ -111,6 +111,11 @@ def test_packed_attention_with_sinks_fits_each_card_and_needs_no_mask(card, dtyp
     assert compiled.memory_analysis().temp_size_in_bytes < length * length / 2
 
 
+def test_unpacked_attention_hides_its_one_segment_from_constant_folding():
+    lowered = lower_gradients(lambda q: attention(q, q, q), "bfloat16", (1, 1024, 2, 64))
+    assert re.search(r"optimization_barrier %\w+ : tensor<1x1024xi32>", lowered.as_text())
+
+
 @pytest.mark.parametrize("product", ["rows_by_weights", "rows_by_rows"])
 def test_tokamax_s_numbers_in_interpret_mode(product, monkeypatch):
     pytest.importorskip("tokamax")

@@ -85,7 +85,9 @@ def flash_attention(
     def pad(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, spare), (0, 0), (0, -x.shape[-1] % 32)])
 
-    segments = jnp.zeros((batch, length), jnp.int32) if segments is None else segments
+    if segments is None:
+        # XLA would fold the running maxima over a constant, in time quadratic in the length.
+        segments = lax.optimization_barrier(jnp.zeros((batch, length), jnp.int32))
     segments = jnp.pad(segments.astype(jnp.int32), [(0, 0), (0, spare)], "edge")
     sinks = None if sinks is None else sinks.astype(jnp.float32)
     setting = _Setting(scale, min(window or length + spare, length + spare), blocks)
