@@ -3,6 +3,7 @@
 import json
 import time
 import traceback
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from parity.compare.results import HOPELESS, Comparison
 from parity.compare.tolerances import TOLERANCES
 from parity.reference.launch import RankError
 from parity.suite.cases import Case, MixedDevices
+from parity.suite.workers import count_workers, map_in_workers
 
 _ROW = "{:<38} {:>8} {:>8} {:>9}  {:<10} {:<6} {}"
 _VERDICTS = {True: "pass", False: "FAIL", None: "-"}
@@ -31,10 +33,12 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
         raise UsageError(f"The chosen cases need {advice}.")
     titles = "case", "scenario", "error", "tolerance", "ColossalAI", "result", "first to diverge"
     print(_ROW.format(*titles), flush=True)
+    start = time.monotonic()
     rows = []
-    for case in fitting:
-        rows.append(_run(case, machine))
-        print(_format(rows[-1]), flush=True)
+    workers = count_workers(len(fitting), machine)
+    for row in map_in_workers(partial(_run, machine=machine), fitting, workers):
+        rows.append(row)
+        print(_format(row), flush=True)
 
     devices = {
         side: sorted({name for row in rows for name in row["devices"][side]})
@@ -50,7 +54,7 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
     print(
         f"\nJAX {versions['jax']} ran on {', '.join(devices['jax']) or 'nothing'}; PyTorch "
         f"{versions['torch']} ran on {', '.join(devices['torch']) or 'nothing'}, over {backend}."
-        f"\n{passed} of {len(rows)} cases passed in {sum(row['seconds'] for row in rows):.0f} s."
+        f"\n{passed} of {len(rows)} cases passed in {time.monotonic() - start:.0f} s."
     )
     if json_path:
         report = {
