@@ -231,7 +231,9 @@ def _chunks() -> Iterator[Case]:
             variant = partial(check, recipe=replace(recipe, half_reduce=reduce == "fp16"))
             default = (mesh, reduce) in [("2x1", "fp32"), ("4x1", "fp16")]
             yield Case(f"gpt2-chunks-reduce-{reduce}", mesh, variant, "fp16", 5, default)
-    check = partial(check, recipe=replace(recipe, overflow_step=None))
+    # In fp32, a block is twice as large.
+    wider = {"": {"zero": replace(plans["4x1"], cache_bytes=16384)}}
+    check = partial(check_training, recipe=replace(recipe, overflow_step=None), variants=wider)
     yield Case("gpt2-chunks", "4x1", check, "fp32", 5, default=False)
 
 
