@@ -44,7 +44,7 @@ def sampled(model):
 
 @jax.jit
 def cached_logits(model, following):
-    stored = cache.empty_cache(model.config, 3, 11, jnp.float32)
+    stored = cache.empty_cache(model.config, 3, 11, jnp.result_type(float))
     first, stored = next_logits(model, stored, PROMPTS, MASK, STARTS)
 
     def step(stored, inputs):
@@ -56,25 +56,35 @@ def cached_logits(model, following):
     return jnp.concatenate([first[None], later]).swapaxes(0, 1)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"window": (4, None), "num_experts": (4, 0), "sinks": True, "num_layers": 4},
-        slow({"latent": Latent(7, 4, 3), "num_kv_heads": None, "window": 7, "shared_hidden": 6}),
-        slow({"window": 1, "mlp_bias": True, "residual": True}),
-        slow({"linear_attention": True, "delta_net": DeltaNet(2, 4, 5, 3), "num_experts": 0}),
-    ],
-)
-def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):
-    monkeypatch.setattr(cache, "_CPU_BLOCK", 3)  # several blocks, of which the last overlaps
-    model = random_model(**options)
+def check_cached_logits(model, atol):
     following = np.random.default_rng(3).integers(VOCAB, size=(3, 6), dtype=np.int32)
     found = cached_logits(model, following)
     for row, start in enumerate(STARTS):
         # Filled up on the right, which no earlier token sees, so that one program serves all.
         alone = np.roll(np.concatenate([PROMPTS[row], following[row]]), -start)
         expected = run(model, alone[None])[0][0, 4 - start : 11 - start]
-        np.testing.assert_allclose(found[row], expected, atol=1e-5)
+        np.testing.assert_allclose(found[row], expected, atol=atol)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (4, None), "num_experts": (4, 0), "sinks": True, "num_layers": 4},
+        slow({"latent": Latent(7, 4, 3), "num_kv_heads": None, "window": 7, "shared_hidden": 6}),
+        slow({"window": 1, "mlp_bias": True, "residual": True}),
+    ],
+)
+def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):
+    monkeypatch.setattr(cache, "_CPU_BLOCK", 3)  # several blocks, of which the last overlaps
+    check_cached_logits(random_model(**options), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_every_step_of_linear_attention_has_the_logits_of_the_row_alone():
+    model = random_model(linear_attention=True, delta_net=DeltaNet(2, 4, 5, 3), num_experts=0)
+    # In float32, rounding alone moves this model's uncached logits by more than 1e-5.
+    with jax.enable_x64():
+        check_cached_logits(jax.tree.map(lambda x: x.astype(np.float64), model), atol=1e-6)
 
 
 @pytest.mark.parametrize("case", list(map(slow, distinct_cases("glm4_moe"))))

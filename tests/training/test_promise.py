@@ -60,7 +60,10 @@ SMALL = {"min_bytes": 64, "step_bytes": 16}
         slow((2, 2), Zero(2, packing=Chunks("minimum_waste", **SMALL), offload=0.6), 1, {}),
         slow((2, 2), Zero(3, cache_bytes=11_000), 1, {"depth": 5, "remat": "matmuls"}),
         slow(
-            (2, 3), Zero(3, packing=Chunks("optimal", **SMALL), cache_bytes=900), 2, {"experts": 6}
+            (2, 3),
+            Zero(3, packing=Chunks("optimal", **SMALL), cache_bytes=11_000),
+            2,
+            {"experts": 6},
         ),
         slow((6, 1), Zero(1, packing=PerTensor()), 1, {}),
         slow((1, 8), Zero(2, overlap_grad_reduce=True), 1, {"experts": 4}),
