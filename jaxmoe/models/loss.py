@@ -45,7 +45,7 @@ def lm_loss(
             that weight. With a router that balances by sequence, the loss is then a sum over rows,
             and so does not depend on the number of microbatches.
     """
-    x, labels, scored, stats = _features("lm_loss", model, batch)
+    x, labels, scored, stats = scored_features("lm_loss", model, batch)
     scale = model.config.logit_scale
     nll = summed_cross_entropy(x, model.head_matrix, labels, scored, logit_scale=scale)
     count = scored.sum()
@@ -57,12 +57,29 @@ def lm_loss(
         mtp_nll, labelled = total((mtp_nll, count))
         metrics["mtp_loss"] = mtp_nll / jnp.maximum(labelled, 1)
         value, stats = value + mtp_coef * metrics["mtp_loss"], stats + more
+    loss = Loss(value, count, stats, metrics)
+    return with_router_losses(
+        loss, batch, balance_coef=balance_coef, z_coef=z_coef, pooled=pooled, row_tokens=row_tokens
+    )
+
+
+def with_router_losses(
+    loss: Loss,
+    batch: Mapping[str, Array],
+    *,
+    balance_coef: float = BALANCE_COEF,
+    z_coef: float = 0.0,
+    pooled: bool = False,
+    row_tokens: float | None = None,
+) -> Loss:
+    """Add the balance loss and z-loss of `loss.stats`. The options are those of `lm_loss`."""
+    stats, metrics = loss.stats, dict(loss.metrics or {})
     balance = _pooled_balance(stats) if pooled else stats.balance_loss
-    share = _share_of_rows(batch, count, row_tokens) if row_tokens else 1
-    value = value + balance_coef * share * balance + z_coef * stats.z_loss
+    share = _share_of_rows(batch, jnp.asarray(loss.weight), row_tokens) if row_tokens else 1
     if pooled:
         metrics["pooled_balance_loss"] = balance
-    return Loss(value, weight=count, stats=stats, metrics=metrics)
+    value = loss.value + balance_coef * share * balance + z_coef * stats.z_loss
+    return Loss(value, loss.weight, stats, metrics)
 
 
 def token_logprobs(model: Transformer, batch: Mapping[str, Array]) -> Float[Array, "batch seq"]:
@@ -86,12 +103,12 @@ def token_logprobs(model: Transformer, batch: Mapping[str, Array]) -> Float[Arra
         >>> jax.eval_shape(sequence_logprobs, jnp.zeros((2, 5), int)).shape
         (2,)
     """
-    x, labels, scored, _ = _features("token_logprobs", model, batch)
+    x, labels, scored, _ = scored_features("token_logprobs", model, batch)
     nll = cross_entropy(x, model.head_matrix, labels, logit_scale=model.config.logit_scale)
     return join_sequence(jnp.where(scored, -nll, 0))
 
 
-def _features(
+def scored_features(
     caller: str, model: Transformer, batch: Mapping[str, Array]
 ) -> tuple[Float[Array, "batch seq d"], Int[Array, "batch seq"], Bool[Array, "batch seq"], Stats]:
     """Run the model up to its head. Return the features, labels, loss mask and router stats."""

@@ -12,11 +12,11 @@ import pytest
 
 from jaxmoe.data.batches import Rows
 from jaxmoe.experiments.config import load_config, parse_override
+from jaxmoe.experiments.dataset import evaluation_data
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.sweep.targets import ConfigTarget
-from jaxmoe.experiments.tasks.dataset import evaluation_data
 from jaxmoe.experiments.trained.export import export_run
 from tests.data.corpora import TEMPLATE, conversation, json_lines, spelled, word_tokenizer, write
 
@@ -54,7 +54,7 @@ def test_a_run_keeps_the_reading_that_it_started_with(tiny, command, compiled, t
     table = write(tmp_path, "text.csv", (tiny.parent / "text.txt").read_bytes())
     assert "no column 'text'" in command(tiny, "--data", table, "--check")[1]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxmoe.experiments.tasks.dataset.DATA_VERSION", 1)
+        patch.setattr("jaxmoe.experiments.dataset.DATA_VERSION", 1)
         assert command(tiny, "--data", table, "--steps", 1, "--out", "run")[0] == 0
     info = json.loads((tmp_path / "run/run.json").read_text())
     del info["data"]["reading"]
@@ -93,7 +93,7 @@ def test_a_chat_run_keeps_its_date_and_its_export_stops_after_an_answer(
 
     def today_is(day):
         clock = SimpleNamespace(date=SimpleNamespace(today=lambda: date(2030, 1, day)))
-        monkeypatch.setattr("jaxmoe.experiments.tasks.dataset.datetime", clock)
+        monkeypatch.setattr("jaxmoe.experiments.dataset.datetime", clock)
 
     today_is(1)
     assert command(tiny, *data, "--steps", 1, "--out", "run")[0] == 0

@@ -16,6 +16,7 @@ from jaxmoe.data.config import DataConfig, anchored
 from jaxmoe.data.text import read_text
 from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.config.model import LossConfig, ModelConfig
+from jaxmoe.experiments.config.objectives import ObjectiveConfig, SftConfig
 from jaxmoe.experiments.config.optimizer import (
     AdamWConfig,
     OptimizerConfig,
@@ -32,7 +33,8 @@ MAX_CONFIG_BYTES = 1 << 20
 MAX_KEY_PARTS, MAX_DOTS = 32, 1 << 16
 _KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}")
-_PATHS = ("init", "data.path", "data.eval_path", "data.tokenizer")
+_OBJECTIVE_PATHS = [f"objective.{k}" for c in ObjectiveConfig.kinds().values() for k in c.paths]
+_PATHS = ("init", "data.path", "data.eval_path", "data.tokenizer", *_OBJECTIVE_PATHS)
 _MTP_LAYERS = "model.mtp_layers"  # With `init`, how many of its MTP layers are trained.
 # Data defaults with `init`. A run replaces the first two once it has read its data.
 _FINE_TUNING = {"batch_size": 8, "seq_len": 128, "holdout_rows": 64}
@@ -63,6 +65,7 @@ class Config(Section):
     revision: Text | None = None
     frozen: Patterns = ()
     lora: LoraConfig | None = None
+    objective: SerializeAsAny[ObjectiveConfig] = SftConfig()
     eval_every: Natural = 100
     save_every: Natural = 250
     keep_checkpoints: Count = 3
@@ -90,6 +93,8 @@ class Config(Section):
     def to_dict(self) -> dict[str, Any]:
         """Return plain values with their defaults, except keys that the `init` model decides."""
         tree = self.model_dump(exclude_none=True)
+        if tree["objective"] == {"kind": "sft"}:  # stored sweeps are compared with this
+            del tree["objective"]
         if self.init:
             del tree["model"]
             if self.model.mtp_layers is not None:
@@ -151,7 +156,7 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise UsageError(f"Cannot read {text!r}. Write KEY=VALUE, such as router.k=1.")
-    if key in (*_PATHS, "revision") and not value.startswith(('"', "'", '["', "['")):
+    if (key in _PATHS or key.endswith("revision")) and not value.startswith(('"', "'", '["', "['")):
         return key, value or None
     try:
         return key, parse_toml(f"value = {value}")["value"]
@@ -311,6 +316,11 @@ def _anchor(key: str, value: Any, folder: Path | None) -> Any:
         raise UsageError(f"{key} holds a NUL character, which no path can. Remove it.")
     if key in ("data.path", "data.eval_path", "data.sources"):
         return anchored(value, folder)
+    if key in _OBJECTIVE_PATHS and isinstance(value, list | tuple):
+        return [_anchor(key, entry, folder) for entry in value]
+    if key in _OBJECTIVE_PATHS and isinstance(value, str) and ".py:" in value:
+        file, _, function = value.rpartition(":")
+        return f"{_anchor(key, file, folder)}:{function}"
     if key not in _PATHS or not isinstance(value, str | os.PathLike) or not os.fspath(value):
         return value
     if (key, value) == ("data.tokenizer", "bytes"):

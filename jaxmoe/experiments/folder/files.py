@@ -87,6 +87,11 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def samples(self) -> Path:
+        """Return the file of texts that the model wrote in training, if its objective samples."""
+        return self.path / "samples.jsonl"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -157,25 +162,17 @@ class RunFolder:
 
     def read_metrics(self) -> Iterator[dict[str, Any]]:
         """Yield the rows of `metrics.jsonl`, skipping a last one that is still being written."""
-        with self._open_metrics("rb") as file:
-            for number, line in self._lines(file):
-                if (row := self._row(line, number)) is not None:
-                    yield row
+        return _read_rows(self.metrics)
+
+    def read_samples(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows of `samples.jsonl`, if the run has one."""
+        return _read_rows(self.samples) if self.samples.exists() else iter(())
 
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run will write again."""
-        with self._open_metrics("a+b") as file:
-            file.seek(0)
-            size, ended = 0, True
-            for number, line in self._lines(file) if step else ():
-                row = self._row(line, number)
-                if line.strip() and (row is None or row["step"] > step):
-                    break
-                size, ended = size + len(line), line.endswith(b"\n")
-                if row and row["step"] == step:
-                    break
-            file.truncate(size)
-            file.write(b"" if ended else b"\n")
+        _rewind(self.metrics, step, one_per_step=True)
+        if self.samples.exists():
+            _rewind(self.samples, step, one_per_step=False)
 
     def describe(self, config: str, info: dict[str, Any]) -> None:
         """Write `run.json` and `config.toml`, each atomically."""
@@ -224,32 +221,57 @@ class RunFolder:
             return False
         return True
 
-    def _open_metrics(self, mode: str) -> IO[bytes]:
-        if self.metrics.exists() and not self.metrics.is_file():
-            raise UsageError(f"{self.metrics} is not a file. Move it away.")
-        return self.metrics.open(mode)
 
-    def _lines(self, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_JSON_BYTES + 1), b""), 1):
-            if len(line) > MAX_JSON_BYTES:
-                raise UsageError(
-                    f"{self.metrics}, line {number}: over {MAX_JSON_BYTES >> 20} MiB, so not a row "
-                    "of metrics. Delete that line."
-                )
-            yield number, line
+def _read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with _open(path, "rb") as file:
+        for number, line in _lines(path, file):
+            if (row := _row(path, line, number)) is not None:
+                yield row
 
-    def _row(self, line: bytes, number: int) -> dict[str, Any] | None:
-        try:
-            row = json.loads(line)
-            if not 0 <= (step := int(row["step"])) <= _MAX_STEP:
-                raise ValueError(step)
-            return row | {"step": step}
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            if line.strip() and line.endswith(b"\n"):
-                raise UsageError(
-                    f"{self.metrics}, line {number}: not a row of metrics. Delete that line."
-                ) from None
-            return None
+
+def _rewind(path: Path, step: int, one_per_step: bool) -> None:
+    with _open(path, "a+b") as file:
+        file.seek(0)
+        size, ended = 0, True
+        for number, line in _lines(path, file) if step else ():
+            row = _row(path, line, number)
+            if line.strip() and (row is None or row["step"] > step):
+                break
+            size, ended = size + len(line), line.endswith(b"\n")
+            if one_per_step and row and row["step"] == step:
+                break
+        file.truncate(size)
+        file.write(b"" if ended else b"\n")
+
+
+def _open(path: Path, mode: str) -> IO[bytes]:
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a file. Move it away.")
+    return path.open(mode)
+
+
+def _lines(path: Path, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_JSON_BYTES + 1), b""), 1):
+        if len(line) > MAX_JSON_BYTES:
+            raise UsageError(
+                f"{path}, line {number}: over {MAX_JSON_BYTES >> 20} MiB, so not a row of "
+                f"{path.stem}. Delete that line."
+            )
+        yield number, line
+
+
+def _row(path: Path, line: bytes, number: int) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+        if not 0 <= (step := int(row["step"])) <= _MAX_STEP:
+            raise ValueError(step)
+        return row | {"step": step}
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        if line.strip() and line.endswith(b"\n"):
+            raise UsageError(
+                f"{path}, line {number}: not a row of {path.stem}. Delete that line."
+            ) from None
+        return None
 
 
 def new_folder() -> RunFolder:

@@ -56,6 +56,10 @@ def open_log(folder: RunFolder, step: int) -> Callable[[Record, bool], None]:
     _append(board, _event_header(step + 1))
 
     def write(row: Record, sync: bool) -> None:
+        row = dict(row)
+        if samples := row.pop("samples", None):
+            lines = (json_line({"step": row["step"], **sample}) for sample in samples)
+            _append(folder.samples, "".join(lines).encode(), sync)
         scalars = {key: value for key, value in row.items() if key not in _NOT_SCALARS}
         scalars |= {"imbalance": imbalance(row["load"])} if "load" in row else {}
         _append(folder.metrics, json_line(row).encode(), sync)

@@ -58,7 +58,7 @@ def keep_history(folder: RunFolder) -> Path | None:
 def _records(folder: RunFolder) -> list[Path]:
     """List the files that jaxmoe wrote, except the checkpoints, the config and `run.json`."""
     paths = [folder.metrics, *folder.tensorboard.glob(EVENT_FILES), *folder.profile.glob(_TRACES)]
-    paths += _copies(folder)
+    paths += [folder.samples, *_copies(folder)]
     if folder.report.is_file():
         with folder.report.open("rb") as page:
             paths += [folder.report] if b"<title>jaxmoe: " in page.read(4096) else []

@@ -12,7 +12,10 @@ from jaxmoe.experiments.folder.files import RunFolder
 
 
 class Scores(BaseModel, frozen=True):
-    """A fine-tune's held-out loss before its first step, and the best of any saved step."""
+    """A fine-tune's held-out loss before its first step, and the best of any saved step.
+
+    A figure that should rise, such as a reward, is stored negated.
+    """
 
     initial: float | None = None
     best: float | None = None

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO, cast
 
@@ -101,8 +101,8 @@ class Display:
                 self.say(f"  and {place.ep_size - SHOWN_GROUPS} more groups in the same way")
 
     @contextmanager
-    def progress(self, start: int, steps: int) -> Iterator[Callback]:
-        """Show progress. Yields the function to call with each row of metrics."""
+    def progress(self, start: int, steps: int, shown: Sequence[str] = ()) -> Iterator[Callback]:
+        """Show progress, with the `shown` metrics. Yields the function to call with each row."""
         live = self.console.is_terminal and not self.console.quiet
         # On a narrow terminal the status wraps, and the count and the time stay intact.
         bar = Progress(
@@ -120,15 +120,15 @@ class Display:
 
         def show(row: Record) -> None:
             nonlocal last_line
-            status = _status(row)
+            status = _status(row, shown)
             bar.update(task, completed=row["step"], description=status)
-            if "initial_eval_loss" in row:
-                self.say(f"step 0/{steps}  held-out loss {row['initial_eval_loss']:.3f}")
-            if "eval_loss" in row:
-                status += f"  held-out loss {row['eval_loss']:.3f}"
+            if _figures(row, "initial_eval_", shown):
+                self.say(f"step 0/{steps}  {_held_out(row, 'initial_eval_', shown)}")
+            if evaluated := _figures(row, "eval_", shown):
+                status += f"  {_held_out(row, 'eval_', shown)}"
                 for key in filter(lambda key: key.startswith("eval_loss/"), row):
                     status += f", {key.partition('/')[2]} {row[key]:.3f}"
-            if "eval_loss" in row or (not live and time.monotonic() - last_line > LINE_SECONDS):
+            if evaluated or (not live and time.monotonic() - last_line > LINE_SECONDS):
                 self.say(f"step {row['step']}/{steps}  {status}")
                 last_line = time.monotonic()
 
@@ -139,8 +139,17 @@ class Display:
             yield show
 
 
-def _status(row: Record) -> str:
-    parts = [f"loss {row['loss']:.3f}"]
+def _figures(row: Record, prefix: str, shown: Sequence[str]) -> list[str]:
+    names = (name for name in ("loss", *shown) if prefix + name in row)
+    return [f"{name.replace('_', ' ')} {row[prefix + name]:.3f}" for name in names]
+
+
+def _held_out(row: Record, prefix: str, shown: Sequence[str]) -> str:
+    return f"held-out {', '.join(_figures(row, prefix, shown))}"
+
+
+def _status(row: Record, shown: Sequence[str]) -> str:
+    parts = _figures(row, "", shown)
     parts += [form.format(row[key]) for key, form in _SPEEDS.items() if key in row]
     if "load" in row:
         parts.append(f"balance {imbalance(row['load']):.2f}")

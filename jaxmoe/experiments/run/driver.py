@@ -140,6 +140,8 @@ def train(
             display.say("The run is finished. To continue, raise --steps.")
             return Result(earlier.path, trainer, state)
         job, trainer, state = _start(job, earlier, position.step, display.say)
+        with together():
+            job.task.start(trainer, state, job.load_weights)
         saved = Checkpoints(earlier.checkpoints).extra(position.step) if earlier else None
         rebalancer = Rebalancer(job, trainer, state, saved, display.say)
 
@@ -156,7 +158,8 @@ def train(
 
         traced = steps_to_trace(position.step, job.config.steps) if profile and leader else range(0)
         profiler = Profiler(folder.profile, traced, display.say)
-        with display.progress(position.step, job.config.steps) as show, closing(profiler):
+        progress = display.progress(position.step, job.config.steps, job.task.shown)
+        with progress as show, closing(profiler):
 
             def record(row: Record, sync: bool) -> None:
                 if write:
@@ -229,6 +232,8 @@ def _start(
     job: Job, earlier: RunFolder | None, step: int, say: Say
 ) -> tuple[Job, Trainer, TrainState]:
     """Choose the kernels, load the state and compile. A bad file fails before the compile."""
+    with together():
+        job.task.load()
     tuning = choose_kernels(job, earlier, step, say)
     job = with_kernels(job, tuning)
     trainer = job.trainer()
@@ -252,6 +257,7 @@ def _start(
         say("Compiling...")
         placed = bool(trainer.placement(state).slots)
         job, trainer, need = compile_step(job, trainer, tuning, shapes, placed, say)
+    need += job.task.extra_bytes
     with together():
         if job.fitter:
             job.fitter.check_compiled(job.config, need)
@@ -313,14 +319,16 @@ def _write_folder(folder: RunFolder, job: Job, resumed: bool, overwrite: bool, s
 def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) -> None:
     """Report how the run ended. Fail a fine-tune whose held-out loss never beat its base's."""
     custom, scores = job.info.get("own", ()), end.scores
+    figure = f"held-out {job.task.ranked_by.replace('_', ' ')}"
+    sign, beat = (-1, "rose above") if job.task.higher_is_better else (1, "fell below")
     if skipped := end.step - end.updates:
         say(f"{skipped} of {end.step} steps were skipped: non-finite gradients.")
     if signal:
         resume = "resume=True" if custom else "--resume"
         say(f"Stopped and saved at step {end.step}. Continue with {resume}.")
         return
-    if scores.never_fell:
-        fact = f"The held-out loss never fell below the {scores.initial:.3f} that it began at"
+    if scores.initial is not None and scores.never_fell:
+        fact = f"The {figure} never {beat} the {sign * scores.initial:.3f} that it began at"
         if job.task.must_improve and end.step >= TRIAL_STEPS:
             raise UsageError(
                 f"{fact}, so the run learned nothing that carries over. Step {end.step} is saved "
@@ -330,9 +338,9 @@ def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) 
             )
         say(f"{fact}.")
     line = f"Finished, and saved step {end.step} in {folder.path}."
-    if not scores.never_fell and scores.best_step not in (None, end.step):
+    if scores.best is not None and not scores.never_fell and scores.best_step != end.step:
         line += (
-            f" Step {scores.best_step} is kept too, as its held-out loss of {scores.best:.3f} is "
+            f" Step {scores.best_step} is kept too, as its {figure} of {sign * scores.best:.3f} is "
             "the best: give --step best to export, eval or generate."
         )
     say(line)

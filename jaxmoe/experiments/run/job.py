@@ -12,6 +12,7 @@ from jaxmoe.distributed.devices import choose_mesh, device_memory, find_devices,
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import Architecture, describe
 from jaxmoe.experiments.config import Config, build, load_config
+from jaxmoe.experiments.dataset import check_assets, read_tokenizer
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.run.fitting import Fitter
@@ -27,7 +28,6 @@ from jaxmoe.experiments.run.preflight import (
 from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import Choices, sums_over_rows, with_stored_choices
 from jaxmoe.experiments.tasks.custom import batch_keys
-from jaxmoe.experiments.tasks.dataset import check_assets, read_tokenizer
 from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts, Setup, Task
 from jaxmoe.experiments.trained.saved_run import load_base
 from jaxmoe.mesh import MeshShape
@@ -105,11 +105,16 @@ def prepare(
         kept = ", as when the run began" if earlier else ""
         say(f"Files: the hub's, at commit {source.commit}{kept}")
     choices = Choices(
-        with_stored_choices(given, earlier) if earlier else given,
+        given,
         source.config if source else None,
         _imported_coef(source, earlier),
         automatic=bool(source) and not (earlier or as_written),
     )
+    kind = task_class(given, custom)
+    defaults = kind.defaults(choices)
+    if earlier:
+        choices.config = with_stored_choices(given, earlier, defaults)
+    choices.choose(defaults, f"to suit objective={given.objective.kind}")
     check_config(given, choices, custom, source, resumed=bool(earlier))
 
     # The model, and the mesh.
@@ -141,8 +146,7 @@ def prepare(
 
     # The data, and the settings that follow from it.
     tokenizer = read_tokenizer(given, earlier)
-    setup = Setup(choices, model, shape, custom, source, tokenizer, earlier, say)
-    kind = task_class(setup)
+    setup = Setup(choices, model, shape, mesh, custom, source, tokenizer, earlier, say)
     data = kind.read_data(setup)
     if choices.config.epochs is not None:
         raise UsageError("epochs needs the config's data, which this run does not read. Set steps.")

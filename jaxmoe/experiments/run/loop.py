@@ -7,12 +7,11 @@ or to see whether experts should move.
 
 import dataclasses
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,12 +26,19 @@ from jaxmoe.experiments.run.job import Job
 from jaxmoe.experiments.run.rebalancing import Rebalancer
 from jaxmoe.experiments.run.resuming import Position
 from jaxmoe.experiments.run.speed import Profiler, throughput
+from jaxmoe.experiments.tasks.task import StopRun
 from jaxmoe.training import ExpertPlacement, NonFiniteGradient, Trainer, TrainState
 from jaxmoe.training.loss import Metrics
 
 Recorder = Callable[[Record, bool], None]
 _RATES_AT_ONCE = 4096
 _MOST_SKIPS = 10  # skipped steps in a row, once the loss scale can fall no further
+
+
+class _Batch(NamedTuple):
+    placed: Any
+    flops_per_token: float | None
+    metrics: Record
 
 
 def run_steps(
@@ -55,13 +61,15 @@ def run_steps(
 
     scores, before = position.scores, {}
     if config.init and task.evaluates and not position.step:
-        before = {"initial_eval_loss": task.evaluate(trainer, state)["eval_loss"]}
-        scores = Scores(initial=before["initial_eval_loss"])
+        first = task.evaluate(trainer, state)
+        totals = (name for name in first if name.startswith("eval_") and "/" not in name)
+        before = {f"initial_{name}": first[name] for name in totals}
+        scores = Scores(initial=task.score(first))
     saves_best = config.save_every and (config.init or task.repeats_data)  # it may overfit
 
     with _thread("jaxmoe_batches") as reader, _thread("jaxmoe_metrics") as fetcher:
         request = functools.partial(_request_batch, job, trainer, reader)
-        batch, flops = request(position.step)(state)
+        batch = request(position.step)(state)
         log = _DelayedLog(job, position, record, fetcher)
         try:
             for step in range(position.step + 1, config.steps + 1):
@@ -73,31 +81,29 @@ def run_steps(
                 upcoming = request(step)
                 try:
                     with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                        state, metrics = trainer.step(state, batch)
+                        state, metrics = trainer.step(state, batch.placed)
                 except NonFiniteGradient as error:
                     state, metrics, failure = error.state, error.metrics, RunError(str(error))
-                log.add(step, metrics, flops, rebalancer.placement)
-                state, moved = rebalancer.after(step, state, metrics, batch)
+                log.add(step, metrics, batch, rebalancer.placement)
+                state, moved = rebalancer.after(step, state, metrics, batch.placed)
 
                 held_out, before = before, {}
                 try:
-                    batch, flops = upcoming(state)
                     if task.evaluates and due(step, config.eval_every):
                         held_out |= task.evaluate(trainer, state)
+                    batch = upcoming(state)
                 except (UsageError, RunError) as error:
-                    if (
-                        jax.process_count() > 1
-                    ):  # the others may not have failed, and would not save
-                        raise
+                    if jax.process_count() > 1 and not isinstance(error, StopRun):
+                        raise  # the others may not have failed, and would not save
                     failure = error  # the data is at fault, so the state is saved first
                 if log.skips >= _MOST_SKIPS:
                     failure = failure or _not_learning(f"The last {log.skips} steps")
-                signal = stop_signal() if step < config.steps else 0
-                best = scores.is_beaten_by(held_out.get("eval_loss", math.nan))
+                signal = stop_signal() if step < config.steps and not step % task.stop_every else 0
+                best = scores.is_beaten_by(task.score(held_out))
                 saving = due(step, config.save_every) or bool(signal or failure)
                 saving |= bool(best and saves_best)
                 if saving and best:
-                    scores = scores.with_best(held_out["eval_loss"], step)
+                    scores = scores.with_best(task.score(held_out), step)
                 if saving or held_out or moved:
                     log.flush(held_out | moved, sync=saving)
                     if saving:
@@ -127,18 +133,18 @@ def run_steps(
 
 def _request_batch(
     job: Job, trainer: Trainer, reader: ThreadPoolExecutor, step: int
-) -> Callable[[TrainState], tuple[Any, float | None]]:
-    """Return a function from the state before `step` to its placed batch and FLOPs per token.
+) -> Callable[[TrainState], _Batch]:
+    """Return a function from the state before `step` to its batch.
 
     If the task's batches do not depend on the weights, the reading starts now, on `reader`.
     """
 
-    def read(policy: Any = None) -> tuple[Any, float | None]:
+    def read(policy: Any = None) -> _Batch:
         batch = trainer.place(job.task.batch(step, policy))
-        return batch, job.task.flops_per_token(batch.arrays)
+        return _Batch(batch, job.task.flops_per_token(batch.arrays), job.task.batch_metrics(step))
 
     if step == job.config.steps:
-        return lambda _: (None, None)
+        return lambda _: _Batch(None, None, {})
     if job.task.reads_ahead:
         reading = reader.submit(read)
         return lambda _: reading.result()
@@ -172,11 +178,9 @@ class _DelayedLog:
         """Exclude the time since the last step from the next step's speed. Call `flush` first."""
         self._last_end = time.perf_counter()
 
-    def add(
-        self, step: int, metrics: Metrics, flops_per_token: float | None, placement: ExpertPlacement
-    ) -> None:
+    def add(self, step: int, metrics: Metrics, batch: _Batch, placement: ExpertPlacement) -> None:
         """Start to fetch the metrics of a step that may still be running."""
-        fetching = self._fetcher.submit(self._fetch, step, metrics, flops_per_token, placement)
+        fetching = self._fetcher.submit(self._fetch, step, metrics, batch, placement)
         self.flush()
         self._pending = fetching
 
@@ -185,24 +189,26 @@ class _DelayedLog:
         pending, self._pending = self._pending, None
         if pending:
             row, updates = pending.result(), self.position.updates
+            samples = [*row.get("samples", ()), *(more or {}).get("samples", ())]
             row |= {"learning_rate": self._learning_rate(updates), **(more or {})}
+            row |= {"samples": samples} if samples else {}
             self.position = Position(row["step"], updates + (not row["skipped"]))
             can_fall = row.get("loss_scale", 0) > self._least_scale
             self.skips = self.skips + 1 if row["skipped"] and not can_fall else 0
             self._record(row, sync)
 
     def _fetch(
-        self, step: int, metrics: Metrics, flops_per_token: float | None, placement: ExpertPlacement
+        self, step: int, metrics: Metrics, batch: _Batch, placement: ExpertPlacement
     ) -> Record:
         # Timed in this thread, as the main one may be held up launching the next step.
-        row = step_record(step, metrics, placement)
+        row = step_record(step, metrics, placement) | batch.metrics
         start, self._last_end = self._last_end, time.perf_counter()
         seconds = self._last_end - start
         if "tokens" not in row:
             return row | {"steps_per_second": 1 / seconds}
         rate = row["tokens"] / seconds
         return row | throughput(
-            rate, flops_per_token, self._job.mesh, build.products(self._job.config)
+            rate, batch.flops_per_token, self._job.mesh, build.products(self._job.config)
         )
 
 

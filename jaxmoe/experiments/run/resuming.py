@@ -15,11 +15,11 @@ from jaxmoe.training import Trainer, TrainState
 
 # A resume cannot change these: a checkpoint's arrays and its position in the data depend on them.
 _FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
-_FIXED |= {"optimizer.moments", "optimizer.whole_stacks", "lora."}
+_FIXED |= {"optimizer.moments", "optimizer.whole_stacks", "lora.", "objective."}
 _FIXED |= {"data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows"}
 # Nor these, but the run has copies of their files, so the originals may be moved or deleted.
 _COPIED = {"init", "data.tokenizer"}
-_UNSET = {"optimizer.moments": "fp32"}
+_UNSET = {"optimizer.moments": "fp32", "objective.kind": "sft"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ def find_position(job: Job, folder: RunFolder, say: Say) -> Position:
     }
     if job.config.lora and job.config.init and "init" in old:
         changes.pop("init", None)  # the checkpoint's fingerprints prove the base, whatever its name
+    free = {f"objective.{key}" for key in job.config.objective.may_change}
     for key, change in changes.items():
+        if key in free:
+            continue
         toggled = key == "data.eval_path" and not (key in old and key in new)
         if toggled or key in _FIXED | _COPIED or f"{key.partition('.')[0]}." in _FIXED:
             raise UsageError(

@@ -174,8 +174,11 @@ def _capability(device: jax.Device) -> float:
     return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
 
 
-def with_stored_choices(config: Config, earlier: RunFolder) -> Config:
-    """Fill the keys that a resuming `config` omits with the values that the run began with."""
+def with_stored_choices(config: Config, earlier: RunFolder, also: Collection[str] = ()) -> Config:
+    """Fill the keys that a resuming `config` omits with the values that the run began with.
+
+    `also` has the keys that the run's objective chooses.
+    """
     is_pipeline = config.mesh and parse_mesh_shape(config.mesh).pipeline > 1
     applies = dict.fromkeys(CHOSEN_KEYS, config.init) | {
         "steps": config.init and not config.epochs,
@@ -183,6 +186,7 @@ def with_stored_choices(config: Config, earlier: RunFolder) -> Config:
         "tf32": config.precision == "fp32",
         "optimizer.whole_stacks": config.optimizer.kind == "adafactor",
         "lora.tokens": config.lora,
+        **dict.fromkeys(also, True),
     }
     with suppress(UsageError):  # the config that resumes it may be another file
         stored = with_old_defaults(load_config(earlier.config), earlier).flat()

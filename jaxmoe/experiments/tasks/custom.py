@@ -8,9 +8,9 @@ from flax import nnx
 
 from jaxmoe.data.custom import CustomBatches, count_rows
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.dataset import describe_batches
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record
-from jaxmoe.experiments.tasks.dataset import describe_batches
 from jaxmoe.experiments.tasks.language_model import NextToken
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, mean_loss
 from jaxmoe.training import Trainer, TrainState

@@ -18,9 +18,9 @@ from jaxmoe.data.packing import PackedCorpus
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import Architecture
 from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.dataset import load_data
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import token_rows
-from jaxmoe.experiments.tasks.dataset import load_data
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task, mean_loss
 from jaxmoe.mesh import split_sequence
 from jaxmoe.models import TransformerConfig

@@ -3,12 +3,13 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.custom import Batches, CustomBatches
@@ -18,12 +19,16 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import Choices
 from jaxmoe.mesh import MeshShape
-from jaxmoe.models import Source
+from jaxmoe.models import Source, Transformer
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.training.forward_backward import LossFn
 
 AnyBatch = Any  # a pytree of global arrays
+
+
+class StopRun(UsageError):
+    """An error from `batch` or `evaluate` that every process raises, so that all can save first."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Setup:
 
     Attributes:
         choices: The config. A task may set the keys that follow from its data.
+        devices: The mesh itself, whose sizes `mesh` has.
         source: The `init` model's config and tokenizer files.
         tokenizer: The files that `data.tokenizer` names.
         earlier: The run that is being resumed.
@@ -84,6 +90,7 @@ class Setup:
     choices: Choices
     architecture: Architecture
     mesh: MeshShape
+    devices: Mesh
     custom: CustomParts
     source: Source | None
     tokenizer: Source | None
@@ -105,6 +112,11 @@ class Task(ABC):
     Attributes:
         reads_ahead: Whether another thread may make the next batch while a step runs. A task that
             samples from the model sets it to False, and its `batch` is then given the policy.
+        ranked_by: The held-out figure, `eval_NAME`, that picks the best step.
+        higher_is_better: Whether that figure should rise.
+        stop_every: A signal stops the run only after a multiple of this many steps.
+        extra_bytes: What each device holds besides the step's own memory, such as a teacher.
+        shown: The metrics that the terminal shows beside the loss, as it does their `eval_NAME`.
         loss_fn: The loss, as `Trainer` takes it.
         info: The `data` entry of `run.json`. It needs "name" and "fingerprint", and for the export
             "tokenizer", "bos_id" and "eos_id". `load_data` gives them all.
@@ -116,6 +128,11 @@ class Task(ABC):
     """
 
     reads_ahead: ClassVar[bool] = True
+    ranked_by: ClassVar[str] = "loss"
+    higher_is_better: ClassVar[bool] = False
+    stop_every: int = 1
+    extra_bytes: int = 0
+    shown: ClassVar[tuple[str, ...]] = ()
     loss_fn: LossFn
     info: dict[str, Any]
     batch_rows: int
@@ -125,6 +142,11 @@ class Task(ABC):
     corpora: Sequence[Corpus] = ()
 
     @classmethod
+    def defaults(cls, choices: Choices) -> dict[str, Any]:
+        """Return the objective's values for keys that the user omits. Refuse what it cannot do."""
+        return {}
+
+    @classmethod
     @abstractmethod
     def read_data(cls, setup: Setup) -> Any:
         """Read the data, and call those of `choices.batch`, `epochs` and `schedule` that apply."""
@@ -132,9 +154,27 @@ class Task(ABC):
     @abstractmethod
     def __init__(self, setup: Setup, data: Any) -> None: ...
 
+    def load(self) -> None:  # noqa: B027
+        """Read other weights, before the step is compiled. `--check` does not call it."""
+
+    def start(  # noqa: B027
+        self, trainer: Trainer, state: TrainState, load_init: Callable[[], Transformer | None]
+    ) -> None:
+        """Get ready for the first step, which is compiled by now.
+
+        `state` is the first or the resumed one, and `load_init` reads the `init` model again.
+        """
+
     @abstractmethod
     def batch(self, step: int, policy: nnx.Module | None = None) -> AnyBatch:
         """Return a step's global batch. `policy` is the live model, valid until that step runs."""
+
+    def batch_metrics(self, step: int) -> Record:
+        """Return what to add to the metrics of the step whose `batch` has just been made.
+
+        "tokens" gives the run's speed. "samples", a list of dicts, goes to `samples.jsonl`.
+        """
+        return {}
 
     @abstractmethod
     def batch_shapes(self, step: int) -> AnyBatch:
@@ -146,7 +186,12 @@ class Task(ABC):
 
     @abstractmethod
     def evaluate(self, trainer: Trainer, state: TrainState) -> Record:
-        """Measure `eval_loss`, and any other held-out metrics."""
+        """Measure the held-out figures, each as `eval_NAME`. It may add "samples"."""
+
+    def score(self, held_out: Record) -> float:
+        """Return the figure that ranks a step, signed so that lower is better."""
+        figure = held_out.get(f"eval_{self.ranked_by}", math.nan)
+        return -figure if self.higher_is_better else figure
 
     def flops_per_token(self, batch: AnyBatch) -> float | None:
         """Count a placed batch's useful FLOPs per scored token, if they are known."""

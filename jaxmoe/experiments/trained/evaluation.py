@@ -25,9 +25,9 @@ from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.architecture import check_length, describe
 from jaxmoe.experiments.config import Config, load_config
 from jaxmoe.experiments.config.loading import dotted_items
+from jaxmoe.experiments.dataset import evaluation_data, load_data, tokenizer_files
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
-from jaxmoe.experiments.tasks.dataset import evaluation_data, load_data, tokenizer_files
 from jaxmoe.experiments.trained.loading import as_run
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, saved_run
 from jaxmoe.mesh import MeshShape, total

@@ -48,7 +48,7 @@ class OnPolicy(Task):
 
 @pytest.mark.parametrize(("mesh", "zero"), [("1x1", 0), ("2x2", 3)])
 def test_a_task_that_samples_sees_each_steps_weights_and_resumes(mesh, zero, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "task_class", lambda _: OnPolicy)
+    monkeypatch.setattr(job, "task_class", lambda *_: OnPolicy)
     optimizer = {"kind": "sgd", "learning_rate": 0.5, "clip_norm": 0, "weight_decay": 0}
     settings = {"optimizer": optimizer, "schedule": {"kind": "constant", "warmup_steps": 0}}
     settings |= {"mesh": mesh, "zero": zero}

@@ -1,0 +1,6 @@
+"""The task of distillation."""
+
+from jaxmoe.experiments.tasks.task import Task
+
+
+class Distill(Task): ...

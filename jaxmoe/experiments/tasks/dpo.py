@@ -1,0 +1,6 @@
+"""The task of DPO."""
+
+from jaxmoe.experiments.tasks.task import Task
+
+
+class Dpo(Task): ...

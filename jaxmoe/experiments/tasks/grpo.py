@@ -1,0 +1,6 @@
+"""The task of GRPO."""
+
+from jaxmoe.experiments.tasks.task import Task
+
+
+class Grpo(Task): ...
