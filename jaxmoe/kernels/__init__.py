@@ -1,4 +1,4 @@
-"""Compute kernels: grouped matmuls, attention, the delta rule and the language-model loss."""
+"""Compute kernels: grouped matmuls, attention, the delta rule and the chunked losses."""
 
 from jaxmoe.kernels.attention import attention
 from jaxmoe.kernels.backends import BACKENDS
@@ -6,6 +6,7 @@ from jaxmoe.kernels.choice import KERNELS, check_kernel, choose_attention, choos
 from jaxmoe.kernels.common import ATTENTION_OUTPUT
 from jaxmoe.kernels.cross_entropy import cross_entropy, summed_cross_entropy
 from jaxmoe.kernels.delta_rule import gated_delta_rule, short_convolution
+from jaxmoe.kernels.divergence import summed_divergence
 from jaxmoe.kernels.grouped.matmul import grouped_matmul, grouped_network, is_fused
 from jaxmoe.kernels.interface import Kernel, KernelChoice
 from jaxmoe.kernels.network import MATMUL_OUTPUT, Affine, LowRank, Routes, Stacked
@@ -32,4 +33,5 @@ __all__ = [
     "is_fused",
     "short_convolution",
     "summed_cross_entropy",
+    "summed_divergence",
 ]

@@ -31,7 +31,7 @@ def cross_entropy(
     Logits exist one chunk at a time and are recomputed in the backward pass. A label outside the
     vocabulary gives NaN, which a `where` on the result removes from value and gradient alike.
     """
-    nll = _nll(logit_scale, *_in_chunks(hidden, head, labels.astype(jnp.int32)))
+    nll = _nll(logit_scale, *in_chunks(hidden, head, labels.astype(jnp.int32)))
     return nll.reshape(-1)[: labels.size].reshape(labels.shape)
 
 
@@ -50,7 +50,7 @@ def summed_cross_entropy(
     the logits. That takes three matmuls with the head instead of four.
     """
     labels = jnp.where(scored, labels.astype(jnp.int32), 0)
-    return _summed(logit_scale, *_in_chunks(hidden, head, labels, scored))
+    return _summed(logit_scale, *in_chunks(hidden, head, labels, scored))
 
 
 def count_chunks(tokens: int, vocabulary: int, cpu: bool) -> int:
@@ -60,7 +60,7 @@ def count_chunks(tokens: int, vocabulary: int, cpu: bool) -> int:
     return max(1, ceil_div(tokens, most))
 
 
-def _in_chunks(hidden: Array, head: Array, *by_token: Array) -> tuple[Array, ...]:
+def in_chunks(hidden: Array, head: Array, *by_token: Array) -> tuple[Array, ...]:
     """Return the arguments with the tokens split into equal chunks, the last padded with zeros."""
     dtype, tokens = jnp.result_type(hidden, head), by_token[0].size
     chunks = count_chunks(tokens, head.shape[1], cpu=device_kind() == "cpu")
@@ -95,19 +95,19 @@ def _gradients(
     return d_x, None if total is None else total + contract(x, d_logits, 0, 0)
 
 
-def _head_gradient_zero(head: CustomVJPPrimal) -> Float[Array, ""] | None:
+def head_gradient_zero(head: CustomVJPPrimal) -> Float[Array, ""] | None:
     """Return the zero that the head's gradient is summed from, or None if the head is frozen."""
     # XLA would share plain zeros with their other users, and then copy them for the loop.
     zero = zeros((), wide(head.value.dtype), like=head.value)
     return lax.optimization_barrier(zero) if head.perturbed else None
 
 
-def _over_chunks(chunk: Callable, zero: Array | None, head: Array, inputs: tuple) -> tuple:
+def over_chunks(chunk: Callable, zero: Array | None, head: Array, inputs: tuple) -> tuple:
     """Scan `chunk`, whose carry is the head's gradient."""
     return lax.scan(chunk, None if zero is None else jnp.broadcast_to(zero, head.shape), inputs)
 
 
-def _rounded(d_hidden: Array, d_head: Array | None, dtype: Any) -> tuple[Array, Array | None]:
+def rounded(d_hidden: Array, d_head: Array | None, dtype: Any) -> tuple[Array, Array | None]:
     """Cast both gradients now, or XLA keeps the head's in float32 until the backward pass ends."""
     return lax.optimization_barrier(jax.tree.map(lambda d: d.astype(dtype), (d_hidden, d_head)))
 
@@ -127,7 +127,7 @@ def _nll(scale: float, hidden: Array, head: Array, labels: Array) -> Array:
 def _nll_fwd(scale: float, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
     inputs = custom_vjp_primal_tree_values(primals)
     nll, log_totals = _scores(scale, *inputs)
-    return nll, (*inputs, log_totals, _head_gradient_zero(primals[1]))
+    return nll, (*inputs, log_totals, head_gradient_zero(primals[1]))
 
 
 def _nll_bwd(scale: float, saved: Any, d_nll: Array) -> tuple:
@@ -141,8 +141,8 @@ def _nll_bwd(scale: float, saved: Any, d_nll: Array) -> tuple:
         d_x, total = _gradients(x, head, logits, log_total, label, d * scale, total)
         return total, d_x.astype(x.dtype)
 
-    d_head, d_hidden = _over_chunks(chunk, zero, head, (hidden, labels, log_totals, d_nll))
-    return *_rounded(d_hidden, d_head, head.dtype), None
+    d_head, d_hidden = over_chunks(chunk, zero, head, (hidden, labels, log_totals, d_nll))
+    return *rounded(d_hidden, d_head, head.dtype), None
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -160,8 +160,8 @@ def _summed_fwd(scale: float, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
         d_x, total = _gradients(x, head, logits, log_total, label, factor, total)
         return total, (nll, d_x)
 
-    zero = _head_gradient_zero(primals[1])
-    d_head, (nll, d_hidden) = _over_chunks(chunk, zero, head, (hidden, labels, scored))
+    zero = head_gradient_zero(primals[1])
+    d_head, (nll, d_hidden) = over_chunks(chunk, zero, head, (hidden, labels, scored))
     return jnp.where(scored, nll, 0).sum(), ((d_hidden, d_head), head[:0])
 
 
@@ -170,7 +170,7 @@ def _summed_bwd(scale: float, saved: Any, d_sum: Array) -> tuple:
         return None, None, None, None
     (gradients, no_head), factor = saved, d_sum * (scale / _HEADROOM)
     d_hidden, d_head = jax.tree.map(lambda d: d * factor, gradients)
-    return *_rounded(d_hidden, d_head, no_head.dtype), None, None
+    return *rounded(d_hidden, d_head, no_head.dtype), None, None
 
 
 _nll.defvjp(_nll_fwd, _nll_bwd, symbolic_zeros=True)

@@ -23,6 +23,21 @@ class PlacedBatch:
     microbatches: int
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Shared:
+    """An array in a `PlacedBatch` that has no rows: every device and microbatch gets all of it.
+
+    The loss function sees the array itself.
+    """
+
+    array: Any
+
+
+def _is_shared(x: Any) -> bool:
+    return isinstance(x, Shared)
+
+
 def microbatches_per_stage(mesh: AnyMesh | MeshShape, microbatches: int) -> int:
     """Count the microbatches that a device runs, one in each turn of the accumulation loop.
 
@@ -38,12 +53,17 @@ def microbatches_per_stage(mesh: AnyMesh | MeshShape, microbatches: int) -> int:
     return microbatches // stages
 
 
-def batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
+def batch_specs(batch: Any, mesh: AnyMesh, microbatches: int) -> Any:
+    """Return the partitioning of each array of a placed batch."""
+    return jax.tree.map(lambda x: _batch_spec(x, mesh, microbatches), batch, is_leaf=_is_shared)
+
+
+def _batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
     """Partition the rows over the devices, after a leading axis of turns if there are several.
 
     The devices of one context-parallel group all get the same, whole rows.
     """
-    if not x.shape:
+    if _is_shared(x) or not x.shape:
         return P()
     grid = Grid.of(mesh)
     rows = grid.stages + grid.rows
@@ -52,7 +72,13 @@ def batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
 
 def microbatch(batch: Any, turn: Int[Array, ""] | int, turns: int) -> Any:
     """Select this device's microbatch for `turn`. Scalars are shared by all microbatches."""
-    return jax.tree.map(lambda x: x[turn] if x.ndim else x, batch) if turns > 1 else batch
+
+    def select(x: Any) -> Any:
+        if _is_shared(x):
+            return x.array
+        return x[turn] if x.ndim and turns > 1 else x
+
+    return jax.tree.map(select, batch, is_leaf=_is_shared)
 
 
 def check_batch_size(
@@ -108,7 +134,7 @@ def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
         if shape and turns > 1:
             shape = (turns, shape[0] // turns, *shape[1:])
         dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        sharding = NamedSharding(mesh, batch_spec(x, mesh, microbatches))
+        sharding = NamedSharding(mesh, _batch_spec(x, mesh, microbatches))
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     return jax.tree.map(describe, batch)

@@ -17,7 +17,7 @@ from jaxmoe.mesh import AnyMesh, Grid, group_size, rank, varying
 from jaxmoe.sharding.reduction import Reducer, Tensors
 from jaxmoe.sharding.zero import ReductionSchedule
 from jaxmoe.training.abstract_model import AbstractModel
-from jaxmoe.training.batch import batch_spec, microbatch, microbatches_per_stage
+from jaxmoe.training.batch import batch_specs, microbatch, microbatches_per_stage
 from jaxmoe.training.buffers import changed_buffers, end_step, reseed
 from jaxmoe.training.loss import (
     Loss,
@@ -228,7 +228,7 @@ class ForwardBackward:
         )
 
     def _shard_map(self, on_device: Callable, batch: Any, out_specs: Any) -> Callable:
-        rows = jax.tree.map(lambda x: batch_spec(x, self.mesh, self.microbatches), batch)
+        rows = batch_specs(batch, self.mesh, self.microbatches)
         in_specs = StepInputs(self.reducer.compute_specs(), P(), P(), rows, P())  # type: ignore[arg-type]
         # On one device there is nothing to check, and a user's collective must not alter types.
         check = self.mesh.size > 1
