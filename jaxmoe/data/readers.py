@@ -215,7 +215,9 @@ def _object(record: Any, where: str, key: str) -> Record:
     return record
 
 
-def _delimited(path: Path, config: DataConfig, checks_quotes: bool = True) -> Iterator[Entry]:
+def _delimited(
+    path: Path, config: DataConfig, checks_quotes: bool = True, any_columns: bool = False
+) -> Iterator[Entry]:
     """Read CSV or TSV. The header decides the delimiter, which spreadsheets choose by locale."""
     key = config.text_key
     lines = itertools.dropwhile(
@@ -238,7 +240,7 @@ def _delimited(path: Path, config: DataConfig, checks_quotes: bool = True) -> It
     tabs = config.format == "tsv" or (config.format == "auto" and named_format(path) == "tsv")
     delimiter = max("\t,;|" if tabs else ",;\t|", key=lambda each: len(columns(each)))
     names = columns(delimiter)
-    if not ({key, *DATA_KEYS} & {*names} or _has_answers(names, config)):
+    if not (any_columns or {key, *DATA_KEYS} & {*names} or _has_answers(names, config)):
         raise UsageError(
             f"{path}, line {start}: no column {key!r} among {names[:10]!s:.200}. The first line "
             f"must name the columns. {key_advice(names)}"
@@ -285,19 +287,23 @@ def _refuse_joined_rows(where: str, row: list[str]) -> None:
         )
 
 
-def _parquet(path: Path, config: DataConfig, parses_json: bool = True) -> Iterator[Entry]:
+def _parquet(
+    path: Path, config: DataConfig, parses_json: bool = True, any_columns: bool = False
+) -> Iterator[Entry]:
     import pyarrow.parquet
 
     def batches() -> Iterator[Any]:
         # By default a whole row group is read ahead, and a file may be one group.
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            columns = _wanted(file.schema_arrow.names, config)
+            columns = None if any_columns else _wanted(file.schema_arrow.names, config)
             yield from file.iter_batches(TABLE_ROWS, columns=columns, use_threads=False)
 
     return _table_rows(path, "Parquet", batches(), parses_json)
 
 
-def _arrow(path: Path, config: DataConfig, parses_json: bool = True) -> Iterator[Entry]:
+def _arrow(
+    path: Path, config: DataConfig, parses_json: bool = True, any_columns: bool = False
+) -> Iterator[Entry]:
     """Read Arrow's file format, or its stream format, which `save_to_disk` writes."""
     import pyarrow.ipc
 
@@ -310,7 +316,8 @@ def _arrow(path: Path, config: DataConfig, parses_json: bool = True) -> Iterator
                 stored = pyarrow.ipc.open_stream(file)
             for batch in stored:
                 batch.validate(full=True)  # Arrow trusts a file's offsets otherwise
-                batch = batch.select(_wanted(batch.schema.names, config))
+                if not any_columns:
+                    batch = batch.select(_wanted(batch.schema.names, config))
                 yield from (batch.slice(at, TABLE_ROWS) for at in range(0, len(batch), TABLE_ROWS))
 
     return _table_rows(path, "Arrow", batches(), parses_json)
@@ -408,3 +415,15 @@ _LEGACY_READERS = READERS | {
 def read_entries(path: Path, format: str, config: DataConfig, version: int) -> Iterator[Entry]:
     """Yield a file's records, each with its location."""
     return (READERS if version > 2 else _LEGACY_READERS)[format](path, config)
+
+
+def read_records(path: Path, config: DataConfig) -> Iterator[tuple[str, Record]]:
+    """Yield a file's records with all their columns, whatever those are called."""
+    format = format_of(path, config, verbatim=False)
+    if format in ("text", *TOKEN_FORMATS):
+        raise UsageError(
+            f"{path} holds {'text' if format == 'text' else 'tokens'}, not records. Give JSON, "
+            "CSV, Parquet or Arrow, or train on it with --set objective=sft."
+        )
+    reader: Any = READERS[format]
+    return reader(path, config) if reader is _json else reader(path, config, any_columns=True)

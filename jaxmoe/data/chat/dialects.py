@@ -31,6 +31,7 @@ _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 _SPAN_FLAGS = ("train_detail", "training_detail")
 _VERDICTS = ("label", "kto_tag")
 PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response", "rejected_messages")
+_USE_DPO = "To train on the preferences, add --set objective=dpo."
 _MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _SYSTEM_KEYS = ("system", "system_prompt")
 
@@ -108,8 +109,12 @@ def key_advice(names: Collection[str]) -> str:
         prompt = json.dumps(question[0] if context in ([], question) else question + context)
         pairs = f'set data.prompt_key = {prompt} and data.answer_key = "{answer[0]}"'
     if "chosen" in spelled:
-        return f"These are preference pairs, not supervised data. To use the chosen ones, {pairs}."
-    return f"For questions and answers, {pairs}. For plain text, name its key with data.text_key."
+        return (
+            f"These are preference pairs, not supervised data. {_USE_DPO} To use the chosen ones "
+            f"alone, {pairs}."
+        )
+    advice = f"For questions and answers, {pairs}. For plain text, name its key with data.text_key."
+    return advice + " To sample answers and reward them, add --set objective=grpo." * bool(question)
 
 
 def _refuse_preferences(record: Mapping[str, Any]) -> None:
@@ -123,9 +128,9 @@ def _refuse_preferences(record: Mapping[str, Any]) -> None:
     for key in PREFERENCE_KEYS:
         if record.get(key):
             raise UsageError(
-                f'A record with "{key}" is a preference pair, not supervised data. To train on the '
-                'better answers, name their keys, as in data.prompt_key = "prompt" and '
-                'data.answer_key = "chosen".'
+                f'A record with "{key}" is a preference pair, not supervised data. {_USE_DPO} '
+                "To train on the better answers alone, name their keys, as in data.prompt_key = "
+                '"prompt" and data.answer_key = "chosen".'
             )
 
 
