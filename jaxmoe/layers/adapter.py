@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.kernels import LowRank
+from jaxmoe.layers.packed import shape_of
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.state import Path
 
@@ -24,7 +25,7 @@ class Adapter(nnx.Module):
     """
 
     def __init__(self, weight: nnx.Variable, rank: int, scale: float, *, rngs: nnx.Rngs) -> None:
-        *leading, fan_in, fan_out = weight.shape
+        *leading, fan_in, fan_out = shape_of(weight)
         kind = ExpertParam if isinstance(weight, ExpertParam) else nnx.Param
         given = weight.get_metadata()
         shared = {key: given[key] for key in ("stacked_axes", "split_hidden") if key in given}

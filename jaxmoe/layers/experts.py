@@ -21,6 +21,7 @@ from jaxmoe.kernels import (
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers.adapter import adapter_of
 from jaxmoe.layers.linear import project, with_adapter
+from jaxmoe.layers.packed import dtype_of, format_of, read
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.weight_gather import find_in_stack
 
@@ -93,7 +94,7 @@ class _TwoLayers(nnx.Module):
         return [name for name in ("gate", "up", "down") if getattr(self, f"w_{name}") is not None]
 
     def _affine(self, name: str) -> Affine:
-        weight, bias = getattr(self, f"w_{name}")[...], getattr(self, f"b_{name}")
+        weight, bias = read(self, f"w_{name}"), getattr(self, f"b_{name}")
         adapter = adapter_of(self, f"w_{name}")
         update = None if adapter is None else adapter.update(weight.dtype)
         return Affine(weight, None if bias is None else bias[...], update)
@@ -146,7 +147,7 @@ class FeedForward(_TwoLayers):
     def mixes(self) -> bool:
         """Return whether `mix` can be used: a fused kernel applies and `__call__` is unchanged."""
         changed = type(self).__call__ is not FeedForward.__call__
-        return not changed and is_fused(self.kernel, self.w_up.dtype)
+        return not changed and is_fused(self.kernel, dtype_of(self.w_up))
 
     def mix(
         self,
@@ -163,7 +164,10 @@ class FeedForward(_TwoLayers):
 
     def in_stack(self) -> Stacked | None:
         """Find the weights in the `Stack` that is running, if they are slices of its arrays."""
-        return find_in_stack([getattr(self, f"w_{name}").get_value() for name in self._names()])
+        matrices = [getattr(self, f"w_{name}") for name in self._names()]
+        if any(map(format_of, matrices)):  # the kernels read the widened copy
+            return None
+        return find_in_stack([matrix.get_value() for matrix in matrices])
 
 
 class MLP(_TwoLayers):

@@ -9,6 +9,7 @@ from jaxmoe.kernels.common import wide
 from jaxmoe.kernels.device import compute_capability
 from jaxmoe.kernels.split_product import split_product
 from jaxmoe.layers.adapter import Adapter, adapter_of
+from jaxmoe.layers.packed import read
 from jaxmoe.layers.params import Kind
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -53,7 +54,7 @@ class Linear(nnx.Linear):
         )
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:  # type: ignore[override]
-        y = project(x, self.kernel[...], None if self.bias is None else self.bias[...])
+        y = project(x, read(self, "kernel"), None if self.bias is None else self.bias[...])
         return with_adapter(y, x, adapter_of(self, "kernel"))
 
 

@@ -12,6 +12,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.experts import FeedForward
+from jaxmoe.layers.packed import dtype_of, is_scales, keep_scales_of_slice
 from jaxmoe.layers.params import ExpertParam, ExpertSlots
 from jaxmoe.layers.randomness import RowKey
 from jaxmoe.layers.state import changes, path_name, snapshot, split_params, variables
@@ -67,8 +68,8 @@ def _slots_of(chosen: Int[Array, "T K"], slots: Int[Array, "..."]) -> Int[Array,
 
 def _row_dtype(experts: nnx.Module, tokens: Array) -> Any:
     """Return the dtype of the experts' matrices, or of the tokens if those are quantised."""
-    weights = variables(experts, nnx.All(ExpertParam, nnx.Not(is_adapter)))
-    dtype = max(weights.values(), key=lambda weight: weight.ndim).dtype
+    weights = variables(experts, nnx.All(ExpertParam, nnx.Not((is_adapter, is_scales))))
+    dtype = dtype_of(max(weights.values(), key=lambda weight: weight.ndim))
     return dtype if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 else tokens.dtype
 
 
@@ -81,6 +82,8 @@ def local_experts(experts: Any, num_experts: int, hidden: int | None) -> LocalEx
 
     def build(params: nnx.State, state: nnx.State) -> Any:
         module: Any = nnx.merge(graph, params, state, copy=True)
+        if hidden is not None and ways > 1:
+            keep_scales_of_slice(module, "w_down", rank(axes))
         if hidden is not None and module.b_down is not None:
             # The slices' outputs are summed, so only one of them adds the bias.
             module.b_down.set_value(jnp.where(rank(axes) == 0, module.b_down[...], 0))

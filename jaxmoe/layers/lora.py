@@ -1,9 +1,9 @@
 """Add low-rank adapters to a model, and merge them into its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +11,17 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmoe.errors import UsageError, check_count, check_positive, some
+from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, some
 from jaxmoe.layers.adapter import SUFFIX, Adapter, TokenRows, adapter_of, is_adapter, is_base
 from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import Linear, with_adapter
+from jaxmoe.layers.nf4 import pack_experts
+from jaxmoe.layers.packed import Weight, shape_of, weights, widened
 from jaxmoe.layers.params import role_of, stacked_axes
 from jaxmoe.layers.state import Path, path_name, variables
 from jaxmoe.utils.dtypes import round_stochastically
 
 Model = TypeVar("Model", bound=nnx.Module)
-
-
-class _Weight(NamedTuple):
-    """The parameter `layer.name`, where `path` ends in `name`."""
-
-    path: Path
-    layer: nnx.Module
-    name: str
-    param: nnx.Param
 
 
 class _AdaptedLinear(nnx.Linear):
@@ -46,6 +39,7 @@ def add_lora(
     alpha: float | None = None,
     targets: str | Sequence[str] | None = None,
     tokens: Sequence[int] = (),
+    quantize: str | None = None,
     rngs: nnx.Rngs,
 ) -> Model:
     """Return a copy of `model` with low-rank adapters. A `Trainer` trains only those.
@@ -62,6 +56,7 @@ def add_lora(
             "attention", "experts", "attention/q", "down". By default every projection, which is
             every matrix but the embedding, the head and the routers.
         tokens: The ids of tokens whose rows of a `Transformer`'s embedding and head train too.
+        quantize: "nf4" holds the routed experts in 4 bits, which changes their values a little.
         rngs: Draws the first factors.
 
     Examples:
@@ -76,13 +71,16 @@ def add_lora(
     check_count("The LoRA rank", rank)
     alpha = 2 * rank if alpha is None else alpha
     check_positive("LoRA's alpha", alpha)
+    check_choice("quantize", quantize, (None, "nf4"))
     if not isinstance(model, nnx.Module):
         raise UsageError(f"add_lora takes an nnx.Module, not a {type(model).__name__}.")
     if variables(model, is_adapter):
         raise UsageError("The model already has adapters. Call merge_lora on it first.")
     model = nnx.clone(model)
-    chosen = _choose(list(_weights(model)), targets)
-    widest = max(max(weight.param.shape[-2:]) for weight in chosen)
+    if quantize:
+        pack_experts(model)
+    chosen = _choose(list(weights(model)), targets)
+    widest = max(max(shape_of(weight.param)[-2:]) for weight in chosen)
     if rank > widest:
         raise UsageError(
             f"The LoRA rank {rank} exceeds the width of every target, at most {widest}. Lower it."
@@ -114,6 +112,7 @@ def merge_lora(model: Model, *, donate: bool = False) -> Model:
     """Return a copy of `model` with each adapter merged into its weight, in that weight's dtype.
 
     Half precision is rounded stochastically, so that updates far below the weight's size survive.
+    Packed weights are widened first, and never quantised again.
 
     Args:
         model: From `add_lora`, or from `Trainer.model` after training that.
@@ -128,8 +127,8 @@ def merge_lora(model: Model, *, donate: bool = False) -> Model:
     """
     if not variables(model, is_adapter):
         raise UsageError("The model has no adapters to merge. They come from add_lora.")
-    model = nnx.clone(model)
-    for _, layer, name, param in list(_weights(model)):
+    model = widened(model)
+    for _, layer, name, param in list(weights(model)):
         if adapter := adapter_of(layer, name):
             weight, update = param.get_value(), adapter.update(jnp.float32)
             placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
@@ -169,17 +168,9 @@ def _merged(
     return lax.fori_loop(0, len(weight), merge_block, weight)
 
 
-def _weights(model: nnx.Module) -> Iterator[_Weight]:
-    """Yield every parameter with its module, in an order that depends only on names."""
-    layers = dict(nnx.iter_modules(model))
-    for path, param in variables(model, nnx.Param).items():
-        holder = next(path[:n] for n in reversed(range(len(path))) if path[:n] in layers)
-        yield _Weight(path, layers[holder], str(path[-1]), param)  # type: ignore[arg-type]
-
-
-def _choose(weights: list[_Weight], targets: str | Sequence[str] | None) -> list[_Weight]:
+def _choose(found: list[Weight], targets: str | Sequence[str] | None) -> list[Weight]:
     """Select the projections that `targets` names. Refuse unmatched or unsupported targets."""
-    matrices = [w for w in weights if role_of(w.path, w.param).is_matrix]
+    matrices = [w for w in found if role_of(w.path, w.param).is_matrix]
     chosen = projections = [w for w in matrices if role_of(w.path, w.param).kind == "projection"]
     if targets is not None:
         targets = [targets] if isinstance(targets, str) else list(targets)
@@ -201,14 +192,14 @@ def _choose(weights: list[_Weight], targets: str | Sequence[str] | None) -> list
     return chosen
 
 
-def _takes_adapter(weight: _Weight) -> bool:
+def _takes_adapter(weight: Weight) -> bool:
     if isinstance(weight.layer, MLP | FeedForward):
         return weight.name in ("w_gate", "w_up", "w_down")
     is_linear = isinstance(weight.layer, Linear) or type(weight.layer) is nnx.Linear
     return is_linear and weight.name == "kernel"
 
 
-def _matches(weight: _Weight, target: str) -> bool:
+def _matches(weight: Weight, target: str) -> bool:
     pattern = f"*/{str(target).strip('/')}/*"
     return any(
         fnmatchcase(f"/{path_name(p)}/", pattern) for p in (weight.path, _short(weight.path))

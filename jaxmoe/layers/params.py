@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 from jaxmoe.errors import UsageError, check_choice, either
+from jaxmoe.layers.packed import shape_of
 from jaxmoe.layers.state import Path, path_name
 from jaxmoe.mesh import AnyMesh, divisors, mesh_sizes, placement
 
@@ -72,7 +73,13 @@ def expert_split(variable: object, mesh: AnyMesh, depth_axes: int) -> Split:
     if metadata["hidden_axis"] is None:
         return Split(0, 1)
     dim = len(variable.shape) + metadata["hidden_axis"]  # which counts from the end
-    return Split(dim, _hidden_ways(variable.shape[dim], mesh))
+    ways = _hidden_ways(width := shape_of(variable)[dim], mesh)
+    if variable.shape[dim] % ways:
+        raise UsageError(
+            f"Over expert={ways}, a hidden width of {width} gives slices of {width // ways}, but "
+            'packed experts hold two values in a byte. Use split="experts", or a smaller axis.'
+        )
+    return Split(dim, ways)
 
 
 def _hidden_ways(width: int, mesh: AnyMesh) -> int:

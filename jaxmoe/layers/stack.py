@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
+from jaxmoe.layers.packed import is_packed
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.pipeline import check_state_unchanged, run_on_stages
 from jaxmoe.layers.state import (
@@ -60,7 +61,7 @@ _POLICIES = {
         jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
         jax.checkpoint_policies.save_only_these_names(MATMUL_OUTPUT, *_ALWAYS_SAVED),
     ),
-    # Only needed when weights are gathered, as they must not be kept with the activations.
+    # Only needed when weights are gathered or widened: they must not be kept as activations are.
     "none": lambda primitive, *_, **__: primitive.name not in _WEIGHT_LOADING,
 }
 
@@ -217,6 +218,7 @@ class Stack(nnx.Module):
         # so XLA may start it early.
         unroll = min(1 + weight_gather.prefetch, length)
         recomputes = self.remat != "none" or (weight_gather.gathers and not keep)
+        recomputes |= bool(variables(self.block, is_packed))
         if not recomputes and unrolls_better(length):
             unroll = length
 

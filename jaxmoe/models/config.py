@@ -9,6 +9,7 @@ from flax import nnx
 from jaxmoe.dispatch import Dispatcher
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
 from jaxmoe.kernels import KernelChoice
+from jaxmoe.layers.packed import Format
 from jaxmoe.models.rope import Rope
 from jaxmoe.routing import Router
 from jaxmoe.routing.protocol import RouterLike, hooks_of
@@ -83,6 +84,18 @@ class DeltaNet:
     def channels(self) -> int:
         """Return the total width of the queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+class Storage(NamedTuple):
+    """How a checkpoint stores a model's weights. Only a model that is loaded packed follows it.
+
+    Attributes:
+        formats: The layer, the name within it and the format of each quantised weight.
+        expert_dtype: The narrowest of "fp32", "bf16" and "fp16" that holds the experts' values.
+    """
+
+    formats: tuple[tuple[int, str, Format], ...] = ()
+    expert_dtype: str = "fp32"
 
 
 class LayerKind(NamedTuple):
@@ -163,6 +176,8 @@ class TransformerConfig:
     make_experts: Callable[..., nnx.Module] | None = None
     # Layers at which a new stack starts, so that the layers before can be frozen separately
     stack_breaks: tuple[int, ...] = ()
+    # Set by `read_config` and `from_hf`. It describes the files, and is no part of the model.
+    storage: Storage = field(default=Storage(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("num_experts", "window", "linear_attention", "stack_breaks"):

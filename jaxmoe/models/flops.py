@@ -16,6 +16,7 @@ from jaxtyping import Bool, Int
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.adapter import is_adapter, is_base
 from jaxmoe.layers.experts import ACTIVATIONS
+from jaxmoe.layers.packed import shape_of
 from jaxmoe.layers.params import role_of
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.models.config import LayerKind, TransformerConfig
@@ -48,7 +49,7 @@ class TrainedWeights(NamedTuple):
         frozen = adapters = 0.0
         for path, param in params.items():
             role = role_of(path, param)
-            used: float = math.prod(param.shape) if role.is_matrix else 0
+            used: float = math.prod(shape_of(param)) if role.is_matrix else 0
             if role.expert_axis is not None:
                 used *= _experts_per_token(config) / param.shape[role.expert_axis]
             if role.kind in ("embedding", "head"):

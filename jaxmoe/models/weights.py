@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmoe.errors import UsageError, some
 from jaxmoe.layers import Fp32Param, MoE, RouterBias
+from jaxmoe.layers.packed import is_packed, is_scales, widening_to
 from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.state import Path, assign, path_name, variables
 from jaxmoe.models.config import TransformerConfig
@@ -89,17 +90,14 @@ def weight_reader(model: Transformer) -> Callable[[Key], np.ndarray]:
 
 def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtype) -> Transformer:
     """Load an `abstract_model`'s weights, a layer at a time on the host. Routers stay in fp32."""
+    model = widening_to(model, dtype)
     weights = variables(model, WEIGHT)
     shardings: Mapping[Path, Any] = dict.fromkeys(variables(model))
     if mesh is not None:
         whole = NamedSharding(mesh, PartitionSpec())
         shardings = dict.fromkeys(shardings, whole) | param_shardings(model, mesh)
     specs = {
-        path: jax.ShapeDtypeStruct(
-            v.shape,
-            np.float32 if isinstance(v, Fp32Param | RouterBias) else dtype,
-            sharding=shardings[path],
-        )
+        path: jax.ShapeDtypeStruct(v.shape, _held_dtype(path, v, dtype), sharding=shardings[path])
         for path, v in weights.items()
     }
     layers: dict[tuple[int, int], dict[Path, Key]] = {}
@@ -143,6 +141,12 @@ def weight_locations(model: Transformer) -> Iterator[tuple[Key, Path, int | None
     for path in (path for path in paths if path[0] == "mtp"):  # mtp/N/block/...
         name = path_name(path[3:]).removeprefix("layer/")
         yield Key(model.config.num_layers + path[1], name), path, 0
+
+
+def _held_dtype(path: Path, weight: nnx.Variable, dtype: np.dtype) -> Any:
+    if is_packed(path, weight) or is_scales(path, weight):
+        return weight.dtype
+    return np.float32 if isinstance(weight, Fp32Param | RouterBias) else dtype
 
 
 def _shapes(model: Transformer) -> dict[str, tuple[int, ...]]:

@@ -15,6 +15,7 @@ from jaxtyping import Array
 from jaxmoe.errors import UsageError, some
 from jaxmoe.layers import Fp32Param, MoE, Stack
 from jaxmoe.layers.adapter import is_adapter, is_base
+from jaxmoe.layers.packed import format_of, is_packed, widening_to
 from jaxmoe.layers.params import ExpertSlots, RouterBias, RouterLoad
 from jaxmoe.layers.state import Path, adopt_arrays, entries, path_name, split_params, variables
 from jaxmoe.mesh import Grid
@@ -22,7 +23,7 @@ from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.precision import cast_floats, is_float
 
 ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
-_SPEED_SETTINGS = {"remat", "kernel", "dispatch", "split"}
+_SPEED_SETTINGS = {"remat", "kernel", "dispatch", "split", "storage"}
 # The shapes check these, which a config may spell in several ways.
 _SHAPE_SETTINGS = {"num_kv_heads", "head_dim", "dense_hidden", "num_experts", "linear_attention"}
 
@@ -48,7 +49,7 @@ class AbstractModel:
         order: list[Path] = []
 
         def build() -> tuple:
-            model = self._build(jax.random.key(0))
+            model = widening_to(self._build(jax.random.key(0)), dtype)
             # Built on tracers, because Flax treats shapes inside a tuple or dict as static data.
             self.train_graph = _step_graph(model, dtype, training=True)
             self.eval_graph = _step_graph(model, dtype, training=False)
@@ -118,6 +119,7 @@ class AbstractModel:
         problems += [
             f"{n} is {found[n]}, not {x}" for n, x in expected.items() if found.get(n, x) != x
         ]
+        problems += _other_formats(self.model, weights)
         if problems := problems or _other_settings(self.model, weights):
             raise UsageError(
                 f"weights does not match the trainer's model: {some(problems)}. Build both from "
@@ -163,6 +165,16 @@ def _other_settings(model: nnx.Module, weights: nnx.Module) -> list[str]:
     ours, theirs = (getattr(getattr(m, "config", None), "__dict__", {}) for m in (model, weights))
     names = sorted(ours.keys() & theirs.keys() - _SPEED_SETTINGS - _SHAPE_SETTINGS)
     return [f"{n} is {theirs[n]!r}, not {ours[n]!r}" for n in names if ours[n] != theirs[n]]
+
+
+def _other_formats(model: nnx.Module, weights: nnx.Module) -> list[str]:
+    """List the packed weights whose codes would be read in the wrong format."""
+    ours, theirs = (variables(m, is_packed) for m in (model, weights))
+    return [
+        f"{path_name(path)} is {format_of(theirs[path])}, not {format_of(param)}"
+        for path, param in ours.items()
+        if path in theirs and format_of(theirs[path]) != format_of(param)
+    ]
 
 
 def named_arrays(state: nnx.State) -> Tensors:
@@ -219,6 +231,11 @@ def _frozen_statistics(model: nnx.Module, frozen: Iterable[nnx.Variable]) -> set
 
 
 def _check_param(path: Path, param: nnx.Variable, frozen: bool) -> None:
+    if is_packed(path, param) and not is_base(path, param):
+        raise UsageError(
+            f"{path_name(path)} is packed, so it cannot be trained. Call add_lora on the model, or "
+            "load it without packed and quantize."
+        )
     value = param.get_value()
     if not isinstance(value, jax.ShapeDtypeStruct):
         raise UsageError(

@@ -14,7 +14,9 @@ from flax import nnx
 from jaxmoe.experiments.config.layer_ranges import by_path, stack_breaks
 from jaxmoe.experiments.config.loading import Config, dotted_items
 from jaxmoe.models import DeltaNet, Latent, Rope, Transformer, TransformerConfig, lm_loss
+from jaxmoe.models.config import Storage
 from jaxmoe.models.loss import BALANCE_COEF
+from jaxmoe.models.storage import with_packed_shapes
 from jaxmoe.training import LossScale, Trainer
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.utils.dtypes import product_format
@@ -113,7 +115,7 @@ def trainer_options(config: Config) -> dict[str, Any]:
 
 def trainer_arguments(config: Config, model: TransformerConfig | ModelSource) -> dict[str, Any]:
     """Return all of `Trainer`'s arguments except the mesh."""
-    source = _transformer(model) if isinstance(model, TransformerConfig) else model
+    source = _transformer(config, model) if isinstance(model, TransformerConfig) else model
     if config.lora:
         source = config.lora.adapt(source, config.seed)
     if config.frozen:
@@ -123,9 +125,10 @@ def trainer_arguments(config: Config, model: TransformerConfig | ModelSource) ->
 
 
 def with_adapter_shapes(config: Config, abstract: Any) -> Any:
-    """Add the shapes of the config's LoRA adapters, if it has any, to an abstract model."""
-    lora = config.lora
-    return nnx.eval_shape(lambda m: lora.adapt(m, config.seed), abstract) if lora else abstract
+    """Give an abstract model the shapes that the config's LoRA, if any, adds and packs."""
+    if not (lora := config.lora):
+        return abstract
+    return nnx.eval_shape(lambda m: lora.adapt(_as_base(config, m), config.seed), abstract)
 
 
 def trainer(config: Config, model: TransformerConfig | ModelSource, mesh: Any) -> Trainer:
@@ -145,5 +148,11 @@ def is_frozen(path: Iterable[Any], patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, f"*/{pattern.strip('/')}/*") for pattern in patterns)
 
 
-def _transformer(config: TransformerConfig) -> ModelSource:
-    return lambda rngs: Transformer(config, rngs=rngs)
+def _transformer(config: Config, model: TransformerConfig) -> ModelSource:
+    return lambda rngs: _as_base(config, Transformer(model, rngs=rngs))
+
+
+def _as_base(config: Config, model: Any) -> Any:
+    """Pack the shapes of a model whose weights LoRA will load from a checkpoint."""
+    loaded = isinstance(model, Transformer) and model.config.storage != Storage()
+    return with_packed_shapes(model, config.lora.quantize) if config.lora and loaded else model

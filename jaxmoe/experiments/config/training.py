@@ -84,6 +84,8 @@ class LoraConfig(Section):
     alpha: Positive | None = None
     targets: Patterns | None = None
     tokens: tuple[Natural, ...] | None = None
+    quantize: Literal["nf4"] | None = None
+    offload: bool | None = None
 
     def adapt(self, model: Any, seed: int) -> Any:
         """Add adapters to `model`: a built module, or a function of `nnx.Rngs` that builds one."""
@@ -92,7 +94,7 @@ class LoraConfig(Section):
         from jaxmoe.layers.lora import add_lora
 
         def adapted(base: nnx.Module) -> nnx.Module:
-            return add_lora(base, self.rank, **self.given("rank"), rngs=nnx.Rngs(seed))
+            return add_lora(base, self.rank, **self.given("rank", "offload"), rngs=nnx.Rngs(seed))
 
         if isinstance(model, nnx.Module):
             return adapted(model)

@@ -2,19 +2,24 @@
 
 They have no masters, and a checkpoint holds only their fingerprints. A step does not donate them,
 so a state shares them with the model that they came from wherever dtype and sharding agree.
+A packed weight has the fingerprint of its widened values, so packing changes no checkpoint.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Array, UInt32
 
 from jaxmoe.errors import UsageError, some
+from jaxmoe.layers.packed import SCALES, Format, format_of, is_scales, widen
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.batch import put
 from jaxmoe.training.precision import is_float
@@ -35,8 +40,13 @@ class BaseWeights:
         self._sharded = layout.zero.stores_shards
         self._replicated = NamedSharding(layout.mesh, P())
         self.shapes = {name: self._stored_shape(name) for name in self._model.base}
+        self._identified = [n for n in self.shapes if not is_scales((), self._model.params[n])]
         self._fingerprints = jax.jit(
-            lambda base: {n: fingerprint(layout.unpadded(n, x)) for n, x in base.items()},
+            lambda base: fingerprints(
+                {n: layout.unpadded(n, x) for n, x in base.items()},
+                self._model.params,
+                self._model.dtype,
+            ),
             out_shardings=self._replicated,
         )
 
@@ -74,15 +84,17 @@ class BaseWeights:
             return {}
         placed = [name for name in base if experts.is_placed(name, tables)]
         found = self._fingerprints({n: x for n, x in base.items() if n not in placed})
-        for name in placed:  # one copy at a time
-            one = self._fingerprints({name: experts.in_order(name, base[name], tables)})
-            found |= jax.block_until_ready(one)
+        for name in self._identified:
+            if name in placed:  # one copy at a time
+                parts = base.keys() & {name, name + SCALES}
+                one = self._fingerprints({n: experts.in_order(n, base[n], tables) for n in parts})
+                found |= jax.block_until_ready(one)
         return {"base": found}
 
     def fingerprint_shapes(self) -> dict[str, Any]:
         """Return the shapes of `fingerprints`' result."""
         scalar = jax.ShapeDtypeStruct((), jnp.uint32, sharding=self._replicated)
-        return {"base": dict.fromkeys(self.shapes, scalar)} if self.shapes else {}
+        return {"base": dict.fromkeys(self._identified, scalar)} if self.shapes else {}
 
     def _stored_shape(self, name: str) -> jax.ShapeDtypeStruct:
         layout = self._layout.layouts[name]
@@ -103,6 +115,25 @@ class BaseWeights:
     def _stored(self, name: str, param: Array) -> Array:
         param = param.astype(self.shapes[name].dtype)
         return self._layout.layouts[name].store(param) if self._sharded else param
+
+
+def fingerprints(arrays: Tensors, params: Mapping[str, nnx.Variable], dtype: DTypeLike) -> Tensors:
+    """Fingerprint the `arrays` of these `params`, widening packed ones to the compute `dtype`."""
+    return {
+        name: _packed_fingerprint(held, dtype, x, arrays[name + SCALES])
+        if (held := format_of(params[name]))
+        else fingerprint(x)
+        for name, x in arrays.items()
+        if not is_scales((), params[name])
+    }
+
+
+def _packed_fingerprint(
+    held: Format, dtype: DTypeLike, codes: Array, scales: Array
+) -> UInt32[Array, ""]:
+    if codes.ndim < 3:
+        return _checksum(widen(codes, scales, held, dtype))
+    return sum_over_slices(lambda x, i: _checksum(widen(x, scales[i], held, dtype), i), codes)
 
 
 def fingerprint(weight: Array) -> UInt32[Array, ""]:
