@@ -31,11 +31,13 @@ _RUN_KEYS |= {"busiest_share", "busiest_share_in_order", "placement"}
 _NOT_SCALARS = ("step", "load", "placement")
 
 
-def step_record(step: int, metrics: Any, placement: ExpertPlacement | None = None) -> Record:
+def step_record(
+    step: int, metrics: Any, placement: ExpertPlacement | None = None, counts_tokens: bool = False
+) -> Record:
     """Convert a trainer's metrics to plain numbers. This waits for the step to finish."""
     scalars, stats = jax.device_get((dict(metrics), metrics.stats))
     row: Record = {"step": step, "loss": float(scalars.pop("loss"))}
-    if "nll" in scalars:  # a language model's loss, whose weight counts the scored tokens
+    if counts_tokens or "nll" in scalars:  # the loss's weight counts the scored tokens
         row["tokens"] = round(float(scalars.pop("weight")))
     row |= {f"loss/{name}" if name in _RUN_KEYS else name: x.item() for name, x in scalars.items()}
     if stats.layers:

@@ -108,6 +108,8 @@ def train(
     if out is None and (resume or overwrite or jax.distributed.is_initialized()):
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
     folder = RunFolder(Path(out).expanduser()) if out is not None else None
+    if folder:
+        _refuse_own_input(config, folder)
     stored = folder if resume and folder and folder.is_ours() else None
     devices = find_run_devices(config, cpu_devices, stored)
     leader = jax.process_index() == 0
@@ -153,6 +155,7 @@ def train(
                 if not claimed:
                     stack.enter_context(folder.claimed(reuse=False))
                 _write_folder(folder, job, bool(earlier), overwrite and not resume, display.say)
+                job.task.save(folder)
                 write = open_log(folder, position.step)
         display.say(f"Run folder: {folder.path}")
 
@@ -190,6 +193,17 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     if earlier:
         restore(job, trainer, earlier, find_position(job, earlier, display.say).step)
     return job.config
+
+
+def _refuse_own_input(config: Config, folder: RunFolder) -> None:
+    """Refuse to write into a run that the objective reads, such as its teacher."""
+    for key in config.objective.paths:
+        path = getattr(config.objective, key)
+        if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(folder.path):
+            raise UsageError(
+                f"objective.{key} is {folder.path}, which this run would replace. Choose another "
+                "--out."
+            )
 
 
 def _claim_existing(folder: RunFolder | None, stack: ExitStack, reuse: bool) -> bool:
@@ -251,13 +265,15 @@ def _start(
         need = peak_bytes(compiling.result())
     else:
         if earlier:
+            with together():
+                job.task.before_restore(trainer, job.load_weights)
             state = restore(job, trainer, earlier, step)
         elif job.source:
             state = trainer.init(seed, weights=job.load_weights())
         say("Compiling...")
         placed = bool(trainer.placement(state).slots)
         job, trainer, need = compile_step(job, trainer, tuning, shapes, placed, say)
-    need += job.task.extra_bytes
+    need += job.task.reserved_bytes(job.config, job.mesh)
     with together():
         if job.fitter:
             job.fitter.check_compiled(job.config, need)

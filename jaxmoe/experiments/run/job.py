@@ -110,6 +110,11 @@ def prepare(
         _imported_coef(source, earlier),
         automatic=bool(source) and not (earlier or as_written),
     )
+    if as_written and given.objective.kind != "sft":
+        raise UsageError(
+            f'A sweep times next-token prediction, not objective = "{given.objective.kind}". '
+            "Add --set objective= and give it text or conversations."
+        )
     kind = task_class(given, custom)
     defaults = kind.defaults(choices)
     if earlier:
@@ -141,7 +146,8 @@ def prepare(
         fitter = Fitter(source.config, choices.imported_coef, shape, memory, cpu)
         fitter.check_floor(choices.config)
     elif built_in:
-        check_memory(least_bytes(choices.resolved, choices.transformer, *shape), given, mesh)
+        need = least_bytes(choices.resolved, choices.transformer, *shape)
+        check_memory(need + kind.reserved_bytes(choices.config, mesh), given, mesh)
     parameters, trained = model.count_parameters(choices.config)
 
     # The data, and the settings that follow from it.

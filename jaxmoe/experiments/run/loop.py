@@ -201,7 +201,7 @@ class _DelayedLog:
         self, step: int, metrics: Metrics, batch: _Batch, placement: ExpertPlacement
     ) -> Record:
         # Timed in this thread, as the main one may be held up launching the next step.
-        row = step_record(step, metrics, placement) | batch.metrics
+        row = step_record(step, metrics, placement, self._job.task.counts_tokens) | batch.metrics
         start, self._last_end = self._last_end, time.perf_counter()
         seconds = self._last_end - start
         if "tokens" not in row:

@@ -53,7 +53,7 @@ def find_position(job: Job, folder: RunFolder, say: Say) -> Position:
     }
     if job.config.lora and job.config.init and "init" in old:
         changes.pop("init", None)  # the checkpoint's fingerprints prove the base, whatever its name
-    free = {f"objective.{key}" for key in job.config.objective.may_change}
+    free = {f"objective.{key}" for key in job.config.objective.may_change} | {"lora.offload"}
     for key, change in changes.items():
         if key in free:
             continue

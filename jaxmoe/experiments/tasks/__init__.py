@@ -21,4 +21,4 @@ def task_class(config: Config, custom: CustomParts) -> type[Task]:
             f'objective = "{objective.kind}" has its own loss and data, and needs the built-in '
             f"model. Leave out either the objective or your {' and '.join(custom.names)}."
         )
-    return _TASKS[objective.kind] if custom.batches is None else CustomBatchesTask
+    return _TASKS[objective.kind].variant(config) if custom.batches is None else CustomBatchesTask

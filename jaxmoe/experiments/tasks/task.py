@@ -15,6 +15,7 @@ from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.custom import Batches, CustomBatches
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import Architecture
+from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import Choices
@@ -115,7 +116,7 @@ class Task(ABC):
         ranked_by: The held-out figure, `eval_NAME`, that picks the best step.
         higher_is_better: Whether that figure should rise.
         stop_every: A signal stops the run only after a multiple of this many steps.
-        extra_bytes: What each device holds besides the step's own memory, such as a teacher.
+        counts_tokens: Whether the loss's weight is its scored tokens, though it reports no "nll".
         shown: The metrics that the terminal shows beside the loss, as it does their `eval_NAME`.
         loss_fn: The loss, as `Trainer` takes it.
         info: The `data` entry of `run.json`. It needs "name" and "fingerprint", and for the export
@@ -131,7 +132,7 @@ class Task(ABC):
     ranked_by: ClassVar[str] = "loss"
     higher_is_better: ClassVar[bool] = False
     stop_every: int = 1
-    extra_bytes: int = 0
+    counts_tokens: ClassVar[bool] = False
     shown: ClassVar[tuple[str, ...]] = ()
     loss_fn: LossFn
     info: dict[str, Any]
@@ -140,6 +141,16 @@ class Task(ABC):
     repeats_data: bool = False
     must_improve: bool = False
     corpora: Sequence[Corpus] = ()
+
+    @classmethod
+    def variant(cls, config: Config) -> "type[Task]":
+        """Return the class that suits the config's data, if the objective has several."""
+        return cls
+
+    @classmethod
+    def reserved_bytes(cls, config: Config, devices: Mesh) -> int:
+        """Estimate the bytes that a device holds outside the step, such as a teacher's weights."""
+        return 0
 
     @classmethod
     def defaults(cls, choices: Choices) -> dict[str, Any]:
@@ -157,6 +168,11 @@ class Task(ABC):
     def load(self) -> None:  # noqa: B027
         """Read other weights, before the step is compiled. `--check` does not call it."""
 
+    def before_restore(  # noqa: B027
+        self, trainer: Trainer, load_init: Callable[[], Transformer | None]
+    ) -> None:
+        """Do any work for a resumed run that needs the devices' memory, while that is free."""
+
     def start(  # noqa: B027
         self, trainer: Trainer, state: TrainState, load_init: Callable[[], Transformer | None]
     ) -> None:
@@ -164,6 +180,9 @@ class Task(ABC):
 
         `state` is the first or the resumed one, and `load_init` reads the `init` model again.
         """
+
+    def save(self, folder: RunFolder) -> None:  # noqa: B027
+        """Write what a resume needs besides a checkpoint. Process 0 calls it, after `start`."""
 
     @abstractmethod
     def batch(self, step: int, policy: nnx.Module | None = None) -> AnyBatch:
