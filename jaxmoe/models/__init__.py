@@ -1,7 +1,7 @@
 """The transformer, its Hugging Face import and export, and upcycling."""
 
 from jaxmoe.models.config import DeltaNet, Latent, TransformerConfig
-from jaxmoe.models.generation import generate, stream
+from jaxmoe.models.generation import Sample, generate, sample, stream
 from jaxmoe.models.hf.families import register_family
 from jaxmoe.models.hf.families.family import Family, Names
 from jaxmoe.models.hf.load import from_hf
@@ -18,6 +18,7 @@ __all__ = [
     "Latent",
     "Names",
     "Rope",
+    "Sample",
     "Source",
     "Transformer",
     "TransformerConfig",
@@ -27,6 +28,7 @@ __all__ = [
     "read_config",
     "read_source",
     "register_family",
+    "sample",
     "stream",
     "to_hf",
     "token_logprobs",

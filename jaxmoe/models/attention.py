@@ -10,7 +10,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.kernels import attention
+from jaxmoe.kernels.cached_attention import cached_attention
+from jaxmoe.kernels.common import wide
 from jaxmoe.layers import Linear
+from jaxmoe.layers.adapter import adapter_of
+from jaxmoe.layers.packed import read
 from jaxmoe.models.cache import Heads, KVCache
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.norm import rms_norm
@@ -18,12 +22,16 @@ from jaxmoe.models.rope import Angles
 
 
 class Projected(NamedTuple):
-    """Attention's inputs: rotated queries and keys, values, and any output gate's logits."""
+    """Attention's inputs: rotated queries and keys, values, and any output gate's logits.
+
+    `cached` holds the keys and values in the form that a cache keeps, if that is another.
+    """
 
     q: Heads
     k: Heads
     v: Heads
     gate: Heads | None = None
+    cached: tuple[Heads, Heads] | None = None
 
 
 class Attention(nnx.Module):
@@ -49,18 +57,31 @@ class Attention(nnx.Module):
         segments: Int[Array, "batch seq"] | None,
         cache: KVCache | None = None,
     ) -> Float[Array, "batch seq d"]:
-        q, k, v, gate = self.project(x, angles)
-        scale, sinks = self.config.score_scale, None if self.sinks is None else self.sinks[...]
+        q, k, v, gate, cached = self.project(x, angles)
         if cache is not None:
-            cache.write(k, v)
-        if cache is not None and cache.column is not None:  # a decoding step
-            heads = cache.attend(q, scale, sinks)
+            cache.write(*cached or (k, v))
+        if cache is not None and cache.decoding:
+            heads = self.decode(q, cache)
         else:
             options = {"segments": segments, "window": self.window, "kernel": self.config.kernel}
-            heads = self.attend(q, k, v, scale=scale, sinks=sinks, **options)
+            heads = self.attend(
+                q, k, v, scale=self.config.score_scale, sinks=self._sinks(), **options
+            )
         if gate is not None:
             heads *= jax.nn.sigmoid(gate)
         return self.out(heads.reshape(*x.shape[:2], -1))
+
+    def decode(self, q: Heads, cache: KVCache) -> Heads:
+        """Attend from each row's one new token to the cache."""
+        return self._over_cache(cache, q)
+
+    def _over_cache(self, cache: KVCache, q: Heads, latent_q: Heads | None = None) -> Heads:
+        operands, config = cache.operands(q, latent_q), self.config
+        heads = cached_attention(operands, config.score_scale, self._sinks(), config.kernel)
+        return heads.reshape(*q.shape[:3], -1)
+
+    def _sinks(self) -> Float[Array, " heads"] | None:
+        return None if self.sinks is None else self.sinks[...]
 
 
 class GroupedQueryAttention(Attention):
@@ -119,11 +140,33 @@ class LatentAttention(Attention):
         q = self.q_up(self.q_down_norm(self.q_down(x))) if latent.q_rank else self.q(x)
         q, q_rotary = jnp.split(_heads(q, size), [plain], axis=-1)
         kv, k_rotary = jnp.split(self.kv_down(x), [latent.kv_rank], axis=-1)
-        kv = _heads(self.kv_up(self.kv_down_norm(kv)), plain + latent.v_dim)
-        k, v = jnp.split(kv, [plain], axis=-1)
-        k_rotary = jnp.broadcast_to(rope.rotate(k_rotary[:, :, None], angles), q_rotary.shape)
+        kv, k_rotary = self.kv_down_norm(kv), rope.rotate(k_rotary[:, :, None], angles)
+        k, v = jnp.split(_heads(self.kv_up(kv), plain + latent.v_dim), [plain], axis=-1)
         q = jnp.concatenate([q, rope.rotate(q_rotary, angles)], axis=-1)
-        return Projected(q, jnp.concatenate([k, k_rotary], axis=-1), v)
+        k = jnp.concatenate([k, jnp.broadcast_to(k_rotary, q_rotary.shape)], axis=-1)
+        return Projected(q, k, v, cached=(k_rotary, kv[:, :, None]))
+
+    def decode(self, q: Heads, cache: KVCache) -> Heads:
+        """Attend in the low-rank space, by applying `kv_up` to the query and the result."""
+        assert self.config.latent is not None
+        plain = self.config.head_size - self.config.latent.rope_dim
+        einsum = partial(jnp.einsum, preferred_element_type=wide(q.dtype))
+
+        def for_keys_and_values(matrix: Array) -> list[Array]:
+            return jnp.split(matrix.reshape(len(matrix), q.shape[2], -1), [plain], axis=-1)
+
+        q, q_rotary = jnp.split(q, [plain], axis=-1)
+        to_k, to_v = for_keys_and_values(read(self.kv_up, "kernel"))
+        latent_q = einsum("bshd,rhd->bshr", q, to_k)
+        adapter = adapter_of(self.kv_up, "kernel")
+        if update := adapter and adapter.update(q.dtype):
+            b_k, b_v = for_keys_and_values(update.b)
+            latent_q += update.scale * einsum("bshd,lhd,rl->bshr", q, b_k, update.a)
+        mixed = self._over_cache(cache, q_rotary, latent_q)
+        heads = einsum("bshr,rhd->bshd", mixed, to_v)
+        if update:
+            heads += update.scale * einsum("bshr,rl,lhd->bshd", mixed, update.a, b_v)
+        return heads.astype(q.dtype)
 
 
 def _heads(x: Float[Array, "batch seq width"], size: int) -> Heads:

@@ -1,7 +1,7 @@
 """The caches that generation passes to each layer: keys and values, or a recurrent state.
 
-Prompts are padded on the left, so all rows write the same column at each step. Column `c` is kept
-in slot `c % slots`, so a layer with a sliding window has a ring buffer of that length.
+Each row has its own length. Position `p` is kept in slot `p % slots`, so a layer with a sliding
+window has a ring buffer of that length, and a row's filled slots are always its first ones.
 A linear-attention layer keeps only its `RecurrentState`, whatever the length.
 
 The arrays have a leading axis for the stack's depth, so that XLA can update them in place.
@@ -12,24 +12,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmoe.dispatch import Dispatcher
-from jaxmoe.kernels.common import ceil_div, wide
-from jaxmoe.kernels.device import device_kind
-from jaxmoe.mesh import varying
+from jaxmoe.kernels.online_softmax import CachedOperands
 
 Heads = Float[Array, "batch seq _heads _dim"]
 
-# XLA:CPU copies what it slices, so the slots are read in blocks that stay in the processor's cache.
-_CPU_BLOCK = 128
-
 
 class KeysValues(NamedTuple):
-    """An attention layer's keys and values, for every block of its stack."""
+    """An attention layer's keys and values, for every block of its stack.
+
+    MLA has one head. Its key is the rotary part, and its value the low-rank form of all the rest.
+    """
 
     keys: Float[Array, "depth batch heads slots dim"]
     values: Float[Array, "depth batch heads slots v_dim"]
@@ -66,67 +63,40 @@ class KVCache:
     Attributes:
         stored: The keys and values.
         index: The layer's index along its stack's depth.
-        column: The column of the one new token. None for the prompt, which begins at column 0.
-        starts: Each row's first column that is not padding.
+        lengths: Each row's tokens so far, including those of this call. An unused row has none.
+        decoding: Whether the call has one new token in each row, and not whole prompts.
     """
 
     stored: KeysValues
     index: Int[Array, ""]
-    column: Int[Array, ""] | None
-    starts: Int[Array, " batch"]
+    lengths: Int[Array, " batch"]
+    decoding: bool
 
     def write(self, k: Heads, v: Heads) -> None:
-        """Store the keys and values of the prompt, or of the one new token."""
-        slots = self.stored.keys.shape[3]
-        if self.column is None:
-            gone = max(k.shape[1] - slots, 0)  # the columns that have already left the window
-            k, v = (jnp.roll(new[:, gone:], gone, axis=1) for new in (k, v))
-        slot = 0 if self.column is None else self.column % slots
+        """Store the keys and values of the one new token, or of prompts padded on the right."""
+        _, batch, heads, slots, _ = self.stored.keys.shape
+        rows, last = jnp.arange(batch)[:, None], self.lengths[:, None] - 1
 
         def update(stored: Array, new: Heads) -> Array:
-            new = new.swapaxes(1, 2)[None].astype(stored.dtype)
-            return lax.dynamic_update_slice(stored, new, (self.index, 0, 0, slot, 0))
+            new = new.astype(stored.dtype)
+            if self.decoding:
+                # With every leading axis indexed, XLA does not transpose the cache to scatter.
+                slot = stored.at[self.index, rows, jnp.arange(heads), last % slots]
+                return slot.set(new[:, 0], unique_indices=True, mode="promise_in_bounds")
+            held = jnp.maximum(last - (last - jnp.arange(slots)) % slots, 0)
+            return stored.at[self.index].set(new[rows, held].swapaxes(1, 2))
 
         self.stored = KeysValues(*map(update, self.stored, (k, v)))
 
-    @jax.named_scope("attention")
-    def attend(self, q: Heads, scale: float, sinks: Float[Array, " H"] | None) -> Heads:
-        """Attend from the new token to the stored ones, by an online softmax (arXiv:1805.02867)."""
-        column = self.column
-        assert column is not None
-        _, batch, heads, slots, v_dim = self.stored.values.shape
-        size = min(_CPU_BLOCK, slots) if device_kind() == "cpu" else slots
-        queries, dtype = q.reshape(batch, heads, -1, q.shape[-1]), wide(q.dtype)
+    def operands(self, q: Heads, latent_q: Heads | None = None) -> CachedOperands:
+        """Return `cached_attention`'s operands for the new token's queries."""
+        _, batch, heads, slots, _ = self.stored.keys.shape
 
-        def block(number: Int[Array, ""] | int, sums: tuple) -> tuple:
-            top, total, mixed = sums
-            first = jnp.minimum(number * size, slots - size)  # the last block overlaps
-            k, v = (
-                lax.dynamic_slice(
-                    array, (self.index, 0, 0, first, 0), (1, batch, heads, size, array.shape[-1])
-                )[0]
-                for array in self.stored
-            )
-            slot = first + jnp.arange(size)
-            held = column - (column - slot) % slots  # negative where nothing was written yet
-            visible = (held >= self.starts[:, None]) & (slot >= number * size)
-            scores = jnp.einsum("bhrd,bhkd->bhrk", queries, k, preferred_element_type=dtype)
-            scores = jnp.where(visible[:, None, None], scores * scale, -jnp.inf)
-            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-            more = jnp.einsum(
-                "bhrk,bhkd->bhrd", weights.astype(v.dtype), v, preferred_element_type=dtype
-            )
-            return new_top, total * decay + weights.sum(-1, keepdims=True), mixed * decay + more
+        def grouped(x: Heads) -> Array:
+            return x.reshape(batch, heads, -1, x.shape[-1]).astype(self.stored.keys.dtype)
 
-        # A sink is a first score that has no value. Without one, it is too low to count.
-        shape = (*queries.shape[:3], 1)
-        sink = jnp.finfo(dtype).min if sinks is None else sinks.reshape(shape[1:])
-        empty = jnp.zeros((*shape[:3], v_dim), dtype)
-        sums = varying((jnp.full(shape, sink, dtype), jnp.ones(shape, dtype), empty))
-        blocks = 1 if size == slots else ceil_div(jnp.minimum(column + 1, slots), size)
-        _, total, mixed = lax.fori_loop(0, blocks, block, sums)
-        return (mixed / total).reshape(*q.shape[:3], v_dim).astype(q.dtype)
+        queries = grouped(q), None if latent_q is None else grouped(latent_q)
+        return CachedOperands(*queries, *self.stored, self.index, jnp.minimum(self.lengths, slots))
 
 
 class LayerCache(NamedTuple):

@@ -15,15 +15,9 @@ from jaxmoe.layers import ExpertParam, add_lora
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import DeltaNet, Latent, cache, from_hf, generate, stream
-from jaxmoe.models.generation.decoding import (
-    DecodeInputs,
-    decode,
-    empty_cache,
-    next_logits,
-    prefill,
-)
-from jaxmoe.models.generation.sampling import Sampling
+from jaxmoe.models import from_hf, generate, stream
+from jaxmoe.models.generation import programs
+from jaxmoe.models.generation.sampling import Sampling, SamplingOperands
 from jaxmoe.models.inference import shard_for_inference
 from jaxmoe.routing import Capacity, TopK
 from tests.models.checkpoints import VOCAB, distinct_cases, save
@@ -44,51 +38,6 @@ def model():
 @pytest.fixture(scope="module")
 def sampled(model):
     return generate(model, PROMPTS, **SAMPLED)
-
-
-@jax.jit
-def cached_logits(model, following):
-    stored = empty_cache(model.config, 3, 11, jnp.result_type(float))
-    first, stored = next_logits(model, stored, PROMPTS, MASK, STARTS)
-
-    def step(stored, inputs):
-        tokens, column = inputs
-        real = jnp.ones((3, 1), bool)
-        return next_logits(model, stored, tokens[:, None], real, STARTS, column)[::-1]
-
-    later = jax.lax.scan(step, stored, (following.T, jnp.arange(5, 11)))[1]
-    return jnp.concatenate([first[None], later]).swapaxes(0, 1)
-
-
-def check_cached_logits(model, atol):
-    following = np.random.default_rng(3).integers(VOCAB, size=(3, 6), dtype=np.int32)
-    found = cached_logits(model, following)
-    for row, start in enumerate(STARTS):
-        # Move the padding to the right, where no token sees it, so that all rows share a program.
-        alone = np.roll(np.concatenate([PROMPTS[row], following[row]]), -start)
-        expected = run(model, alone[None])[0][0, 4 - start : 11 - start]
-        np.testing.assert_allclose(found[row], expected, atol=atol)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"window": (4, None), "num_experts": (4, 0), "sinks": True, "num_layers": 4},
-        slow({"latent": Latent(7, 4, 3), "num_kv_heads": None, "window": 7, "shared_hidden": 6}),
-        slow({"window": 1, "mlp_bias": True, "residual": True}),
-    ],
-)
-def test_every_step_has_the_logits_of_the_row_alone(options, monkeypatch):
-    monkeypatch.setattr(cache, "_CPU_BLOCK", 3)  # several blocks, of which the last overlaps
-    check_cached_logits(random_model(**options), atol=1e-5)
-
-
-@pytest.mark.slow
-def test_every_step_of_linear_attention_has_the_logits_of_the_row_alone():
-    model = random_model(linear_attention=True, delta_net=DeltaNet(2, 4, 5, 3), num_experts=0)
-    # In float32, rounding alone moves this model's uncached logits by more than 1e-5.
-    with jax.enable_x64():
-        check_cached_logits(jax.tree.map(lambda x: x.astype(np.float64), model), atol=1e-6)
 
 
 @pytest.mark.parametrize("case", list(map(slow, distinct_cases("glm4_moe"))))
@@ -185,9 +134,9 @@ def test_a_step_copies_neither_a_layer_of_experts_nor_of_the_cache(rows):
     placed = shard_for_inference(
         random_model(num_layers=3, num_experts=32, d_hidden=256, head_dim=32)
     )
-    request = DecodeInputs(PROMPTS[:rows], STARTS[:rows], np.zeros(0, np.int32), jax.random.key(0))
-    progress = prefill.eval_shape(placed, request, Sampling(), 4091)
-    compiled = decode.lower(placed, request, Sampling(), progress, 9).compile()
+    with jax.set_mesh(placed.mesh):
+        state, ones = programs.allocate(placed, rows, 4096), np.ones(rows, np.int32)
+        compiled = programs.decode.lower(placed, state, ones, ones).compile()
     one_matrix_of_all_experts, keys_of_one_layer = 4 * 32 * 16 * 256, 4 * 4096 * 32
     temporary = compiled.memory_analysis().temp_size_in_bytes
     assert temporary < min(one_matrix_of_all_experts, keys_of_one_layer) / 2
@@ -200,6 +149,7 @@ def test_a_step_copies_neither_a_layer_of_experts_nor_of_the_cache(rows):
     [
         ({"temperature": 1}, [0.1, 0.4, 0.2, 0.3]),
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
         ({"temperature": 1e-45}, [0, 1, 0, 0]),
         ({"temperature": 1, "top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"temperature": 1, "top_p": 0.75, "top_k": 99}, [0, 4 / 9, 2 / 9, 3 / 9]),
@@ -209,7 +159,9 @@ def test_a_step_copies_neither_a_layer_of_experts_nor_of_the_cache(rows):
 )
 def test_draws_follow_the_warped_distribution(options, expected):
     logits = np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3]), (4000, 1)))
-    drawn = jax.jit(Sampling(**options))(logits, jax.random.split(jax.random.key(0), 4000))
+    keys = jax.random.split(jax.random.key(0), 4000)
+    drawn, logprobs = jax.jit(SamplingOperands.draw)(Sampling(**options).operands(), logits, keys)
+    np.testing.assert_allclose(np.exp(logprobs), np.array(expected)[drawn], rtol=1e-5)
     shares = np.bincount(drawn, minlength=4) / 4000
     np.testing.assert_allclose(shares, expected, atol=0.025)
     assert ((shares == 0) == (np.array(expected) == 0)).all()

@@ -1,5 +1,6 @@
-"""Text generation: a prefill pass over the prompt, then a compiled loop over a key-value cache."""
+"""Text generation: one decoder over a key-value cache, whose finished rows are refilled."""
 
-from jaxmoe.models.generation.api import generate, stream
+from jaxmoe.models.generation.api import generate, sample, stream
+from jaxmoe.models.generation.decoder import Sample
 
-__all__ = ["generate", "stream"]
+__all__ = ["Sample", "generate", "sample", "stream"]

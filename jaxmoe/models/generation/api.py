@@ -1,32 +1,88 @@
-"""`generate` and `stream`, which check their arguments and launch the compiled programs."""
+"""`sample`, `generate` and `stream`, which check their arguments and run the one decoder."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Int, Integer, Shaped
 
-from jaxmoe.distributed.devices import device_memory
-from jaxmoe.errors import RunError, UsageError, check_count
-from jaxmoe.models.generation.decoding import (
-    NOT_FINITE,
-    DecodeInputs,
-    DecodeState,
-    decode,
-    empty_cache,
-    prefill,
-)
+from jaxmoe.errors import UsageError, check_count
+from jaxmoe.kernels.common import ceil_div
+from jaxmoe.models.generation.decoder import Decoder, Request, Sample
 from jaxmoe.models.generation.sampling import Sampling
-from jaxmoe.models.inference import InferenceModel, shard_for_inference
 from jaxmoe.models.transformer import Transformer
-from jaxmoe.utils.units import format_bytes
 
 MAX_NEW_TOKENS = 2**24
-_WIDTH_STEP = 16  # prompts are padded to a multiple of this, so that similar ones share a program
+# Prompts are padded so that similar ones share a program: by `generate` to a multiple of the first,
+# and by `sample` to a power of two that is at least the second.
+_WIDTH_STEP, _MIN_WIDTH = 16, 64
 
 EndIds = int | Sequence[int] | None
+
+
+def sample(
+    model: Transformer,
+    prompts: Sequence[Sequence[int] | Integer[ArrayLike, " _"]],
+    *,
+    n: int = 1,
+    max_new_tokens: int | Sequence[int],
+    temperature: float = 1,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    eos_id: EndIds = None,
+    seed: int = 0,
+    mesh: Mesh | None = None,
+    max_prompt_length: int | None = None,
+    rows: int | None = None,
+) -> list[Sample]:
+    """Sample `n` answers to each prompt, and return them in order, each prompt's together.
+
+    A sample depends only on its prompt, the seed and its place in the result. Every process must
+    pass the same arguments, and gets all the samples. Calls with the same `max_prompt_length`,
+    `rows` and largest `max_new_tokens` share their compiled programs.
+
+    Args:
+        model: The transformer, which may be a `Trainer.view`.
+        prompts: Lists of token ids, of any lengths.
+        n: The number of samples for each prompt.
+        max_new_tokens: The most tokens in an answer: one number, or one for each prompt.
+        temperature: Divides the logits before a draw. 0 takes the likeliest token.
+        top_k: Draw only among this many of the likeliest tokens.
+        top_p: Draw only among the fewest likeliest tokens that have this much probability.
+        eos_id: One token or several that end an answer.
+        seed: Decides the draws.
+        mesh: By default the one that is set, or else the one that holds the weights.
+        max_prompt_length: By default the longest prompt's, rounded up to a power of two.
+        rows: How many answers are decoded at once, over all devices. By default 8 to 64 on each,
+            as the samples need, and fewer if memory is short.
+
+    Examples:
+        >>> from flax import nnx
+        >>> import jaxmoe
+        >>> config = jaxmoe.TransformerConfig(d_model=8, num_layers=1, d_hidden=8, num_experts=0)
+        >>> model = jaxmoe.Transformer(config, rngs=nnx.Rngs(0))
+        >>> samples = jaxmoe.sample(model, [[7], [5, 6]], n=2, max_new_tokens=3)
+        >>> len(samples), samples[0].tokens.shape, samples[0].finished
+        (4, (3,), False)
+    """
+    check_count("n", n)
+    if rows is not None:
+        check_count("rows", rows)
+    sampling = Sampling(temperature, top_k, top_p)
+    request = _request(model, prompts, n, max_new_tokens, sampling, eos_id, seed)
+    if not request.prompts:
+        return []
+    longest = max(map(len, request.prompts))
+    if max_prompt_length is None:
+        max_prompt_length = max(_MIN_WIDTH, 1 << (longest - 1).bit_length())
+    check_count("max_prompt_length", max_prompt_length)
+    if longest > max_prompt_length:
+        raise UsageError(
+            f"A prompt has {longest:,} tokens, but max_prompt_length is {max_prompt_length:,}. "
+            "Raise it, or shorten the prompt."
+        )
+    return Decoder(model, mesh, request, int(max_prompt_length), rows).samples()
 
 
 def generate(
@@ -67,9 +123,19 @@ def generate(
         >>> jaxmoe.models.generate(model, prompts, mask=mask, max_new_tokens=3).shape
         (2, 3)
     """
-    sampling = Sampling(temperature, top_k, top_p)
-    generation = _Generation(model, tokens, mask, max_new_tokens, sampling, eos_id, seed, mesh)
-    return generation.advance(max_new_tokens)
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    columns = stream(
+        model,
+        tokens,
+        mask=mask,
+        max_new_tokens=max_new_tokens,
+        eos_id=eos_id,
+        seed=seed,
+        mesh=mesh,
+        **options,
+    )
+    new = np.stack(list(columns), axis=1)
+    return np.pad(new, ((0, 0), (0, max_new_tokens - new.shape[1])), mode="edge")
 
 
 def stream(
@@ -86,59 +152,19 @@ def stream(
     mesh: Mesh | None = None,
 ) -> Iterator[Int[np.ndarray, " batch"]]:
     """Yield the columns of `generate`'s result as they are decoded, until all rows have ended."""
-    sampling = Sampling(temperature, top_k, top_p)
-    generation = _Generation(model, tokens, mask, max_new_tokens, sampling, eos_id, seed, mesh)
-    return generation.columns()
+    sampling, prompts = Sampling(temperature, top_k, top_p), _without_padding(tokens, mask)
+    check_limits(max_new_tokens, seed)
+    request = _request(model, prompts, 1, max_new_tokens, sampling, eos_id, seed)
+    width = _WIDTH_STEP * ceil_div(max(map(len, prompts)), _WIDTH_STEP)
+    decoder = Decoder(model, mesh, request, width, rows=len(prompts))
 
+    def columns() -> Iterator[Int[np.ndarray, " batch"]]:
+        column = np.zeros(len(prompts), np.int32)
+        for places, drawn in decoder.steps():
+            column[places] = drawn
+            yield column.copy()
 
-class _Generation:
-    """A generation in progress. Creating one runs the prefill."""
-
-    def __init__(
-        self,
-        model: Transformer,
-        tokens: Integer[ArrayLike, "batch seq"],
-        mask: Shaped[ArrayLike, "batch seq"] | None,
-        max_new_tokens: int,
-        sampling: Sampling,
-        eos_id: EndIds,
-        seed: int,
-        mesh: Mesh | None,
-    ) -> None:
-        check_limits(max_new_tokens, seed)
-        prompts, starts = _checked_prompts(tokens, mask, model.config.vocab_size)
-        end_ids = _checked_end_ids(eos_id, model.config.vocab_size)
-        self._rows, self._sampling = len(prompts), sampling
-        self._sharded = sharded = shard_for_inference(model, mesh)
-        prompts, starts = _padded(prompts, starts, sharded.mesh.size)
-        _check_memory(model, sharded, len(prompts), prompts.shape[1] + max_new_tokens)
-        with jax.set_mesh(sharded.mesh):
-            batch = sharded.place_batch((prompts, starts))
-            self._inputs = DecodeInputs._make((*batch, end_ids, jax.random.key(seed)))
-            self._state: DecodeState = prefill(sharded, self._inputs, sampling, int(max_new_tokens))
-
-    def advance(self, until: int) -> Int[np.ndarray, "batch new"]:
-        """Decode up to column `until`, and return all columns. Those after it are not final."""
-        if until > 1:
-            with jax.set_mesh(self._sharded.mesh):
-                arguments = self._sharded, self._inputs, self._sampling, self._state
-                self._state = decode(*arguments, int(until))
-        tokens = self._state.tokens
-        if not tokens.is_fully_addressable:
-            tokens = multihost_utils.process_allgather(tokens, tiled=True)
-        found = np.array(tokens)[: self._rows]
-        if (found == NOT_FINITE).any():
-            raise RunError(
-                "The model's logits are not finite. In fp16, use bf16 or fp32 instead; otherwise "
-                "its weights have diverged."
-            )
-        return found
-
-    def columns(self) -> Iterator[Int[np.ndarray, " batch"]]:
-        for column in range(self._state.tokens.shape[1]):
-            yield self.advance(column + 1)[:, column].copy()
-            if not self._state.running:
-                return
+    return columns()
 
 
 def check_limits(max_new_tokens: int, seed: int) -> None:
@@ -151,10 +177,45 @@ def check_limits(max_new_tokens: int, seed: int) -> None:
         raise UsageError(f"seed must be below 2**32, not {seed}.")
 
 
-def _checked_prompts(
-    tokens: Integer[ArrayLike, "batch seq"], mask: Shaped[ArrayLike, "batch seq"] | None, vocab: int
-) -> tuple[Int[np.ndarray, "batch seq"], Int[np.ndarray, " batch"]]:
-    """Check the prompts, and return them with the length of each one's padding."""
+def _request(
+    model: Transformer,
+    prompts: Sequence[Any],
+    n: int,
+    max_new_tokens: int | Sequence[int],
+    sampling: Sampling,
+    eos_id: EndIds,
+    seed: int,
+) -> Request:
+    """Check the arguments, and bundle them."""
+    vocab = model.config.vocab_size
+    limits: Any = max_new_tokens if np.ndim(max_new_tokens) else [max_new_tokens] * len(prompts)
+    if len(limits) != len(prompts):
+        raise UsageError(f"max_new_tokens has {len(limits)} numbers, for {len(prompts)} prompts.")
+    for limit in limits:
+        check_limits(limit, seed)
+    checked = [_checked_prompt(number, prompt, vocab) for number, prompt in enumerate(prompts)]
+    end_ids = _checked_end_ids(eos_id, vocab)
+    return Request(checked, int(n), np.array(limits, np.int32), sampling, end_ids, seed)
+
+
+def _checked_prompt(number: int, prompt: Any, vocab: int) -> Int[np.ndarray, " seq"]:
+    try:
+        ids = np.asarray(prompt)
+    except ValueError:  # nested lists of uneven lengths
+        ids = np.asarray(None)
+    if ids.ndim != 1 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
+        raise UsageError(
+            f"Prompt {number} must be a list of token ids and not empty, not {prompt!r:.40}."
+        )
+    if (unknown := ids[(ids < 0) | (ids >= vocab)]).size:
+        raise UsageError(f"The token {unknown[0]} is outside the model's vocabulary of {vocab}.")
+    return ids.astype(np.int32)
+
+
+def _without_padding(
+    tokens: Integer[ArrayLike, "batch seq"], mask: Shaped[ArrayLike, "batch seq"] | None
+) -> list[Int[np.ndarray, " _"]]:
+    """Check prompts that are padded on the left, and return their real tokens."""
     try:
         ids = np.asarray(tokens)
     except ValueError:
@@ -175,9 +236,7 @@ def _checked_prompts(
             f"Row {wrong.argmax()} of the mask is empty, or has padding after a real token. "
             "Pad the prompts on the left."
         )
-    if (unknown := ids[real & ((ids < 0) | (ids >= vocab))]).size:
-        raise UsageError(f"The token {unknown[0]} is outside the model's vocabulary of {vocab}.")
-    return ids.astype(np.int32), starts.astype(np.int32)
+    return [row[start:] for row, start in zip(ids, starts, strict=True)]
 
 
 def _checked_end_ids(eos_id: EndIds, vocab: int) -> Int[np.ndarray, " ends"]:
@@ -187,24 +246,3 @@ def _checked_end_ids(eos_id: EndIds, vocab: int) -> Int[np.ndarray, " ends"]:
     ):
         raise UsageError(f"eos_id must be a token below {vocab} or a list of them, not {eos_id}.")
     return ids.astype(np.int32)
-
-
-def _padded(
-    prompts: Int[np.ndarray, "batch seq"], starts: Int[np.ndarray, " batch"], devices: int
-) -> tuple[Int[np.ndarray, "rows width"], Int[np.ndarray, " rows"]]:
-    """Pad on the left to a multiple of `_WIDTH_STEP`, and add empty rows to fill all devices."""
-    spare_rows, spare_columns = -len(prompts) % devices, -prompts.shape[1] % _WIDTH_STEP
-    prompts = np.pad(prompts, ((0, spare_rows), (spare_columns, 0)))
-    starts = np.pad(starts + spare_columns, (0, spare_rows), constant_values=prompts.shape[1])
-    return prompts, starts
-
-
-def _check_memory(model: Transformer, sharded: InferenceModel, rows: int, length: int) -> None:
-    rows, dtype = rows // sharded.mesh.size, model.embed.embedding.dtype
-    cache = jax.eval_shape(lambda: empty_cache(model.config, rows, length, dtype))
-    need = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache))
-    if need > (have := device_memory(sharded.mesh)):
-        raise UsageError(
-            f"The key-value cache for {length:,} tokens in each row takes {format_bytes(need)} per "
-            f"device, but each has {format_bytes(have)}. Use fewer new tokens or fewer prompts."
-        )

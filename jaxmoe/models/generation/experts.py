@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,23 +11,24 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxmoe.dispatch import AllGather
 from jaxmoe.dispatch.protocol import Combined, LocalExperts, RoutedTokens
-from jaxmoe.kernels.common import ceil_div, wide
-from jaxmoe.kernels.device import device_kind
+from jaxmoe.kernels.choice import on_cpu
+from jaxmoe.kernels.common import wide
 from jaxmoe.layers import ExpertParam
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.experts import ACTIVATIONS
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import group_size, rank, varying
 
-_MIN_TILE = 8  # up to this many rows, reading the expert's weights takes most of the time
+_TILES = (1, 8, 24, 48)  # on CPUs. Each is a loop to compile
 _BANDS = 16
 _Carry = tuple[Bool[Array, "L T"], Float[Array, "T D"]]
 
 
 @dataclass(frozen=True, eq=False)
 class ChosenExperts:
-    """All-gathers the tokens; each peer then runs, one by one, its experts that were chosen.
+    """All-gathers the tokens; each peer then runs those of its experts that were chosen.
 
     It reads an expert's weights straight from the stack. The layer's slice of the stack, in
     `local.params`, would be a copy of all its experts; unused, the compiler drops it.
@@ -41,45 +43,64 @@ class ChosenExperts:
 
     def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
         peers = group_size(local.axes)
-        x, experts, weights = (
-            lax.all_gather(tokens, local.axes, tiled=True) if peers > 1 else tokens
-        )
-        first = 0 if local.sliced else rank(local.axes) * local.number
-        chosen = experts == first + jnp.arange(local.number)[:, None, None]  # [L, T, K]
-        shares = jnp.where(chosen, weights, 0).sum(-1)
-        even_load = ceil_div(experts.size, local.number * (1 if local.sliced else peers))
-        tile = min(len(x), max(_MIN_TILE, 2 * even_load))
-        # `local.mix` is set only for an unmodified `FeedForward`.
-        plain = local.mix is not None and not variables(self.stacked, is_adapter)
-        in_place = len(x) == 1 and plain and device_kind() == "cpu"
+        if peers > 1:
+            tokens = lax.all_gather(tokens, local.axes, tiled=True)
+        experts = tokens.experts - (0 if local.sliced else rank(local.axes) * local.number)
+        here = (experts >= 0) & (experts < local.number)
+        tokens = tokens._replace(experts=jnp.where(here, experts, -1))
+        y = (self._one_by_one if on_cpu() else self._together)(tokens, local)
+        return lax.psum_scatter(y, local.axes, tiled=True) if peers > 1 else y, jnp.int32(1)
+
+    def _together(self, tokens: RoutedTokens, local: LocalExperts) -> Float[Array, "T D"]:
+        """Call the grouped kernel once. It has room for every choice, so it needs no loop."""
+        choices = tokens.experts.size
+        if local.stacked is None and choices < local.number:
+            # The kernel needs a copy, such as widened weights, so copy only the chosen experts.
+            chosen = tokens.experts.ravel()
+            first = (tokens.experts[..., None] == chosen).argmax(-1).astype(jnp.int32)
+            tokens = tokens._replace(experts=jnp.where(tokens.experts < 0, -1, first))
+            local = local._replace(params=self._params(jnp.maximum(chosen, 0)), number=choices)
+        return AllGather()(tokens, local._replace(axes=()))[0]
+
+    def _one_by_one(self, tokens: RoutedTokens, local: LocalExperts) -> Float[Array, "T D"]:
+        """Visit each chosen expert with the shortest tile that holds its rows."""
+        x = tokens.x
+        chosen = tokens.experts == jnp.arange(local.number)[:, None, None]  # [L, T, K]
+        shares = jnp.where(chosen, tokens.weights, 0).sum(-1)
+        # `local.stacked` is set only for an unmodified `FeedForward` with plain weights.
+        in_place = local.stacked is not None and not variables(self.stacked, is_adapter)
 
         @jax.named_scope("experts")
-        def visit(carry: _Carry) -> _Carry:
+        def visit(tile: int, carry: _Carry) -> _Carry:
             waiting, y = carry
-            expert = waiting.any(1).argmax()
+            expert = waiting.sum(1).argmax()
             live, rows = lax.top_k(waiting[expert].astype(jnp.int32), tile)
-            if in_place:
-                out = self._one_token(x, expert)
+            if tile == 1 and in_place:
+                out = self._one_token(x[rows], expert)
             else:
                 count = live.sum(keepdims=True)
                 out = local.apply(self._params(expert), local.state, x[rows], count, expert)
             out = jnp.where(live[:, None] > 0, out * shares[expert, rows, None], 0)
             return waiting.at[expert, rows].set(False), y.at[rows].add(out.astype(y.dtype))
 
-        start = varying((chosen.any(-1), jnp.zeros(x.shape, weights.dtype)))
-        _, y = lax.while_loop(lambda carry: carry[0].any(), visit, start)
-        return lax.psum_scatter(y, local.axes, tiled=True) if peers > 1 else y, jnp.int32(1)
+        def more_than(rows: int, carry: _Carry) -> Bool[Array, ""]:
+            return carry[0].sum(1).max() > rows
 
-    def _params(self, expert: Int[Array, ""]) -> nnx.State:
-        """Slice out one expert's parameters, shaped as for a layer with only that expert."""
+        tiles = sorted({min(len(x), tile) for tile in _TILES if in_place or tile > 1}, reverse=True)
+        carry = varying((chosen.any(-1), jnp.zeros(x.shape, tokens.weights.dtype)))
+        for tile, shorter in zip(tiles, [*tiles[1:], 0], strict=True):
+            carry = lax.while_loop(partial(more_than, shorter), partial(visit, tile), carry)
+        return carry[1]
 
-        def one_expert(array: Array) -> Array:
-            corner: tuple[Any, ...] = (self.index, expert, *[0] * (array.ndim - 2))
-            return lax.dynamic_slice(array, corner, (1, 1, *array.shape[2:]))[0]
+    def _params(self, experts: Int[Array, "*n"]) -> nnx.State:
+        """Copy out the parameters of one expert or several, as for a layer with only those."""
+
+        def chosen(array: Array) -> Array:
+            return array[self.index, experts].reshape(-1, *array.shape[2:])
 
         def take(_: Any, param: nnx.Param) -> nnx.Param:
             if isinstance(param, ExpertParam):
-                return jax.tree.map(one_expert, varying(param))
+                return jax.tree.map(chosen, varying(param))
             return jax.tree.map(lambda array: array[self.index], varying(param))
 
         return nnx.map_state(take, nnx.state(self.stacked, nnx.Param))
