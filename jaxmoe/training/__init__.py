@@ -4,6 +4,7 @@
 training state out on the devices. The collectives of ZeRO are in `jaxmoe.sharding`.
 """
 
+from jaxmoe.training.batch import Shared
 from jaxmoe.training.expert_placement import ExpertPlacement
 from jaxmoe.training.loss import Loss, Metrics
 from jaxmoe.training.precision import LossScale
@@ -16,6 +17,7 @@ __all__ = [
     "LossScale",
     "Metrics",
     "NonFiniteGradient",
+    "Shared",
     "TrainState",
     "Trainer",
 ]

@@ -26,9 +26,21 @@ class PlacedBatch:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Shared:
-    """An array in a `PlacedBatch` that has no rows: every device and microbatch gets all of it.
+    """An array of a batch that has no rows: every device and microbatch gets all of it.
 
     The loss function sees the array itself.
+
+    Examples:
+        >>> import jaxmoe, numpy as np, optax
+        >>> from flax import nnx
+        >>> from jaxmoe.training import Shared
+        >>> def loss_fn(model, batch):
+        ...     return 0 * model(batch["x"]).mean() + batch["table"].sum()
+        >>> model, mesh = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jaxmoe.make_mesh(data=2)
+        >>> trainer = jaxmoe.Trainer(model, loss_fn, optax.sgd(0.1), mesh=mesh, microbatches=2)
+        >>> batch = {"x": np.ones((4, 2), np.float32), "table": Shared(np.arange(3.0))}
+        >>> float(trainer.evaluate(trainer.init(), batch)["loss"])
+        3.0
     """
 
     array: Any
@@ -36,6 +48,10 @@ class Shared:
 
 def _is_shared(x: Any) -> bool:
     return isinstance(x, Shared)
+
+
+def _has_rows(x: Any) -> bool:
+    return not _is_shared(x) and bool(x.shape)
 
 
 def microbatches_per_stage(mesh: AnyMesh | MeshShape, microbatches: int) -> int:
@@ -54,20 +70,19 @@ def microbatches_per_stage(mesh: AnyMesh | MeshShape, microbatches: int) -> int:
 
 
 def batch_specs(batch: Any, mesh: AnyMesh, microbatches: int) -> Any:
-    """Return the partitioning of each array of a placed batch."""
-    return jax.tree.map(lambda x: _batch_spec(x, mesh, microbatches), batch, is_leaf=_is_shared)
-
-
-def _batch_spec(x: Any, mesh: AnyMesh, microbatches: int) -> P:
     """Partition the rows over the devices, after a leading axis of turns if there are several.
 
     The devices of one context-parallel group all get the same, whole rows.
     """
-    if _is_shared(x) or not x.shape:
-        return P()
     grid = Grid.of(mesh)
     rows = grid.stages + grid.rows
-    return P(None, rows) if microbatches_per_stage(mesh, microbatches) > 1 else P(rows)
+
+    def spec(x: Any) -> Any:
+        if not _has_rows(x):
+            return jax.tree.map(lambda _: P(), x)
+        return P(None, rows) if microbatches_per_stage(mesh, microbatches) > 1 else P(rows)
+
+    return jax.tree.map(spec, batch, is_leaf=_is_shared)
 
 
 def microbatch(batch: Any, turn: Int[Array, ""] | int, turns: int) -> Any:
@@ -120,8 +135,8 @@ def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
             )
     sizes = {
         jax.tree_util.keystr(at): x.shape[0]
-        for at, x in jax.tree.leaves_with_path(batch)
-        if x.shape
+        for at, x in jax.tree.leaves_with_path(batch, is_leaf=_is_shared)
+        if _has_rows(x)
     }
     if len(set(sizes.values())) > 1:
         raise UsageError(f"Every array of a batch must have the same number of rows, not {sizes}.")
@@ -129,15 +144,14 @@ def batch_shapes(batch: Any, mesh: Mesh, microbatches: int) -> Any:
         check_batch_size(rows, MeshShape.of(mesh), microbatches)
     turns = microbatches_per_stage(mesh, microbatches)
 
-    def describe(x: Any) -> jax.ShapeDtypeStruct:
+    def describe(x: Any, spec: P) -> jax.ShapeDtypeStruct:
         shape = tuple(x.shape)
-        if shape and turns > 1:
+        if spec and turns > 1:
             shape = (turns, shape[0] // turns, *shape[1:])
         dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        sharding = NamedSharding(mesh, _batch_spec(x, mesh, microbatches))
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
-    return jax.tree.map(describe, batch)
+    return jax.tree.map(describe, batch, batch_specs(batch, mesh, microbatches))
 
 
 def place_batch(batch: Any, mesh: Mesh, microbatches: int) -> Any:
@@ -145,7 +159,7 @@ def place_batch(batch: Any, mesh: Mesh, microbatches: int) -> Any:
     turns = microbatches_per_stage(mesh, microbatches)
 
     def place(x: Any, target: jax.ShapeDtypeStruct) -> jax.Array:
-        if isinstance(x, jax.Array) or not x.shape:
+        if isinstance(x, jax.Array) or not target.sharding.spec:
             return put(x.reshape(target.shape), target.sharding)
         rows = x.shape[0] // turns
 
