@@ -1,6 +1,273 @@
-"""The task of GRPO."""
+"""GRPO: sample a group of answers to each prompt, and reinforce those that score best."""
 
-from jaxmoe.experiments.tasks.task import Task
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int32
+
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.config.objectives import GrpoConfig
+from jaxmoe.experiments.folder.logs import Record
+from jaxmoe.experiments.tasks.choices import Choices
+from jaxmoe.experiments.tasks.rewards import Rewards, Scored, TrainerState
+from jaxmoe.experiments.tasks.rollouts import PromptData, Rollouts, SamplingTask
+from jaxmoe.experiments.tasks.task import AnyBatch, Setup
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.state import variables
+from jaxmoe.models import Transformer
+from jaxmoe.models.generation.sampling import Sampling
+from jaxmoe.models.grpo import group_advantages, grpo_loss, policy_logprobs
+from jaxmoe.models.inference import InferenceModel, shard_for_inference
+from jaxmoe.training import Trainer, TrainState
+from jaxmoe.training.batch import microbatches_per_stage
+
+_CLIP_KEYS = ("epsilon", "epsilon_high", "importance_sampling_level")
+_LOSS_KEYS = (*_CLIP_KEYS, "beta", "loss_type", "max_completion_length")
+_SHOWN_HELD_OUT = 4  # prompts, with one answer each
 
 
-class Grpo(Task): ...
+class Grpo(SamplingTask):
+    """Trains on rewards. The trainer replays the routes that the sampler took."""
+
+    replays = higher_is_better = True
+    ranked_by, shown = "reward", ("reward",)
+
+    @classmethod
+    def defaults(cls, choices: Choices) -> dict[str, Any]:
+        config = choices.config
+        _check(choices)
+        updates = _objective(config).num_iterations
+        return {
+            "optimizer.learning_rate": 1e-5 if config.lora else 1e-6,
+            # Where a group's rewards are equal, these would be all that moves the weights.
+            "optimizer.weight_decay": 0.0,
+            "loss.balance_coef": 0.0,
+            **({"save_every": 250 + -250 % updates} if updates > 1 else {}),
+        }
+
+    @classmethod
+    def read_data(cls, setup: Setup) -> Any:
+        if not (setup.choices.automatic or setup.earlier):  # a sweep, which must import no reward
+            raise UsageError("Only `jaxmoe train` runs objective=grpo. Time it as objective=sft.")
+        data, config = super().read_data(setup), setup.choices.config
+        keys, columns = _objective(config), data.prompts.column_names
+        answer_key = config.data.answer_key
+        return data, Rewards(keys.rewards, keys.reward_weights, columns, answer_key, setup.say)
+
+    def __init__(self, setup: Setup, data: tuple[PromptData, Rewards]) -> None:
+        super().__init__(setup, data[0])
+        self._rewards, self._keys = data[1], _objective(self.config)
+        self.stop_every = self._keys.num_iterations
+        self.loss_fn = functools.partial(
+            grpo_loss,
+            **self.sampling,
+            **self.config.loss.given("mtp_coef"),
+            **{key: getattr(self._keys, key) for key in _LOSS_KEYS},
+            importance_cap=self._keys.importance_sampling_clip_max,
+        )
+        self._turns = microbatches_per_stage(setup.mesh, self.config.microbatches)
+        self._initial: Callable[[], Transformer] | None = None
+        self._drawn: tuple[int, AnyBatch, Record] = -1, None, {}
+
+    def start(
+        self, trainer: Trainer, state: TrainState, load_init: Callable[[], Transformer | None]
+    ) -> None:
+        if self._keys.beta and not self.config.lora:
+            self._initial = _kept_on_host(load_init(), like=trainer.view(state))
+
+    def batch(self, step: int, policy: Any = None) -> AnyBatch:
+        number = step // self._keys.num_iterations
+        if number != self._drawn[0]:
+            rollouts = self.draw(policy, number)
+            scored = self._score(rollouts, step)
+            rewards = scored.total.reshape(-1, self.group)
+            batch = self._pack(rollouts, group_advantages(rewards, self._keys.scale_rewards))
+            if self._keys.num_iterations > 1:
+                batch["old_logprobs"] = self._logprobs(policy, batch)
+            if self._keys.beta:  # The reference routes by itself.
+                reference = self._initial() if self._initial else _without_adapters(policy)
+                batch["reference_logprobs"] = self._logprobs(reference, batch | {"routes": None})
+            self._drawn = number, batch, self._describe(rollouts, scored)
+        return self._drawn[1]
+
+    def batch_metrics(self, step: int) -> Record:
+        is_new = step % self._keys.num_iterations == 0
+        return {key: value for key, value in self._drawn[2].items() if is_new or key != "samples"}
+
+    def batch_shapes(self, step: int) -> AnyBatch:
+        batch = self._pack(Rollouts([], []), np.zeros(0, np.float32))
+        more = {
+            "old_logprobs": self._keys.num_iterations > 1,
+            "reference_logprobs": self._keys.beta,
+        }
+        return batch | {name: batch["sampler_logprobs"] for name in more if more[name]}
+
+    def evaluate(self, trainer: Trainer, state: TrainState) -> Record:
+        """Measure `eval_reward`: the mean reward of answers sampled as they are in training."""
+        step, drawn = int(state.step), self.held_out(trainer.view(state))
+        parts = [(rollouts, self._score(rollouts, step)) for rollouts in drawn]
+        rollouts, scored = parts[0]
+        n = self._keys.num_generations_eval or self.group
+        shown = range(0, len(rollouts.samples), n)[:_SHOWN_HELD_OUT]
+        return {
+            **{f"eval_{key}": value for key, value in _means(parts).items()},
+            "samples": [self._show(rollouts, scored, i) | {"held_out": True} for i in shown],
+        }
+
+    def summary(self) -> Iterator[str]:
+        yield from super().summary()
+        if self._keys.beta:
+            kept = "without its adapters" if self.config.lora else "as loaded, kept in host memory"
+            yield f"Reference: the model {kept}"
+
+    def _score(self, rollouts: Rollouts, step: int) -> Scored:
+        ids = [sample.tokens.tolist() for sample in rollouts.samples]
+        read = step // self._keys.num_iterations * self.config.data.batch_size // self.group
+        state = TrainerState(step, self.config.steps, read / len(self.prompts.train))
+        return self._rewards(rollouts.prompts, list(map(self.tokenizer.decode, ids)), ids, state)
+
+    def _pack(self, rollouts: Rollouts, advantages: Float[np.ndarray, "..."]) -> AnyBatch:
+        batch = self.pack(rollouts, advantages=advantages.ravel())
+        if self._keys.mask_truncated_completions:
+            cut = [i for i, sample in enumerate(rollouts.samples) if not sample.finished]
+            batch["labels"][self.rows_of(rollouts)[cut]] = -100
+        # As bits, since the trainer rounds a batch's floats to its precision.
+        return batch | {
+            key: batch[key].view(np.int32) for key in ("advantages", "sampler_logprobs")
+        }
+
+    def _logprobs(self, model: Transformer, batch: AnyBatch) -> Int32[np.ndarray, "rows seq"]:
+        """Score the labels, one microbatch at a time. Return the float32 bits."""
+        placed, sampling = shard_for_inference(model, splits_rows=True), Sampling(**self.sampling)
+        inputs = {key: batch.get(key) for key in ("tokens", "labels", "mask", "routes")}
+        parts = []
+        for rows in np.split(np.arange(self.batch_rows), self._turns):
+            part = placed.place_batch(jax.tree.map(lambda x, rows=rows: x[rows], inputs))
+            parts.append(np.asarray(_forward(placed, part, sampling)))
+        return np.concatenate(parts).view(np.int32)
+
+    def _describe(self, rollouts: Rollouts, scored: Scored) -> Record:
+        """Return a batch's metrics, and the best and the worst answer to one of its prompts."""
+        groups = np.ma.masked_invalid(scored.total.reshape(-1, self.group))
+        spread = (groups.max(1) - groups.min(1)).filled(0)
+        at = int((spread > 0).argmax())
+        shown = dict.fromkeys(
+            at * self.group + int(i) for i in (groups[at].argmax(), groups[at].argmin())
+        )
+        return {
+            **_means([(rollouts, scored)]),
+            "frac_reward_zero_std": float((spread == 0).mean()),
+            "tokens": sum(len(sample.tokens) for sample in rollouts.samples),
+            **{f"logged/{name}": _mean(values) for name, values in scored.metrics.items()},
+            "samples": [self._show(rollouts, scored, i) for i in shown],
+        }
+
+    def _show(self, rollouts: Rollouts, scored: Scored, i: int) -> Record:
+        """Describe answer `i` for `samples.jsonl`."""
+        sample, count = rollouts.samples[i], len(rollouts.samples)
+        return {
+            "prompt": self.tokenizer.decode(rollouts.prompts[i].tokens, special=True),
+            "completion": self.tokenizer.decode(sample.tokens.tolist()),
+            "finished": bool(sample.finished),
+            "reward": float(scored.total[i]),
+            **{f"reward/{name}": float(values[i]) for name, values in scored.by_name.items()},
+            **{f"logged/{k}": str(v[i]) for k, v in scored.columns.items() if len(v) == count},
+        }
+
+
+def _objective(config: Config) -> GrpoConfig:
+    assert isinstance(config.objective, GrpoConfig)
+    return config.objective
+
+
+def _check(choices: Choices) -> None:
+    """Refuse what GRPO cannot be combined with, and warn of keys that change nothing."""
+    config, model, keys = choices.config, choices.transformer, _objective(choices.config)
+    if not config.init:
+        raise UsageError("GRPO improves a trained model. Give one with --init.")
+    if keys.reward_weights is not None and len(keys.reward_weights) != len(keys.rewards):
+        raise UsageError(
+            f"objective.reward_weights has {len(keys.reward_weights)} entries for "
+            f"{len(keys.rewards)} rewards. Give one for each."
+        )
+    for name in ("capacity", "noise"):
+        if getattr(model.router, name, None):
+            raise UsageError(
+                f"The sampler runs without router.{name}, so with it GRPO would train another "
+                "policy than the one that answered. Remove it."
+            )
+    if model.mtp_layers:
+        raise UsageError("GRPO does not train prediction layers. Remove model.mtp_layers.")
+    changed = (k for k in _CLIP_KEYS if getattr(keys, k) != GrpoConfig.model_fields[k].default)
+    for key in changed if keys.num_iterations == 1 else ():
+        warnings.warn(
+            f"objective.{key} changes nothing: with one update for each batch, every ratio is 1. "
+            "Set objective.num_iterations to 2 or more.",
+            stacklevel=2,
+        )
+
+
+def _means(parts: Sequence[tuple[Rollouts, Scored]]) -> Record:
+    samples = [sample for rollouts, _ in parts for sample in rollouts.samples]
+    scores = [scored for _, scored in parts]
+    return {
+        "reward": _mean(np.concatenate([scored.total for scored in scores])),
+        **{
+            f"reward/{name}": _mean(np.concatenate([scored.by_name[name] for scored in scores]))
+            for name in scores[0].by_name
+        },
+        "completion_length": _mean([len(sample.tokens) for sample in samples]),
+        "frac_truncated": _mean([not sample.finished for sample in samples]),
+    }
+
+
+def _mean(values: Any) -> float:
+    """Average the values that are not NaN. With none, return NaN."""
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _forward(placed: InferenceModel, batch: Any, sampling: Sampling) -> Float[Array, "rows seq"]:
+    def on_device(model: Transformer, rows: Any) -> Array:
+        return policy_logprobs(model, rows, sampling)[0]
+
+    logprobs = placed.on_devices(on_device, (placed.rows,), placed.rows)(batch)
+    return jax.lax.with_sharding_constraint(logprobs, NamedSharding(placed.mesh, P()))
+
+
+def _without_adapters(policy: Transformer) -> Transformer:
+    """Return LoRA's base, which shares its arrays with `policy`."""
+    base = nnx.clone(policy)
+    for adapter in variables(base, is_adapter).values():
+        adapter.set_value(jnp.zeros_like(adapter.get_value()))
+    return base
+
+
+def _kept_on_host(model: Any, like: Transformer) -> Callable[[], Transformer]:
+    """Move `model` to host memory, in the dtypes of `like`. Return a function that fetches it.
+
+    It visits the devices only between steps, when they hold no gradients.
+    """
+    dtypes = {path: variable.dtype for path, variable in variables(like).items()}
+    graph, state = nnx.split(model)
+
+    def stow(path: tuple, variable: nnx.Variable) -> nnx.Variable:
+        x = variable.get_value()
+        host = x.sharding.with_memory_kind("pinned_host")
+        return variable.replace(jax.device_put(x.astype(dtypes[path]), host))
+
+    def fetch(x: Array) -> Array:
+        return jax.device_put(x, x.sharding.with_memory_kind("device"))
+
+    stowed = nnx.map_state(stow, state)
+    return lambda: nnx.merge(graph, jax.tree.map(fetch, stowed))
