@@ -127,7 +127,8 @@ def clipped_loss(
     def read(name: str) -> PerToken:
         return jnp.where(scored, _as_float32(batch[name]), 0)
 
-    def mean(x: Array, divisor: Any = 1 if loss_type == "dapo" else lengths.clip(1)) -> Array:
+    def mean(x: Array, length: int | None = None) -> Array:
+        divisor = 1 if loss_type == "dapo" else length or lengths.clip(1)
         return jnp.where(scored, x / divisor, 0).sum() / weight.clip(1)
 
     logprobs = jnp.where(scored, logprobs, 0)
@@ -150,7 +151,7 @@ def clipped_loss(
         # The ratio makes the gradient, and not only the value, an unbiased estimate of the KL's.
         kl = _kl(read("reference_logprobs") - logprobs) * jnp.exp(change)
         losses, metrics["kl"] = losses + beta * kl, mean(kl)
-    value = mean(losses, max_completion_length) if loss_type == "dr_grpo" else mean(losses)
+    value = mean(losses, max_completion_length if loss_type == "dr_grpo" else None)
     return Loss(value, weight, metrics=metrics)
 
 

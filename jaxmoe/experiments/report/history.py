@@ -1,9 +1,10 @@
 """A run's metrics as arrays, read from its folder or from what `Trainer.step` returned."""
 
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ DEAD_SHARE = 0.01  # an expert with less than this fraction of an even share is 
 _RECENT = 0.1  # the last fraction of a run, on which it is judged
 _FEWEST_TOKENS = 10  # per expert, below which chance alone leaves some unused
 _MAX_WINDOWS = 256
+_FIRST_SAMPLES, _LAST_SAMPLES = 4, 12
 _MAX_COUNT = 2**53  # floats count exactly up to here
 _MAX_DRAWN = 1e100  # the axes overflow near a float's limit
 
@@ -94,6 +96,16 @@ class History:
     moves: list[int] = field(default_factory=list)  # the steps after which experts were placed
     config: str = ""
     is_fine_tune: bool = False
+    samples: list[dict[str, Any]] = field(default_factory=list)  # the first and the last few
+
+    @property
+    def has_rewards(self) -> bool:
+        """Tell whether the run is GRPO's, whose loss says nothing of its progress."""
+        return "reward" in self.curves and "sampler_kl" in self.curves
+
+    @property
+    def has_preferences(self) -> bool:
+        return "reward_accuracy" in self.curves
 
     @property
     def layer_numbers(self) -> Sequence[int]:
@@ -140,6 +152,8 @@ def from_folder(path: Path, name: str) -> History:
     rows = folder.read_metrics() if folder.metrics.is_file() else ()
     history = _collect(name, rows, str(folder.metrics))
     history.is_fine_tune = folder.source.is_dir()
+    samples = folder.read_samples()
+    history.samples = [*islice(samples, _FIRST_SAMPLES), *deque(samples, _LAST_SAMPLES)]
     if folder.info.is_file():
         info = folder.read_info()
         try:
@@ -188,8 +202,9 @@ def _collect(name: str, rows: Iterable[dict[str, Any]], origin: str) -> History:
             if load is not None and len(load):
                 loads.add(int(step), load)
                 row["imbalance"] = imbalance(load)
-            if (initial := row.pop("initial_eval_loss", None)) is not None:
-                points["eval_loss"].extend((0, float(initial)))
+            for key in [key for key in row if str(key).startswith("initial_eval_")]:
+                if (initial := row.pop(key)) is not None:
+                    points[key.removeprefix("initial_")].extend((0, float(initial)))
             if isinstance(row.get("placement"), list):
                 moves.append(int(step))
             for key, value in row.items():

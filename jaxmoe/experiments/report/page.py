@@ -24,7 +24,9 @@ th, td { text-align: left; padding: 4px 16px 4px 0; border-bottom: 1px solid #e8
 .verdict { border-left: 4px solid #c8501e; background: #fdf4ef; padding: 8px 14px; margin: 8px 0; }
 .verdict p { margin: .2em 0; }
 pre { background: #f4f6f9; padding: 12px; overflow-x: auto; }
-.command { white-space: pre-wrap; }
+.command, .sample { white-space: pre-wrap; }
+.sample { margin-top: -.8em; }
+.sample span { color: #566173; }
 """
 # With this policy, even an escaping bug cannot run a script or reach the network.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -61,6 +63,11 @@ def verdict(finding: str, evidence: str, advice: str) -> str:
 
 def command(text: str) -> str:
     return f'<pre class="command">{escape(text)}</pre>'
+
+
+def sample(caption: str, prompt: str, answer: str) -> str:
+    text = f"<span>{escape(prompt)}</span><b>{escape(answer)}</b>"
+    return f'{note(caption)}<pre class="sample">{text}</pre>'
 
 
 def folded(title: str, text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, printable
 from jaxmoe.experiments.report import charts, page
 from jaxmoe.experiments.report.history import DEAD_SHARE, History, shares
 from jaxmoe.experiments.report.verdicts import NOTHING_WRONG, verdicts
@@ -15,12 +15,26 @@ _MAX_LAYERS = 4
 _MAX_PLACEMENTS = 8
 _MAX_OWN_CURVES = 36
 _MAX_SOURCES = 20  # the number of colours
+_MAX_TEXT = 4000  # characters of a sample
 _TRAINING = {
     "loss": ("Loss", "With auxiliary losses. Dots are held-out data."),
     "nll": ("Cross-entropy", "The loss without auxiliary losses, in nats per token."),
     "learning_rate": ("Learning rate", "From the schedule."),
     "grad_norm": ("Gradient norm", "Before clipping. A gap is a step that was not finite."),
     "loss_scale": ("Loss scale", "Halves when fp16 gradients overflow."),
+}
+_POST_TRAINING = {
+    "reward": ("Reward", "The mean over a step's answers. Dots are held-out prompts."),
+    "frac_reward_zero_std": ("Groups without variance", "The share whose rewards are all equal."),
+    "completion_length": ("Answer length", "In tokens, on average."),
+    "frac_truncated": ("Answers cut off", "The share that hit the length limit."),
+    "sampler_kl": ("Sampler KL", "Between the sampler and the trainer, in nats per token."),
+    "kl": ("KL from the reference", "In nats per token."),
+    "clip_ratio": ("Clipped tokens", "The share that gives no gradient, as its ratio is too far."),
+    "reward_accuracy": ("Preference accuracy", "The share of pairs with a positive margin."),
+    "reward_margin": ("Reward margin", "The chosen answer's implicit reward less the other's."),
+    "chosen_reward": ("Chosen reward", "Beta times its log-probability's gain on the reference."),
+    "rejected_reward": ("Rejected reward", "The same, for the rejected answer."),
 }
 _ROUTING = {
     "balance_loss": ("Balance loss", "1 at perfect balance."),
@@ -38,7 +52,7 @@ _THROUGHPUT = {
     "tflops": ("TFLOPS", "Useful FLOPs per second on each device, in units of 1e12."),
     "mfu": ("MFU", "Useful FLOPs as a share of the device's nominal peak."),
 }
-_DASHED = {"loss": "eval_loss", "busiest_share": "busiest_share_in_order"}
+_DASHED = {"busiest_share": "busiest_share_in_order"}
 _KNOWN = {
     *_DASHED.values(),
     "skipped",
@@ -46,6 +60,7 @@ _KNOWN = {
     "weight",
     "dropped",
     *_TRAINING,
+    *_POST_TRAINING,
     *_ROUTING,
     *_THROUGHPUT,
 }
@@ -59,8 +74,13 @@ def run_parts(runs: Sequence[History]) -> Iterator[str]:
     yield page.heading("Summary")
     yield page.table([_summary(run) for run in runs])
     own = dict.fromkeys(key for run in runs for key in run.curves if key not in run.sources)
-    others = [key for key in own if key not in _KNOWN]
+    held_out = {f"eval_{key}" for key in own}  # drawn with the training curve
+    others = [key for key in own if key not in _KNOWN and key not in held_out]
+    rewards = {key: (key, "Before its weight.") for key in others if key.startswith("reward/")}
+    rewards = dict(list(rewards.items())[:_MAX_OWN_CURVES])
+    others = [key for key in others if key not in rewards]
     sections = {
+        "Post-training": [*_curves(runs, _POST_TRAINING | rewards)],
         "Training": [*_curves(runs, _TRAINING), *_sources(runs)],
         "Routing": [*_curves(runs, _ROUTING)],
         "Throughput": [*_curves(runs, _THROUGHPUT)],
@@ -75,6 +95,10 @@ def run_parts(runs: Sequence[History]) -> Iterator[str]:
     if left_out := others[_MAX_OWN_CURVES:]:
         yield page.note(f"Metrics with no chart here: {', '.join(left_out)}.")
     for run in runs:
+        if run.samples:
+            yield page.heading("Samples" if len(runs) == 1 else f"Samples of {run.name}")
+            yield page.note("The first and the last few. samples.jsonl has more, and in full.")
+            yield from map(_sample, run.samples)
         if run.loads.seen:
             yield page.heading("Experts" if len(runs) == 1 else f"Experts of {run.name}")
             yield from _experts(run)
@@ -87,6 +111,7 @@ def _summary(run: History) -> dict[str, str]:
         return format(run.curves[key][1][-1], spec) if key in run.curves else "-"
 
     drops = run.recent("drop_rate")
+    figures = {"held-out reward": "eval_reward", "held-out accuracy": "eval_reward_accuracy"}
     return {
         "run": run.name,
         "mesh": format_mesh(*run.mesh) if run.mesh else "-",
@@ -94,6 +119,7 @@ def _summary(run: History) -> dict[str, str]:
         "skipped": f"{run.finite('skipped')[1].sum():,.0f}",
         "last loss": last("loss", ".4f"),
         "held-out loss": last("eval_loss", ".4f"),
+        **{name: last(key, ".3f") for name, key in figures.items() if key in run.curves},
         "busiest expert": last("imbalance", ".2f"),
         "dead experts": last("dead", ",.0f"),
         "drops": f"{drops.mean():.1%}" if drops.size else "-",
@@ -103,14 +129,28 @@ def _summary(run: History) -> dict[str, str]:
 def _curves(runs: Sequence[History], labels: dict[str, tuple[str, str]]) -> Iterator[str]:
     for key, (title, caption) in labels.items():
         curves = [
-            charts.Curve(*run.curves[name], charts.colour(i), name == "eval_loss", name != key)
+            charts.Curve(*run.curves[name], charts.colour(i), name == f"eval_{key}", name != key)
             for i, run in enumerate(runs)
-            for name in (key, _DASHED.get(key))
+            for name in (key, f"eval_{key}", _DASHED.get(key))
             if name in run.curves
         ]
         if curves:
             log_base = {"loss_scale": 2, "grad_norm": 10}.get(key)
             yield page.figure(title, caption, charts.lines(curves, log_base=log_base))
+
+
+def _sample(row: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        whole = printable(f"{value:.4g}" if isinstance(value, float) else value)
+        half = _MAX_TEXT // 2
+        return whole if len(whole) <= _MAX_TEXT else f"{whole[:half]} [...] {whole[-half:]}"
+
+    notes = [f"Step {row['step']:,}"]
+    notes += ["held out"] * bool(row.get("held_out"))
+    notes += ["cut off"] * (row.get("finished") is False)
+    shown = ("step", "held_out", "finished", "prompt", "completion")
+    notes += [f"{text(key)} {text(value)}" for key, value in row.items() if key not in shown]
+    return page.sample(", ".join(notes), text(row.get("prompt", "")), text(row.get("completion", "")))
 
 
 def _sources(runs: Sequence[History]) -> Iterator[str]:

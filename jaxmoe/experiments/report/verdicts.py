@@ -22,6 +22,10 @@ _SPIKE_FLOOR = 0.02  # of the first loss, as a loss near 0 is all relative noise
 _HELD_OUT_RISE = 0.02
 _ROUTINE_OVERFLOWS = 0.02
 _MAX_LISTED = 8
+_FEWEST_REWARDS = 12  # steps, below which a trend cannot be told from noise
+_EQUAL_GROUPS = 0.8
+_TRUNCATED = 0.25
+_SAMPLER_KL = 0.01  # nats per token
 
 
 class Verdict(NamedTuple):
@@ -32,7 +36,11 @@ class Verdict(NamedTuple):
 
 def verdicts(run: History) -> list[Verdict]:
     """Return the run's problems, the most serious first. A healthy run has none."""
-    checks = _skipped, _spikes, _collapsed, _held_out_rises, _dead, _dropped, _extra_rounds
+    checks = (
+        *(_skipped, _spikes, _collapsed, _held_out_rises, _no_preference),
+        *(_sampler_drifts, _equal_groups, _truncated, _reward_stalls, _held_out_reward_falls),
+        *(_dead, _dropped, _extra_rounds),
+    )
     return [verdict for check in checks if (verdict := check(run))]
 
 
@@ -108,10 +116,14 @@ def _extra_rounds(run: History) -> Verdict | None:
 
 
 def _spikes(run: History) -> Verdict | None:
+    if run.has_rewards:  # that loss is noise around 0
+        return None
     steps, loss = run.finite("loss")
     usual, noise = _trend(loss)
     rise = loss - usual
-    least = np.maximum(_SPIKE_RISE * abs(usual), _SPIKE_FLOOR * abs(loss[:1]))
+    # Once DPO is sure of most pairs, any batch with a hard one stands out.
+    floor = (1 if run.has_preferences else _SPIKE_FLOOR) * abs(loss[:1])
+    least = np.maximum(_SPIKE_RISE * abs(usual), floor)
     high = rise > np.maximum(_SPIKE_DEVIATIONS * noise, least)
     if not high.any():
         return None
@@ -164,6 +176,106 @@ def _held_out_rises(run: History) -> Verdict | None:
         "If the training loss still falls, the model is overfitting: train for "
         "fewer steps or epochs, or on more data. If not, lower optimizer.learning_rate.",
     )
+
+
+def _no_preference(run: History) -> Verdict | None:
+    steps, accuracy = run.finite("eval_reward_accuracy")
+    if not (steps.size and steps[-1]) or accuracy[-1] > 0.5:
+        return None
+    return Verdict(
+        "The held-out preferences are not learnt.",
+        f"At step {steps[-1]:,}, the chosen answer has gained on the rejected one in "
+        f"{accuracy[-1]:.0%} of the held-out pairs, which is no better than chance.",
+        "If the training accuracy is near 50% too, raise optimizer.learning_rate or train for "
+        "longer. If it is high, give more pairs.",
+    )
+
+
+def _sampler_drifts(run: History) -> Verdict | None:
+    kl = run.recent("sampler_kl")
+    if not kl.size or kl.mean() < _SAMPLER_KL:
+        return None
+    return Verdict(
+        "The sampler and the trainer drift apart.",
+        f"{_lately(run)}, their KL divergence was {kl.mean():.2g} nats a token, and "
+        f"{kl.max():.2g} at worst. Importance weights correct only a small difference.",
+        'Use precision = "fp16" or "fp32", which round less than bf16, and remove objective.top_k '
+        "and top_p. If it has grown during the run, lower optimizer.learning_rate.",
+    )
+
+
+def _equal_groups(run: History) -> Verdict | None:
+    equal, reward = run.recent("frac_reward_zero_std"), run.recent("reward")
+    if not equal.size or equal.mean() < _EQUAL_GROUPS:
+        return None
+    return Verdict(
+        "Most groups have no variance.",
+        f"{_lately(run)}, all answers to a prompt got the same reward in {equal.mean():.0%} of the "
+        "groups, which then teach nothing."
+        + (f" The mean reward was {reward.mean():.3g}." if reward.size else ""),
+        "If the model is always right, stop, or give harder prompts. If it is always wrong, check "
+        "the reward against the samples, and give easier prompts or partial credit. Otherwise "
+        "raise objective.num_generations or objective.temperature.",
+    )
+
+
+def _truncated(run: History) -> Verdict | None:
+    cut = run.recent("frac_truncated")
+    if not cut.size or cut.mean() < _TRUNCATED:
+        return None
+    return Verdict(
+        "Answers hit the length limit.",
+        f"{_lately(run)}, {cut.mean():.0%} of the answers were cut off before they ended.",
+        "Raise objective.max_completion_length, or ask for shorter answers in the prompt. To learn "
+        "nothing from such answers, set objective.mask_truncated_completions = true.",
+    )
+
+
+def _reward_stalls(run: History) -> Verdict | None:
+    steps, reward = run.finite("reward")
+    if not run.has_rewards or len(reward) < _FEWEST_REWARDS:
+        return None
+    third, held_out = len(reward) // 3, run.finite("eval_reward")[1]
+    first, last = reward[:third].mean(), reward[-third:].mean()
+    noise = 2 * _reward_noise(run)
+    margin = noise * np.sqrt(2 / third) + 1e-9 * abs(first)
+    if last - first > margin or (held_out.size and held_out[-1] - held_out[0] > noise):
+        return None
+    evidence = (
+        f"It averaged {first:.3g} up to step {steps[third - 1]:,}, and {last:.3g} from step "
+        f"{steps[-third]:,} on. Noise would explain a change of {margin:.2g}."
+    )
+    if first - last > margin:
+        advice = "Lower optimizer.learning_rate, or stay near the first model with objective.beta."
+        return Verdict("The reward falls.", evidence, advice)
+    return Verdict(
+        "The reward is flat.",
+        evidence,
+        "Read the samples, to check that better answers get more. If they do, raise "
+        "optimizer.learning_rate or data.batch_size, or train for longer.",
+    )
+
+
+def _held_out_reward_falls(run: History) -> Verdict | None:
+    steps, reward = run.finite("eval_reward")
+    if not (run.has_rewards and reward.size and reward.max() - reward[-1] > 3 * _reward_noise(run)):
+        return None
+    return Verdict(
+        "The held-out reward falls.",
+        f"It has fallen from {reward.max():.3g} at step {steps[reward.argmax()]:,} to "
+        f"{reward[-1]:.3g} at step {steps[-1]:,}.",
+        "Export with --step best. If the training reward still rises, give more prompts. If not, "
+        "lower optimizer.learning_rate.",
+    )
+
+
+def _reward_noise(run: History) -> float:
+    """Estimate the standard deviation of a batch's reward, from the changes between batches."""
+    jumps = np.diff(run.finite("reward")[1])
+    if not jumps.size:
+        return np.inf
+    jumps = jumps[jumps != 0]  # the steps that reuse a batch repeat its reward
+    return float(np.sqrt(np.square(jumps).mean() / 2)) if jumps.size else 0.0
 
 
 def _skipped(run: History) -> Verdict | None:
