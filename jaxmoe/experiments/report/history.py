@@ -96,6 +96,7 @@ class History:
     moves: list[int] = field(default_factory=list)  # the steps after which experts were placed
     config: str = ""
     is_fine_tune: bool = False
+    teacher: str | None = None
     samples: list[dict[str, Any]] = field(default_factory=list)  # the first and the last few
 
     @property
@@ -160,6 +161,9 @@ def from_folder(path: Path, name: str) -> History:
             history.mesh = MeshShape(**{name: int(n) for name, n in dict(info["mesh"]).items()})
             history.layers = [int(layer["layer"]) for layer in info["layers"]]
             history.sliced = info.get("split") == "hidden"
+            match info.get("data"):
+                case {"teacher": {"name": str(teacher)}}:
+                    history.teacher = teacher
             if min(history.mesh) < 1 or history.mesh.devices > MAX_DEVICES:
                 raise ValueError(f"a mesh has from 1 to {MAX_DEVICES:,} devices")
             if not all(0 <= layer < MAX_EXPERTS for layer in history.layers):

@@ -19,6 +19,7 @@ _MAX_TEXT = 4000  # characters of a sample
 _TRAINING = {
     "loss": ("Loss", "With auxiliary losses. Dots are held-out data."),
     "nll": ("Cross-entropy", "The loss without auxiliary losses, in nats per token."),
+    "divergence": ("Divergence", "From the teacher, in nats per token, as the held-out loss is."),
     "learning_rate": ("Learning rate", "From the schedule."),
     "grad_norm": ("Gradient norm", "Before clipping. A gap is a step that was not finite."),
     "loss_scale": ("Loss scale", "Halves when fp16 gradients overflow."),
@@ -111,9 +112,11 @@ def _summary(run: History) -> dict[str, str]:
         return format(run.curves[key][1][-1], spec) if key in run.curves else "-"
 
     drops = run.recent("drop_rate")
+    teacher = {"teacher": run.teacher} if run.teacher else {}
     figures = {"held-out reward": "eval_reward", "held-out accuracy": "eval_reward_accuracy"}
     return {
         "run": run.name,
+        **teacher,
         "mesh": format_mesh(*run.mesh) if run.mesh else "-",
         "steps": f"{run.curves['loss'][0][-1]:,}",
         "skipped": f"{run.finite('skipped')[1].sum():,.0f}",
@@ -150,7 +153,9 @@ def _sample(row: dict[str, Any]) -> str:
     notes += ["cut off"] * (row.get("finished") is False)
     shown = ("step", "held_out", "finished", "prompt", "completion")
     notes += [f"{text(key)} {text(value)}" for key, value in row.items() if key not in shown]
-    return page.sample(", ".join(notes), text(row.get("prompt", "")), text(row.get("completion", "")))
+    return page.sample(
+        ", ".join(notes), text(row.get("prompt", "")), text(row.get("completion", ""))
+    )
 
 
 def _sources(runs: Sequence[History]) -> Iterator[str]:

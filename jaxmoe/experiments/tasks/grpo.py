@@ -20,7 +20,7 @@ from jaxmoe.experiments.config.objectives import GrpoConfig
 from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.tasks.choices import Choices
 from jaxmoe.experiments.tasks.rewards import Rewards, Scored, TrainerState
-from jaxmoe.experiments.tasks.rollouts import PromptData, Rollouts, SamplingTask
+from jaxmoe.experiments.tasks.rollouts import PromptData, Rollouts, SamplingTask, length_metrics
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
@@ -57,8 +57,6 @@ class Grpo(SamplingTask):
 
     @classmethod
     def read_data(cls, setup: Setup) -> Any:
-        if not (setup.choices.automatic or setup.earlier):  # a sweep, which must import no reward
-            raise UsageError("Only `jaxmoe train` runs objective=grpo. Time it as objective=sft.")
         data, config = super().read_data(setup), setup.choices.config
         keys, columns = _objective(config), data.prompts.column_names
         answer_key = config.data.answer_key
@@ -174,11 +172,9 @@ class Grpo(SamplingTask):
 
     def _show(self, rollouts: Rollouts, scored: Scored, i: int) -> Record:
         """Describe answer `i` for `samples.jsonl`."""
-        sample, count = rollouts.samples[i], len(rollouts.samples)
+        count = len(rollouts.samples)
         return {
-            "prompt": self.tokenizer.decode(rollouts.prompts[i].tokens, special=True),
-            "completion": self.tokenizer.decode(sample.tokens.tolist()),
-            "finished": bool(sample.finished),
+            **self.show(rollouts, i),
             "reward": float(scored.total[i]),
             **{f"reward/{name}": float(values[i]) for name, values in scored.by_name.items()},
             **{f"logged/{k}": str(v[i]) for k, v in scored.columns.items() if len(v) == count},
@@ -226,8 +222,7 @@ def _means(parts: Sequence[tuple[Rollouts, Scored]]) -> Record:
             f"reward/{name}": _mean(np.concatenate([scored.by_name[name] for scored in scores]))
             for name in scores[0].by_name
         },
-        "completion_length": _mean([len(sample.tokens) for sample in samples]),
-        "frac_truncated": _mean([not sample.finished for sample in samples]),
+        **length_metrics(samples),
     }
 
 

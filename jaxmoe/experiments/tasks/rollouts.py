@@ -13,6 +13,7 @@ from jaxmoe.data.config import DATA_VERSION
 from jaxmoe.data.prompts import Prompt, Prompts, PromptTokenizer, load_prompts
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.dataset import _template_date
+from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
 from jaxmoe.models import Sample, sample
 
@@ -158,6 +159,14 @@ class SamplingTask(Task):
         blocks, places = np.divmod(np.arange(len(rollouts.samples)), share)
         return blocks * (self.batch_rows // microbatches) + places
 
+    def show(self, rollouts: Rollouts, i: int) -> Record:
+        """Describe answer `i` as text, for `samples.jsonl`."""
+        return {
+            "prompt": self.tokenizer.decode(rollouts.prompts[i].tokens, special=True),
+            "completion": self.tokenizer.decode(rollouts.samples[i].tokens.tolist()),
+            "finished": bool(rollouts.samples[i].finished),
+        }
+
     def batch_shapes(self, step: int) -> AnyBatch:
         return self.pack(Rollouts([], []))
 
@@ -199,6 +208,14 @@ class SamplingTask(Task):
             **self.sampling,
         )
         return Rollouts([p for p in prompts for _ in range(n)], samples[: len(prompts) * n])
+
+
+def length_metrics(samples: Sequence[Sample]) -> Record:
+    """Return the answers' mean length, and the share of them that hit the limit."""
+    return {
+        "completion_length": sum(len(each.tokens) for each in samples) / len(samples),
+        "frac_truncated": sum(not each.finished for each in samples) / len(samples),
+    }
 
 
 def _choose_steps(setup: Setup, prompts: Prompts, per_batch: int, updates: int) -> None:
