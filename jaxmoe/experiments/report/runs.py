@@ -1,6 +1,7 @@
 """The report's sections on runs: all their curves together, then each run's experts."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 

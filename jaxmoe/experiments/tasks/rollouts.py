@@ -16,6 +16,7 @@ from jaxmoe.experiments.dataset import _template_date
 from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
 from jaxmoe.models import Sample, sample
+from jaxmoe.models.hf.settings import with_defaults
 
 _PROMPTS_PER_STEP = 8
 _TRAINING, _HELD_OUT = 0, 1  # streams of seeds
@@ -62,8 +63,9 @@ class SamplingTask(Task):
                 f"objective.num_generations = {group}, such as {size + -size % group}."
             )
         limit, named = config.data.seq_len, "data.seq_len"
-        if choices.is_open("data.seq_len"):
-            limit, named = files.settings.get("max_position_embeddings"), "the model's context"
+        if choices.is_open("data.seq_len") and setup.source:
+            limit = with_defaults(setup.source.settings)["max_position_embeddings"]
+            named = "the model's context"
         if limit and answer > limit:
             raise UsageError(
                 f"objective.max_completion_length = {answer:,} leaves no room for a prompt in "

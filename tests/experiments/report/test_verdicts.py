@@ -136,3 +136,61 @@ def test_a_fine_tune_is_not_advised_to_add_a_bias_that_its_family_lacks(tmp_path
     assert advises_a_bias() == [True, True]
     (tmp_path / "source").mkdir()
     assert advises_a_bias() == [False, False]
+
+
+def rewarded(seed=0, gain=0.5, **last_tenth):
+    """A GRPO run, whose loss is noise around 0 with one outlier."""
+    rng = np.random.default_rng(seed)
+    rows = []
+    for step in range(1, 61):
+        mean = 0.3 + gain * step / 60
+        row = {"step": step, "loss": rng.normal(0, 0.01) + (step == 40), "sampler_kl": 5e-4}
+        row |= {
+            "reward": rng.normal(mean, 0.05),
+            "frac_reward_zero_std": 0.4,
+            "frac_truncated": 0.1,
+        }
+        row |= {"eval_reward": mean} if step % 20 == 0 else {}
+        rows.append(row | (last_tenth if step > 54 else {}))
+    return [rows[0] | {"initial_eval_reward": 0.3}, *rows[1:]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "findings"),
+    [
+        ({}, []),
+        ({"gain": 0}, ["The reward is flat."]),
+        ({"gain": -0.3}, ["The reward falls.", "The held-out reward falls."]),
+        ({"eval_reward": 0.4}, ["The held-out reward falls."]),
+        ({"frac_reward_zero_std": 0.9}, ["Most groups have no variance."]),
+        ({"frac_truncated": 0.5}, ["Answers hit the length limit."]),
+        ({"sampler_kl": 0.05}, ["The sampler and the trainer drift apart."]),
+    ],
+)
+def test_a_run_on_rewards_is_judged_by_them_and_not_by_its_loss(changes, findings):
+    assert [verdict.finding for verdict in found(rewarded(**changes))] == findings
+
+
+def test_a_constant_reward_is_flat():
+    (verdict,) = found([{"loss": 0.0, "reward": 0.1, "sampler_kl": 0.0}] * 20)
+    assert verdict.finding == "The reward is flat."
+
+
+@pytest.mark.parametrize(("accuracy", "count"), [(0.7, 0), (0.48, 1)])
+def test_dpo_may_meet_a_hard_pair_but_must_beat_chance(accuracy, count):
+    rows = [{"loss": 0.693 * 0.9**i + 0.4 * (i == 50), "reward_accuracy": 1.0} for i in range(60)]
+    rows[0]["initial_eval_reward_accuracy"], rows[-1]["eval_reward_accuracy"] = 0.0, accuracy
+    expected = ["The held-out preferences are not learnt."] * count
+    assert [verdict.finding for verdict in found(rows)] == expected
+
+
+def test_the_page_draws_rewards_with_their_held_out_values_and_shows_samples_as_text(tmp_path):
+    samples = [{"step": i, "prompt": f"Q{i}?", "completion": MARKUP, MARKUP: 1} for i in range(40)]
+    rows = [{key: row[key] for key in row if "frac" not in key} for row in rewarded()]
+    for name, lines in (("metrics", rows), ("samples", samples)):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in lines))
+    assert from_folder(tmp_path, "run").curves["eval_reward"][0].tolist() == [0, 20, 40, 60]
+    page = Page(report(tmp_path))
+    page.assert_inert_and_self_contained()
+    assert list(page.charts) == ["Reward", "Sampler KL", "Loss"] and MARKUP in page.text
+    assert "Q0?" in page.text and "Q39?" in page.text and "Q20?" not in page.text

@@ -29,7 +29,8 @@ pathlib.Path(__file__).with_name("imported").touch()
 def count(completions, wanted, trainer_state, **kwargs):
     if str(trainer_state.global_step) == os.environ.get("FAIL_AT"):
         raise KeyError("planted")
-    return [c[0]["content"].count(w) + len(c[0]["content"]) / 9 for c, w in zip(completions, wanted)]
+    texts = [completion[0]["content"] for completion in completions]
+    return [text.count(word) + len(text) / 9 for text, word in zip(texts, wanted)]
 """
 CONFIG = """
 init = "base"
@@ -133,7 +134,7 @@ def test_two_processes_save_when_a_reward_fails_and_resume_as_if_unbroken(
 def test_lora_takes_its_base_as_the_reference_and_adds_the_balance_loss(inputs, tmp_path):
     keys = {"top_k": 0, "num_iterations": 1, "loss_type": "grpo"}
     options = {"lora": 2, "steps": 2, "objective": keys, "loss.balance_coef": 0.5}
-    train(config(inputs, **options, data={"holdout": 0}), tmp_path)
+    train(config(inputs, **options, data={"holdout": 0}, eval_every=0), tmp_path)
     first, second = rows(tmp_path)
     assert max(first["sampler_kl"], second["sampler_kl"], first["kl"]) < 1e-9 < second["kl"]
     # Each group's advantages add up to 0, so only the balance loss is left.
