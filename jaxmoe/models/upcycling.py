@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmoe.errors import UsageError, check_count
-from jaxmoe.models.config import TransformerConfig
+from jaxmoe.layers.packed import widened
+from jaxmoe.models.config import Storage, TransformerConfig
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, checked_config, weight_reader
 from jaxmoe.routing import TopK
@@ -58,6 +59,7 @@ def upcycle(
     check_count("seed", seed, minimum=0)
     if not 0 <= noise < math.inf:
         raise UsageError(f"noise must be a finite number of at least 0, not {noise}.")
+    dense = widened(dense)
     config = upcycled_config(checked_config(dense), experts, top_k, layers, renormalize)
     if not renormalize and top_k < experts:
         warnings.warn(
@@ -118,6 +120,7 @@ def upcycled_config(
         residual=False,
         make_router=None,
         make_experts=None,
+        storage=Storage(),
     )
 
 

@@ -10,23 +10,24 @@ from jaxmoe.data.config import as_tuple
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, base_model, saved_run
-from jaxmoe.layers import merge_lora
-from jaxmoe.models import Source, Transformer, read_source, to_hf
+from jaxmoe.layers.packed import widening_to
+from jaxmoe.models import Source, Transformer, read_source
 from jaxmoe.models.hf.assets import GENERATION, copied_notice
 from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
 from jaxmoe.models.hf.destination import check_destination
 from jaxmoe.models.hf.files import CONFIG, read_json
+from jaxmoe.models.hf.formats import stated_dtype
 from jaxmoe.models.hf.peft import ADAPTER_CONFIG, LAYOUTS, to_peft
 from jaxmoe.models.hf.quantised import QUANTISATION, dequantised_notice
-from jaxmoe.models.hf.save import exported_config
+from jaxmoe.models.hf.save import exported_config, write_merged
 from jaxmoe.models.hf.serving import LLAMA_CPP, adapter_notices, serving_notices
 from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.utils.dtypes import DTYPES
 
 # Prefixes of the config keys that the model card lists. None holds a path, which would leak.
 _ON_THE_CARD = (
-    *("steps", "epochs", "seed", "precision", "frozen", "lora.", "router.", "loss."),
-    *("optimizer.", "schedule.", "data.seq_len", "data.batch_size", "data.train_on"),
+    *("steps", "epochs", "seed", "precision", "frozen", "objective.kind", "lora.", "router."),
+    *("loss.", "optimizer.", "schedule.", "data.seq_len", "data.batch_size", "data.train_on"),
 )
 
 
@@ -54,7 +55,7 @@ def export_run(
     saved = saved_run(run, step)
     settings = saved.source.settings
     to_settings(exported_config(saved.model, settings), settings)  # fails early if no family fits
-    if saved.scores.never_fell:
+    if saved.scores.never_fell and saved.config.objective.kind == "sft":
         say(f"Up to step {saved.step}, the run's held-out loss never fell below its base's.")
     if adapter:
         _export_adapter(saved, out, dtype, layout or "peft", say)
@@ -62,9 +63,10 @@ def export_run(
     custom = saved.folder.own_parts()
     balance_coef = None if "loss_fn" in custom else saved.config.loss.balance_coef
     dtype = dtype or _served_dtype(saved.init)
-    model = _host_model(saved, dtype)
-    model.source = _with_card(model, saved)
-    to_hf(model, out, dtype=dtype, balance_coef=balance_coef)
+    with jax.default_device("cpu"):  # the host's memory is larger than a device's
+        model = _trained_model(saved)
+        model.source = _with_card(model, saved)
+        write_merged(model, out, dtype, balance_coef)
     if custom:
         say(f"The run had its own {' and '.join(custom)}, of which the export records nothing.")
     exported = read_source(out)
@@ -81,19 +83,15 @@ def _served_dtype(base: Source | None) -> str | None:
     """Return the dtype that a quantised base computes in. Its FP8 values are read as fp32."""
     if not (base and base.settings.get(QUANTISATION) and base.dtype == "fp32"):
         return None
-    stated = base.settings.get("dtype") or base.settings.get("torch_dtype")
-    return next((name for name, dtype in DTYPES.items() if dtype.name == stated), None)
+    return stated_dtype(base.settings)
 
 
-def _host_model(saved: SavedRun, dtype: str | None) -> Transformer:
-    """Return the plain model in the host's memory, which is larger than a device's."""
+def _trained_model(saved: SavedRun) -> Transformer:
+    """Return the run's model. LoRA's base stays packed, and widens to the run's precision."""
     if not saved.config.lora:
         return saved.stored_model()
-    # Merged weights are rounded once, so a base that is stored in `dtype` need not be widened.
-    as_stored = dtype in (None, saved.source.dtype) and not saved.source.other_dtypes
-    with jax.default_device("cpu"):
-        adapted = saved.load(dtype=saved.source.dtype if as_stored else "fp32")
-        return merge_lora(adapted, donate=True)
+    exact = "fp32" if saved.source.other_dtypes else saved.source.dtype
+    return widening_to(saved.load(dtype=exact), DTYPES[saved.config.precision])
 
 
 def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> Source:

@@ -66,7 +66,8 @@ def trained_source(
     source: Source | None, model: TransformerConfig, folder: RunFolder, config: Config
 ) -> Source:
     """Return the files that `to_hf` should write beside the weights trained from `source`."""
-    data, length = folder.read_info()["data"], config.data.seq_len
+    data = folder.read_info()["data"]
+    length = data.get("positions") or config.data.seq_len  # a DPO row holds both answers
     files, custom = _Files(source or Source()), _custom_tokenizer(folder, config, data)
     # A model that fits no family still has its tokenizer. Only its export is refused.
     with contextlib.suppress(UsageError):
@@ -118,7 +119,7 @@ def _custom_tokenizer(folder: RunFolder, config: Config, data: dict[str, Any]) -
             )
         return custom
     if data["tokenizer"] == "bytes":
-        return Source(((TOKENIZER, _byte_tokenizer().to_str().encode()),))
+        return byte_source()
     return None
 
 
@@ -214,6 +215,11 @@ def _avoid_forced_tokenizer(files: _Files, model: TransformerConfig) -> None:
             "so it is written as qwen2_moe with only dense layers, which computes the same.",
             stacklevel=4,
         )
+
+
+def byte_source() -> Source:
+    """Return the files of a tokenizer whose ids are bytes."""
+    return Source(((TOKENIZER, _byte_tokenizer().to_str().encode()),))
 
 
 def _byte_tokenizer() -> tokenizers.Tokenizer:

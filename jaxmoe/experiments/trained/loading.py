@@ -13,6 +13,8 @@ from jaxmoe.experiments.trained.saved_run import Step, saved_run
 from jaxmoe.models import Source, Transformer, from_hf, read_config, read_source
 from jaxmoe.models.hf.files import PathOrName
 from jaxmoe.models.hf.hub import pin, refuse_revision
+from jaxmoe.models.storage import with_packed_shapes
+from jaxmoe.models.weights import abstract_model
 from jaxmoe.utils.files import is_run
 
 
@@ -23,6 +25,8 @@ def load(
     step: Step | None = None,
     dtype: str = "fp32",
     revision: str | None = None,
+    packed: bool = False,
+    quantize: str | None = None,
     **options: Any,
 ) -> Transformer:
     """Load a run, a Hugging Face folder or a hub model. `model.source` has its tokenizer.
@@ -34,11 +38,27 @@ def load(
         step: A run's checkpoint, or "best". By default the newest.
         dtype: "fp32", "bf16" or "fp16".
         revision: A hub model's branch, tag or commit.
+        packed: As in `from_hf`. A LoRA run's base is always held as it was in training.
+        quantize: As in `from_hf`. A LoRA run has its `lora.quantize`, and takes no other.
         **options: As in `from_hf`.
     """
+    options |= {"dtype": dtype, "packed": packed, "quantize": quantize}
     if run := as_run(run_or_model, step, revision):
-        return saved_run(run, step).load(mesh, dtype=dtype, **options)
-    return from_hf(run_or_model, mesh, dtype=dtype, revision=revision, **options)
+        return saved_run(run, step).load(mesh, **options)
+    return from_hf(run_or_model, mesh, revision=revision, **options)
+
+
+def packed_shapes(
+    run_or_model: PathOrName,
+    step: Step | None = None,
+    revision: str | None = None,
+    quantize: str | None = None,
+) -> Transformer:
+    """Return `load(..., packed=True)` with shapes in place of arrays. No weights are downloaded."""
+    if run := as_run(run_or_model, step, revision):
+        return saved_run(run, step, weights=False).shapes(quantize)
+    config = read_config(run_or_model, revision=revision)
+    return with_packed_shapes(abstract_model(config), quantize)
 
 
 def load_source(

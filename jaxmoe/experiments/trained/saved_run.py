@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -21,12 +22,14 @@ from jaxmoe.experiments.trained.export_files import trained_source
 from jaxmoe.layers.adapter import is_adapter, is_base
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
+from jaxmoe.models.config import Storage
 from jaxmoe.models.hf.hub import is_hub_name
 from jaxmoe.models.hf.load import check_options
-from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_reader, weight_shapes
+from jaxmoe.models.storage import QUANTIZE, copying_reader, stored_like, with_packed_shapes
+from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_shapes
 from jaxmoe.sharding.layout import param_shardings
 from jaxmoe.training.abstract_model import AbstractModel
-from jaxmoe.training.state.base import check_fingerprints, fingerprint
+from jaxmoe.training.state.base import check_fingerprints, fingerprints
 from jaxmoe.utils.dtypes import DTYPES
 
 _MAX_READS = 50  # attempts, while a live run keeps replacing its checkpoint
@@ -61,10 +64,7 @@ class SavedRun:
 
     def stored_model(self) -> Transformer:
         """Return the model with the checkpoint's NumPy arrays. LoRA's base has only shapes."""
-        model, saved = (
-            build.with_adapter_shapes(self.config, abstract_model(self.model)),
-            self.arrays,
-        )
+        model, saved = self.shapes(), self.arrays
         model.source = self.source
         values = saved["params"] | saved["state"]
         stored = variables(model, nnx.All(WEIGHT, nnx.Not(is_base)))
@@ -82,24 +82,52 @@ class SavedRun:
             weights[name].set_value(values[name])
         return model
 
-    def load(self, mesh: Mesh | None = None, *, dtype: str = "fp32", **options: Any) -> Transformer:
-        """Return the model, with any adapters unmerged. The arguments are as in `from_hf`."""
+    def shapes(self, quantize: str | None = None) -> Transformer:
+        """Return the model that `load` gives, with shapes in place of arrays."""
+        self._check_quantize(quantize)
+        if self.config.lora:
+            return build.with_adapter_shapes(self.config, abstract_model(self.model))
+        return with_packed_shapes(abstract_model(self.model), quantize)
+
+    def load(
+        self,
+        mesh: Mesh | None = None,
+        *,
+        dtype: str = "fp32",
+        packed: bool = False,
+        quantize: str | None = None,
+        **options: Any,
+    ) -> Transformer:
+        """Return the model, with any adapters unmerged. The arguments are as in `jaxmoe.load`."""
+        del packed  # LoRA's base always is, and a checkpoint's own weights never are
         check_choice("dtype", dtype, DTYPES)
+        self._check_quantize(quantize)
         model = self._with_options(options)
         # The base's fingerprints hold only for the run's rounding and its stacks. For others, it is
         # loaded and checked in fp32 first, and then converted.
         rounds_alike = "fp16" not in {dtype} ^ {self.config.precision}
         if self.config.lora and rounds_alike and "stack_breaks" not in options:
             return self._load_lora(mesh, dtype, options)
-        exact = self._load_lora(mesh, "fp32", {}) if self.config.lora else self.stored_model()
-        model = build.with_adapter_shapes(self.config, model)
-        model.source, read = exact.source, weight_reader(exact)
-        return assemble(model, lambda key, rows: read(key)[rows], mesh, DTYPES[dtype])
+        if self.config.lora:
+            exact = self._load_lora(mesh, "fp32", {})
+            model = build.with_adapter_shapes(self.config, stored_like(exact, model.config))
+        else:
+            exact, model = self.stored_model(), with_packed_shapes(model, quantize)
+        model.source = exact.source
+        return assemble(model, copying_reader(exact, model), mesh, DTYPES[dtype])
 
     def base_config(self) -> Config:
         """Return the config that names LoRA's base: the folder's, in case the base has moved."""
         latest = load_config(self.folder.config)
-        return latest if latest.init else self.config
+        return latest.model_copy(update={"lora": self.config.lora}) if latest.init else self.config
+
+    def _check_quantize(self, quantize: str | None) -> None:
+        check_choice("quantize", quantize, QUANTIZE)
+        if quantize and self.config.lora and quantize != self.config.lora.quantize:
+            raise UsageError(
+                f"The adapters of {self.folder.path} were trained on a base that was not in "
+                f"{quantize}. To quantise the model that they make, export the run first."
+            )
 
     def _with_options(self, options: dict[str, Any]) -> Transformer:
         """Return the abstract model with `options`, which must not add or drop weights."""
@@ -137,8 +165,11 @@ class SavedRun:
             # Only fp16 changes a fingerprint, and any other cast would only copy the array.
             return x.astype(DTYPES["fp16"]) if held.dtypes[name] == DTYPES["fp16"] else x
 
-        found = jax.jit(lambda p: {n: fingerprint(as_held(n, x)) for n, x in p.items()})(params)
-        check_fingerprints(found, self.arrays["base"], fix)
+        def found(params: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            arrays = {name: as_held(name, x) for name, x in params.items()}
+            return fingerprints(arrays, held.params, held.dtype)
+
+        check_fingerprints(jax.jit(found)(params), self.arrays["base"], fix)
 
 
 def saved_run(
@@ -199,7 +230,9 @@ def open_run(
         )
     config = config or load_config(folder.config)
     source = read_source(folder.source) if config.init else None
-    return config, build.model_config(config, source.config if source else None), source
+    model = build.model_config(config, source.config if source else None)
+    # Without LoRA, the weights are the checkpoint's, however those of `init` were stored.
+    return config, model if config.lora else dataclasses.replace(model, storage=Storage()), source
 
 
 def base_model(config: Config) -> tuple[str, str | None]:
@@ -208,10 +241,21 @@ def base_model(config: Config) -> tuple[str, str | None]:
     return config.init, config.revision if is_hub_name(config.init) else None
 
 
+def with_base_storage(saved: Source, config: Config) -> Source:
+    """Add to a run's own copy of its `init` files how the weights of LoRA's base are stored."""
+    if config.lora:
+        name, revision = base_model(config)
+        revision = (saved.commit or revision) if is_hub_name(name) else None
+        with suppress(UsageError, RunError):  # `load_base` says what is wrong, and the fix
+            return dataclasses.replace(saved, storage=read_source(name, revision=revision).storage)
+    return saved
+
+
 def load_base(
     config: Config, saved: Source, mesh: Mesh | None, dtype: str, options: dict[str, Any], fix: str
 ) -> Transformer:
-    """Load LoRA's base, which no checkpoint holds. It must still have the `saved` architecture."""
+    """Load LoRA's base packed, as no checkpoint holds it. It must have the `saved` architecture."""
+    assert config.lora
     name, revision = base_model(config)
     try:
         source = read_source(name, revision=revision)
@@ -219,4 +263,5 @@ def load_base(
             raise UsageError(f"The config.json of {name} has changed since the run began.")
     except (UsageError, RunError) as error:
         raise type(error)(f"A LoRA run needs its base model. {error} {fix}") from None
-    return from_hf(name, mesh, dtype=dtype, revision=source.commit, **options)
+    held = {"packed": True, "quantize": config.lora.quantize}
+    return from_hf(name, mesh, dtype=dtype, revision=source.commit, **held | options)

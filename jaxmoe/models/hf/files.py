@@ -5,14 +5,15 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxmoe.errors import UsageError
+from jaxmoe.layers.packed import Format
 from jaxmoe.utils.dtypes import DTYPES
 from jaxmoe.utils.files import refuse_url
 
@@ -32,6 +33,20 @@ class TensorReader(Protocol):
     def __call__(self, expert: int | None = None) -> np.ndarray: ...
 
 
+class Packed(NamedTuple):
+    """The stored form of a quantised tensor.
+
+    Attributes:
+        format: The format in which it can be held with no loss.
+        inputs: The axis, -1 or -2, along which values share a byte or a scale.
+        read: Reads the codes and the scales' bits, whole or one expert's, on the tensor's own axes.
+    """
+
+    format: Format
+    inputs: int
+    read: Callable[[int | None], tuple[np.ndarray, np.ndarray]]
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor on disk. A dtype outside `DTYPES` keeps its safetensors name and reads as bytes."""
@@ -41,6 +56,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     read: TensorReader = field(repr=False, compare=False)
+    packed: Packed | None = field(default=None, repr=False, compare=False)
 
 
 StoredTensors = dict[str, StoredTensor]

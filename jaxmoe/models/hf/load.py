@@ -17,8 +17,10 @@ from jaxmoe.models.hf import naming
 from jaxmoe.models.hf.families import FAMILIES
 from jaxmoe.models.hf.files import PathOrName, StoredTensors
 from jaxmoe.models.hf.naming import EMBED, HEAD, Link
+from jaxmoe.models.hf.reading import checkpoint_reader
 from jaxmoe.models.hf.settings import with_defaults
 from jaxmoe.models.hf.source import Source, open_checkpoint
+from jaxmoe.models.storage import QUANTIZE, formats_by_key, with_packed_shapes
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
 from jaxmoe.routing.protocol import hooks_of
@@ -35,19 +37,26 @@ def from_hf(
     *,
     dtype: str = "fp32",
     revision: str | None = None,
+    packed: bool = False,
+    quantize: str | None = None,
     **options: Any,
 ) -> Transformer:
-    """Load a language model from a folder or the hub. FP8 and MXFP4 weights are dequantised.
+    """Load a language model from a folder or the hub.
 
     Args:
         path_or_name: A folder, or else a name on the Hugging Face hub.
         mesh: Shard the weights over these devices as they are read.
         dtype: "fp32", "bf16" or "fp16". Routers are always fp32.
         revision: A hub model's branch, tag or commit. By default its main branch.
+        packed: Hold a quantised release's weights as they were published, and widen each to `dtype`
+            as it is used. Such a model runs, or is a base for LoRA. By default all are widened now.
+        quantize: "nf4" packs the routed experts in 4 bits, from their stored values. It implies
+            `packed`.
         **options: Replace `router`, `remat`, `kernel`, `dispatch`, `split` or `stack_breaks` in
             its config. `mtp_layers` loads that many of its prediction layers, to be trained.
     """
     check_choice("dtype", dtype, DTYPES)
+    check_choice("quantize", quantize, QUANTIZE)
     check_options(options)
     source, tensors = open_checkpoint(path_or_name, revision)
     asked = dataclasses.replace(source.config, mtp_layers=options.get("mtp_layers", 0))
@@ -76,15 +85,17 @@ def from_hf(
     tensors = _drop_unused(tensors, source)
     _check_tensors(tensors, expected, path_or_name)
 
+    if packed or quantize:
+        model = with_packed_shapes(model, quantize)
+        _warn_of_widened(model, family, parts, tensors)
+    stored = checkpoint_reader(parts, tensors, formats_by_key(model), DTYPES[dtype])
+
     def read(key: Key, rows: slice) -> np.ndarray:
-        if key not in parts:  # a selection bias that the new router adds
+        if key in parts:
+            bar.update(math.prod(shapes[key]))
+        elif key in shapes:  # a selection bias that the new router adds
             return np.zeros(shapes[key], np.float32)[rows]
-        bar.update(math.prod(shapes[key]))
-        if key.name.startswith("moe/experts/"):
-            experts = range(shapes[key][0])[rows]
-            return _read_experts(parts[key], tensors, experts, shapes[key][1:], DTYPES[dtype])
-        link = parts[key][0]
-        return link.view(tensors[link.tensor].read())[rows]
+        return stored(key, rows)
 
     model.source = source
     with _progress_bar(sum(math.prod(shapes[key]) for key in parts)) as bar:
@@ -97,19 +108,23 @@ def check_options(options: Mapping[str, Any]) -> None:
         check_choice("An option of from_hf", name, _OPTIONS)
 
 
-def _read_experts(
-    parts: list[Link],
-    tensors: StoredTensors,
-    experts: range,
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-) -> np.ndarray:
-    """Read some experts of one weight, converting one at a time to save memory."""
-    weight, fused = np.empty((len(experts), *shape), dtype), parts[0].expert is None
-    for row, expert in enumerate(experts):
-        link = parts[0 if fused else expert]
-        weight[row] = link.view(tensors[link.tensor].read(expert if fused else None))
-    return weight
+def _warn_of_widened(
+    model: Transformer, family: str, parts: Mapping[Key, list[Link]], tensors: StoredTensors
+) -> None:
+    """Warn of the layers' quantised projections that cannot stay packed, and so take more room."""
+    held, projections = formats_by_key(model), naming.projection_names(family, prediction=True)
+    names = [
+        link.tensor
+        for key, links in parts.items()
+        for link in links
+        if key.name in projections and key not in held and tensors[link.tensor].packed
+    ]
+    if names:
+        warnings.warn(
+            f"These quantised weights are held widened: {some(names)}. A weight stays packed only "
+            "if all the layers and experts that share its array are stored in one format.",
+            stacklevel=3,
+        )
 
 
 def _progress_bar(parameters: int) -> tqdm:

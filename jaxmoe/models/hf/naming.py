@@ -45,6 +45,8 @@ class Link(NamedTuple):
     """The place of a weight in a checkpoint: `view(tensor)` is the weight `key`, or one expert.
 
     Views share memory with the tensor, so import reads through them and export writes.
+    `inputs` is the axis of a matrix's inputs in the tensor. A view leaves that axis whole, so it
+    also applies to packed codes and scales. A family's own views have None.
     """
 
     tensor: str
@@ -52,6 +54,7 @@ class Link(NamedTuple):
     key: Key
     view: View
     expert: int | None = None
+    inputs: int | None = None
 
 
 def is_fused(tensors: Iterable[str]) -> bool:
@@ -78,8 +81,19 @@ def links(
 
 def _plain_link(tensor: str, key: Key, shape: Shape) -> Link:
     """Return the link to a tensor that holds one whole weight."""
-    matrix = len(shape) == 2 and key.name != "embed/embedding"  # stored as (out, in)
-    return Link(tensor, shape[::-1] if matrix else shape, key, _transpose if matrix else _identity)
+    if len(shape) == 2 and key.name != "embed/embedding":  # stored as (out, in)
+        return Link(tensor, shape[::-1], key, _transpose, inputs=-1)
+    return Link(tensor, shape, key, _identity)
+
+
+def projection_names(family: str, prediction: bool) -> list[str]:
+    """List the projections that a layer, or a `prediction` layer, may have in this family."""
+    modules = [m for m in _MODULES if m.startswith("attention/") and not m.endswith("norm")]
+    kernels = [f"{module}/kernel" for module in modules + ["join"] * prediction]
+    kernels += [name for name in FAMILIES[family].names.others if name.endswith("/kernel")]
+    mlps = ("mlp", "moe/shared", "moe/experts")
+    matrices = [f"{mlp}/w_{part}" for mlp in mlps for part in ("gate", "up", "down")]
+    return list(dict.fromkeys(kernels + matrices))
 
 
 def placeholder_shapes(config: TransformerConfig, family: str) -> dict[str, Shape]:
@@ -125,7 +139,7 @@ def _expert_links(prefix: str, key: Key, shape: Shape, names: Names) -> Iterator
         matrix = names.each[("gate", "up", "down").index(part)]
         for e in range(experts):
             name = f"{prefix}experts.{e}.{matrix}.weight"
-            yield Link(name, tuple(inner[::-1]), key, _transpose, e)
+            yield Link(name, tuple(inner[::-1]), key, _transpose, e, inputs=-1)
         return
     name, width, columns = names.down, inner[-1], slice(None)
     if part != "down":
@@ -134,11 +148,10 @@ def _expert_links(prefix: str, key: Key, shape: Shape, names: Names) -> Iterator
         columns, width = slice(second, None, 2) if names.interleaved else half, 2 * width
     if names.interleaved:  # stored as (in, out), unlike every other matrix
         name += "_bias" if kind == "b" else ""
-        yield Link(prefix + name, (*shape[:-1], width), key, lambda t: t[..., columns])
+        yield Link(prefix + name, (*shape[:-1], width), key, lambda t: t[..., columns], inputs=-2)
     else:
-        yield Link(
-            prefix + name, (experts, width, inner[0]), key, lambda t: _transpose(t)[..., columns]
-        )
+        stored = (experts, width, inner[0])
+        yield Link(prefix + name, stored, key, lambda t: _transpose(t)[..., columns], inputs=-1)
 
 
 def _transpose(tensor: np.ndarray) -> np.ndarray:

@@ -23,8 +23,9 @@ from jaxmoe.models.hf.naming import EMBED, links
 from jaxmoe.models.hf.save import cast_tensor
 from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.models.hf.source import Source
+from jaxmoe.models.storage import plain_shapes
 from jaxmoe.models.transformer import Transformer
-from jaxmoe.models.weights import Key, weight_reader, weight_shapes
+from jaxmoe.models.weights import Key, weight_reader
 from jaxmoe.utils.dtypes import DTYPES
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -158,7 +159,7 @@ def peft_adapter(model: Transformer, layout: str = "peft") -> tuple[dict[str, An
 
 def _updates(model: Transformer) -> Iterator[tuple[Key, _Factors]]:
     """Yield each adapted projection's update, and empty ones to complete its `_STACKED` group."""
-    shapes, read = weight_shapes(model), weight_reader(model)
+    shapes, read = plain_shapes(model), weight_reader(model)
     depth = model.config.num_layers
     if any(SUFFIX in key.name and (key.layer or 0) >= depth for key in shapes):
         message = "PEFT has no prediction layers, so only a merged export has their adapters."

@@ -1,16 +1,18 @@
-"""Block FP8 and MXFP4 checkpoints, whose tensors are dequantised as they are read."""
+"""Block FP8 and MXFP4 checkpoints, whose tensors can be read dequantised or packed."""
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, UInt32
+from jaxtyping import Float, UInt, UInt8, UInt32
 
 from jaxmoe.errors import UsageError
-from jaxmoe.models.hf.files import CONFIG, StoredTensor, StoredTensors
+from jaxmoe.layers.packed import TABLES, Format
+from jaxmoe.models.hf.files import CONFIG, Packed, StoredTensor, StoredTensors
 from jaxmoe.utils.dtypes import DTYPES
 
 QUANTISATION = "quantization_config"
@@ -23,8 +25,8 @@ _SCHEME_SUFFIXES = (_SCALE_INV, _BLOCKS, _SCALES, "weight_scale", ".qweight", ".
 _EXPONENTS = ("U8", "F8_E8M0")  # a byte b stands for 2 ** (b - 127)
 
 _E4M3 = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
-_E2M1 = np.outer([1.0, -1.0], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _MX_BLOCK = 32  # values that share a scale, two to a byte
+_MXFP4 = Format("e2m1", _MX_BLOCK, "e8m0")
 _MX_MAX_SCALE = 252  # above it, E2M1's largest value overflows
 
 
@@ -50,6 +52,47 @@ def dequantiser(settings: Mapping[str, Any]) -> Callable[[StoredTensors], Stored
         return _from_mxfp4
     named = f"quant_method={method!r:.60}" if method else f"{QUANTISATION}={config!r:.100}"
     raise UsageError(f"{named} is not supported, only 'fp8' in blocks or 'mxfp4'. {_DEQUANTISE}")
+
+
+def declared_format(settings: Mapping[str, Any]) -> Callable[[str, bool], Format | None]:
+    """Return a function from a module's name, and whether it is an expert, to its likely format.
+
+    A scheme that cannot be loaded counts as none.
+    """
+    try:
+        config = _quantisation_config(settings)
+        method = config.get("quant_method")
+        if method == "mxfp4":
+            held = _MXFP4
+        elif method == "fp8":
+            held = Format("e4m3", _block_size(config)[1], "fp32", per_byte=1)
+        else:
+            return lambda *_: None
+    except UsageError:
+        return lambda *_: None
+    listed = (config.get(key) for key in ("modules_to_not_convert", "ignored_layers"))
+    kept = [str(name) for names in listed if isinstance(names, list) for name in names]
+    return lambda module, expert: (
+        held if (expert or method != "mxfp4") and not _is_listed(module, kept) else None
+    )
+
+
+def _is_listed(module: str, patterns: list[str]) -> bool:
+    """Match a module against names, parents' names, and regular expressions with a `*`."""
+    return any(
+        _matches(pattern, module) if "*" in pattern else f".{pattern}." in f".{module}."
+        for pattern in patterns
+    )
+
+
+def _matches(pattern: str, module: str) -> bool:
+    # Matching could take forever with any other pattern. It is taken to leave the module plain.
+    if re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+?{(")) > 4:
+        return True
+    try:
+        return re.match(pattern, module) is not None
+    except re.error:
+        return True
 
 
 def _quantisation_config(settings: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -122,25 +165,42 @@ def _from_fp8(stored: StoredTensors, block: tuple[int, int]) -> StoredTensors:
             grid = (*experts, -(-rows // block[0]), -(-columns // block[1]))
             scales = _take_scales(tensors, name + _SCALE_INV, weight, grid, (*DTYPES, *_EXPONENTS))
             read = functools.partial(_read_fp8, weight, scales, block)
-            tensors[name] = dataclasses.replace(weight, dtype="fp32", read=read)
+            kind = "e8m0" if scales.dtype in _EXPONENTS else scales.dtype
+            held = Format("e4m3", block[1], kind, per_byte=1)
+            packed = Packed(held, -1, functools.partial(_packed_fp8, weight, scales, block))
+            tensors[name] = dataclasses.replace(weight, dtype="fp32", read=read, packed=packed)
     return _check_unquantised(tensors, "is not part of an FP8 matrix in E4M3")
 
 
 def _read_fp8(
     weight: StoredTensor, scales: StoredTensor, block: tuple[int, int], expert: int | None = None
 ) -> Float[np.ndarray, "*experts rows columns"]:
+    by_row = _fp8_factors(weight, scales, block, expert).astype(np.float32)
+    values = _E4M3[weight.read(expert)]
+    for i in range(by_row.shape[-1]):
+        values[..., i * block[1] : (i + 1) * block[1]] *= by_row[..., i, None]
+    return values
+
+
+def _packed_fp8(
+    weight: StoredTensor, scales: StoredTensor, block: tuple[int, int], expert: int | None
+) -> tuple[UInt8[np.ndarray, "*experts rows columns"], UInt[np.ndarray, "*experts rows blocks"]]:
+    by_row = _fp8_factors(weight, scales, block, expert)
+    return weight.read(expert), by_row.view(f"u{by_row.itemsize}")
+
+
+def _fp8_factors(
+    weight: StoredTensor, scales: StoredTensor, block: tuple[int, int], expert: int | None
+) -> np.ndarray:
+    """Read and check the factors, and repeat them for each of the matrix's rows."""
     factors = scales.read(expert)
     if scales.dtype in _EXPONENTS:
         factors = factors.view(jnp.float8_e8m0fnu)
-    factors = factors.astype(np.float32)
-    if (wrong := factors[~np.isfinite(factors) | (factors < 0)]).size:
+    wide = factors.astype(np.float32)
+    if (wrong := wide[~np.isfinite(wide) | (wide < 0)]).size:
         raise _damaged(scales, wrong[0])
-    values = _E4M3[weight.read(expert)]
     # Blocks have the config's size, and those on the last row and column are cut short.
-    by_row = factors[..., np.arange(values.shape[-2]) // block[0], :]
-    for i in range(factors.shape[-1]):
-        values[..., i * block[1] : (i + 1) * block[1]] *= by_row[..., i, None]
-    return values
+    return np.take(factors, np.arange(weight.shape[-2]) // block[0], axis=-2)
 
 
 # MXFP4 (arXiv:2310.10537): E2M1 values, and a power of two for each 32 of an output's inputs.
@@ -162,25 +222,39 @@ def _from_mxfp4(stored: StoredTensors) -> StoredTensors:
         scales = _take_scales(tensors, plain + _SCALES, blocks, blocks.shape[:3], _EXPONENTS)
         shape = (experts, groups * _MX_BLOCK, outputs)
         read = functools.partial(_read_mxfp4, blocks, scales)
-        tensors[plain] = StoredTensor(blocks.file, plain, shape, "bf16", read)
+        packed = Packed(_MXFP4, -2, functools.partial(_packed_mxfp4, blocks, scales))
+        tensors[plain] = StoredTensor(blocks.file, plain, shape, "bf16", read, packed)
     return _check_unquantised(tensors, "is not part of an MXFP4 matrix")
 
 
 def _read_mxfp4(
     blocks: StoredTensor, scales: StoredTensor, expert: int | None = None
 ) -> Float[np.ndarray, "*experts inputs outputs"]:
-    exponents = scales.read(expert)
-    if (largest := int(exponents.max(initial=0))) > _MX_MAX_SCALE:
-        raise _damaged(scales, "nan" if largest == 255 else f"2 ** {largest - 127}")
+    exponents = _read_exponents(scales, expert)
     pairs = _mxfp4_pairs()[exponents[..., None].astype(np.uint16) << 8 | blocks.read(expert)]
     values = pairs.view(jnp.bfloat16).reshape(*exponents.shape[:-1], -1)
     return values.swapaxes(-1, -2)  # packed experts are (out, in), but plain ones (in, out)
+
+
+def _packed_mxfp4(
+    blocks: StoredTensor, scales: StoredTensor, expert: int | None
+) -> tuple[UInt8[np.ndarray, "*experts rows outputs"], UInt8[np.ndarray, "*experts n outputs"]]:
+    exponents = _read_exponents(scales, expert)
+    codes = blocks.read(expert).reshape(*exponents.shape[:-1], -1)
+    return codes.swapaxes(-1, -2), exponents.swapaxes(-1, -2)
+
+
+def _read_exponents(scales: StoredTensor, expert: int | None) -> UInt8[np.ndarray, "*shape"]:
+    exponents = scales.read(expert)
+    if (largest := int(exponents.max(initial=0))) > _MX_MAX_SCALE:
+        raise _damaged(scales, "nan" if largest == 255 else f"2 ** {largest - 127}")
+    return exponents
 
 
 @functools.cache
 def _mxfp4_pairs() -> UInt32[np.ndarray, " scale_and_byte"]:
     """Tabulate each byte's two values at every scale, low nibble first. They are exact in bf16."""
     byte = np.arange(256)
-    pairs = np.stack([_E2M1[byte & 15], _E2M1[byte >> 4]], axis=-1)
+    pairs = TABLES["e2m1"][np.stack([byte & 15, byte >> 4], axis=-1)]
     scaled = np.multiply.outer(2.0 ** (np.arange(_MX_MAX_SCALE + 1) - 127), pairs)
     return scaled.astype(jnp.bfloat16).view(np.uint32).ravel()

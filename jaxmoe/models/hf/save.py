@@ -25,8 +25,9 @@ from jaxmoe.models.hf.serving import NEEDS_HEAD
 from jaxmoe.models.hf.settings import release_settings, to_settings, with_defaults
 from jaxmoe.models.hf.source import Source
 from jaxmoe.models.loss import BALANCE_COEF
+from jaxmoe.models.merging import merged_reader, merged_shapes
 from jaxmoe.models.transformer import Transformer
-from jaxmoe.models.weights import Key, checked_config, weight_reader, weight_shapes
+from jaxmoe.models.weights import Key, checked_config, weight_shapes
 from jaxmoe.utils.dtypes import DTYPES, round_stochastically
 
 # The class that reads tokenizer.json unchanged. Other classes add their own rules.
@@ -48,7 +49,8 @@ def to_hf(
     With several processes, all must call this, and the first writes.
 
     Args:
-        model: From `from_hf`, `upcycle` or `Trainer.model`, or any that fits a family.
+        model: From `from_hf`, `upcycle` or `Trainer.model`, or any that fits a family. Packed
+            weights are widened, one at a time.
         path: The folder.
         dtype: "fp32", "bf16" or "fp16". By default each tensor gets the dtype that it was imported
             with, and a model from scratch fp32. An imported model is rounded stochastically, with
@@ -61,10 +63,17 @@ def to_hf(
         raise UsageError(
             "The model has LoRA adapters. Export merge_lora(model), or the adapters with to_peft."
         )
+    write_merged(model, path, dtype, balance_coef)
+
+
+def write_merged(
+    model: Transformer, path: PathOrName, dtype: str | None, balance_coef: float | None
+) -> None:
+    """Do as `to_hf`, and merge any adapters as each weight is written."""
     check_choice("dtype", dtype, (None, *DTYPES))
-    folder, source = check_destination(path), model.source or Source()
+    folder, source, plain = check_destination(path), model.source or Source(), merged_shapes(model)
     settings = _export_settings(
-        exported_config(checked_config(model), source.settings), source, balance_coef
+        exported_config(checked_config(plain), source.settings), source, balance_coef
     )
     family = settings["model_type"]
     same_family = family == _exported_type(source)
@@ -75,7 +84,7 @@ def to_hf(
     interleaved = exported_config(config, source.settings) != config
     tables = source.tables if same_family else tied_tables(source, family)
     copies = naming.embedding_copies(config, family)
-    links = naming.model_links(weight_shapes(model), config, *layout)
+    links = naming.model_links(weight_shapes(plain), config, *layout)
     keep_fp32 = {link.tensor for link in links if link.key.name in _KEEP_FP32}
     imported = {} if dtype else dict(source.other_dtypes)
     default_dtype = dtype or source.dtype
@@ -120,13 +129,15 @@ def hf_tensors(
     """Yield the model's weights as the fp32 tensors of `family`. `interleaved` reorders RoPE."""
     config = _exportable_config(model.config, family)
     grouped: dict[str, list[Link]] = {}
-    for link in naming.model_links(weight_shapes(model), config, family, fused, prediction_fused):
+    shapes = weight_shapes(merged_shapes(model))
+    for link in naming.model_links(shapes, config, family, fused, prediction_fused):
         grouped.setdefault(link.tensor, []).append(link)
-    read, key, weight = weight_reader(model), None, np.empty(0)
+    read, key, weight = merged_reader(model), None, np.empty(0)
     for name, parts in grouped.items():
         tensor = np.empty(parts[0].shape, np.float32)
         for link in parts:
             if link.key != key:
+                del weight  # or it would still be held while the next one is read
                 key, weight = link.key, read(link.key)
                 weight = interleave(key, weight, config) if interleaved else weight
             link.view(tensor)[...] = weight if link.expert is None else weight[link.expert]
@@ -252,6 +263,12 @@ def _is_exact_in(dtype: str, tensor: np.ndarray) -> bool:
 
 def cast_tensor(name: str, tensor: np.ndarray, dtype: str, stochastic: bool = False) -> np.ndarray:
     """Cast `tensor` to `dtype`, and raise if it overflows."""
+    if stochastic and tensor.ndim == 3 and dtype != "fp32":
+        # One expert at a time: rounding has several temporaries of the tensor's size.
+        cast = np.empty(tensor.shape, DTYPES[dtype])
+        for expert, matrix in enumerate(tensor):
+            cast[expert] = cast_tensor(name, matrix, dtype, stochastic)
+        return cast
     try:
         with np.errstate(over="raise"):
             if stochastic and not _is_exact_in(dtype, tensor):

@@ -3,12 +3,14 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxmoe.errors import UsageError
-from jaxmoe.models.config import TransformerConfig
+from jaxmoe.models.config import Storage, TransformerConfig
 from jaxmoe.models.hf import files, naming
 from jaxmoe.models.hf.assets import (
     GENERATION,
@@ -22,6 +24,7 @@ from jaxmoe.models.hf.assets import (
 from jaxmoe.models.hf.families import FAMILIES, Settings
 from jaxmoe.models.hf.families.common import has_experts
 from jaxmoe.models.hf.files import CONFIG, PathOrName, StoredTensor, StoredTensors
+from jaxmoe.models.hf.formats import declared_storage, found_storage
 from jaxmoe.models.hf.hub import locate, refuse_revision
 from jaxmoe.models.hf.naming import EMBED, HEAD
 from jaxmoe.models.hf.quantised import dequantiser
@@ -52,6 +55,7 @@ class Source:
         commit: The commit that the files are from, if they came from the hub.
         carried: Extra tensors that export copies, such as prediction layers or a vision tower.
         release: The config.json of a multimodal release. `assets` has its text model's.
+        storage: How the weights are stored, if the tensors' headers were read. It is not saved.
     """
 
     assets: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
@@ -62,6 +66,7 @@ class Source:
     commit: str | None = None
     carried: tuple[tuple[str, StoredTensor], ...] = field(default=(), repr=False, hash=False)
     release: bytes = field(default=b"{}", repr=False)
+    storage: Storage | None = field(default=None, repr=False, compare=False)
 
     @property
     def settings(self) -> Settings:
@@ -71,7 +76,11 @@ class Source:
     @property
     def config(self) -> TransformerConfig:
         """The model that config.json describes."""
-        return to_config(self.settings)
+        return replace(to_config(self.settings), storage=self.storage or self._declared)
+
+    @cached_property
+    def _declared(self) -> Storage:
+        return declared_storage(text_settings(self.settings), to_config(self.settings))
 
     @property
     def prediction_layers(self) -> list[StoredTensors]:
@@ -215,10 +224,19 @@ def token_text(value: object) -> str | None:
 def read_config(path_or_name: PathOrName, *, revision: str | None = None) -> TransformerConfig:
     """Read a model's config from a folder, a JSON file or the hub. No weights are downloaded."""
     path = Path(path_or_name).expanduser()
-    if not path.is_file():
-        return _read_settings(locate(path_or_name, revision).folder / CONFIG)[1]
-    refuse_revision(path, revision)
-    return _read_settings(path)[1]
+    if path.is_file():
+        refuse_revision(path, revision)
+    else:
+        path = locate(path_or_name, revision).folder / CONFIG
+    settings, config = _read_settings(path)
+    if path.name == CONFIG:
+        # The weights may be absent. What is wrong with them is for their loader to say.
+        with suppress(UsageError), warnings.catch_warnings(action="ignore"):
+            tensors = dequantiser(settings)(files.list_tensors(path.parent))
+            if release := FAMILIES[settings["model_type"]].multimodal:
+                tensors = naming.text_tensors(tensors, release)
+            return replace(config, storage=found_storage(settings, config, tensors))
+    return replace(config, storage=declared_storage(settings, config))
 
 
 def read_source(path_or_name: PathOrName, *, revision: str | None = None) -> Source:
@@ -273,6 +291,7 @@ def open_checkpoint(
         tensors = naming.text_tensors(tensors, release)
         if files.parse_json(assets[CONFIG], CONFIG) != settings:
             outer, assets[CONFIG] = assets[CONFIG], files.dump_json(settings)
+    storage = found_storage(settings, config, tensors)
     dtype = max(DTYPES, key=Counter(t.dtype for t in tensors.values()).__getitem__)
     others = tuple(sorted((name, t.dtype) for name, t in tensors.items() if t.dtype != dtype))
     for layer in naming.prediction_layers(tensors, settings):
@@ -280,7 +299,7 @@ def open_checkpoint(
     tables = tuple(name for name in (EMBED, HEAD) if name in tensors and config.tie_embeddings)
     stored = dtype, others, naming.is_fused(tensors), tables or (EMBED,)
     return Source(
-        tuple(assets.items()), *stored, location.commit, tuple(carried.items()), outer
+        tuple(assets.items()), *stored, location.commit, tuple(carried.items()), outer, storage
     ), tensors
 
 
