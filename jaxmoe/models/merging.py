@@ -42,12 +42,11 @@ def merged_reader(model: Transformer) -> Callable[[Key], np.ndarray]:
         *experts, rows, outputs = stored.shape
         result = np.empty((*experts, rows * (held.per_byte if held else 1), outputs), np.float32)
         for e in np.ndindex(*experts):  # one matrix at a time, to save memory
-            with jax.set_mesh(None):
-                result[e] = (
-                    _widen(stored[e], scales[e], held, dtype_of(weight.param))
-                    if held
-                    else stored[e]
-                )
+            if held:
+                with jax.set_mesh(None):
+                    result[e] = _widen(stored[e], scales[e], held, dtype_of(weight.param))
+            else:
+                result[e] = stored[e]
             if adapter:
                 result[e] += update.scale * (a[e] @ b[e])
         return result

@@ -1,6 +1,7 @@
 """Exporting a run's checkpoint as a Hugging Face folder."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, base_model, saved_run
 from jaxmoe.layers.packed import widening_to
-from jaxmoe.models import Source, Transformer, read_source
+from jaxmoe.models import Source, Transformer, read_source, to_hf
 from jaxmoe.models.hf.assets import GENERATION, copied_notice
 from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
 from jaxmoe.models.hf.destination import check_destination
@@ -38,12 +39,14 @@ def export_run(
     step: Step | None = None,
     dtype: str | None = None,
     adapter: bool = False,
+    base: bool = False,
     layout: str | None = None,
     say: Say = lambda _: None,
 ) -> tuple[int, str]:
     """Export `step`, by default the newest. Return it and the family that the model became.
 
     LoRA's adapters are merged, or with `adapter` written alone, in a `layout` of `to_peft`.
+    `base` writes the base without them, with the values that it had in training.
     `say` gets a line on each way in which the export differs from the `init` model's files, and on
     each server that cannot run it.
     """
@@ -51,10 +54,15 @@ def export_run(
     check_choice("--layout", layout or "peft", LAYOUTS)
     if layout and not adapter:
         raise UsageError("--layout is for an adapter. Add --adapter, or leave it out.")
+    if adapter and base:
+        raise UsageError("--adapter and --base each write a folder. Run the command once for each.")
     check_destination(out)
     saved = saved_run(run, step)
     settings = saved.source.settings
     to_settings(exported_config(saved.model, settings), settings)  # fails early if no family fits
+    if base:
+        _export_base(saved, out, dtype)
+        return saved.step, settings["model_type"]
     if saved.scores.never_fell and saved.config.objective.kind == "sft":
         say(f"Up to step {saved.step}, the run's held-out loss never fell below its base's.")
     if adapter:
@@ -106,22 +114,63 @@ def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> So
     facts |= {key: value for key, value in config.flat().items() if key.startswith(_ON_THE_CARD)}
     base = saved.base_config().init if config.lora else config.init
     made = "Fine-tuned" if base else "Trained"
+    if adapter and (needed := _needed_base(saved)):
+        facts = {"load it on": needed} | facts
     return with_card(model.source or Source(), base, made, facts, adapter)
 
 
-def _export_adapter(saved: SavedRun, out: Path, dtype: str | None, layout: str, say: Say) -> None:
+def _needed_base(saved: SavedRun) -> str | None:
+    """Say how the base of a run's adapters differs from its files, if it does."""
+    assert saved.config.lora and saved.init
+    if quantize := saved.config.lora.quantize:
+        dtype = saved.config.precision
+        return (
+            "the base with its experts in NF4, which jaxmoe writes with to_hf(from_hf(BASE, "
+            f"dtype={dtype!r}, quantize={quantize!r}), FOLDER, dtype={dtype!r})"
+        )
+    return "the dequantised base" if saved.init.settings.get(QUANTISATION) else None
+
+
+def _check_lora(saved: SavedRun, flag: str) -> None:
     if not (saved.config.lora and saved.init):
-        raise UsageError(f"{saved.folder.path} trained no LoRA adapters. Leave out --adapter.")
-    base, revision = base_model(saved.base_config())
+        raise UsageError(f"{saved.folder.path} trained no LoRA adapters. Leave out {flag}.")
+
+
+def _export_base(saved: SavedRun, out: Path, dtype: str | None) -> None:
+    """Write LoRA's base as a plain model, by default in the run's precision."""
+    _check_lora(saved, "--base")
+    config = saved.base_config()
+    with jax.default_device("cpu"):
+        model = saved.checked_base(None, saved.config.precision, {})
+        facts = {key: value for key, value in config.flat().items() if key == "lora.quantize"}
+        model.source = with_card(model.source or Source(), config.init, "Dequantised", facts)
+        to_hf(model, out, dtype=dtype or saved.config.precision)
+
+
+def _export_adapter(saved: SavedRun, out: Path, dtype: str | None, layout: str, say: Say) -> None:
+    _check_lora(saved, "--adapter")
+    assert saved.config.lora and saved.init
+    name, revision = base_model(saved.base_config())
+    base, folder = name, f"{out.absolute()}-base"
+    write_base = shlex.join(["jaxmoe", "export", str(saved.folder.path), folder, "--base"])
+    if saved.config.lora.quantize:  # with the original's name, PEFT would load other values
+        base, revision = folder, None
     model = saved.stored_model()
     model.source = tuned = _with_card(model, saved, adapter=True)
     to_peft(model, out, base=base, revision=revision, dtype=dtype, layout=layout)
     for line in _file_changes(saved.init, tuned):
         say(line)
-    if saved.init.settings.get(QUANTISATION):
+    if saved.config.lora.quantize:
         say(
-            "The adapters were trained on the dequantised base, and PEFT would add an expert's to "
-            "its quantised values. Load the base with dequantize=True in its quantization_config."
+            f"The adapters were trained on {name} with its experts in NF4, which transformers "
+            f"cannot rebuild: its bitsandbytes path skips fused experts. {ADAPTER_CONFIG} names "
+            f"{folder} as their base. Write it with: {write_base}"
+        )
+    elif saved.init.settings.get(QUANTISATION):
+        say(
+            f"The adapters were trained on the dequantised {name}, and PEFT would add an expert's "
+            "to its quantised values. Load the base with dequantize=True in its "
+            f"quantization_config, or write it with: {write_base}"
         )
     if changed := _changed_settings(saved.init, tuned):
         say(f"An adapter has no {CONFIG}, so set these when you load its base: {changed}.")

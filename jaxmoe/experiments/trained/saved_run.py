@@ -19,6 +19,7 @@ from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.saved import Scores, saved_config, saved_scores
 from jaxmoe.experiments.trained.export_files import trained_source
+from jaxmoe.layers import Fp32Param
 from jaxmoe.layers.adapter import is_adapter, is_base
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
@@ -28,7 +29,7 @@ from jaxmoe.models.hf.load import check_options
 from jaxmoe.models.storage import QUANTIZE, copying_reader, stored_like, with_packed_shapes
 from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_shapes
 from jaxmoe.sharding.layout import param_shardings
-from jaxmoe.training.abstract_model import AbstractModel
+from jaxmoe.training.precision import is_float
 from jaxmoe.training.state.base import check_fingerprints, fingerprints
 from jaxmoe.utils.dtypes import DTYPES
 
@@ -142,14 +143,20 @@ class SavedRun:
             )
         return model
 
-    def _load_lora(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
-        """Read LoRA's base, check it, and add the checkpoint's adapters in float32."""
-        assert self.config.lora and self.init
-        adapters = variables(self.stored_model(), is_adapter)
+    def checked_base(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
+        """Read LoRA's base, and check that it is the one on which the adapters were trained."""
+        assert self.init
         options = build.model_options(self.config, self.init.config) | options
         fix = f"Set init in {self.folder.config} to the model that the run started from."
         base = load_base(self.base_config(), self.init, mesh, dtype, options, fix)
         self._check_base(base, fix)
+        return base
+
+    def _load_lora(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
+        """Read LoRA's base, and add the checkpoint's adapters in float32."""
+        assert self.config.lora
+        adapters = variables(self.stored_model(), is_adapter)
+        base = self.checked_base(mesh, dtype, options)
         model = self.config.lora.adapt(base, self.config.seed)
         shardings = {} if mesh is None else param_shardings(model, mesh)
         for path, factor in variables(model, is_adapter).items():
@@ -158,18 +165,19 @@ class SavedRun:
         return model
 
     def _check_base(self, base: Transformer, fix: str) -> None:
-        held = AbstractModel(base, DTYPES[self.config.precision], frozen=None)
-        params, _ = held.values(jax.random.key(0))
+        params = {path_name(path): param for path, param in variables(base, nnx.Param).items()}
+        precision = DTYPES[self.config.precision]
 
         def as_held(name: str, x: jax.Array) -> jax.Array:
             # Only fp16 changes a fingerprint, and any other cast would only copy the array.
-            return x.astype(DTYPES["fp16"]) if held.dtypes[name] == DTYPES["fp16"] else x
+            cast = is_float(x) and not isinstance(params[name], Fp32Param)
+            return x.astype(precision) if cast and precision == DTYPES["fp16"] else x
 
-        def found(params: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            arrays = {name: as_held(name, x) for name, x in params.items()}
-            return fingerprints(arrays, held.params, held.dtype)
+        def found(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+            return fingerprints({n: as_held(n, x) for n, x in arrays.items()}, params, precision)
 
-        check_fingerprints(jax.jit(found)(params), self.arrays["base"], fix)
+        arrays = {name: param.get_value() for name, param in params.items()}
+        check_fingerprints(jax.jit(found)(arrays), self.arrays["base"], fix)
 
 
 def saved_run(

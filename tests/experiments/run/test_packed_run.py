@@ -1,0 +1,107 @@
+"""LoRA runs on a packed base: they train, resume, open and export as one model."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jaxmoe import Checkpoints, UsageError
+from jaxmoe.experiments.config import build, load_config
+from jaxmoe.experiments.run import load, train
+from jaxmoe.experiments.trained import saved_run
+from jaxmoe.experiments.trained.export import export_run
+from jaxmoe.layers.packed import widened
+from jaxmoe.models import from_hf, to_hf
+from jaxmoe.models.storage import formats_by_key
+from tests.models.checkpoints import VOCAB, edit_tensors, tensors
+from tests.models.quantising import to_fp8
+from tests.models.tiny import jaxmoe, random_model, weights
+
+pytestmark = pytest.mark.slow
+EXPERT = "model.layers.0.block_sparse_moe.experts.{}.{}.weight"
+NF4_OF_0_3 = 0.33791524  # in a block whose largest value is 1
+
+
+def config(folder, **options):
+    np.save(folder / "ids.npy", np.random.default_rng(0).integers(VOCAB, size=400))
+    data = {"path": str(folder / "ids.npy"), "seq_len": 8, "batch_size": 4, "holdout": 0}
+    common = {"init": str(folder / "base"), "steps": 2, "save_every": 1, "data": data}
+    return load_config(None, common | {"optimizer.learning_rate": 0.01} | options)
+
+
+@pytest.fixture(scope="module")
+def nf4(tmp_path_factory):
+    """Train on experts of 96 values, which blocks of 64 do not divide."""
+    folder = tmp_path_factory.mktemp("nf4")
+    to_hf(random_model(num_layers=1, d_model=8), folder / "base")
+    down = np.full((8, 12), 0.3, np.float32)
+    down[:, 0] = 1
+    changes = {EXPERT.format(e, "w2"): down for e in range(4)}
+    for expert, value in enumerate((0.01, 1)):
+        changes[EXPERT.format(expert, "w1")] = np.full((12, 8), value, np.float32)
+    edit_tensors(folder / "base", changes)
+    lora = {"rank": 2, "quantize": "nf4"}
+    return train(config(folder, lora=lora, mesh="data=2,expert=2", zero=3), folder / "run")
+
+
+def test_the_adapters_are_merged_into_the_quantised_base(nf4, tmp_path):
+    assert jaxmoe("export", nf4.folder, tmp_path) == 0
+    saved = Checkpoints(nf4.folder / "checkpoints").read()["params"]
+    a, b = (next(x[0] for n, x in saved.items() if n.endswith(f"w_down_lora/{f}")) for f in "ab")
+    base = np.where(np.arange(12) == 0, 1, NF4_OF_0_3)
+    assert abs(a @ b).max() > 1e-3
+    for e in range(4):
+        found = tensors(tmp_path)[EXPERT.format(e, "w2")]
+        np.testing.assert_allclose(found, base + 2 * (a[e] @ b[e]).T, atol=1e-6)
+
+
+def test_an_adapter_names_its_base_in_which_no_block_spans_two_experts(nf4, tmp_path):
+    lines = []
+    export_run(nf4.folder, tmp_path / "out", adapter=True, say=lines.append)
+    named = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
+    base = tmp_path / "out-base"
+    assert named["base_model_name_or_path"] == str(base)
+    assert any(f"jaxmoe export {nf4.folder} {base} --base" in line for line in lines)
+    assert "quantize='nf4'" in (tmp_path / "out" / "README.md").read_text()
+    export_run(nf4.folder, base, base=True)
+    found = tensors(base)
+    assert (found[EXPERT.format(0, "w1")] == np.float32(0.01)).all()
+    assert (found[EXPERT.format(1, "w1")] == 1).all()
+    np.testing.assert_allclose(found[EXPERT.format(0, "w2")][:, 1:], NF4_OF_0_3, atol=1e-7)
+
+
+def test_a_run_opens_on_the_base_that_it_trained_on(nf4):
+    trained = nf4.trainer.model(nf4.state)
+    assert len(formats_by_key(trained)) == 3
+    np.testing.assert_equal(weights(load(nf4.folder)), weights(trained))
+    half = load(nf4.folder, dtype="fp16")
+    assert formats_by_key(half) == formats_by_key(trained)
+    assert half.embed.embedding.dtype == np.float16
+
+
+def test_a_run_on_a_widened_release_resumes_packed(tmp_path, monkeypatch):
+    to_hf(random_model(num_layers=1), tmp_path / "base", dtype="bf16")
+    values = to_fp8(tmp_path / "base", [5, 6], ml_dtypes.bfloat16)  # config.json implies fp32
+    settings = config(tmp_path, lora={"rank": 2, "targets": "down"}, precision="bf16")
+    with monkeypatch.context() as released:
+        released.setattr(build, "_as_base", lambda _, model: model)
+        released.setattr(saved_run, "from_hf", lambda *a, **k: from_hf(*a, **k | {"packed": False}))
+        old = train(settings, tmp_path / "run")
+    expected = old.trainer.model(old.state)
+    assert not formats_by_key(expected)
+    assert len(formats_by_key(load(old.folder))) == 7
+    with pytest.raises(UsageError, match="not in nf4"):
+        load(old.folder, quantize="nf4")
+
+    shutil.rmtree(old.folder / "checkpoints" / "step-00000002")
+    new = train(settings, old.folder, resume=True)
+    found = new.trainer.model(new.state)
+    assert len(formats_by_key(found)) == 7
+    np.testing.assert_equal(weights(widened(found)), weights(expected))
+
+    assert jaxmoe("export", new.folder, tmp_path / "out", "--dtype", "fp32") == 0
+    name = EXPERT.format(1, "w1")
+    in_training = values[name].astype(ml_dtypes.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(tensors(tmp_path / "out")[name], in_training)
