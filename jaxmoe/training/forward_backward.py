@@ -193,26 +193,39 @@ class ForwardBackward:
     def evaluate(self, state: TrainState, batch: Any) -> Loss:
         """Compute the loss on a placed batch, with the model in evaluation mode."""
 
-        def forward(inputs: StepInputs, turn: Int[Array, ""]) -> Loss:
+        def loss_of(model: Any, rows: Any) -> Loss:
+            return across_stages(across_devices(self.loss_fn(model, rows)))
+
+        def on_device(inputs: StepInputs) -> Loss:
+            losses = self._each_turn(loss_of, inputs)
+            return losses if self._turns == 1 else across_microbatches(losses)
+
+        return self._shard_map(on_device, batch, out_specs=P())(_inputs(state, batch))
+
+    def predict(self, function: Callable, state: TrainState, batch: Any) -> Any:
+        """Compute `function(model, rows)` in evaluation mode, and join its rows in order."""
+        grid, turns = Grid.of(self.mesh), [None] * (self._turns > 1)
+        on_device = functools.partial(self._each_turn, function)
+        by_row = P(*turns, grid.stages + grid.rows)
+        outputs = self._shard_map(on_device, batch, out_specs=by_row)(_inputs(state, batch))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(by_row) :]), outputs)
+
+    def _each_turn(self, function: Callable, inputs: StepInputs) -> Any:
+        """Run `function(model, rows)` in evaluation mode. Several turns' results are stacked."""
+
+        def forward(inputs: StepInputs, turn: Int[Array, ""]) -> Any:
             graph = self.abstract_model.eval_graph
             model, weight_gathers = self._loader.load(graph, inputs.params, inputs.buffers, {})
             reseed(model, inputs.step, _microbatch_number(turn))
             before = snapshot(model)
             with explain_varying_errors():
-                result = self.loss_fn(model, self._rows(inputs.batch, turn))
+                result = function(model, self._rows(inputs.batch, turn))
             # Refuse the same assignments as a step does, but keep none.
             changed_buffers(self.abstract_model, model, before, weight_gathers)
-            return across_stages(across_devices(result))
+            return result
 
-        def on_device(inputs: StepInputs) -> Loss:
-            loss_of = with_float32_sums(
-                functools.partial(forward, self._with_gathered_params(inputs))
-            )
-            if self._turns == 1:
-                return loss_of(jnp.int32(0))
-            return across_microbatches(lax.map(loss_of, self._all_turns()))
-
-        return self._shard_map(on_device, batch, out_specs=P())(_inputs(state, batch))
+        run = with_float32_sums(functools.partial(forward, self._with_gathered_params(inputs)))
+        return run(jnp.int32(0)) if self._turns == 1 else lax.map(run, self._all_turns())
 
     @property
     def _uses_backward_hooks(self) -> bool:

@@ -72,6 +72,9 @@ class JittedFunctions:
             compiler_options=step_options(self.mesh),
         )
         self.evaluate = jax.jit(precise(functions.evaluate))
+        self.predict = jax.jit(
+            precise(functions.predict), static_argnums=0, out_shardings=replicated
+        )
         self.gradients = jax.jit(precise(functions.gradients), out_shardings=(replicated, grads))
         self.model_arrays = jax.jit(
             lambda state: (layout.read_params(state, list(params)), state.buffers),

@@ -5,6 +5,7 @@ global arrays in their logical shapes, so that it means what it means on one dev
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,6 +144,10 @@ class StepFunctions:
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """Compute the loss in evaluation mode."""
         return as_metrics(self.forward_backward.evaluate(_with_expert_slots(state), batch))
+
+    def predict(self, function: Callable, state: TrainState, batch: Any) -> Any:
+        """Compute `function(model, rows)` in evaluation mode."""
+        return self.forward_backward.predict(function, _with_expert_slots(state), batch)
 
 
 def _with_expert_slots(state: TrainState) -> TrainState:

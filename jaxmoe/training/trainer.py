@@ -3,6 +3,7 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -222,6 +223,15 @@ class Trainer:
     def evaluate(self, state: TrainState, batch: Any) -> Metrics:
         """Compute the loss in evaluation mode. Average batches by the `weight` that it reports."""
         return self._jitted.run(self._jitted.evaluate, self._checked(state), self._place(batch))
+
+    def predict(self, state: TrainState, batch: Any, function: Callable[[Any, Any], Any]) -> Any:
+        """Return `function(model, batch)` for all rows, on every process, in evaluation mode.
+
+        It runs as the loss does, so it gathers no more weights than a step. Each array that
+        `function` returns has one row for each of its batch's. It compiles once per function.
+        """
+        state, batch = self._checked(state), self._place(batch)
+        return self._jitted.run(self._jitted.predict, function, state, batch)
 
     def gradients(self, state: TrainState, batch: Any) -> tuple[Float[Array, ""], nnx.State]:
         """Compute the loss and its gradients: global arrays, reduced, unscaled and unclipped."""
