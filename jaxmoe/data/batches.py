@@ -206,14 +206,16 @@ def load_dataset(
     say: Callable[[str], None] = lambda _: None,
     version: int = DATA_VERSION,
     fit: bool = False,
+    pairs: bool = False,
 ) -> Dataset:
     """Find, tokenize and split the data. `version` is the data pipeline's.
 
-    With `fit`, `seq_len` is chosen from the data, and is the same for all corpora.
+    With `fit`, `seq_len` is chosen from the data, and is the same for all corpora. With `pairs`,
+    the data is preference pairs.
     """
     if config.path and config.sources:
         raise UsageError("data.path and data.sources both name the data. Remove one of them.")
-    loader = CorpusLoader(vocabulary, say, version)
+    loader = CorpusLoader(vocabulary, say, version, pairs)
     dataset = _dataset(loader, config, seed, fit)
     sources, length = dataset.sources, dataset.train.config.seq_len
     too_few = dataset.train_rows < config.batch_size and not dataset.whole_epochs

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxmoe.data import records
 from jaxmoe.data.chat import is_conversation
+from jaxmoe.data.chat.preferences import is_preference
 from jaxmoe.data.config import DATA_VERSION, DataConfig, as_tuple
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.documents import Document, builtin_documents, id_tokens, text_tokens
@@ -33,19 +34,26 @@ _KEY_NEEDS = {
     "text_key": ({*READERS} - {"text", "megatron"}, "records"),
     "exclude": ({"folder"}, "folder or glob"),
     "token_dtype": ({"bin"}, "flat .bin file"),
-    "prompt_key": ({records.CHAT}, "records with such keys"),
-    "train_on": ({records.CHAT}, "conversations"),
-    "too_long": ({records.CHAT, records.LABELLED}, "conversations or labelled examples"),
+    "prompt_key": ({records.CHAT, records.PAIR}, "records with such keys"),
+    "train_on": ({records.CHAT, records.PAIR}, "conversations"),
+    "too_long": (
+        {records.CHAT, records.LABELLED, records.PAIR},
+        "conversations or labelled examples",
+    ),
 }
 
 
 @dataclass(frozen=True)
 class CorpusLoader:
-    """Loads corpora for one model. `version` is the data pipeline's version."""
+    """Loads corpora for one model. `version` is the data pipeline's version.
+
+    `pairs` says whether the data must be preference pairs, or must not. With None it may be.
+    """
 
     vocabulary: Vocabulary
     say: Callable[[str], None]
     version: int = DATA_VERSION
+    pairs: bool | None = False
     seen: set[str] = field(default_factory=set)  # formats and kinds of record
 
     @property
@@ -110,6 +118,8 @@ class CorpusLoader:
                 f"({arrays[False].name}). Leave one kind out with data.exclude, or list each kind "
                 "as its own entry in data.sources."
             )
+        if self.pairs and True in arrays:
+            raise records.not_pairs(f"{arrays[True]} holds tokens")
         # Without EOS tokens, only Megatron's index says where a document ends.
         indexed = {*formats.values()} == {"megatron"}
         by_index = indexed and not all(ends_its_documents(f, config.eos_id) for f in files)
@@ -155,7 +165,7 @@ class CorpusLoader:
             for file, format in formats.items():
                 found = read_entries(file, format, config, self.version)
                 for where, record in of_one_split(found) if self.version >= 3 else found:
-                    yield records.kind_of(where, record, config, self.version), where, record
+                    yield self._kind_of(where, record, config), where, record
 
         kind, first_place, first = next((e for e in entries() if e[0]), (records.TEXT, name, None))
         self.seen.add(kind or "")
@@ -199,11 +209,21 @@ class CorpusLoader:
             tokens = example_tokens(([e] for e in each(ids, nothing)), files, settings)
             return Examples(name, tokens, settings, eos_id, eos_id)
         chat, tokenizer = vocabulary.chat(), vocabulary.tokenizer()
-        examples = each(lambda at, r: records.conversation_of(at, r, chat, config), [])
+        paired = kind == records.PAIR
+        read = records.pair_of if paired else records.conversation_of
+        examples = each(lambda at, record: read(at, record, chat, config), [])
         settings += [chat.identity, tokenizer.identity, config.prompt_key, config.answer_key]
-        tokens = example_tokens(examples, files, settings)
+        settings += [kind] * paired
+        tokens = example_tokens(examples, files, settings, paired)
         self._check_largest(name, tokens.notes["largest"], tokenizer.vocab_size)
-        return Examples(name, tokens, settings, tokenizer.bos_id, tokenizer.eos_id, chat)
+        return Examples(name, tokens, settings, tokenizer.bos_id, tokenizer.eos_id, chat, paired)
+
+    def _kind_of(self, where: str, record: Any, config: DataConfig) -> str | None:
+        named = config.answer_key or "text_key" in config.model_fields_set
+        may_be = self.pairs is None and isinstance(record, dict) and not named
+        if self.pairs or (may_be and is_preference(record)):
+            return records.pair_kind_of(where, record, config)
+        return records.kind_of(where, record, config, self.version)
 
     def _text(
         self,
@@ -238,6 +258,9 @@ class CorpusLoader:
         )
         if corpus.rows < 1 and notes["too_long"]:
             raise UsageError(f"Nothing is left after dropping {too_long} Raise data.seq_len.")
+        useless = "whose answers are missing, the same, or to different prompts"
+        if corpus.rows < 1 and notes["unscored"] and noun == "pair":
+            raise UsageError(f"{name} has only pairs {useless}. Check its records.")
         if corpus.rows < 1 and notes["unscored"]:
             raise UsageError(
                 f"{name} has no scored token in its {_count(notes['unscored'], noun)}. Give "
@@ -249,7 +272,8 @@ class CorpusLoader:
         if notes["empty"]:
             self.say(f"Left out {_count(notes['empty'], 'empty document')} of {name}.")
         if notes["unscored"]:
-            self.say(f"Left out {_count(notes['unscored'], noun)} of {name} with no scored token.")
+            why = useless if noun == "pair" else "with no scored token"
+            self.say(f"Left out {_count(notes['unscored'], noun)} of {name} {why}.")
         if notes["too_long"]:
             self.say(f"{'Cut' if corpus.config.too_long == 'cut' else 'Left out'} {too_long}")
         if isinstance(corpus, PackedCorpus):
@@ -261,6 +285,8 @@ class CorpusLoader:
 
 def noun_of(data: Corpus | Examples) -> str:
     """Name what the data consists of, for messages."""
+    if getattr(data, "paired", False):
+        return "pair"
     if getattr(data, "chat", None):
         return "conversation"
     return "example" if isinstance(data, Examples | PackedCorpus) else "document"

@@ -31,7 +31,7 @@ class Examples:
     """Tokenized examples before packing, concatenated with a boundary between records.
 
     A token is stored as `2 * id + scored`. `settings` and the files determine `tokens`, and make
-    its cache key.
+    its cache key. If `paired`, each record is a chosen and a rejected example, which share a row.
     """
 
     name: str
@@ -40,6 +40,11 @@ class Examples:
     bos_id: int | None
     eos_id: int | None
     chat: Chat | None = None
+    paired: bool = False
+
+    def groups(self) -> Iterator[tuple[Example, ...]]:
+        """Yield the examples in the groups that must share a row: alone, or in pairs."""
+        return zip(*[iter(self)] * (1 + self.paired), strict=True)
 
     def __iter__(self) -> Iterator[Example]:
         begun: list[np.ndarray] = []
@@ -64,10 +69,12 @@ class Examples:
         def fill(notes: Notes) -> Iterator[np.ndarray]:
             for file in self.tokens.files:
                 file.check()
-            notes.update({key: self.tokens.notes[key] for key in ("unscored", "longest")})
+            notes.update(
+                {key: self.tokens.notes[key] for key in ("unscored", "longest", "positions")}
+            )
             rows: list[list[np.ndarray]] = []
             room: list[int] = []
-            for pairs in _positions(self, length, cut, notes):
+            for pairs in _positions(self.groups(), length, cut, notes):
                 fitting = [i for i, free in enumerate(room) if free >= len(pairs)]
                 if not fitting:
                     if len(rows) == OPEN_ROWS:
@@ -83,11 +90,13 @@ class Examples:
 
         files = [file.path for file in self.tokens.files]
         tokens = stored_tokens(files, ["rows", length, cut, self.settings], np.dtype("<i4"), fill)
-        return PackedCorpus(self.name, tokens, self.bos_id, self.eos_id, config, chat=self.chat)
+        return PackedCorpus(
+            self.name, tokens, self.bos_id, self.eos_id, config, chat=self.chat, paired=self.paired
+        )
 
 
 def example_tokens(
-    records: Iterable[list[Example]], files: Sequence[Path], settings: Any
+    records: Iterable[list[Example]], files: Sequence[Path], settings: Any, paired: bool = False
 ) -> Tokens:
     """Store the records' examples for `Examples`. Count and drop those with no scored token."""
     dtype = np.dtype("<u4")
@@ -95,11 +104,15 @@ def example_tokens(
     def fill(notes: Notes) -> Iterator[np.ndarray]:
         for record in records:
             examples = [example for example in record if example.scored[1:].any()]
+            if paired and len(examples) < 2:
+                examples = []
             notes["documents" if examples else "unscored"] += 1
-            notes["split"] += len(examples) > 1
+            notes["split"] += len(examples) > 1 and not paired
+            sizes = [len(example.tokens) - 1 for example in examples]
+            notes["positions"] = max([notes["positions"], *sizes])
+            notes["longest"] = max(notes["longest"], sum(sizes) if paired else notes["positions"])
             for example in examples:
                 ids = example.tokens.astype(np.int64)
-                notes["longest"] = max(notes["longest"], len(ids) - 1)
                 notes["largest"] = max(notes["largest"], int(ids.max()))
                 end = BOUNDARY if example is examples[-1] else _SEPARATOR
                 yield np.append(2 * ids + example.scored, end).astype(dtype)
@@ -108,24 +121,29 @@ def example_tokens(
 
 
 def _positions(
-    examples: Iterable[Example], length: int, cut: bool, notes: Notes
+    groups: Iterable[Sequence[Example]], length: int, cut: bool, notes: Notes
 ) -> Iterator[Int[np.ndarray, "n 2"]]:
-    """Yield each example's (input, label) pairs. Count those too long, and cut or drop them."""
-    for example in examples:
-        ids, scored = example.tokens[: length + 1], example.scored[1 : length + 1]
-        too_long = len(ids) < len(example.tokens)
+    """Yield each group's (input, label) pairs. Count those too long, and cut or drop them."""
+    for group in groups:
+        pairs = np.concatenate([_inputs_and_labels(example) for example in group])
+        too_long, pairs = len(pairs) > length, pairs[:length]
         notes["too_long"] += too_long
-        if too_long and not cut:
+        if too_long and (len(group) > 1 or not cut):
             continue
-        if not scored.any():
+        if not (scored := np.count_nonzero(pairs[:, 1] >= 0)):
             notes["unscored"] += 1
             continue
         notes["documents"] += 1
-        notes["tokens"] += len(ids)
-        notes["scored"] += int(scored.sum())
-        pairs = np.stack([ids[:-1], np.where(scored, ids[1:], ~ids[1:])], axis=1)
-        pairs[0, 0] = ~ids[0]
+        notes["tokens"] += len(pairs) + len(group)
+        notes["scored"] += int(scored)
         yield pairs
+
+
+def _inputs_and_labels(example: Example) -> Int[np.ndarray, "n 2"]:
+    ids, scored = example
+    pairs = np.stack([ids[:-1], np.where(scored[1:], ids[1:], ~ids[1:])], axis=1)
+    pairs[0, 0] = ~ids[0]
+    return pairs
 
 
 @dataclass(frozen=True)
@@ -133,6 +151,7 @@ class PackedCorpus(Corpus):
     """Rows of packed examples. No example spans two rows, so rows can be held out."""
 
     chat: Chat | None = None
+    paired: bool = False
 
     @property
     def rows(self) -> int:
@@ -169,9 +188,9 @@ class PackedCorpus(Corpus):
             tokens = np.r_[~inputs[0], np.where(labels < 0, ~labels, labels)]
             yield Example(tokens, np.r_[False, labels >= 0])
 
-    def example(self) -> list[tuple[str, bool]]:
-        """Return the first example as runs of text, each with whether it is scored."""
-        tokens, scored = next(self.examples(0))
+    def example(self, number: int = 0) -> list[tuple[str, bool]]:
+        """Return an example of the first row as runs of text, each with whether it is scored."""
+        tokens, scored = list(self.examples(0))[number]
         if self.chat:
             return self.chat.show(Example(tokens, scored))
         cuts = np.flatnonzero(scored[1:] != scored[:-1]) + 1
@@ -190,6 +209,8 @@ def suitable_length(parsed: Corpus | Examples, limit: int | None) -> int:
     else:
         needed = min(len(parsed.tokens) // _TEXT_ROWS, TEXT_LENGTH)
     length = max(needed + -needed % MULTIPLE, MULTIPLE)
+    if isinstance(parsed, Examples) and parsed.paired and limit:
+        limit *= 1 + (parsed.tokens.notes["positions"] <= limit)  # it applies to each answer
     return min(length, limit or length)
 
 
@@ -198,13 +219,16 @@ def check_lengths(examples: Examples, config: DataConfig, limit: int | None) -> 
     length, longest = config.seq_len, examples.tokens.notes["longest"]
     if longest <= length or config.too_long:
         return
-    sizes = [len(example.tokens) - 1 for example in examples]
+    sizes = [sum(len(example.tokens) - 1 for example in group) for group in examples.groups()]
     count = sum(size > length for size in sizes)
     noun = "conversations" if examples.chat else "examples"
+    cut = "data.too_long=cut to keep their start, "
+    if examples.paired:
+        noun, cut = "pairs", ""
     bound = f"the model's {limit:,} positions" if length == limit else f"data.seq_len = {length}"
     raise UsageError(
         f"{count:,} of the {len(sizes):,} {noun} of {examples.name} {'are' if count > 1 else 'is'} "
         f"too long for {bound}. The longest needs {longest}. Use --set data.too_long=drop to "
-        f"leave such {noun} out, data.too_long=cut to keep their start, or "
-        f"data.seq_len={longest + -longest % MULTIPLE} to keep them whole."
+        f"leave such {noun} out, {cut}or data.seq_len={longest + -longest % MULTIPLE} to keep "
+        "them whole."
     )

@@ -14,6 +14,7 @@ from typing import Any
 from jaxmoe.data import text
 from jaxmoe.data.chat.conversation import CHAT_KEYS, is_conversation
 from jaxmoe.data.chat.dialects import ALPACA_KEYS, EXTRA_KEYS, FLAGS, key_advice
+from jaxmoe.data.chat.preferences import is_preference
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.documents import PIECE
 from jaxmoe.data.text import first_bytes, read_chunks, read_lines
@@ -240,6 +241,7 @@ def _delimited(
     tabs = config.format == "tsv" or (config.format == "auto" and named_format(path) == "tsv")
     delimiter = max("\t,;|" if tabs else ",;\t|", key=lambda each: len(columns(each)))
     names = columns(delimiter)
+    any_columns |= is_preference(names)
     if not (any_columns or {key, *DATA_KEYS} & {*names} or _has_answers(names, config)):
         raise UsageError(
             f"{path}, line {start}: no column {key!r} among {names[:10]!s:.200}. The first line "
@@ -330,6 +332,8 @@ def _has_answers(names: list[str], config: DataConfig) -> bool:
 
 def _wanted(names: list[str], config: DataConfig) -> list[str]:
     """Choose the columns to read. If none can be trained on, keep all, for the error to list."""
+    if is_preference(names):
+        return names
     used = {config.text_key, *DATA_KEYS, *LIST_KEYS, *config.named_keys}
     used.update(name for name in names if name.lower() in (SPLIT_KEY, *FLAGS))
     if _has_answers(names, config):

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxmoe.data.chat import Chat, Example, is_conversation
 from jaxmoe.data.chat.conversation import CHAT_KEYS, is_alpaca, without_nulls
-from jaxmoe.data.chat.dialects import PREFERENCE_KEYS, has_skip_flag, key_advice
+from jaxmoe.data.chat.dialects import PREFERENCE_KEYS, QUESTION_KEYS, has_skip_flag, key_advice
+from jaxmoe.data.chat.preferences import is_preference, pair_examples
 from jaxmoe.data.config import DATA_VERSION, DataConfig
 from jaxmoe.data.documents import Document
 from jaxmoe.data.readers import DATA_KEYS, MASK_KEYS, Record
@@ -17,6 +18,7 @@ from jaxmoe.data.vocabulary import Vocabulary
 from jaxmoe.errors import UsageError, either
 
 TEXT, IDS, LABELLED, CHAT = "text", "token ids", "token ids with labels", "a conversation"
+PAIR = "a preference pair"
 
 
 def kind_of(
@@ -47,6 +49,41 @@ def kind_of(
     raise UsageError(
         f"{where}: no key {key!r} among {list(record)[:10]!s:.200}. {key_advice(record)}"
     )
+
+
+def pair_kind_of(where: str, record: Record | Iterator[str], config: DataConfig) -> str | None:
+    """Return `PAIR`, or None for a null record. Refuse any other, and say what takes it."""
+    if not isinstance(record, dict):
+        raise not_pairs(f"{where} holds text")
+    filled = without_nulls(record)
+    if is_preference(filled):
+        if missing := [name for name in config.prompt_key or () if name not in record]:
+            raise UsageError(
+                f"{where}: no key {missing[0]!r} among {list(record)[:10]!s:.200}. Correct "
+                "data.prompt_key."
+            )
+        return PAIR
+    if is_preference(record) or not filled:
+        return None
+    supervised = is_conversation(filled) or {config.text_key, "input_ids"} & filled.keys()
+    asks = not supervised and any(name in filled for name in QUESTION_KEYS)
+    raise not_pairs(f"{where} has the keys {list(record)[:10]!s:.200}", prompts=asks)
+
+
+def not_pairs(found: str, prompts: bool = False) -> UsageError:
+    """Build the error for data that DPO cannot use."""
+    grpo = " To sample answers and reward them, use objective=grpo." * prompts
+    return UsageError(
+        f'{found}, but DPO needs records with "chosen" and "rejected". To train on text or '
+        f"answers, use --set objective=sft.{grpo}"
+    )
+
+
+def pair_of(where: str, record: Record, chat: Chat, config: DataConfig) -> list[Example]:
+    try:
+        return pair_examples(record, chat, config.train_on or "assistant", config.prompt_key or ())
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
 
 
 def _has_named_keys(where: str, record: Record, config: DataConfig) -> bool:

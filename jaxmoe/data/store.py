@@ -47,6 +47,7 @@ class _CacheEntry(pydantic.BaseModel):
     largest: int = 0  # the largest token id
     too_long: int = 0  # examples longer than a row
     longest: int = 0  # the `seq_len` that the longest example needs
+    positions: int = 0  # the same, but for one answer of a pair
     unscored: int = 0  # records dropped for having no scored token
     split: int = 0  # conversations that became several examples
     scored: int = 0  # tokens that the loss scores

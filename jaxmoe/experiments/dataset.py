@@ -61,9 +61,10 @@ def load_data(
     version = earlier.read_info()["data"].get("reading", 1) if earlier else DATA_VERSION
     if version not in range(1, DATA_VERSION + 1):
         raise UsageError("The run's data was read by a newer release. Upgrade jaxmoe.")
-    date = _template_date(earlier)
+    date = template_date(earlier)
     data, vocabulary = _vocabulary(config, vocab_size, files, date, version)
     tokenizer = functools.cache(vocabulary.tokenizer)
+    pairs = config.objective.kind == "dpo"
     dataset = load_dataset(
         data,
         dataclasses.replace(vocabulary, tokenizer=tokenizer),
@@ -71,6 +72,7 @@ def load_data(
         say=say,
         version=version,
         fit=fit,
+        pairs=pairs,
     )
     corpus, tokenized = dataset.train, bool(tokenizer.cache_info().currsize or data.tokenizer)
     # A stored run resumes even with a damaged file that it never needed.
@@ -89,6 +91,7 @@ def load_data(
         "reading": version,
         "date": date,
         **_stop_ids(dataset),
+        **({"positions": _positions(dataset)} if pairs else {}),
     }
 
 
@@ -103,7 +106,7 @@ def evaluation_data(
     """Parse all of `data.path` as a new run would. Also return its reader and its settings."""
     if not config.data.path:
         raise UsageError("There is no data to evaluate. Give it with --data.")
-    data, vocabulary = _vocabulary(config, vocab_size, files, _template_date(None))
+    data, vocabulary = _vocabulary(config, vocab_size, files, template_date(None))
     loader = CorpusLoader(vocabulary, say)
     return loader, data, parse_whole(loader, as_tuple(data.path), data)
 
@@ -125,6 +128,12 @@ def describe_batches(config: Config, fingerprint: str, files: Source | None) -> 
     }
 
 
+def _positions(dataset: Dataset) -> int:
+    """Return the longest context that pairs train on. A row is longer, as it holds both answers."""
+    longest = max(corpus.tokens.notes["positions"] for corpus in dataset.corpora)
+    return min(longest, dataset.train.config.seq_len)
+
+
 def _stop_ids(dataset: Dataset) -> dict[str, int | None]:
     """Return the tokens that end an answer and a tool call, if the data has conversations."""
     for corpus in dataset.corpora:
@@ -134,7 +143,7 @@ def _stop_ids(dataset: Dataset) -> dict[str, int | None]:
     return {"answer_end_id": None, "call_end_id": None}
 
 
-def _template_date(run: RunFolder | None) -> str:
+def template_date(run: RunFolder | None) -> str:
     """Return the date for chat templates that print one. A run keeps its first day's."""
     kept = run.read_info()["data"].get("date") if run else None
     return kept or datetime.date.today().isoformat()

@@ -103,9 +103,16 @@ def token_logprobs(model: Transformer, batch: Mapping[str, Array]) -> Float[Arra
         >>> jax.eval_shape(sequence_logprobs, jnp.zeros((2, 5), int)).shape
         (2,)
     """
-    x, labels, scored, _ = scored_features("token_logprobs", model, batch)
+    return logprobs_and_stats("token_logprobs", model, batch)[0]
+
+
+def logprobs_and_stats(
+    caller: str, model: Transformer, batch: Mapping[str, Array]
+) -> tuple[Float[Array, "batch seq"], Stats]:
+    """Return `token_logprobs`, and the routers' statistics."""
+    x, labels, scored, stats = scored_features(caller, model, batch)
     nll = cross_entropy(x, model.head_matrix, labels, logit_scale=model.config.logit_scale)
-    return join_sequence(jnp.where(scored, -nll, 0))
+    return join_sequence(jnp.where(scored, -nll, 0)), stats
 
 
 def scored_features(

@@ -26,7 +26,7 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) > MAX_ENTRIES:
         raise UsageError(f"A list takes at most {MAX_ENTRIES:,} entries, not {len(value):,}.")
     return [value] if isinstance(value, str | int | float) else value
@@ -40,9 +40,9 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
 BelowOne = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_bool)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Text = Annotated[str, Field(min_length=1)]
-Patterns = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-PerLayer = Annotated[tuple[Natural, ...], Field(min_length=1), BeforeValidator(_listed)]
-SomeLayers = Annotated[tuple[bool, ...], Field(min_length=1), BeforeValidator(_listed)]
+Patterns = Annotated[tuple[Text, ...], BeforeValidator(listed)]
+PerLayer = Annotated[tuple[Natural, ...], Field(min_length=1), BeforeValidator(listed)]
+SomeLayers = Annotated[tuple[bool, ...], Field(min_length=1), BeforeValidator(listed)]
 
 
 class Section(BaseModel):

@@ -29,7 +29,7 @@ FLAGS = {
 }
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _SPAN_FLAGS = ("train_detail", "training_detail")
-_VERDICTS = ("label", "kto_tag")
+VERDICTS = ("label", "kto_tag")
 PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response", "rejected_messages")
 _USE_DPO = "To train on the preferences, add --set objective=dpo."
 _MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
@@ -37,7 +37,7 @@ _SYSTEM_KEYS = ("system", "system_prompt")
 
 ALPACA_KEYS = ("instruction", "input", "output", "history")
 # Common column names, from which `key_advice` suggests settings.
-_QUESTION_KEYS = ("prompt", "instruction", "question", "query", "problem", "input", "inputs")
+QUESTION_KEYS = ("prompt", "instruction", "question", "query", "problem", "input", "inputs")
 _CONTEXT_KEYS = ("context", "input", "passage")
 _ANSWER_KEYS = (
     *("chosen", "response", "solution", "answer"),
@@ -47,7 +47,7 @@ _ANSWER_KEYS = (
 # Columns that Parquet and Arrow readers must load along with the messages.
 EXTRA_KEYS = (
     *("tools", "functions", "documents", "chat_template_kwargs"),
-    *(*_SYSTEM_KEYS, *ALPACA_KEYS, *FLAGS, *_VERDICTS, *PREFERENCE_KEYS, *_MEDIA),
+    *(*_SYSTEM_KEYS, *ALPACA_KEYS, *FLAGS, *VERDICTS, *PREFERENCE_KEYS, *_MEDIA),
 )
 
 
@@ -102,7 +102,7 @@ def key_advice(names: Collection[str]) -> str:
     spelled = {name.casefold(): name for name in names}
     question, context, answer = (
         [spelled[key] for key in keys if key in spelled][:1]
-        for keys in (_QUESTION_KEYS, _CONTEXT_KEYS, _ANSWER_KEYS)
+        for keys in (QUESTION_KEYS, _CONTEXT_KEYS, _ANSWER_KEYS)
     )
     pairs = "name their keys with data.prompt_key and data.answer_key"
     if question and answer:
@@ -119,18 +119,18 @@ def key_advice(names: Collection[str]) -> str:
 
 def _refuse_preferences(record: Mapping[str, Any]) -> None:
     """Refuse a record that holds a bad answer, which supervised training would teach."""
-    for key in _VERDICTS:
-        if _truth(record.get(key)) is False:
-            raise UsageError(
-                f'"{key}" is {record[key]!r}, which marks a bad answer, and supervised training '
-                "would teach it. Remove such records, or that key if it means something else."
-            )
     for key in PREFERENCE_KEYS:
         if record.get(key):
             raise UsageError(
                 f'A record with "{key}" is a preference pair, not supervised data. {_USE_DPO} '
                 "To train on the better answers alone, name their keys, as in data.prompt_key = "
                 '"prompt" and data.answer_key = "chosen".'
+            )
+    for key in VERDICTS:
+        if _truth(record.get(key)) is False:
+            raise UsageError(
+                f'"{key}" is {record[key]!r}, which marks a bad answer, and supervised training '
+                "would teach it. Remove such records, or that key if it means something else."
             )
 
 

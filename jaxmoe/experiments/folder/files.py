@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Annotated, Any, NoReturn
@@ -37,6 +37,7 @@ class _Data(BaseModel, strict=True):
     eos_id: int | None
     answer_end_id: int | None = None
     call_end_id: int | None = None
+    positions: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
 
 
@@ -92,6 +93,11 @@ class RunFolder:
         return self.path / "samples.jsonl"
 
     @property
+    def reference(self) -> Path:
+        """Return the file of the scores that DPO's reference gave."""
+        return self.path / "reference.npz"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -127,6 +133,12 @@ class RunFolder:
         made = (self.checkpoints, self.metrics, self.tensorboard, self.source, self.tokenizer)
         names = (*made, self.report, self.config, self.info)
         return [path for path in names if os.path.lexists(path)]
+
+    def objective_files(self) -> list[Path]:
+        """List the files that only post-training writes. Beside any other run they are a user's."""
+        with suppress(UsageError):
+            return [self.samples, self.reference] if self.read_info().get("objective") else []
+        return []
 
     def read_info(self) -> dict[str, Any]:
         """Read `run.json`. Refuse one that is damaged, or from a newer release."""
@@ -166,13 +178,17 @@ class RunFolder:
 
     def read_samples(self) -> Iterator[dict[str, Any]]:
         """Yield the rows of `samples.jsonl`, if the run has one."""
-        return _read_rows(self.samples) if self.samples.exists() else iter(())
+        return _read_rows(self.samples) if self._has_samples() else iter(())
 
     def rewind(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run will write again."""
         _rewind(self.metrics, step, one_per_step=True)
-        if self.samples.exists():
+        if self._has_samples():
             _rewind(self.samples, step, one_per_step=False)
+
+    def _has_samples(self) -> bool:
+        is_users = self.info.is_file() and not self.objective_files()
+        return self.samples.exists() and not is_users
 
     def describe(self, config: str, info: dict[str, Any]) -> None:
         """Write `run.json` and `config.toml`, each atomically."""

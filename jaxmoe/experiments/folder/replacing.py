@@ -31,7 +31,7 @@ _UNLISTED_COPIES = (
 
 def delete_run(folder: RunFolder) -> None:
     """Delete a run, for `--overwrite`. Its config and `run.json` stay until they are replaced."""
-    _set_links_aside([*folder.contents(), folder.profile])
+    _set_links_aside([*folder.contents(), folder.profile, *folder.objective_files()])
     Checkpoints(folder.checkpoints).clear()
     for path in _records(folder):
         path.unlink()
@@ -58,7 +58,7 @@ def keep_history(folder: RunFolder) -> Path | None:
 def _records(folder: RunFolder) -> list[Path]:
     """List the files that jaxmoe wrote, except the checkpoints, the config and `run.json`."""
     paths = [folder.metrics, *folder.tensorboard.glob(EVENT_FILES), *folder.profile.glob(_TRACES)]
-    paths += [folder.samples, *_copies(folder)]
+    paths += [*folder.objective_files(), *_copies(folder)]
     if folder.report.is_file():
         with folder.report.open("rb") as page:
             paths += [folder.report] if b"<title>jaxmoe: " in page.read(4096) else []

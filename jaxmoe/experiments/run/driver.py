@@ -109,7 +109,7 @@ def train(
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
     folder = RunFolder(Path(out).expanduser()) if out is not None else None
     if folder:
-        _refuse_own_input(config, folder)
+        _protect_inputs(config, folder)
     stored = folder if resume and folder and folder.is_ours() else None
     devices = find_run_devices(config, cpu_devices, stored)
     leader = jax.process_index() == 0
@@ -195,8 +195,11 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     return job.config
 
 
-def _refuse_own_input(config: Config, folder: RunFolder) -> None:
-    """Refuse to write into a run that the objective reads, such as its teacher."""
+def _protect_inputs(config: Config, folder: RunFolder) -> None:
+    """Refuse a folder in which the objective would replace a user's file, or its own teacher."""
+    is_new = config.objective.kind != "sft" and not folder.objective_files()
+    for file in filter(os.path.lexists, (folder.samples, folder.reference) if is_new else ()):
+        raise UsageError(f"This run could replace {file}. Move it, or choose another --out.")
     for key in config.objective.paths:
         path = getattr(config.objective, key)
         if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(folder.path):

@@ -29,7 +29,7 @@ from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import Choices, sums_over_rows, with_stored_choices
 from jaxmoe.experiments.tasks.custom import batch_keys
 from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts, Setup, Task
-from jaxmoe.experiments.trained.saved_run import load_base
+from jaxmoe.experiments.trained.saved_run import load_base, with_base_storage
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
 from jaxmoe.models.hf.hub import is_commit
@@ -165,7 +165,8 @@ def prepare(
     # The final config.
     config, transformer = choices.resolved, choices.transformer
     if source:
-        warn_about_export(config, transformer, source)
+        trained_on = {"data.seq_len": task.info.get("positions", config.data.seq_len)}
+        warn_about_export(config.replace(trained_on), transformer, source)
     if layers and custom.loss_fn is None:
         say(balance_notice(config, source))
     if not built_in and given.optimizer.learning_rate is None:
@@ -181,6 +182,7 @@ def prepare(
         "parameters": parameters,
         "trained_parameters": trained,
         "data": task.info,
+        **({} if config.objective.kind == "sft" else {"objective": config.objective.kind}),
         **({"own": custom.names} if custom.names else {}),
     }
     trainable = transformer if custom.model is None else custom.model
@@ -214,7 +216,7 @@ def _read_init(config: Config, custom: CustomParts, earlier: RunFolder | None) -
     if custom.model is not None:
         raise UsageError("init and model both give the model. Leave one out.")
     if earlier and earlier.source.is_dir():
-        return read_source(earlier.source)
+        return with_base_storage(read_source(earlier.source), config)
     source = read_source(config.init, revision=config.revision)
     if not earlier:
         check_assets(source)

@@ -96,7 +96,8 @@ class Choices:
         """Choose the batch size. It and the steps per epoch grow as the square root of the rows."""
         length = dataset.train.config.seq_len
         whole = any(isinstance(corpus, PackedCorpus) for corpus in dataset.corpora)
-        why = "a row holds the longest example" if whole else "documents run on across rows"
+        longest = "pair, with both answers" if _is_paired(dataset.train) else "example"
+        why = f"a row holds the longest {longest}" if whole else "documents run on across rows"
         if whole and any(corpus.tokens.notes.get("too_long") for corpus in dataset.corpora):
             why = "the most that the model takes"
         self.choose({"data.seq_len": length}, why)
@@ -139,10 +140,9 @@ class Choices:
         )
         if balanced and self.is_open("router.balance", "loss.pooled"):
             corpora = (source.train.corpus for source in dataset.sources)
-            mean = sum(
-                s * _mean_scored_tokens(c) for s, c in zip(dataset.shares, corpora, strict=True)
-            )
-            values = {"router.balance": "sequence", "loss.row_tokens": math.ceil(mean)}
+            mean = sum(s * _row_weight(c) for s, c in zip(dataset.shares, corpora, strict=True))
+            rounded = round(float(mean), 2) if _is_paired(dataset.train) else math.ceil(mean)
+            values = {"router.balance": "sequence", "loss.row_tokens": rounded}
             self.choose(values, "microbatches then leave the loss as it is")
 
 
@@ -163,10 +163,14 @@ def _is_moe(model: TransformerConfig) -> bool:
     return any(layer.num_experts for layer in model.layers + model.prediction_layers)
 
 
-def _mean_scored_tokens(corpus: Corpus) -> float:
-    """Return the mean number of scored tokens in a row."""
+def _is_paired(corpus: Corpus) -> bool:
+    return isinstance(corpus, PackedCorpus) and corpus.paired
+
+
+def _row_weight(corpus: Corpus) -> float:
+    """Return a row's mean weight in the loss: its scored tokens, or its preference pairs."""
     if isinstance(corpus, PackedCorpus):
-        return corpus.tokens.notes["scored"] / corpus.rows
+        return corpus.tokens.notes["documents" if corpus.paired else "scored"] / corpus.rows
     return corpus.config.seq_len
 
 

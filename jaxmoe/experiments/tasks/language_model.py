@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.dataset import load_data
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import token_rows
-from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task, mean_loss
+from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
 from jaxmoe.mesh import split_sequence
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.flops import EVERY_WEIGHT, TrainedWeights, document_lengths, flops_per_token
@@ -98,10 +98,10 @@ class LanguageModel(NextToken):
         """Measure `eval_loss`. In a mixture it is the weighted mean of each `eval_loss/NAME`."""
         dataset = self.dataset
         if dataset.held_out or len(dataset.sources) == 1:
-            return {"eval_loss": mean_loss(trainer, state, dataset.eval_batches())}
-        rows = dataset.batch_rows
+            return {"eval_loss": self.held_out_loss(trainer, state, dataset.eval_batches())}
+        rows, loss_of = dataset.batch_rows, functools.partial(self.held_out_loss, trainer, state)
         losses = {
-            f"eval_loss/{source.name}": mean_loss(trainer, state, source.held_out.batches(rows))
+            f"eval_loss/{source.name}": loss_of(source.held_out.batches(rows))
             for source in dataset.sources
             if source.held_out
         }
@@ -130,9 +130,12 @@ class LanguageModel(NextToken):
         for source in self.dataset.sources:
             if isinstance(corpus := source.train.corpus, PackedCorpus):
                 yield f"An example of {corpus.name}, with its scored tokens in [[ ]]:"
-                yield "".join(
-                    f"[[{text}]]" if scored else text for text, scored in corpus.example()
-                )
+                yield marked(corpus.example())
+
+
+def marked(runs: Iterable[tuple[str, bool]]) -> str:
+    """Join runs of text, with the scored ones in double brackets."""
+    return "".join(f"[[{text}]]" if scored else text for text, scored in runs)
 
 
 def _default_loss(config: Config, model: Architecture, say: Say) -> LossFn:

@@ -12,7 +12,7 @@ from jaxmoe.data.batches import padded_rows
 from jaxmoe.data.config import DATA_VERSION
 from jaxmoe.data.prompts import Prompt, Prompts, PromptTokenizer, load_prompts
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.dataset import _template_date
+from jaxmoe.experiments.dataset import template_date
 from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
 from jaxmoe.models import Sample, sample
@@ -71,7 +71,7 @@ class SamplingTask(Task):
                 f"objective.max_completion_length = {answer:,} leaves no room for a prompt in "
                 f"{named} of {limit:,} tokens. Lower it."
             )
-        date = _template_date(setup.earlier)
+        date = template_date(setup.earlier)
         tokenizer = PromptTokenizer(files, config.data.eos_id, date)
         # An answer's last token is only a label, so it takes no place in the row.
         prompts = load_prompts(config.data, tokenizer, limit and limit - answer + 1, setup.say)

@@ -1,6 +1,7 @@
 """The interface between an objective and the training loop."""
 
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -207,6 +208,12 @@ class Task(ABC):
     def evaluate(self, trainer: Trainer, state: TrainState) -> Record:
         """Measure the held-out figures, each as `eval_NAME`. It may add "samples"."""
 
+    def held_out_loss(
+        self, trainer: Trainer, state: TrainState, batches: Iterable[AnyBatch]
+    ) -> float:
+        """Average the loss over `batches`, without the router's losses."""
+        return mean_loss(trainer, state, batches)
+
     def score(self, held_out: Record) -> float:
         """Return the figure that ranks a step, signed so that lower is better."""
         figure = held_out.get(f"eval_{self.ranked_by}", math.nan)
@@ -238,12 +245,16 @@ class Task(ABC):
         return iter(())
 
 
-def mean_loss(trainer: Trainer, state: TrainState, batches: Iterable[AnyBatch]) -> float:
-    """Average the cross-entropy without the router's losses, or the loss if it reports no "nll"."""
+def mean_loss(
+    trainer: Trainer, state: TrainState, batches: Iterable[AnyBatch], metric: str = "nll"
+) -> float:
+    """Average a metric of the loss, or the loss itself if it reports no such metric."""
     launched = (trainer.evaluate(state, batch) for batch in batches)
-    scores = [(metrics.get("nll", metrics["loss"]), metrics["weight"]) for metrics in launched]
     total = weights = 0.0
-    for loss, weight in jax.device_get(scores):
+    # Each batch is fetched once the next is launched, so at most two are on the devices.
+    for metrics, _ in itertools.pairwise(itertools.chain(launched, [None])):
+        assert metrics
+        loss, weight = jax.device_get((metrics.get(metric, metrics["loss"]), metrics["weight"]))
         total += float(loss) * float(weight)
         weights += float(weight)
     return total / weights if weights else math.nan
