@@ -11,14 +11,18 @@ from jaxmoe.cli.trained import Revision
 
 
 def command(
-    devices: Annotated[int, Option(metavar="N", help="The number of devices on all hosts.")],
     config: Annotated[
         str | None,
         Argument(metavar="[CONFIG]", help="A TOML config, a model's config.json or a hub name."),
     ] = None,
+    devices: Annotated[int, Option(metavar="N", help="The number of devices on all hosts.")] = 1,
     memory: Annotated[
         str | None,
         Option(metavar="SIZE", help="Memory per device, such as 80GB. Default: from --hardware."),
+    ] = None,
+    host_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="RAM per host, which limits offloading. Default: no limit."),
     ] = None,
     devices_per_host: Annotated[
         int | None, Option(metavar="N", help="Default: from --hardware, 8 for GPUs.")
@@ -27,7 +31,7 @@ def command(
         str,
         Option(
             metavar="NAME[,KEY=V]",
-            help="a100, h100, h200, b200 or cpu, with any overrides, as in h100,network=25GB.",
+            help="A card such as 4090, l40s or h100, or cpu. Overrides follow: h100,network=25GB.",
         ),
     ] = "h100",
     precision: Annotated[str | None, Option(metavar="P", help="fp32, bf16 or fp16.")] = None,
@@ -64,6 +68,7 @@ def command(
         devices_per_host=devices_per_host,
         hardware=hardware,
         tokens=tokens,
+        host_memory=host_memory,
         overrides=overrides | {key: value for key, value in flags.items() if value},
     )
     if as_json:

@@ -5,8 +5,8 @@ import re
 import warnings
 from dataclasses import dataclass
 
-from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, either
-from jaxmoe.utils.cards import CARDS, Card, find_card
+from jaxmoe.errors import UsageError, check_count, check_positive, either
+from jaxmoe.utils.cards import CARDS, Card, find_card, match_card, words_of
 from jaxmoe.utils.units import parse_bytes
 
 _GB, _TERA = 10**9, 1e12
@@ -36,6 +36,8 @@ H100_RATES = {
 }
 # Assumed: a collective runs on 24 of the 132 SMs, one for each of NCCL's channels.
 NCCL_SHARE = 24 / 132
+# Assumed: the system, the process and the layer that is being loaded need the rest of a host.
+_PINNED_SHARE, _HOST_RESERVE = 0.9, 6 * _GB
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Hardware:
         offload: The bandwidth to the host's memory.
         efficiency: The share of each peak rate and bandwidth that a step reaches.
         latency: The fixed cost of a collective, in seconds.
+        host_memory: The host's memory, in bytes. None means enough for anything that is offloaded.
 
     Examples:
         >>> import dataclasses
@@ -74,31 +77,51 @@ class Hardware:
     offload: float = 25 * _GB
     efficiency: float = 0.6
     latency: float = 2e-5
+    host_memory: int | None = None
 
     def __post_init__(self) -> None:
         for name in _NUMBERS:
-            (check_count if name in _INTEGERS else check_positive)(name, getattr(self, name))
+            if (value := getattr(self, name)) is not None or name != "host_memory":
+                (check_count if name in _INTEGERS else check_positive)(name, value)
         if self.efficiency > 1:
             raise UsageError(f"efficiency is a share of at most 1, not {self.efficiency}.")
 
+    @property
+    def lacks_bf16(self) -> bool:
+        return find_card(self.name).lacks_bf16
+
+    def host_holds(self, size: float, devices: int) -> bool:
+        """Tell whether a host has room for the `size` bytes that each of `devices` offloads."""
+        if self.host_memory is None or not size:
+            return True
+        room = _PINNED_SHARE * self.host_memory - _HOST_RESERVE
+        return size * min(devices, self.devices_per_host) <= room
+
     def peak(self, products: str) -> float:
         """Return the peak matmul rate in a precision, or in "tf32"."""
+        if products != "fp16" and self.lacks_bf16:
+            return self.fp32_flops
         rates = {"fp32": self.fp32_flops, "tf32": max(self.fp32_flops, self.flops / 2)}
         return rates.get(products, self.flops)
 
 
 _NUMBERS = [field.name for field in dataclasses.fields(Hardware) if field.name != "name"]
-_INTEGERS = ("memory", "devices_per_host")
+_INTEGERS = ("memory", "devices_per_host", "host_memory")
 _BANDWIDTHS = ("memory_bandwidth", "link", "network", "offload")
 
 
 def _profile(name: str, card: Card) -> Hardware:
     memory_bandwidth, link, network = (rate * _GB for rate in card.bandwidths)
     flops, fp32_flops = card.tflops * _TERA, card.fp32_tflops * _TERA
-    return Hardware(name, card.memory, flops, fp32_flops, memory_bandwidth, link, network)
+    rates = flops, fp32_flops, memory_bandwidth, link, network
+    return Hardware(_key(name), card.memory, *rates, offload=card.host * _GB)
 
 
-PROFILES = {n.lower(): _profile(n.lower(), card) for n, card in CARDS.items() if card.bandwidths}
+def _key(name: str) -> str:
+    return name.lower().replace(" ", "-")
+
+
+PROFILES = {_key(name): _profile(name, card) for name, card in CARDS.items() if card.bandwidths}
 PROFILES["cpu"] = Hardware(
     "cpu", _GB, 2e10, 2e10, 5 * _GB, _GB, _GB, devices_per_host=64, latency=2e-4
 )
@@ -107,15 +130,23 @@ PROFILES["cpu"] = Hardware(
 def peak_flops(device_kind: str, products: str) -> float | None:
     """Return a device's peak matmul rate in a precision or "tf32", or None if it is not known."""
     card = find_card(device_kind)
+    products = "fp32" if card.lacks_bf16 and products != "fp16" else products
     tflops = {"fp32": card.fp32_tflops, "tf32": card.tflops / 2}.get(products, card.tflops)
     return tflops * _TERA or None
 
 
+def hardware_of(device_kind: str) -> Hardware:
+    """Return the profile of a JAX `device_kind`. Other cards count as an A100 without NVLink."""
+    card = find_card(device_kind)
+    if card.bandwidths:
+        return _profile(next(name for name in CARDS if CARDS[name] is card), card)
+    return PROFILES["cpu" if device_kind == "cpu" else "a100-pcie"]
+
+
 def parse_hardware(text: str) -> Hardware:
-    """Parse a profile's name and any overrides, such as `h100,network=25GB,efficiency=0.5`."""
+    """Parse a card's name and any overrides, such as `h100,network=25GB,efficiency=0.5`."""
     name, *changes = (part.strip() for part in text.split(","))
-    name = name.lower()
-    check_choice("The hardware", name, PROFILES)
+    profile = _named_profile(name)
     values: dict = {}
     for change in changes:
         key, _, value = (part.strip() for part in change.partition("="))
@@ -128,7 +159,23 @@ def parse_hardware(text: str) -> Hardware:
         except ValueError:
             number = float(parse_bytes(value.lower().removesuffix("/s")))
         values[key] = int(number) if key in _INTEGERS and number.is_integer() else number
-    return dataclasses.replace(PROFILES[name], **values)
+    return dataclasses.replace(profile, **values)
+
+
+def _named_profile(text: str) -> Hardware:
+    """Find the profile for a name such as `4090`, `rtx4060ti 8GB` or `NVIDIA RTX A6000`."""
+    words = words_of(text)
+    name, is_variant = match_card(words)
+    if is_variant or not (profile := PROFILES.get(_key(name or text))):
+        raise UsageError(
+            f"There is no profile for the hardware {text!r:.60}. Name the nearest, and give your "
+            f"card's size with --memory: {either([repr(name) for name in PROFILES])}."
+        )
+    # Some cards come in several sizes. CUDA reports about 97% of the one on the box, in GiB.
+    for size in (int(word[:-2]) for word in words if re.fullmatch(r"\d{1,4}GB", word)):
+        if not 0.9 < (memory := int(0.97 * size * 2**30)) / profile.memory < 1.1:
+            return dataclasses.replace(profile, memory=memory)
+    return profile
 
 
 def _check_not_bits(key: str, value: str) -> None:

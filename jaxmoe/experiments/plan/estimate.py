@@ -21,7 +21,7 @@ class Estimate:
         memory: Bytes at the step's peak: "weights" (gathered ones included),
             "gradients", "optimizer" (with master weights), "activations" and "dispatch".
         state_bytes: The training state, which stays on the device between steps.
-        host_bytes: The state that is offloaded to host memory.
+        host_bytes: The optimizer's state or LoRA's base, if offloaded to host memory.
         traffic: Bytes sent, by axis ("data", "expert", "both", and "context" or "pipeline" if the
             mesh has one), "within" and "between" hosts.
         collective_bytes: The same bytes, by the kind of collective.
@@ -34,6 +34,7 @@ class Estimate:
         seconds: The step's time by cause. Overlapped transfers do not count.
         tokens_per_second: The throughput of one device.
         mfu: The model's useful FLOPs a second, over the device's peak.
+        offload_base: Whether LoRA's base is in host memory, as with `lora.offload`.
 
     Examples:
         >>> from jaxmoe.experiments.plan import plan
@@ -60,6 +61,7 @@ class Estimate:
     seconds: dict[str, float]
     tokens_per_second: float
     mfu: float
+    offload_base: bool = False
 
     @property
     def peak_bytes(self) -> int:
@@ -68,6 +70,11 @@ class Estimate:
     @property
     def mesh(self) -> MeshShape:
         return MeshShape(self.data, self.expert, self.context, self.pipeline)
+
+    @property
+    def offload_share(self) -> float:
+        """Return the share of a step that is spent waiting for the host's memory."""
+        return self.seconds.get("offload", 0) / self.estimated_seconds
 
     def device_hours(self, tokens: int) -> float:
         """Return the hours that training on `tokens` takes, summed over the devices."""

@@ -12,13 +12,17 @@ from jaxmoe.sharding import Zero
 
 
 class Layout(NamedTuple):
-    """A mesh, ZeRO options and microbatches for a batch. `remat=None` keeps the model's own."""
+    """A mesh, ZeRO options and microbatches for a batch. `remat=None` keeps the model's own.
+
+    With `offload_base`, the stacks' frozen weights stay in host memory.
+    """
 
     mesh: MeshShape
     zero: Zero
     microbatches: int
     batch_rows: int
     remat: str | None = None
+    offload_base: bool = False
 
     @property
     def turns(self) -> int:

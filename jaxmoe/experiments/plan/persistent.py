@@ -8,8 +8,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import jax
+from flax import nnx
 
+from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.workload import Workload
+from jaxmoe.layers.packed import dtype_of, format_of
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.mesh import MeshShape
 from jaxmoe.sharding import Zero
@@ -31,6 +34,7 @@ class WeightSizes(NamedTuple):
     trained: bool
     wire: int  # the itemsize in which their gradient is reduced
     experts: bool
+    widened: int  # the bytes that one element becomes when it is used, if it is packed
 
 
 class WeightGroup(NamedTuple):
@@ -40,6 +44,10 @@ class WeightGroup(NamedTuple):
     depth: int = 1
     stacked: bool = False
     prefetch_plan: PrefetchPlan = PrefetchPlan()
+
+    def frozen_bytes(self, zero: Zero) -> int:
+        """Count the bytes of the frozen weights, as a device stores them."""
+        return _stored_bytes((t for t in self.tensors if not t.trained), zero)
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,15 @@ class PersistentMemory:
         size = self.moment_bytes + self.masters * (2 if zero.reuse_fp32_param else 4)
         host = round(size * zero.offload)
         return size - host, host
+
+    def offloaded_base_bytes(self, layout: Layout) -> int:
+        """Count the bytes of the weights that `layout` keeps in host memory."""
+        stacks = self.blocks[1:] if layout.offload_base else ()
+        return sum(block.frozen_bytes(layout.zero) for block in stacks)
+
+    def host_bytes(self, layout: Layout) -> int:
+        """Count all bytes that a device keeps in host memory."""
+        return self.optimizer_bytes(layout.zero)[1] + self.offloaded_base_bytes(layout)
 
 
 def trainer_parts(
@@ -91,6 +108,7 @@ def persistent_memory(parts: TrainerParts, zero: Zero) -> PersistentMemory:
             trained=name in reduced_in,
             wire=reduced_in[name].itemsize if name in reduced_in else 0,
             experts=isinstance(model.params[name], ExpertParam),
+            widened=_widened_bytes(model.params[name]),
         )
         for name, layout in layouts.items()
     }
@@ -103,9 +121,7 @@ def persistent_memory(parts: TrainerParts, zero: Zero) -> PersistentMemory:
         for name, master in stored.master_shapes.items()
         if model.dtypes[name] != master.dtype
     )
-    weights = sum(
-        (t.shard if zero.stores_shards else t.unsharded) * t.itemsize for t in tensors.values()
-    )
+    weights = _stored_bytes(tensors.values(), zero)
     weights += sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(model.buffer_shapes()))
 
     prefetch_plans = plan_prefetch(zero, model, layouts)
@@ -121,6 +137,14 @@ def persistent_memory(parts: TrainerParts, zero: Zero) -> PersistentMemory:
     ]
     blocks = [WeightGroup(_by_kind(tensors.values())), *stacks]
     return PersistentMemory(blocks, weights, moments, masters)
+
+
+def _stored_bytes(tensors: Iterable[WeightSizes], zero: Zero) -> int:
+    return sum((t.shard if zero.stores_shards else t.unsharded) * t.itemsize for t in tensors)
+
+
+def _widened_bytes(param: nnx.Variable) -> int:
+    return held.per_byte * dtype_of(param).itemsize if (held := format_of(param)) else 0
 
 
 def _by_kind(tensors: Iterable[WeightSizes]) -> list[WeightSizes]:

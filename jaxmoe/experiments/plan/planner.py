@@ -30,6 +30,7 @@ class Choices(NamedTuple):
     remats: Sequence[str | None] = (None,)  # from the least memory to the fastest
     reuse_fp32_param: bool = False
     offload: bool = False
+    offload_base: Sequence[bool] = (False,)  # the first is preferred
 
 
 class Footprint(NamedTuple):
@@ -69,7 +70,9 @@ class Planner:
         self.abstract_model = model = workload.abstract_model()
         self.rates = Rates.of(hardware, workload.products)
         rows = workload.rows // devices
-        self.traced = functools.cache(functools.partial(trace, workload, model, rows, self.cpu))
+        traced = functools.partial(trace, workload, model, rows, hardware.name)
+        self.traced = functools.cache(traced)
+        self._choosing = functools.partial(choosing_for, self.cpu, hardware.name)
         self._parts = functools.cache(functools.partial(trainer_parts, workload, model))
         self._held: dict[tuple[int, int, int], PersistentMemory] = {}
         self._flops_per_token = flops_per_token
@@ -86,26 +89,34 @@ class Planner:
 
     def rows(self, memory: float, devices: int) -> list[Estimate]:
         """Estimate each mesh, ZeRO stage and microbatch count, as fast as `memory` allows."""
-        with choosing_for(self.cpu):
+        with self._choosing():
             return self.rows_of(self._layouts(devices), memory)
 
     def rows_of(self, layouts: Sequence[Layout], memory: float) -> list[Estimate]:
         """Find the fastest way to fit each of these layouts in `memory`."""
-        with choosing_for(self.cpu):
-            return [self._fastest(layout, memory) for layout in layouts]
+        with self._choosing():
+            return [self._fastest(self._with_base(each, memory), memory) for each in layouts]
 
     def best(self, rows: Sequence[Estimate], memory: float) -> Estimate | None:
-        """Return the row of least `cost` that fits with the safety margin, if any does."""
-        return min((row for row in rows if self.with_margin(row) <= memory), key=cost, default=None)
+        """Return the row of least `cost` that fits with the safety margin, if any does.
+
+        A base is offloaded only if no other row fits.
+        """
+        fitting = (r for r in rows if self.with_margin(r) <= memory and self.host_holds(r))
+        return min(fitting, key=lambda row: (row.offload_base, cost(row)), default=None)
+
+    def host_holds(self, row: Estimate) -> bool:
+        return self.hardware.host_holds(row.host_bytes, row.mesh.devices)
 
     def least_memory(self, devices: int) -> float:
         """Return the least memory, with the safety margin, that a layout of `devices` needs."""
-        with choosing_for(self.cpu):
-            return min(self.with_margin(self._leanest(each)) for each in self._layouts(devices))
+        with self._choosing():
+            layouts = (self._with_base(each, 0) for each in self._layouts(devices))
+            return min(self.with_margin(self._leanest(each)) for each in layouts)
 
     def estimate(self, layout: Layout) -> Estimate:
         """Estimate exactly this layout."""
-        with choosing_for(self.cpu):
+        with self._choosing():
             return self._estimate(self._footprint(layout))
 
     def _layouts(self, devices: int) -> list[Layout]:
@@ -143,17 +154,29 @@ class Planner:
             self._held[key] = persistent_memory(parts, zero)
         return self._held[key]
 
-    def _zeros(self, zero: Zero) -> list[Zero]:
-        """Return `zero`, followed by variants that each add one more allowed memory saving."""
-        zeros = [zero]
+    def _host_has_room(self, layout: Layout) -> bool:
+        size = self.held(layout.mesh, layout.zero).host_bytes(layout)
+        return self.hardware.host_holds(size, layout.mesh.devices)
+
+    def _with_base(self, layout: Layout, memory: float) -> Layout:
+        """Decide where LoRA's base is kept. If that is open, on the device wherever it fits."""
+        preferred, *others = (layout._replace(offload_base=x) for x in self.choices.offload_base)
+        if not others or layout.mesh.pipeline > 1 or not self._host_has_room(others[0]):
+            return preferred
+        return preferred if self.with_margin(self._leanest(preferred)) <= memory else others[0]
+
+    def _zeros(self, layout: Layout) -> list[Zero]:
+        """Return the layout's `Zero`, and variants that each add one more allowed memory saving."""
+        zeros = [layout.zero]
         if self.choices.reuse_fp32_param:
             zeros.append(dataclasses.replace(zeros[-1], reuse_fp32_param=True))
         if self.choices.offload:
-            zeros.append(dataclasses.replace(zeros[-1], offload=1.0))
+            offloaded = dataclasses.replace(zeros[-1], offload=1.0)
+            zeros += [offloaded] * self._host_has_room(layout._replace(zero=offloaded))
         return zeros
 
     def _leanest(self, layout: Layout) -> Footprint:
-        zero = self._zeros(layout.zero)[-1]
+        zero = self._zeros(layout)[-1]
         return self._footprint(layout._replace(zero=zero, remat=self.choices.remats[0]))
 
     def _fastest(self, layout: Layout, memory: float) -> Estimate:
@@ -161,7 +184,7 @@ class Planner:
 
         It stops at the first remat policy that does not fit, so a large model needs few traces.
         """
-        zeros, fitting = self._zeros(layout.zero), {}
+        zeros, fitting = self._zeros(layout), {}
         for remat in self.choices.remats:
             footprints = (self._footprint(layout._replace(zero=z, remat=remat)) for z in zeros)
             found = next((each for each in footprints if self.with_margin(each) <= memory), None)
@@ -175,11 +198,12 @@ class Planner:
         exchanges = [traffic.exchange(call, layout) for call in traced.calls]
         extra = transient_memory(layout, traced, held, exchanges, self.cpu)
         optimizer, _ = held.optimizer_bytes(layout.zero)
+        weights = held.weight_bytes - held.offloaded_base_bytes(layout)
         memory = extra._asdict()
-        memory["weights"] += held.weight_bytes
+        memory["weights"] += weights
         memory["optimizer"] += optimizer
         rounded = {name: round(size) for name, size in memory.items()}
-        return Footprint(layout, rounded, held.weight_bytes + optimizer)
+        return Footprint(layout, rounded, weights + optimizer)
 
     def _estimate(self, footprint: Footprint) -> Estimate:
         layout, workload = footprint.layout, self.workload
@@ -206,7 +230,7 @@ class Planner:
             layout.microbatches,
             footprint.memory,
             footprint.state_bytes,
-            held.optimizer_bytes(zero)[1],
+            held.host_bytes(layout),
             *sum_traffic(transfers, mesh, self.hardware.devices_per_host),
             total,
             context=mesh.context,
@@ -217,4 +241,5 @@ class Planner:
             seconds=seconds,
             tokens_per_second=speed,
             mfu=speed * useful / self.hardware.peak(workload.products),
+            offload_base=layout.offload_base,
         )

@@ -20,8 +20,10 @@ from jaxmoe.experiments.plan.program import Operation
 from jaxmoe.kernels import BACKENDS, MATMUL_OUTPUT, choose_attention, choose_grouped
 from jaxmoe.layers import FeedForward, MoE
 from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.packed import format_of, is_scales, shape_of
 from jaxmoe.models.attention import Attention
 from jaxmoe.models.delta_net import GatedDeltaNet
+from jaxmoe.training.precision import is_float
 
 _MARK = "jaxmoe.plan"
 
@@ -42,6 +44,7 @@ class MoECall:
         sliced: Whether the experts are split along their hidden width.
         fused: Whether their kernel reads and sums the tokens itself, with no copy for each row.
         kernel: Their grouped matmul, or None for custom experts.
+        packed: Whether their matrices are widened before each use.
         layers: How often it runs in the backward pass.
         forward: How often it runs in the forward pass.
         sends: How often tokens travel to the experts, recomputation included.
@@ -62,6 +65,7 @@ class MoECall:
     sliced: bool
     fused: bool
     kernel: str | None
+    packed: bool = False
     layers: int = 0
     forward: int = 0
     sends: int = 0
@@ -125,13 +129,11 @@ class Probes:
     def _dispatch(
         self, layer: Any, dispatcher: Any, tokens: RoutedTokens, local: LocalExperts
     ) -> tuple:
-        (count, width), dtype, weights = (
-            tokens.x.shape,
-            tokens.x.dtype,
-            jax.tree.leaves(local.params),
-        )
+        (count, width), dtype = tokens.x.shape, tokens.x.dtype
         built_in = isinstance(layer.experts, FeedForward)
-        base = jax.tree.leaves(nnx.filter_state(local.params, nnx.Not(is_adapter)))
+        params = dict(nnx.to_flat_state(nnx.filter_state(local.params, nnx.Not(is_scales))))
+        shapes = {path: shape_of(param)[1:] for path, param in params.items()}
+        base = [shapes[path] for path, param in params.items() if not is_adapter(path, param)]
         index = self._add(
             MoECall(
                 tokens=count / self.rows,
@@ -139,14 +141,16 @@ class Probes:
                 width=width,
                 itemsize=dtype.itemsize,
                 experts=layer.num_experts,
-                shapes=tuple(w.shape[1:] for w in weights),
-                matrices=tuple(w.shape[1:] for w in base if w.ndim > 2),
+                shapes=tuple(shapes.values()),
+                matrices=tuple(shape for shape in base if len(shape) > 1),
                 dispatcher=dispatcher,
                 sliced=layer.split == "hidden",
                 fused=local.mix is not None,
                 kernel=choose_grouped(layer.experts.kernel, dtype) if built_in else None,
+                packed=any(map(format_of, params.values())),
             )
         )
+        weights = (w for w in jax.tree.leaves(local.params) if is_float(w))
         sums = (_tap(w.sum(), index, f"trained:{math.prod(w.shape[1:])}") for w in weights)
         return _experts(index, tokens.x, sum(sums) + tokens.weights.sum(1)), jnp.int32(1)
 

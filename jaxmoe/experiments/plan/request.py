@@ -32,7 +32,7 @@ What = Config | str | os.PathLike[str] | None
 # A published model is planned as it would be pretrained, unless told otherwise.
 _PUBLISHED = {"precision": "bf16", "data.seq_len": 4096}
 _PUBLISHED_ROWS = 4
-_PLANNED = ("mesh", "zero", "zero.stage", "microbatches")
+PLANNED_KEYS = ("mesh", "zero", "zero.stage", "microbatches")
 _REMATS = ("everything", "full", "matmuls", "none")
 # Substitutes with the same buffers, which can be traced without the device.
 _TRACED_AS = {"tokamax": "xla", "triton": "auto"}
@@ -53,11 +53,15 @@ class Request:
     def planner(self, hardware: Hardware, devices: int) -> Planner:
         """Make a planner that tries the memory savings that the config does not fix."""
         config, zero = self.config, self.config.zero
-        has_masters = config.precision == "bf16" and not config.lora
+        has_masters = config.precision == "bf16"
+        offload_base: tuple[bool, ...] = (False,)
+        if config.lora and hardware.name != "cpu":  # a CPU's memory is the host's
+            offload_base = (False, True) if config.lora.offload is None else (config.lora.offload,)
         choices = Choices(
             remats=[config.remat] if config.remat else _REMATS,
             reuse_fp32_param=has_masters and zero.reuse_fp32_param is None,
             offload=hardware.name != "cpu" and zero.offload is None and not config.lora,
+            offload_base=offload_base,
         )
         routing = "even"
         if config.init:
@@ -66,9 +70,15 @@ class Request:
         useful = flops_per_token(self.model, config.data.seq_len, trained).total
         return Planner(self.workload, hardware, devices, choices, routing, useful)
 
+    def changed(self, changes: Mapping[str, Any], cpu: bool) -> "Request":
+        """Return the request with other values for keys that do not describe the model."""
+        config, settings = self.config.replace(changes), self.settings | dict(changes)
+        workload = traceable(build.resolve(config), self.model, cpu)
+        return dataclasses.replace(self, config=config, settings=settings, workload=workload)
+
     def command(self, row: Estimate, cpu: bool, usable_bytes: float) -> str:
         # `zero=` still has to remove the file's other ZeRO options.
-        settings = {k: v for k, v in self.settings.items() if k not in _PLANNED or v is None}
+        settings = {k: v for k, v in self.settings.items() if k not in PLANNED_KEYS or v is None}
         settings |= {"mesh": format_mesh(*row.mesh), "zero.stage": row.zero}
         if max(row.microbatches, self.config.microbatches) > 1 or "microbatches" in self.settings:
             settings["microbatches"] = row.microbatches
@@ -78,19 +88,24 @@ class Request:
         for key in ("reuse_fp32_param", "offload"):
             if getattr(row, key) and not getattr(self.config.zero, key):
                 settings[f"zero.{key}"] = getattr(row, key)
+        if row.offload_base:
+            settings["lora.offload"] = True
         if self.config.memory and self.config.memory < usable_bytes:
             settings["memory"] = int(usable_bytes)  # the config's lower limit would refuse the run
         return train_command(self.file, settings, row.mesh.devices if cpu else None)
 
 
 def read_request(
-    what: What, overrides: Mapping[str, Any], devices: int, cpu: bool = False
+    what: What, overrides: Mapping[str, Any], devices: int, cpu: bool = False, bf16: bool = True
 ) -> Request:
+    """Read what is to be planned, for devices that may be CPUs or may lack bf16."""
     file = None if what is None or isinstance(what, Config) else Path(os.path.expanduser(what))
     settings, published, notes = dict(dotted_items(overrides)), None, []
-    if chosen := [key for key in _PLANNED if settings.get(key) is not None]:
+    if chosen := [key for key in PLANNED_KEYS if settings.get(key) is not None]:
         notes.append(f"The plan chooses {' and '.join(chosen)} itself, and ignores your setting.")
     as_published = _PUBLISHED | {"data.batch_size": devices * _PUBLISHED_ROWS}
+    if not bf16:
+        as_published["precision"] = "fp32"
     if isinstance(what, Config):
         settings = settings_of(what) | settings
     elif _names_hub_model(what):
@@ -136,6 +151,8 @@ def traceable(config: Config, model: TransformerConfig, cpu: bool) -> Workload:
     """Make a resolved config's workload, with kernels that can be traced without a GPU."""
     if not cpu and (kernel := _TRACED_AS.get(config.kernel)):
         model = dataclasses.replace(model, kernel=kernel)
+    if config.lora:  # the planner accounts for offloading itself, so one trace serves both ways
+        config = config.replace({"lora.offload": None})
     return from_config(config, model, build.batch_shapes(config))
 
 
@@ -159,6 +176,11 @@ def _unmet_needs(config: Config, model: TransformerConfig) -> Iterator[str]:
         yield (
             "To train, add --data. The command fixes the batch above; without data.seq_len and "
             "data.batch_size, a fine-tune chooses both from its data, and a layout that fits."
+        )
+    if (kind := config.objective.kind) != "sft":
+        yield (
+            f"The figures are for next-token training. `jaxmoe train --check` also counts what "
+            f"objective={kind} holds, and says whether that fits."
         )
     if config.lora and not config.init:
         yield "To train adapters, the command needs --init, in place of the [model] table."

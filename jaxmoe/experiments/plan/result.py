@@ -8,6 +8,7 @@ from typing import Any
 from jaxmoe.errors import printable
 from jaxmoe.experiments.command import mesh_name
 from jaxmoe.experiments.hardware import Hardware
+from jaxmoe.experiments.plan.advice import Alternative
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.utils.collectives import AXES
 from jaxmoe.utils.units import format_bytes, format_count, format_table
@@ -30,6 +31,8 @@ class Plan:
         memory_fraction: The share of a device's memory that JAX will take.
         tokens: The number of tokens to estimate the training time for, if any.
         remedies: Changes that would make the model fit, if no layout does.
+        alternatives: Fine-tunes that fit on this hardware, and what each gives up. They are given
+            if no layout fits, or if NF4 would be faster than an offloaded base.
 
     Examples:
         >>> from jaxmoe.experiments.plan import plan
@@ -50,9 +53,11 @@ class Plan:
     memory_fraction: float = 1.0
     tokens: int | None = None
     remedies: tuple[str, ...] = ()
+    alternatives: tuple[Alternative, ...] = ()
 
     def fits(self, row: Estimate) -> bool:
-        return row.peak_bytes <= self._usable
+        on_host = self.hardware.host_holds(row.host_bytes, self.devices)
+        return on_host and row.peak_bytes <= self._usable
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `jaxmoe plan --json` prints."""
@@ -76,19 +81,16 @@ class Plan:
             "rows": list(map(described, self.rows)),
             "recommended": self.recommended and described(self.recommended),
             "command": self.command,
+            "alternatives": [a._asdict() | {"row": described(a.row)} for a in self.alternatives],
             "notes": [*self.notes, *self.remedies],
         }
 
     def text(self, everything: bool = False) -> str:
         """Format the recommendation, the best few layouts (or `everything`) and the command."""
-        if self.recommended:
-            lines = list(self._summary(self.recommended))
-        else:
-            lines = [f"Nothing fits in {format_bytes(self._usable)} per device. What would:"]
-            lines += [f"- {remedy}" for remedy in self.remedies]
+        lines = list(self._summary(self.recommended) if self.recommended else self._no_fit())
         if shown := self.rows if everything else self._best_few():
             lines += ["", self._table(shown, everything)]
-        if not everything and len(shown) < len(self.rows):
+        if not (everything or self.alternatives) and len(shown) < len(self.rows):
             fitting = sum(map(self.fits, self.rows))
             lines += ["", f"{fitting:,} of {len(self.rows):,} layouts fit; --all lists them all."]
         hardware = self.hardware
@@ -101,6 +103,7 @@ class Plan:
         ]
         if self.command:
             lines += ["", "To train with the recommended layout:", f"  {self.command}"]
+            lines += self._alternatives()
         return printable("\n".join(lines))
 
     def __str__(self) -> str:
@@ -133,6 +136,28 @@ class Plan:
             f"{', '.join(parts)}."
         )
 
+    def _no_fit(self) -> Iterator[str]:
+        room = f"{format_bytes(self._usable)} per device"
+        if on_host := self.hardware.host_memory:
+            room += f" and {format_bytes(on_host)} per host"
+        if self.alternatives:
+            yield f"The run does not fit as it is in {room}."
+            yield from self._alternatives()
+            yield from ("", "To give up nothing, it needs one of these:")
+        else:
+            yield f"Nothing fits in {room}. What would:"
+        yield from (f"- {remedy}" for remedy in self.remedies)
+
+    def _alternatives(self) -> Iterator[str]:
+        for earlier, (_, costs, row, command) in enumerate(self.alternatives, bool(self.command)):
+            yield ""
+            yield (
+                f"This {'also ' * bool(earlier)}fits, in {format_bytes(row.peak_bytes)} and at "
+                f"{_number(row.tokens_per_second)} tokens/s per device:"
+            )
+            yield f"  {command}"
+            yield from (f"It gives up {cost}." for cost in costs)
+
     def _best_few(self) -> list[Estimate]:
         """Return the recommendation, and the fastest fitting row of other meshes or ZeRO stages."""
         ranked = [self.recommended] if self.recommended else []
@@ -156,7 +181,7 @@ class Plan:
             "zero": str(row.zero),
             "micro": str(row.microbatches),
             "remat": row.remat or "",
-            "saves": "offload" if row.offload else "reuse" if row.reuse_fp32_param else "",
+            "saves": "offload" if row.host_bytes else "reuse" if row.reuse_fp32_param else "",
             "peak": _short(row.peak_bytes),
             "tok/s": _number(row.tokens_per_second),
             "MFU": f"{row.mfu:.0%}",
@@ -186,6 +211,8 @@ def describe(row: Estimate) -> str:
         parts.append("reuse_fp32_param")
     if row.offload:
         parts.append("offload")
+    if row.offload_base:
+        parts.append("offloaded base")
     return ", ".join(parts)
 
 

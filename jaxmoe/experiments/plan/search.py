@@ -10,13 +10,17 @@ from typing import Any
 from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.experiments.hardware import Hardware, parse_hardware
+from jaxmoe.experiments.plan.advice import Alternative, alternatives, offload_cost
 from jaxmoe.experiments.plan.estimate import Estimate
+from jaxmoe.experiments.plan.floor import leanest_bytes
 from jaxmoe.experiments.plan.planner import Choices, Planner
-from jaxmoe.experiments.plan.request import What, read_request
+from jaxmoe.experiments.plan.request import PLANNED_KEYS, Request, What, read_request
 from jaxmoe.experiments.plan.result import Plan, describe
 from jaxmoe.experiments.plan.trace import Trace
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.kernels import BACKENDS
+from jaxmoe.layers.packed import is_scales, shape_of
+from jaxmoe.mesh import MeshShape
 from jaxmoe.sharding import Zero
 from jaxmoe.training.batch import check_batch_size
 from jaxmoe.utils.units import format_bytes, parse_bytes, parse_count
@@ -36,12 +40,13 @@ _ROUTING = {
 def plan(
     what: What | Workload = None,
     *,
-    devices: int,
+    devices: int = 1,
     memory: int | str | None = None,
     devices_per_host: int | None = None,
     hardware: str | Hardware = "h100",
     overrides: Mapping[str, Any] | None = None,
     tokens: int | str | None = None,
+    host_memory: int | str | None = None,
 ) -> Plan:
     """Estimate every valid layout, and recommend one. No weight is allocated.
 
@@ -51,9 +56,10 @@ def plan(
         devices: The number of devices on all hosts.
         memory: Memory per device, such as "80GB". By default the config's, or else the hardware's.
         devices_per_host: By default the hardware's.
-        hardware: A `Hardware`, or a profile's name with any changes: "h100,network=25GB".
+        hardware: A `Hardware`, or a card's name with any changes: "4090", "h100,network=25GB".
         overrides: Config keys to change, such as `{"data.batch_size": 512}`.
         tokens: Estimate the time to train on this many tokens, such as "1T".
+        host_memory: Memory per host, which limits offloading. By default there is no limit.
     """
     check_count("devices", devices)
     if devices > MAX_DEVICES:
@@ -71,11 +77,13 @@ def plan(
                 f"`jaxmoe train` simulates at most {MAX_CPU_DEVICES} CPU devices, not {devices:,}. "
                 "Plan for fewer, or for other hardware."
             )
-        request = read_request(what, overrides or {}, devices, cpu)
+        request = read_request(what, overrides or {}, devices, cpu, bf16=not hardware.lacks_bf16)
         workload, notes = request.workload, list(request.notes)
         memory = request.config.memory if memory is None else memory
     if memory is not None:
         hardware = dataclasses.replace(hardware, memory=parse_bytes(memory))
+    if host_memory is not None:
+        hardware = dataclasses.replace(hardware, host_memory=parse_bytes(host_memory))
     if devices_per_host is not None:
         hardware = dataclasses.replace(hardware, devices_per_host=devices_per_host)
 
@@ -101,23 +109,59 @@ def plan(
     if not rows:
         check_batch_size(workload.rows, devices, advice=_on_batch_size)
     smallest = min(rows, key=lambda row: row.peak_bytes)
-    best = planner.best(rows, usable) or (smallest if smallest.peak_bytes <= usable else None)
+    is_tight = smallest.peak_bytes <= usable and planner.host_holds(smallest)
+    best = planner.best(rows, usable) or (smallest if is_tight else None)
+    others: list[Alternative] = []
+    is_fine_tune = request and request.config.init and devices <= hardware.devices_per_host
+    if request and is_fine_tune and (best is None or best.offload_base):
+        others = _alternatives(request, planner, best, usable)
 
     notes += _notes_on_routing(planner)
+    if hardware.lacks_bf16 and workload.products != "fp16":
+        notes.append("This card has no bf16 or TF32. Only precision=fp16 uses its tensor cores.")
     if not cpu:
         notes += _notes_on_slow_kernels(planner.trace, request.config.kernel if request else "auto")
     command, remedies = None, tuple[str, ...]()
     if best is None:
-        remedies = tuple(_what_would_fit(planner, smallest, fraction))
+        remedies = tuple(_what_would_fit(planner, smallest, fraction, suggest_lora=not others))
     else:
         notes += _notes_on_recommendation(best, rows, planner, usable)
         if request and not cpu and devices > hardware.devices_per_host:
             notes.append("Start the command on every host, with a launcher and one --out.")
         command = request.command(best, cpu, usable) if request else _arguments(best, workload.zero)
-    parameters = sum(math.prod(p.shape) for p in planner.abstract_model.params.values())
-    return Plan(
-        devices, hardware, parameters, rows, best, command, notes, fraction, budget, remedies
-    )
+    offloads = any(row and row.host_bytes for row in (best, *(other.row for other in others)))
+    if offloads and hardware.host_memory is None:
+        notes.append(
+            "The host is assumed to have room to offload. Give its size with --host-memory."
+        )
+    params = planner.abstract_model.params.values()
+    count = sum(math.prod(shape_of(p)) for p in params if not is_scales((), p))
+    advice = remedies, tuple(others)
+    return Plan(devices, hardware, count, rows, best, command, notes, fraction, budget, *advice)
+
+
+def _alternatives(
+    request: Request, planner: Planner, best: Estimate | None, usable: float
+) -> list[Alternative]:
+    """Find other fine-tunes that fit, with their commands. `best` is the request's own row."""
+    hardware, devices, cpu = planner.hardware, planner.devices, planner.cpu
+    any_mesh = MeshShape(devices, context=devices)  # no mesh leaves a device less
+
+    def fit(changes: dict[str, Any]) -> Estimate | None:
+        if not changes:
+            return best
+        changed = request.changed(changes, cpu)
+        config = changed.config.replace({key: None for key in PLANNED_KEYS if key != "zero"})
+        if leanest_bytes(config, request.model, any_mesh, hardware) > usable:
+            return None
+        other = changed.planner(hardware, devices)
+        return other.best(other.rows(usable, devices), usable)
+
+    return [
+        found._replace(command=request.changed(found.changes, cpu).command(found.row, cpu, usable))
+        for found in alternatives(request.config, request.model, hardware, fit)
+        if found.changes
+    ]
 
 
 def _workload_planner(workload: Workload, hardware: Hardware, devices: int) -> Planner:
@@ -198,11 +242,12 @@ def _notes_on_recommendation(
     elif any(r.peak_bytes <= usable and r.estimated_seconds < best.estimated_seconds for r in rows):
         yield "Faster layouts fit, but with no safety margin, or by offloading for little gain."
     if best.host_bytes:
-        per_host = min(planner.devices, planner.hardware.devices_per_host)
-        yield f"Offloading takes {format_bytes(best.host_bytes * per_host)} of each host's memory."
+        yield f"This gives up {offload_cost(best, planner.hardware)}."
 
 
-def _what_would_fit(planner: Planner, smallest: Estimate, fraction: float) -> Iterator[str]:
+def _what_would_fit(
+    planner: Planner, smallest: Estimate, fraction: float, suggest_lora: bool
+) -> Iterator[str]:
     """Suggest other hardware, then other settings. `smallest` is the row with the least memory."""
     memory, devices = planner.hardware.memory * fraction, planner.devices
     most = MAX_CPU_DEVICES if planner.cpu else MAX_DEVICES
@@ -213,9 +258,14 @@ def _what_would_fit(planner: Planner, smallest: Estimate, fraction: float) -> It
             rows = planner.workload.rows * count // devices
             yield f"{count:,} devices and a batch of {rows:,} rows, for {describe(best)}."
     enough = format_bytes(planner.with_margin(smallest) / fraction)
-    yield f"{enough} per device, for {describe(smallest)}."
+    host = "" if planner.host_holds(smallest) else " and more host memory"
+    yield f"{enough} per device{host}, for {describe(smallest)}."
     training = smallest.memory["gradients"] + smallest.memory["optimizer"]
-    if smallest.peak_bytes - training <= memory and not planner.abstract_model.base:
+    if (
+        suggest_lora
+        and smallest.peak_bytes - training <= memory
+        and not planner.abstract_model.base
+    ):
         yield "For a fine-tune, LoRA, which needs no gradients or optimizer state for the base."
     if first == len(doublings):
         half = ", bf16" if planner.workload.options["precision"] == "fp32" else ""

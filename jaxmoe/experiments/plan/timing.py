@@ -33,6 +33,7 @@ class Rates(NamedTuple):
     memory: float
     link: float
     network: float
+    host: float
     hardware: Hardware
 
     @staticmethod
@@ -54,6 +55,7 @@ class Rates(NamedTuple):
             memory=reached(hardware.memory_bandwidth, rates["memory"], h100.memory_bandwidth),
             link=reached(hardware.link, rates["link"], h100.link),
             network=reached(hardware.network, rates["link"], h100.link),
+            host=reached(hardware.offload, rates["link"], h100.link),
             hardware=hardware,
         )
 
@@ -112,6 +114,8 @@ def step_seconds(
         seconds["imbalance"] += rates.sending(traffic.placement_transfers(held, layout))
     _, on_host = held.optimizer_bytes(layout.zero)
     seconds["offload"] = 2 * on_host / (rates.hardware.offload * rates.hardware.efficiency)
+    fetching = held.offloaded_base_bytes(layout) * layout.turns / rates.host
+    seconds["offload"] += _waiting_for_base(fetching, blocks, depth)
     return {cause: time for cause, time in seconds.items() if time}
 
 
@@ -132,6 +136,14 @@ def skew(moves: Exchange, routing: str) -> float:
 def _exposed(sending: float, work: float, hidden: float) -> float:
     """Return the seconds that a transfer adds to `work`. Even overlapped, it occupies some SMs."""
     return sending - min(sending, work) * hidden * (1 - NCCL_SHARE)
+
+
+def _waiting_for_base(fetching: float, work: float, depth: int) -> float:
+    """Return the seconds that an offloaded base adds, if each pass needs `fetching` to read it.
+
+    A block is fetched while the one before it runs. The forward pass is a third of the `work`.
+    """
+    return sum(max(fetching - part * work, fetching / depth) for part in (1 / 3, 2 / 3))
 
 
 def _waiting(moves: Exchange, load: float, work: float, sending: float) -> float:
@@ -164,12 +176,13 @@ def _row_traffic(moves: Exchange) -> float:
 
 
 def _weight_traffic(held: PersistentMemory, layout: Layout) -> float:
-    """Count the bytes moved to copy blocks, accumulate gradients and update the state."""
+    """Count the bytes moved to copy or widen blocks, accumulate gradients and update the state."""
     size = 0.0
     for block in held.blocks:
         share = 1 / layout.mesh.pipeline if block.stacked and layout.pipelines(block.depth) else 1
         for tensors in block.tensors:
-            loads = 2 * 2 * tensors.itemsize * block.stacked * share
+            written = tensors.widened or tensors.itemsize
+            loads = 2 * (tensors.itemsize + written) * block.stacked * share
             size += tensors.unsharded * (loads + (tensors.itemsize + 8) * tensors.trained)
     on_device, on_host = held.optimizer_bytes(layout.zero)
     gradients = 4 * sum(t.shard for t in held.tensors if t.trained)

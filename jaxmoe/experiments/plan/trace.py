@@ -18,14 +18,15 @@ from jaxmoe.experiments.plan.probes import AttentionCall, MoECall, Probes, mark_
 from jaxmoe.experiments.plan.program import FlatProgram, Operation, flatten_jaxpr
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.layers import Stack
+from jaxmoe.layers.packed import shape_of
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.mesh import MeshShape
 from jaxmoe.sharding import Zero
 from jaxmoe.training.abstract_model import AbstractModel
 from jaxmoe.training.assembly import assemble
 from jaxmoe.training.forward_backward import StepInputs
+from jaxmoe.utils.cards import find_card
 
-_GPU = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="cuda")
 _CPU = AbstractDevice(device_kind="cpu", num_cores=None, platform="cpu")
 _LOSS = re.compile(r"\bloss\b")  # the scope of the chunked cross-entropy
 
@@ -74,30 +75,39 @@ class Trace:
     loops: list[Loop]
 
 
-def choosing_for(cpu: bool) -> AbstractContextManager:
-    """Return a context in which kernels and dispatchers are chosen for a CPU, or else a GPU."""
-    mesh = AbstractMesh((), (), abstract_device=_CPU if cpu else _GPU)
+def choosing_for(cpu: bool, card: str = "") -> AbstractContextManager:
+    """Return a context in which kernels and dispatchers are chosen for a CPU, or else a GPU.
+
+    That is the `card` if its name is known, and otherwise an H100.
+    """
+    kind = f"NVIDIA {card if find_card(card).capability else 'H100'}"
+    gpu = AbstractDevice(device_kind=kind, num_cores=None, platform="cuda")
+    mesh = AbstractMesh((), (), abstract_device=_CPU if cpu else gpu)
     return jax.sharding.use_abstract_mesh(mesh)
 
 
 def trace(
-    workload: Workload, abstract_model: AbstractModel, rows: int, cpu: bool, remat: str | None
+    workload: Workload, abstract_model: AbstractModel, rows: int, device: str, remat: str | None
 ) -> Trace:
-    """Trace the workload on about `rows` rows, with the CPU's kernels or else the GPU's."""
-    params = abstract_model.params.values()
-    weight_sizes = {math.prod(p.shape[i:]) for p in params for i in range(stacked_axes(p) + 1)}
+    """Trace the workload on about `rows` rows, with the kernels of "cpu" or of a card."""
+    weight_sizes = {
+        math.prod(shape[axis:])
+        for param in abstract_model.params.values()
+        for shape in (param.shape, shape_of(param))
+        for axis in range(stacked_axes(param) + 1)
+    }
     # Pick a row count at which no activation has a weight's size, so `size` can tell them apart.
     rows = next(n for n in itertools.count(max(rows, 3)) if all(size % n for size in weight_sizes))
 
     def size(aval: Any) -> int:
         return 0 if aval.size in weight_sizes else aval.size * aval.dtype.itemsize
 
-    program, probes = _program(workload, abstract_model, rows, cpu, remat)
+    program, probes = _program(workload, abstract_model, rows, device, remat)
     calls, attention = _counted(program, probes)
     visible = program
     if not attention and any(op.name == "pallas_call" for op, _ in program.walk()):
         # A jaxpr does not show a Pallas kernel's FLOPs, so count those of its portable form.
-        visible = _program(workload, abstract_model, rows, True, remat)[0]
+        visible = _program(workload, abstract_model, rows, "cpu", remat)[0]
     products = [(op, trips * op.flops / rows) for op, trips in visible.walk() if op.flops]
     in_attention = sum(flops for op, flops in products if scope_of() in op.path)
     useful = sum(flops for op, flops in products if not op.recomputed)
@@ -134,7 +144,7 @@ def trace(
 
 
 def _program(
-    workload: Workload, abstract_model: AbstractModel, rows: int, cpu: bool, remat: str | None
+    workload: Workload, abstract_model: AbstractModel, rows: int, device: str, remat: str | None
 ) -> tuple[FlatProgram, list[MoECall | AttentionCall]]:
     probes = Probes(rows)
 
@@ -156,7 +166,7 @@ def _program(
     }
     batch = jax.tree.map(resized, workload.batch)
     inputs = StepInputs(weights, abstract_model.buffer_shapes(), np.int32(0), batch, np.float32(1))  # type: ignore[arg-type]
-    with choosing_for(cpu), nnx.use_eager_sharding(False):
+    with choosing_for(device == "cpu", device), nnx.use_eager_sharding(False):
         return flatten_jaxpr(jax.make_jaxpr(parts.forward_backward.on_device)(inputs)), probes.calls
 
 

@@ -99,7 +99,9 @@ def exchange(call: MoECall, layout: Layout) -> Exchange:
     else:
         room = peers * slot_rows(choices, peers, dispatcher.margin)
     resends = not isinstance(dispatcher, AllGather) or dispatcher.resends(parts)
-    in_place = call.fused and (layout.zero.stage < 3 or layout.mesh.devices == peers)
+    in_place = (
+        call.fused and not call.packed and (layout.zero.stage < 3 or layout.mesh.devices == peers)
+    )
     return Exchange(call, peers, tokens, gathers, room * parts, padded, parts, resends, in_place)
 
 

@@ -20,6 +20,7 @@ from jaxmoe.kernels.cross_entropy import count_chunks
 _GAPS = 1.05
 # A pipeline stage holds two blocks and their float32 gradients, and copies the one that it runs.
 _RING_WEIGHTS, _RING_GRADIENTS = 3, 2
+_FETCHED_BLOCKS = 2  # of an offloaded base: the block that runs, and the next
 _TILE_ROWS = 1024  # about the most rows that the CPU kernel works on at once
 
 
@@ -121,7 +122,13 @@ class _Step:
 
         size = max((_bytes(block) * copies(block) for block in self.stacks), default=0)
         size = max(size - max((moves.bytes_in_place for moves in self.exchanges), default=0), 0)
+        size += max((_widened(block) + self._fetched(block) for block in self.stacks), default=0)
         return size + self._lasting_weights() + (0 if self.stacks else self._gathered_outside())
+
+    def _fetched(self, block: WeightGroup) -> float:
+        """Count the blocks of an offloaded base that are on the device at once."""
+        share = min(_FETCHED_BLOCKS / block.depth, 1) * self.layout.offload_base
+        return share * block.frozen_bytes(self.zero)
 
     def _sums(self) -> float:
         """Count the float32 gradients that accumulate across microbatches."""
@@ -256,6 +263,11 @@ def _bytes(block: WeightGroup, trained: bool = False) -> float:
     """Count the unsharded bytes of one block of a stack."""
     tensors = (t for t in block.tensors if t.trained or not trained)
     return sum(t.unsharded * t.itemsize for t in tensors) / block.depth
+
+
+def _widened(block: WeightGroup) -> float:
+    """Count the bytes that one block's packed weights take once they are widened."""
+    return sum(t.unsharded * t.widened for t in block.tensors) / block.depth
 
 
 def _elements(block: WeightGroup) -> float:

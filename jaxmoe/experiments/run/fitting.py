@@ -1,51 +1,104 @@
 """Fitting a fine-tune into memory without changing its result, or suggesting what would fit."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import jax
+from jax.sharding import Mesh
+
 from jaxmoe.data.batches import padded_rows
+from jaxmoe.distributed.devices import choose_mesh, device_memory, host_memory
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.architecture import describe
 from jaxmoe.experiments.config import Config, build, format_override
-from jaxmoe.experiments.hardware import PROFILES
+from jaxmoe.experiments.hardware import Hardware, hardware_of
+from jaxmoe.experiments.plan import advice
 from jaxmoe.experiments.plan.estimate import Estimate
+from jaxmoe.experiments.plan.floor import leanest_bytes, least_bytes
 from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.plan.request import Request, traceable
-from jaxmoe.experiments.run.preflight import least_bytes
-from jaxmoe.experiments.tasks.choices import LAYOUT_KEYS, sums_over_rows
+from jaxmoe.experiments.tasks.choices import LAYOUT_KEYS, Choices, sums_over_rows
 from jaxmoe.mesh import MeshShape, divisors
-from jaxmoe.models import TransformerConfig
+from jaxmoe.models import TransformerConfig, read_config
 from jaxmoe.utils.units import format_bytes
 
 _AMPLE = 4  # with this many times its lower bound, a run fits without planning
 _OVERESTIMATE = 1.15  # an estimate may be this much too high, so the compiled step decides
-_MIN_SEQ_LEN = 256
+# Advice that is given before the data is read is for a microbatch of one such row.
+_USUAL_BATCH = {"data.seq_len": 2048, "data.batch_size": 1}
+_TEACHER_NF4 = {"objective.teacher_quantize": "nf4"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Fitter:
-    """Fits configs of the `imported` model on a mesh whose devices have `memory` bytes each."""
+    """Fits configs of the `imported` model on a mesh.
+
+    Attributes:
+        hardware: The devices' profile, with the memory that each may use and the host's.
+        reserved: Returns the bytes that a device holds outside the step, such as a teacher's.
+    """
 
     imported: TransformerConfig
     balance_coef: float | None
     mesh: MeshShape
-    memory: int
-    cpu: bool
+    hardware: Hardware
+    reserved: Callable[[Config], int] = lambda _: 0
+
+    @classmethod
+    def of(
+        cls, choices: Choices, mesh: Mesh, reserved: Callable[[Config], int] = lambda _: 0
+    ) -> "Fitter":
+        """Make the fitter for a fine-tune on this machine's cards."""
+        assert choices.imported
+        hardware = dataclasses.replace(
+            hardware_of(mesh.devices.flat[0].device_kind),
+            memory=choices.config.memory or device_memory(mesh),
+            host_memory=host_memory(),
+            devices_per_host=len(mesh.local_devices),
+        )
+        return cls(choices.imported, choices.imported_coef, MeshShape.of(mesh), hardware, reserved)
+
+    @property
+    def memory(self) -> int:
+        return self.hardware.memory
+
+    def choose(self, choices: Choices) -> None:
+        """Set the keys that the config leaves open, if it needs any in order to fit."""
+        config, model = choices.config, self._model(choices.config)
+        if _AMPLE * least_bytes(_without_offload(config), model, *self.mesh) <= self._room(config):
+            return
+        need, row, _ = self._best(config, self._can_microbatch(config))
+        if not row or need > _OVERESTIMATE * self.memory:
+            raise self.refusal(config, need)
+        if not self.hardware.host_holds(row.host_bytes, self.mesh.devices):
+            raise self._host_refusal(config, row)
+        if row.offload_base:
+            reason = f"to fit, it gives up {advice.offload_cost(row, self.hardware)}"
+            if advice.waits_for_base(row) and advice.takes_nf4(config, model):
+                reason += ". lora.quantize=nf4 would wait less, and give up some accuracy"
+            choices.choose({"lora.offload": True}, reason)
+        choices.choose(_settings(row), f"the fastest way to fit in {format_bytes(self.memory)}")
 
     def settings(self, config: Config) -> dict[str, Any]:
-        """Return values for the keys that `config` leaves open, if it needs any in order to fit."""
-        if _AMPLE * least_bytes(config, self._model(config), *self.mesh) <= self.memory:
-            return {}
-        need, settings = self._best(config, self._can_microbatch(config))
-        if need > _OVERESTIMATE * self.memory:
-            raise self.refusal(config, need)
-        return settings
+        self.choose(choices := Choices(config))
+        return {
+            k: choices.config.flat()[k] for k in choices.config.given_keys() - config.given_keys()
+        }
 
     def check_floor(self, config: Config) -> None:
         """Refuse, before any data is read, a run that no layout can fit."""
         if (need := self._floor(config)) > self.memory:
-            raise self.refusal(config, need)
+            usual = {k: v for k, v in _USUAL_BATCH.items() if k not in config.given_keys()}
+            rows = (
+                f", with rows of up to {usual['data.seq_len']:,} tokens"
+                if "data.seq_len" in usual
+                else ""
+            )
+            raise UsageError(
+                f"{self._shortage(config, need)} {self._advice(config.replace(usual), rows)}"
+            )
 
     def check_compiled(self, config: Config, need: int) -> None:
         """Refuse a compiled step of `need` bytes that does not fit, and say what would."""
@@ -54,52 +107,82 @@ class Fitter:
 
     def refusal(self, config: Config, need: float, error: float = 1) -> UsageError:
         """Build an error that says what would fit, if estimates are low by the factor `error`."""
-        corrected = dataclasses.replace(self, memory=int(self.memory / error))
-        fix = "Use more devices or a smaller model; `jaxmoe plan` says how many it takes."
-        for changes in self._remedies(config):
-            changed = config.replace(dict.fromkeys(LAYOUT_KEYS)).replace(changes)
-            size, settings = corrected._best(changed, splits=True)
-            flags = (changes | self._unchosen(config, settings)).items()
-            if flags and size <= corrected.memory:
-                fix = f"This should fit: {' '.join(f'--set {format_override(*f)}' for f in flags)}"
-                break
+        smaller = dataclasses.replace(self.hardware, memory=int(self.memory / error))
+        fix = dataclasses.replace(self, hardware=smaller)._advice(config)
+        return UsageError(f"{self._shortage(config, need)} {fix}")
+
+    def _host_refusal(self, config: Config, row: Estimate) -> UsageError:
+        need = row.host_bytes * self.hardware.devices_per_host
         return UsageError(
-            f"This run needs at least {format_bytes(int(need))} of memory a device (an estimate), "
-            f"but each has {format_bytes(self.memory)}, so it cannot fit. {fix}"
+            f"This run offloads {format_bytes(need)}, and the host has only "
+            f"{format_bytes(self.hardware.host_memory or 0)} for that, the process and the system, "
+            f"so it cannot fit. {self._advice(config)}"
         )
 
-    def _unchosen(self, config: Config, settings: dict[str, Any]) -> dict[str, Any]:
-        """Return those `settings` that the user must give, as the run would not choose them."""
+    def _shortage(self, config: Config, need: float) -> str:
+        text = f"This run needs at least {format_bytes(int(need))} of memory a device (an estimate"
+        if reserved := self.reserved(config):
+            text += f", with {format_bytes(reserved)} for objective={config.objective.kind}"
+        text += f"), but each has {format_bytes(self.memory)}"
+        if self.hardware.name != "cpu":
+            text += f" and the host {format_bytes(self.hardware.host_memory or 0)}"
+        return f"{text}, so it cannot fit."
+
+    def _advice(self, config: Config, condition: str = "") -> str:
+        """Say which flags would make the run fit, and what they give up."""
+        unplanned = _without_offload(config).replace(dict.fromkeys(LAYOUT_KEYS))
+
+        def flags(changes: advice.Changes, row: Estimate) -> str:
+            settings = changes | self._unchosen(config, row)
+            return " ".join(f"--set {format_override(*each)}" for each in settings.items())
+
+        def fit(changes: advice.Changes) -> Estimate | None:
+            _, row, fits = self._best(unplanned.replace(changes), splits=True)
+            return row if row and fits and flags(changes, row) else None
+
+        model, lines = self._model(config), list[str]()
+        for found in advice.alternatives(
+            config, model, self.hardware, fit, self._teacher_nf4(config)
+        ):
+            opening = "So should this" if lines else f"This should fit{condition}"
+            lines.append(f"{opening}: {flags(found.changes, found.row)}")
+            lines += [f"  It gives up {cost}." for cost in found.gives_up]
+        more = "Use more devices or a smaller model; `jaxmoe plan` says how many it takes."
+        return "\n".join(lines) or more
+
+    def _teacher_nf4(self, config: Config) -> advice.Changes:
+        """Return the change that quantises the teacher, if there is one that it makes smaller."""
+        with suppress(UsageError):  # other objectives have no such key, nor dense teachers experts
+            if self.reserved(config.replace(_TEACHER_NF4)) < self.reserved(config):
+                return _TEACHER_NF4
+        return {}
+
+    def _unchosen(self, config: Config, row: Estimate) -> dict[str, Any]:
+        """Return the row's settings that the user must give, as the run would not choose them."""
         fixed = config.given_keys() | (set() if self._can_microbatch(config) else {"microbatches"})
         values = config.flat()
-        return {k: v for k, v in settings.items() if k in fixed and v != values.get(k)}
+        settings = {k: v for k, v in _settings(row).items() if k in fixed and v != values.get(k)}
+        if row.offload_base != values.get("lora.offload", False):
+            settings["lora.offload"] = row.offload_base
+        return settings
 
-    def _remedies(self, config: Config) -> Iterator[dict[str, Any]]:
-        """Yield growing sets of changes, starting with those that affect the result least."""
-        changes: dict[str, Any] = {}
-        yield changes
-        if config.precision == "fp32" and not (self.cpu or config.tf32):  # CPUs compute in fp32
-            yield (changes := changes | {"precision": "bf16"})
-        # Every expert has adapters of its own, so even a low rank takes gigabytes.
-        for rank in (16, 8, 4):
-            if not config.lora or rank < config.lora.rank:
-                yield (changes := changes | {"lora.rank": rank})
-        length = config.data.seq_len
-        while (length := 1 << (length - 1).bit_length() - 1) >= _MIN_SEQ_LEN:
-            yield changes | {"data.seq_len": length, "data.too_long": "drop"}
+    def _best(self, config: Config, splits: bool) -> tuple[float, Estimate | None, bool]:
+        """Find the fastest layout that fits safely, or else the smallest.
 
-    def _best(self, config: Config, splits: bool) -> tuple[float, dict[str, Any]]:
-        """Return the bytes and settings of the fastest layout that fits, or of the smallest."""
+        Return its bytes, its estimate unless a lower bound rules all out, and whether it is safe.
+        """
         if (floor := self._floor(config)) > self.memory:
-            return floor, {}
+            return floor, None, False
         resolved, model = build.resolve(config, self.balance_coef), self._model(config)
-        layouts = list(self._layouts(config, splits))
+        layouts, room = list(self._layouts(config, splits)), self._room(config)
         batch = resolved.replace({"data.batch_size": layouts[0].batch_rows})
-        request = Request(config, None, {}, model, traceable(batch, model, self.cpu), [])
-        planner = request.planner(PROFILES["cpu" if self.cpu else "h100"], self.mesh.devices)
-        rows = planner.rows_of(layouts, self.memory)
-        best = planner.best(rows, self.memory) or min(rows, key=lambda row: row.peak_bytes)
-        return best.peak_bytes, _settings(best)
+        workload = traceable(batch, model, self.hardware.name == "cpu")
+        request = Request(config, None, {}, model, workload, [])
+        planner = request.planner(self.hardware, self.mesh.devices)
+        rows = planner.rows_of(layouts, room)
+        best = planner.best(rows, room)
+        row = best or min(rows, key=lambda row: row.peak_bytes)
+        return row.peak_bytes + self.memory - room, row, bool(best)
 
     def _layouts(self, config: Config, splits: bool) -> Iterator[Layout]:
         given, mesh, size = config.given_keys(), self.mesh, config.data.batch_size
@@ -114,19 +197,32 @@ class Fitter:
                 for count in counts:
                     yield Layout(mesh, zero, count, padded_rows(size, count, mesh.row_shards))
 
+    def _room(self, config: Config) -> int:
+        """Return the bytes of a device that are left for the step."""
+        return self.memory - self.reserved(config)
+
     def _floor(self, config: Config) -> int:
-        leanest = {"zero.stage": 3, "microbatches": config.data.batch_size}
-        if not self.cpu:
-            leanest["zero.offload"] = 1
-        leanest |= {"zero.reuse_fp32_param": config.precision == "bf16"}
-        open_keys = {k: v for k, v in leanest.items() if k not in config.given_keys()}
-        return least_bytes(config.replace(open_keys), self._model(config), *self.mesh)
+        least = leanest_bytes(config, self._model(config), self.mesh, self.hardware)
+        return least + self.reserved(config)
 
     def _can_microbatch(self, config: Config) -> bool:
         return sums_over_rows(build.resolve(config, self.balance_coef), self._model(config))
 
     def _model(self, config: Config) -> TransformerConfig:
         return build.model_config(config, self.imported)
+
+
+def check_before_download(config: Config, devices: list[jax.Device]) -> None:
+    """Refuse a new fine-tune that cannot fit, from its model's config.json alone."""
+    assert config.init
+    choices = Choices(config, read_config(config.init, revision=config.revision))
+    choices.precision(devices[0])
+    mesh = choose_mesh(config.mesh, devices, describe(choices.transformer).splittable)
+    Fitter.of(choices, mesh).check_floor(choices.config)
+
+
+def _without_offload(config: Config) -> Config:
+    return config.replace({"lora.offload": None}) if config.lora else config
 
 
 def _settings(row: Estimate) -> dict[str, Any]:

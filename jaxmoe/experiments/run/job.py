@@ -8,7 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxmoe import __version__
-from jaxmoe.distributed.devices import choose_mesh, device_memory, find_devices, request_devices
+from jaxmoe.distributed.devices import choose_mesh, find_devices, request_devices
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import Architecture, describe
 from jaxmoe.experiments.config import Config, build, load_config
@@ -142,8 +142,7 @@ def prepare(
         _choose_layout(choices, model, shape, custom)
     fitter = None
     if source and not (custom.names or as_written):
-        memory, cpu = given.memory or device_memory(mesh), devices[0].platform == "cpu"
-        fitter = Fitter(source.config, choices.imported_coef, shape, memory, cpu)
+        fitter = Fitter.of(choices, mesh, lambda config: kind.reserved_bytes(config, mesh))
         fitter.check_floor(choices.config)
     elif built_in:
         need = least_bytes(choices.resolved, choices.transformer, *shape)

@@ -11,11 +11,11 @@ from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.architecture import Architecture, check_length
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.config.unused import unused_keys
+from jaxmoe.experiments.plan.floor import least_bytes as least_bytes
 from jaxmoe.experiments.tasks.choices import Choices
 from jaxmoe.experiments.tasks.task import CustomParts
 from jaxmoe.mesh import MeshShape, divisors
 from jaxmoe.models import Source, TransformerConfig
-from jaxmoe.models.flops import projection_weights
 from jaxmoe.models.hf.load import prediction_tensors
 from jaxmoe.models.hf.settings import to_settings, with_defaults
 from jaxmoe.training.batch import check_batch_size, microbatches_per_stage
@@ -89,46 +89,6 @@ def check_memory(need: int, config: Config, mesh: Mesh) -> None:
             f"each has {format_bytes(have)}, so it cannot fit. Use a higher --zero, more "
             "microbatches or devices, or a smaller model or batch; `jaxmoe plan` lists what fits."
         )
-
-
-def least_bytes(
-    config: Config,
-    model: TransformerConfig,
-    data: int,
-    expert: int,
-    context: int = 1,
-    pipeline: int = 1,
-) -> int:
-    """Return a lower bound on a device's memory, by arithmetic. `plan` gives a closer figure."""
-    devices, stage, d = data * expert, config.zero.stage, model.d_model
-    matrices = 3 if "swiglu" in model.activation else 2
-    dense = model.vocab_size * d * (1 if model.tie_embeddings else 2)
-    experts = local_experts = 0.0
-    for kind in model.layers + model.prediction_layers:
-        count = kind.num_experts
-        shared = (model.shared_hidden or 0) + model.d_hidden * model.residual
-        dense += projection_weights(model, kind) + d * count
-        dense += matrices * d * (shared if count else model.dense_size)
-        size = count * matrices * d * model.d_hidden
-        experts += size
-        local_experts += size / (expert if config.split == "hidden" else min(expert, count or 1))
-    replica, shard = dense + local_experts, (dense + experts) / devices
-
-    def per_device(sharded_from: int) -> float:
-        return shard if stage >= sharded_from else replica
-
-    width = 4 if config.precision == "fp32" else 2
-    need = width * per_device(1 if config.zero.overlap_param_gather else 3)
-    if not (config.frozen or config.lora):
-        masters = 0 if width == 4 else 2 if config.zero.reuse_fp32_param else 4
-        moments = config.optimizer.state_bytes()
-        need += (masters + moments) * per_device(1) * (1 - (config.zero.offload or 0))
-        need += width * per_device(2)
-    rows = math.ceil(config.data.batch_size * context * pipeline / devices / config.microbatches)
-    tokens = rows * config.data.seq_len // context
-    widest = max(model.d_hidden if kind.num_experts else model.dense_size for kind in model.layers)
-    activations = tokens * width * (d * (model.num_layers + 4) + widest)
-    return int(need + activations + tokens // 16 * model.vocab_size * 4)
 
 
 def balance_notice(config: Config, source: Source | None) -> str:
