@@ -19,7 +19,9 @@ from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.floor import leanest_bytes, least_bytes
 from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.plan.request import Request, traceable
+from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import LAYOUT_KEYS, Choices, sums_over_rows
+from jaxmoe.experiments.tasks.task import BUILT_IN
 from jaxmoe.mesh import MeshShape, divisors
 from jaxmoe.models import TransformerConfig, read_config
 from jaxmoe.utils.units import format_bytes
@@ -216,9 +218,13 @@ def check_before_download(config: Config, devices: list[jax.Device]) -> None:
     """Refuse a new fine-tune that cannot fit, from its model's config.json alone."""
     assert config.init
     choices = Choices(config, read_config(config.init, revision=config.revision))
+    kind = task_class(config, BUILT_IN)
+    choices.choose(kind.defaults(choices), "")
     choices.precision(devices[0])
     mesh = choose_mesh(config.mesh, devices, describe(choices.transformer).splittable)
-    Fitter.of(choices, mesh).check_floor(choices.config)
+    Fitter.of(choices, mesh, lambda each: kind.reserved_bytes(each, mesh)).check_floor(
+        choices.config
+    )
 
 
 def _without_offload(config: Config) -> Config:

@@ -16,13 +16,12 @@ from flax import nnx
 
 from jaxmoe.errors import UsageError, check_choice, check_count, either
 from jaxmoe.experiments.command import settings_of, train_command
-from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.run.job import Job, prepare
 from jaxmoe.experiments.sweep.layer_overrides import TRANSPORTS, with_overrides
 from jaxmoe.experiments.sweep.results import key_of
 from jaxmoe.experiments.workload import TRAINER_OPTIONS, Workload, from_config
 from jaxmoe.mesh import parse_mesh_shape
-from jaxmoe.models import from_hf
 from jaxmoe.models.hf.files import list_tensors
 from jaxmoe.models.hf.hub import locate
 from jaxmoe.sharding import Zero
@@ -113,10 +112,8 @@ class ConfigTarget:
         """Return a point's workload and seed. `plain` drops the ZeRO and transport options."""
         job = self._job(settings, plain)
         model: Any = job.model
-        if job.source and job.config.init:
-            options = build.model_options(job.config, job.source.config)
-            if "mesh" in settings:
-                model = from_hf(job.config.init, job.mesh, revision=job.config.revision, **options)
+        if job.source and "mesh" in settings:
+            model = job.load_weights()
         workload = from_config(job.config, model, jax.tree.map(np.asarray, job.task.batch(0)))
         model = with_overrides(workload.model, settings.get("routing", "real"), None)
         return workload.replace(model=model), job.config.seed
