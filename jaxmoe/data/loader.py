@@ -169,6 +169,8 @@ class CorpusLoader:
 
         kind, first_place, first = next((e for e in entries() if e[0]), (records.TEXT, name, None))
         self.seen.add(kind or "")
+        if kind == records.PAIR and not config.isolate_documents:
+            raise UsageError("The answers of a pair share a row. Set data.isolate_documents=true.")
 
         def each(convert: Callable[[str, Any], Any], null: Any) -> Iterator[Any]:
             for found, where, record in entries():

@@ -107,7 +107,7 @@ def evaluation_data(
     if not config.data.path:
         raise UsageError("There is no data to evaluate. Give it with --data.")
     data, vocabulary = _vocabulary(config, vocab_size, files, template_date(None))
-    loader = CorpusLoader(vocabulary, say)
+    loader = CorpusLoader(vocabulary, say, pairs=None)
     return loader, data, parse_whole(loader, as_tuple(data.path), data)
 
 

@@ -43,10 +43,6 @@ class Dpo(LanguageModel):
             "data.answer_key": (data.answer_key, 'the answers are "chosen" and "rejected"'),
             'data.train_on = "all"': (data.train_on == "all", "only the answers are compared"),
             'data.too_long = "cut"': (data.too_long == "cut", "an answer is compared whole"),
-            "data.isolate_documents = false": (
-                not data.isolate_documents,
-                "one answer would attend to the other",
-            ),
         }
         for setting, (given, reason) in refused.items():
             if given:

@@ -29,6 +29,7 @@ from jaxmoe.experiments.dataset import evaluation_data, load_data, tokenizer_fil
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.trained.loading import as_run
+from jaxmoe.experiments.trained.preferences import PairEvaluation, pair_sums
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, saved_run
 from jaxmoe.mesh import MeshShape, total
 from jaxmoe.models import Transformer, TransformerConfig, from_hf, lm_loss, read_source
@@ -73,10 +74,11 @@ def evaluate_model(
     revision: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     say: Say = lambda _: None,
-) -> Evaluation:
+) -> Evaluation | PairEvaluation:
     """Measure the mean cross-entropy over all of a text, or over the answers of conversations.
 
-    A run and its base are scored on the same tokens, and none is left out.
+    A run and its base are scored on the same tokens, and none is left out. On preference pairs it
+    scores the chosen answers, and adds the `accuracy` over its `pairs`.
 
     Args:
         run_or_model: As in `load`.
@@ -125,12 +127,13 @@ def evaluate_model(
     model = load(mesh, dtype=config.precision, kernel=config.kernel)
     placed = shard_for_inference(model, mesh, splits_rows=True)
     del model
-    nll, tokens = 0.0, 0
+    paired = isinstance(corpus, PackedCorpus) and corpus.paired
+    sums = []
     with jax.set_mesh(placed.mesh):
         for batch in Rows(corpus, 0, corpus.rows).batches():
             arrays = placed.place_batch({name: np.asarray(batch[name]) for name in batch})
-            batch_nll, batch_tokens = jax.device_get(_sums(placed, arrays))
-            nll, tokens = nll + float(batch_nll), tokens + int(batch_tokens)
+            sums.append(jax.device_get((pair_sums if paired else _sums)(placed, arrays)))
+    nll, tokens, *counts = np.sum(sums, axis=0, dtype=float).tolist()
     if not tokens:
         raise UsageError(f"{data} has no token to score. Give a file with some text or answers.")
     if not (loss := nll / tokens) < _LARGEST_EXPONENT:
@@ -138,7 +141,8 @@ def evaluate_model(
             f"The loss is {loss:g}. In fp16, set precision to bf16 or fp32; otherwise the model's "
             "weights have diverged."
         )
-    return Evaluation(loss, math.exp(loss), tokens)
+    result = Evaluation(loss, math.exp(loss), int(tokens))
+    return PairEvaluation(*result, counts[0] / counts[1], int(counts[1])) if paired else result
 
 
 def _default_config(model: PathOrName) -> Config:
@@ -168,9 +172,9 @@ def _length(parsed: Tokenized, limit: int | None, context: int, shortens: bool, 
     """Choose the sequence length from the data and the model's `limit`, as for a run's base."""
     if not isinstance(parsed, Examples):
         return min(TEXT_LENGTH, limit or TEXT_LENGTH)
-    longest = parsed.tokens.notes["longest"]
+    longest = parsed.tokens.notes["positions" if parsed.paired else "longest"]
     if limit and longest > limit and shortens:
-        return limit
+        return limit * (1 + parsed.paired)
     if limit and longest > limit:
         say(f"The longest example has {longest:,} tokens, and the model was made for {limit:,}.")
     length = suitable_length(parsed, None)
@@ -242,7 +246,8 @@ def describe_overlap(run: SavedRun, files: Sequence[Path], text_key: str = "text
     noun, how = "documents", ", in whole or in part"
     if isinstance(corpus, PackedCorpus):
         noun, how = "examples", ""
-        total += corpus.tokens.notes["too_long"] * (corpus.config.too_long == "drop")
+        dropped = corpus.tokens.notes["too_long"] * (corpus.config.too_long == "drop")
+        noun, total = "answers" if corpus.paired else noun, total + dropped * (1 + corpus.paired)
     if not (count or shared):
         return None
     return (

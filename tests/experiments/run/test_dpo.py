@@ -6,12 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxmoe import TopK, UsageError
+from jaxmoe import TopK, UsageError, make_mesh
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.run import load, train
 from jaxmoe.experiments.run.driver import check
 from jaxmoe.experiments.run.job import prepare
+from jaxmoe.experiments.trained.evaluation import evaluate_model as evaluate
 from jaxmoe.models import to_hf
 from tests.data.conversations import SIMPLE, bot, files, user, words
 from tests.data.corpora import json_lines
@@ -100,6 +101,15 @@ def test_the_reference_is_the_init_model_though_the_selection_bias_moves(inputs,
         assert column(unbroken.folder, f"eval_{name}")[-1] == pytest.approx(values.mean(), abs=1e-5)
     assert margins.mean() > 0.01
 
+    mesh = make_mesh(2, 2)
+    for name, leads in ((inputs / "base", before), (unbroken.folder, after)):
+        result = evaluate(name, inputs / "held.jsonl", mesh=mesh)
+        assert result[3:] == (pytest.approx((leads > 0).mean()), 7)
+    chosen = {"data.prompt_key": "prompt", "data.answer_key": "chosen"}
+    assert result[:3] == pytest.approx(
+        evaluate(name, inputs / "held.jsonl", overrides=chosen), 1e-5
+    )
+
 
 @slow
 def test_a_run_resumes_without_init_and_scores_new_pairs_only_with_it(inputs, unbroken, tmp_path):
@@ -165,7 +175,7 @@ def test_check_shows_both_answers_and_chooses_the_defaults(inputs, capsys):
         ({"init": None}, "--init"),
         ({"data.too_long": "cut"}, "compared whole"),
         ({"data.train_on": "all"}, "only the answers"),
-        ({"data.isolate_documents": False}, "attend to the other"),
+        ({"data.isolate_documents": False}, "share a row"),
         ({"data.answer_key": "chosen"}, "answer_key does not apply"),
         ({"model.mtp_layers": 1}, "prediction layers"),
         ({"objective.loss_type": "sft"}, "count for nothing"),
