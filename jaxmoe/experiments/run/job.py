@@ -15,14 +15,14 @@ from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.dataset import check_assets, read_tokenizer
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
-from jaxmoe.experiments.run.fitting import Fitter
+from jaxmoe.experiments.plan.floor import least_bytes
+from jaxmoe.experiments.run.fitting import Fitter, check_before_download
 from jaxmoe.experiments.run.preflight import (
     balance_notice,
     check_batch,
     check_config,
     check_memory,
     check_mesh,
-    least_bytes,
     warn_about_export,
 )
 from jaxmoe.experiments.tasks import task_class
@@ -32,10 +32,10 @@ from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts, Setup, Task
 from jaxmoe.experiments.trained.saved_run import load_base, with_base_storage
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
-from jaxmoe.models.hf.hub import is_commit
+from jaxmoe.models.hf.hub import is_commit, is_hub_name
 from jaxmoe.training import Trainer
 from jaxmoe.training.abstract_model import ModelSource
-from jaxmoe.utils.units import format_bytes, format_mesh
+from jaxmoe.utils.units import format_mesh
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,15 @@ def prepare(
         as_written: Give a fine-tune the plain defaults, and choose nothing for it.
     """
     # The config, and the `init` model's files.
+    if as_written and given.objective.kind != "sft":
+        raise UsageError(
+            f'A sweep times next-token prediction, not objective = "{given.objective.kind}". '
+            "Add --set objective= and give it text or conversations."
+        )
+    kind = task_class(given, custom)
+    if given.init and is_hub_name(given.init) and not (earlier or as_written or custom.names):
+        devices = devices or find_run_devices(given, cpu_devices, earlier)
+        check_before_download(given, devices)
     source = _read_init(given, custom, earlier)
     if source and source.commit:
         given = _at_commit(given, source.commit)
@@ -110,12 +119,6 @@ def prepare(
         _imported_coef(source, earlier),
         automatic=bool(source) and not (earlier or as_written),
     )
-    if as_written and given.objective.kind != "sft":
-        raise UsageError(
-            f'A sweep times next-token prediction, not objective = "{given.objective.kind}". '
-            "Add --set objective= and give it text or conversations."
-        )
-    kind = task_class(given, custom)
     defaults = kind.defaults(choices)
     if earlier:
         choices.config = with_stored_choices(given, earlier, defaults)
@@ -203,8 +206,7 @@ def _choose_layout(
             stages = {"microbatches": shape.pipeline}
     check_batch(config.replace(stages), shape, model)
     if fitter:
-        reason = f"the fastest way to fit in {format_bytes(fitter.memory)}"
-        choices.choose(fitter.settings(choices.config), reason)
+        fitter.choose(choices)
     choices.choose(stages, "one per pipeline stage; the loss is unchanged")
 
 

@@ -5,7 +5,6 @@ checkpoints store, and nominal hardware speeds. It reads neither a clock nor the
 all processes decide alike, and a resumed run decides as an uninterrupted one would.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Iterable
@@ -19,7 +18,7 @@ from jaxmoe.distributed.devices import device_memory
 from jaxmoe.distributed.processes import gather
 from jaxmoe.experiments.config import build
 from jaxmoe.experiments.folder.logs import Record, Say
-from jaxmoe.experiments.hardware import PROFILES, Hardware
+from jaxmoe.experiments.hardware import Hardware, hardware_of
 from jaxmoe.experiments.run.job import Job
 from jaxmoe.routing import Stats
 from jaxmoe.training import ExpertPlacement, Metrics, Trainer, TrainState
@@ -80,7 +79,9 @@ class Rebalancer:
         self._job, self._trainer, self._say = job, trainer, functools.cache(say)  # no repeats
         self.placement = trainer.placement(state)
         self._movable = [self.placement.layers[name] for name in self.placement.movable]
-        self._costs = Costs(_hardware(job.info), job.mesh.size, build.products(job.config))
+        self._costs = Costs(
+            hardware_of(job.info["device_kind"]), job.mesh.size, build.products(job.config)
+        )
         self._proposal = self.placement.from_json((saved or {}).get("proposal", {}))
         self._fits: bool | None = None
 
@@ -180,12 +181,3 @@ class Rebalancer:
             if not self._fits:
                 self._say(f"No expert is moved: that needs {format_bytes(need)} on each device.")
         return self._fits
-
-
-def _hardware(info: dict[str, Any]) -> Hardware:
-    """Return the planner's profile of the devices. Unknown cards are assumed to lack NVLink."""
-    kind = "cpu" if info["platform"] == "cpu" else info["device_kind"].lower()
-    for name, profile in PROFILES.items():
-        if name in kind and "pcie" not in kind:
-            return profile
-    return dataclasses.replace(PROFILES["a100"], link=PROFILES["a100"].network)
