@@ -59,6 +59,39 @@ def to_mxfp4(folder):
     return values
 
 
+def int4_scheme(group, **changes):
+    """Return Kimi K2.5's `quantization_config`, with these changes to its `weights`."""
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
+    only = {"targets": ["Linear"], "weights": weights | {"group_size": group} | changes}
+    kept = ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+    scheme = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+    return scheme | {
+        "format": "pack-quantized",
+        "config_groups": {"group_0": only},
+        "ignore": ["lm_head", *kept],
+    }
+
+
+def to_int4(folder, group):
+    """Give each expert's matrices random codes and scales. Returns their values."""
+    rng, changes, values = np.random.default_rng(2), {}, {}
+    for name, tensor in tensors(folder).items():
+        if ".experts." not in name:
+            continue
+        outputs, inputs = tensor.shape
+        words = rng.integers(-(2**31), 2**31, (outputs, math.ceil(inputs / 8)), np.int32)
+        scales = rng.uniform(0.01, 0.1, (outputs, inputs // group)).astype(ml_dtypes.bfloat16)
+        values[name] = np.empty(tensor.shape, np.float32)
+        for o, i in np.ndindex(tensor.shape):
+            code = int(words[o, i // 8]) >> 4 * (i % 8) & 15
+            values[name][o, i] = (code - 8) * float(scales[o, i // group])
+        changes |= {name: None, f"{name}_packed": words, f"{name}_scale": scales}
+        changes[f"{name}_shape"] = np.array(tensor.shape, np.int32)
+    edit_tensors(folder, changes)
+    edit_settings(folder, quantization_config=int4_scheme(group))
+    return values
+
+
 def _minifloat(code, exponent_bits, mantissa_bits):
     rest, mantissa = divmod(code, 2**mantissa_bits)
     negative, exponent = divmod(rest, 2**exponent_bits)

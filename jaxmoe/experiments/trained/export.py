@@ -17,9 +17,8 @@ from jaxmoe.models.hf.assets import GENERATION, copied_notice
 from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
 from jaxmoe.models.hf.destination import check_destination
 from jaxmoe.models.hf.files import CONFIG, read_json
-from jaxmoe.models.hf.formats import stated_dtype
 from jaxmoe.models.hf.peft import ADAPTER_CONFIG, LAYOUTS, to_peft
-from jaxmoe.models.hf.quantised import QUANTISATION, dequantised_notice
+from jaxmoe.models.hf.quantised import QUANTISATION, dequantised_notice, stated_dtype
 from jaxmoe.models.hf.save import exported_config, write_merged
 from jaxmoe.models.hf.serving import LLAMA_CPP, adapter_notices, serving_notices
 from jaxmoe.models.hf.settings import to_settings
@@ -88,7 +87,7 @@ def export_run(
 
 
 def _served_dtype(base: Source | None) -> str | None:
-    """Return the dtype that a quantised base computes in. Its FP8 values are read as fp32."""
+    """Return the dtype that a quantised base computes in. FP8 and int4 are read as fp32."""
     if not (base and base.settings.get(QUANTISATION) and base.dtype == "fp32"):
         return None
     return stated_dtype(base.settings)

@@ -25,6 +25,7 @@ SHARD_BYTES = 2 * 10**9
 MAX_FILE_BYTES, MAX_SETTINGS_BYTES = 256 << 20, 16 << 20
 MAX_JSON_DEPTH = 64
 _SAFETENSORS_DTYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
+_ELEMENTS = DTYPES | {"I32": np.dtype("<i4")}  # the others that we read take one byte
 
 
 class TensorReader(Protocol):
@@ -49,7 +50,7 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor on disk. A dtype outside `DTYPES` keeps its safetensors name and reads as bytes."""
+    """A tensor on disk. A dtype outside `DTYPES` keeps its safetensors name."""
 
     file: Path
     name: str
@@ -194,7 +195,10 @@ def _read_header(file: Path) -> list[StoredTensor]:
             tuple(entry["shape"]),
             _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]),
         )
-        offset, element = 8 + length + entry["data_offsets"][0], DTYPES.get(dtype, np.dtype("u1"))
+        offset, element = (
+            8 + length + entry["data_offsets"][0],
+            _ELEMENTS.get(dtype, np.dtype("u1")),
+        )
         read = functools.partial(_read_tensor, file, size, offset, shape, element)
         tensors.append(StoredTensor(file, name, shape, dtype, read))
     return tensors

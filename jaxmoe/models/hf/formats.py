@@ -1,6 +1,7 @@
 """Work out a checkpoint's `Storage`, from its tensors' headers or else from its config.json."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,9 +11,8 @@ from jaxmoe.models.hf import naming
 from jaxmoe.models.hf.families import FAMILIES, Settings
 from jaxmoe.models.hf.files import StoredTensors
 from jaxmoe.models.hf.naming import Link
-from jaxmoe.models.hf.quantised import declared_format
+from jaxmoe.models.hf.quantised import declared_scheme, stated_dtype
 from jaxmoe.models.weights import Key
-from jaxmoe.utils.dtypes import DTYPES
 
 _EXPERTS = "moe/experts/"
 
@@ -39,19 +39,34 @@ def found_storage(settings: Settings, config: TransformerConfig, tensors: Stored
 
 def declared_storage(settings: Settings, config: TransformerConfig) -> Storage:
     """Predict how the weights are stored, from the `quantization_config` and the `dtype`."""
-    format_of, formats = declared_format(settings), []
+    if not (scheme := declared_scheme(settings)):
+        return Storage((), stated_dtype(settings) or "fp32")
+    formats, release = [], FAMILIES[settings["model_type"]].multimodal
     predicting = settings.get("num_nextn_predict_layers") or 1
     for key, links in _projections(settings, config, predicting, 1, (False, False)):
-        link, expert = next(links, None), key.name.startswith(_EXPERTS)
-        if link and (held := format_of(link.tensor.removesuffix(".weight"), expert)):
-            formats.append((key.layer or 0, key.name, held))
-    return Storage(tuple(formats), "fp32" if formats else stated_dtype(settings) or "fp32")
+        module = next(links).tensor.removesuffix(".weight")
+        names = {module, naming.name_in_release(module, release) if release else module}
+        targeted = scheme.targets is None or _is_listed(names, scheme.targets)
+        if targeted and not _is_listed(names, scheme.kept):
+            formats.append((key.layer or 0, key.name, scheme.format))
+    return Storage(tuple(formats))
 
 
-def stated_dtype(settings: Settings) -> str | None:
-    """Return the dtype that config.json says the model computes in, if it is one of ours."""
-    stated = settings.get("dtype") or settings.get("torch_dtype")
-    return next((name for name, dtype in DTYPES.items() if dtype.name == stated), None)
+def _is_listed(names: set[str], patterns: list[str]) -> bool:
+    return any(_matches(pattern, name) for pattern in patterns for name in names)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """Match a module against a part of its name, or a regular expression."""
+    if not (pattern.startswith("re:") or "*" in pattern):
+        return f".{pattern}." in f".{module}."
+    # An intricate expression could take forever, and this is only an estimate.
+    if re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+?{(")) > 4:
+        return True
+    try:
+        return re.match(pattern.removeprefix("re:"), module) is not None
+    except re.error:
+        return True
 
 
 def _projections(

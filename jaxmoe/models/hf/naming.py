@@ -18,7 +18,7 @@ from jaxmoe.models.weights import Key
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _LAYER = "model.layers.{}."
-_TEXT_PREFIX = "model."  # in a checkpoint that is not multimodal
+_TEXT_PREFIXES = "model.", "lm_head."  # in a checkpoint that is not multimodal
 _MODULES = {
     "embed": "model.embed_tokens",
     "norm": "model.norm",
@@ -229,7 +229,7 @@ def text_tensors(tensors: StoredTensors, release: Multimodal) -> StoredTensors:
     """Return the tensors of a multimodal release's text model, named as if it stood alone."""
     others = other_tensors(tensors, release)
     return {
-        _renamed(name, release.prefix, _TEXT_PREFIX): tensor
+        _renamed(name, (release.prefix, release.head), _TEXT_PREFIXES): tensor
         for name, tensor in tensors.items()
         if name not in others
     }
@@ -237,8 +237,9 @@ def text_tensors(tensors: StoredTensors, release: Multimodal) -> StoredTensors:
 
 def name_in_release(name: str, release: Multimodal) -> str:
     """Undo the renaming of `text_tensors`."""
-    return _renamed(name, _TEXT_PREFIX, release.prefix)
+    return _renamed(name, _TEXT_PREFIXES, (release.prefix, release.head))
 
 
-def _renamed(name: str, old: str, new: str) -> str:
-    return new + name.removeprefix(old) if name.startswith(old) else name
+def _renamed(name: str, before: tuple[str, str], after: tuple[str, str]) -> str:
+    pairs = zip(before, after, strict=True)
+    return next((new + name.removeprefix(old) for old, new in pairs if name.startswith(old)), name)

@@ -1,10 +1,10 @@
-"""Block FP8 and MXFP4 checkpoints, whose tensors can be read dequantised or packed."""
+"""Block FP8, MXFP4 and int4 checkpoints, whose tensors can be read dequantised or packed."""
 
 import dataclasses
 import functools
-import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +30,14 @@ _MXFP4 = Format("e2m1", _MX_BLOCK, "e8m0")
 _MX_MAX_SCALE = 252  # above it, E2M1's largest value overflows
 
 
+class Scheme(NamedTuple):
+    """A `format`, for the modules in `targets` (all if None) that are not `kept` plain."""
+
+    format: Format
+    targets: list[str] | None
+    kept: list[str]
+
+
 def dequantised_notice(settings: Mapping[str, Any]) -> str | None:
     """Return a line saying that the export is not quantised, if this config.json was."""
     if not (config := _quantisation_config(settings)):
@@ -50,49 +58,42 @@ def dequantiser(settings: Mapping[str, Any]) -> Callable[[StoredTensors], Stored
         return functools.partial(_from_fp8, block=_block_size(config))
     if method == "mxfp4":
         return _from_mxfp4
+    if method == "compressed-tensors":
+        return functools.partial(_from_int4, group=_group_size(config))
     named = f"quant_method={method!r:.60}" if method else f"{QUANTISATION}={config!r:.100}"
-    raise UsageError(f"{named} is not supported, only 'fp8' in blocks or 'mxfp4'. {_DEQUANTISE}")
+    raise UsageError(
+        f"{named} is not supported, only 'fp8' in blocks, 'mxfp4', or 'compressed-tensors' in "
+        f"int4. {_DEQUANTISE}"
+    )
 
 
-def declared_format(settings: Mapping[str, Any]) -> Callable[[str, bool], Format | None]:
-    """Return a function from a module's name, and whether it is an expert, to its likely format.
+def declared_scheme(settings: Mapping[str, Any]) -> Scheme | None:
+    """Return the scheme that config.json declares. One that cannot be loaded counts as none."""
 
-    A scheme that cannot be loaded counts as none.
-    """
-    try:
+    def listed(table: Mapping[str, Any], *keys: str) -> list[str]:
+        return [
+            str(name) for key in keys if isinstance(table.get(key), list) for name in table[key]
+        ]
+
+    with suppress(UsageError):
         config = _quantisation_config(settings)
-        method = config.get("quant_method")
-        if method == "mxfp4":
-            held = _MXFP4
-        elif method == "fp8":
-            held = Format("e4m3", _block_size(config)[1], "fp32", per_byte=1)
-        else:
-            return lambda *_: None
-    except UsageError:
-        return lambda *_: None
-    listed = (config.get(key) for key in ("modules_to_not_convert", "ignored_layers"))
-    kept = [str(name) for names in listed if isinstance(names, list) for name in names]
-    return lambda module, expert: (
-        held if (expert or method != "mxfp4") and not _is_listed(module, kept) else None
-    )
+        kept = listed(config, "modules_to_not_convert", "ignored_layers", "ignore")
+        match config.get("quant_method"):
+            case "fp8":
+                return Scheme(Format("e4m3", _block_size(config)[1], "fp32", 1), None, kept)
+            case "mxfp4":
+                return Scheme(_MXFP4, ["experts"], kept)
+            case "compressed-tensors":
+                held = Format("int4", _group_size(config), stated_dtype(settings) or "fp32")
+                names = [n for g in config["config_groups"].values() for n in listed(g, "targets")]
+                return Scheme(held, None if "Linear" in names else names, kept)
+    return None
 
 
-def _is_listed(module: str, patterns: list[str]) -> bool:
-    """Match a module against names, parents' names, and regular expressions with a `*`."""
-    return any(
-        _matches(pattern, module) if "*" in pattern else f".{pattern}." in f".{module}."
-        for pattern in patterns
-    )
-
-
-def _matches(pattern: str, module: str) -> bool:
-    # Matching could take forever with any other pattern. It is taken to leave the module plain.
-    if re.search(r"\)[*+{]", pattern) or sum(map(pattern.count, "*+?{(")) > 4:
-        return True
-    try:
-        return re.match(pattern, module) is not None
-    except re.error:
-        return True
+def stated_dtype(settings: Mapping[str, Any]) -> str | None:
+    """Return the dtype that config.json says the model computes in, if it is one of ours."""
+    stated = settings.get("dtype") or settings.get("torch_dtype")
+    return next((name for name, dtype in DTYPES.items() if dtype.name == stated), None)
 
 
 def _quantisation_config(settings: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -107,7 +108,7 @@ def _check_unquantised(tensors: StoredTensors, reason: str) -> StoredTensors:
         if tensor.dtype not in DTYPES or name.endswith(_SCHEME_SUFFIXES):
             raise UsageError(
                 f"{name} in {tensor.file} ({tensor.dtype}) is not a plain fp32, bf16 or fp16 "
-                f"weight, and {reason}. Quantised weights must be block FP8 or MXFP4. "
+                f"weight, and {reason}. Quantised weights must be block FP8, MXFP4 or int4. "
                 f"{_DEQUANTISE}"
             )
     return tensors
@@ -258,3 +259,80 @@ def _mxfp4_pairs() -> UInt32[np.ndarray, " scale_and_byte"]:
     pairs = TABLES["e2m1"][np.stack([byte & 15, byte >> 4], axis=-1)]
     scaled = np.multiply.outer(2.0 ** (np.arange(_MX_MAX_SCALE + 1) - 127), pairs)
     return scaled.astype(jnp.bfloat16).view(np.uint32).ravel()
+
+
+# compressed-tensors' int4: eight values to an int32, lowest bits first and offset by 8, and a scale
+# for each group of an output's inputs.
+
+
+def _group_size(config: Mapping[str, Any]) -> int:
+    """Return the size of int4's groups, and refuse every other scheme of compressed-tensors."""
+
+    def check(table: Any, **allowed: tuple[Any, ...]) -> None:
+        for key, values in allowed.items():
+            if (value := table.get(key) if isinstance(table, dict) else None) not in values:
+                raise UsageError(
+                    f"compressed-tensors with {key}={value!r:.60} is not supported, only "
+                    f"{values[0]!r}. {_DEQUANTISE}"
+                )
+
+    unset = (None, {})
+    check(config, format=("pack-quantized",), kv_cache_scheme=unset, transform_config=unset)
+    check(config.get("sparsity_config"), format=("dense", None))
+    groups, sizes = config.get("config_groups"), []
+    for group in groups.values() if isinstance(groups, dict) else ():
+        check(group, input_activations=unset, output_activations=unset)
+        check(group, format=("pack-quantized", None))
+        weights = group.get("weights") if isinstance(group, dict) else None
+        check(weights, num_bits=(4,), type=("int", None), symmetric=(True, None))
+        check(weights, strategy=("group", None), actorder=(None, False, "weight", "static"))
+        sizes.append(weights and weights.get("group_size"))
+    match sizes:
+        case [int(size), *others] if 0 < size < 2**31 and size % 2 == 0:
+            if all(other == size for other in others):
+                return size
+    raise UsageError(
+        f"compressed-tensors with group_size={sizes!r:.60} is not supported, only one even size. "
+        f"{_DEQUANTISE}"
+    )
+
+
+def _from_int4(stored: StoredTensors, group: int) -> StoredTensors:
+    tensors = dict(stored)
+    for name, words in stored.items():
+        if not name.endswith(".weight_packed") or words.dtype != "I32" or len(words.shape) < 2:
+            continue
+        if (plain := name.removesuffix("_packed")) in stored:
+            raise UsageError(f"{words.file.parent} has both {plain} and {name}. Remove one.")
+        *outputs, count = tensors.pop(name).shape
+        tensors.pop(f"{plain}_shape", None)  # the config's shapes are checked instead
+        # Groups divide the inputs, but the last int32 may be padded.
+        found = stored.get(f"{plain}_scale")
+        groups = found.shape[-1] if found and found.shape else 0
+        groups = groups if -(-groups * group // 8) == count else -(-8 * count // group)
+        scales = _take_scales(tensors, f"{plain}_scale", words, (*outputs, groups), (*DTYPES,))
+        read = functools.partial(_read_int4, words, scales, group)
+        held = Format("int4", group, scales.dtype)
+        packed = Packed(held, -1, functools.partial(_packed_int4, words, scales, group))
+        shape = (*outputs, min(groups * group, 8 * count))
+        tensors[plain] = StoredTensor(words.file, plain, shape, "fp32", read, packed)
+    return _check_unquantised(tensors, "is not part of a symmetric int4 matrix")
+
+
+def _packed_int4(
+    words: StoredTensor, scales: StoredTensor, group: int, expert: int | None
+) -> tuple[UInt8[np.ndarray, "*outputs bytes"], UInt[np.ndarray, "*outputs groups"]]:
+    factors = scales.read(expert)
+    if (wrong := factors[~np.isfinite(factors)]).size:
+        raise _damaged(scales, wrong[0])
+    codes = words.read(expert).view(np.uint8)[..., : factors.shape[-1] * group // 2]
+    return codes, factors.view(f"u{factors.itemsize}")
+
+
+def _read_int4(
+    words: StoredTensor, scales: StoredTensor, group: int, expert: int | None = None
+) -> Float[np.ndarray, "*outputs inputs"]:
+    codes, bits = _packed_int4(words, scales, group, expert)
+    values = TABLES["int4"][np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)]
+    factors = bits.view(DTYPES[scales.dtype]).astype(np.float32)
+    return values * np.repeat(factors, group, axis=-1)[..., : values.shape[-1]]

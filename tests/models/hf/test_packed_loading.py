@@ -17,7 +17,7 @@ from jaxmoe.models.weights import abstract_model
 from jaxmoe.routing import TopK
 from tests.models.checkpoints import bits, tensors
 from tests.models.hf.test_quantised import GPT_OSS, edited, plain
-from tests.models.quantising import to_fp8, to_mxfp4
+from tests.models.quantising import to_fp8, to_int4, to_mxfp4
 from tests.models.tiny import random_model, weights
 
 slow = pytest.mark.slow
@@ -43,6 +43,7 @@ def reads(monkeypatch):
     ("options", "quantise", "count"),
     [
         (GPT_OSS, to_mxfp4, 3),
+        pytest.param({}, lambda folder: to_int4(folder, 4), 3, marks=slow),
         pytest.param({}, lambda folder: to_fp8(folder, [5, 6], ml_dtypes.bfloat16), 7, marks=slow),
         pytest.param(GRANITE, lambda folder: to_fp8(folder, [7, 10], np.uint8), 7, marks=slow),
         pytest.param(DEEPSEEK, lambda folder: to_fp8(folder, [5, 6]), 2 * 11 + 1, marks=slow),
@@ -108,7 +109,12 @@ def test_a_stack_with_an_unquantised_layer_is_widened_with_a_warning(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "quantise"),
-    [(GPT_OSS, to_mxfp4), ({}, lambda folder: to_fp8(folder, [5, 6])), ({}, lambda _: None)],
+    [
+        (GPT_OSS, to_mxfp4),
+        ({}, lambda folder: to_int4(folder, 4)),
+        ({}, lambda folder: to_fp8(folder, [5, 6])),
+        ({}, lambda _: None),
+    ],
 )
 def test_without_weights_the_config_declares_the_storage(options, quantise, tmp_path):
     quantise(folder := plain(tmp_path / "in", **options))

@@ -24,6 +24,7 @@ FP8 = ml_dtypes.float8_e4m3fn
 GPT_OSS = {"activation": "clamped_swiglu", "sinks": True, "d_model": 64, "d_hidden": 32}
 GPT_OSS |= dict.fromkeys(("mlp_bias", "router_bias", "qkv_bias", "out_bias"), True)
 TYPES = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "F8_E4M3": FP8}
+TYPES |= {"I32": np.int32}
 
 
 def plain(folder, **options):
@@ -114,7 +115,7 @@ def test_a_converted_release_may_keep_its_quantization_config(tmp_path):
     ("scheme", "message"),
     [
         ({"quant_method": "gptq", "bits": 4}, "quant_method='gptq' is not supported"),
-        ({"quant_method": "compressed-tensors"}, "quant_method='compressed-tensors'"),
+        ({"quant_method": "compressed-tensors"}, "compressed-tensors with format=None"),
         ({"load_in_4bit": True}, "'load_in_4bit': True} is not supported"),
         ("fp8", "must be a JSON object"),
         ({"quant_method": "fp8", "weight_block_size": None}, "weight_block_size=None"),

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, R1 and Kimi K2: DeepSeek-V2 with a sigmoid router and a selection bias."""
+"""DeepSeek-V3, R1, Kimi K2 and K2.5: DeepSeek-V2 with a sigmoid router and a selection bias."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from jaxmoe.models.hf.families.deepseek_v2 import (
     write_latent,
     write_moe,
 )
-from jaxmoe.models.hf.families.family import Family, Prediction, Settings
+from jaxmoe.models.hf.families.family import Family, Multimodal, Prediction, Settings
 from jaxmoe.routing import TopK
 
 ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
@@ -49,6 +49,14 @@ FAMILY = Family(
     names=NAMES,
     prediction=Prediction(),
     constants=CONSTANTS,
+    multimodal=Multimodal(
+        "kimi_k25",
+        "language_model.model.",
+        {"the vision tower": "vision_tower.", "its projector": "mm_projector."},
+        head="language_model.lm_head.",
+    ),
 )
 # Only the release's own code knows this model type, so transformers needs it as deepseek_v3.
-KIMI_K2 = dataclasses.replace(FAMILY, model_type="kimi_k2", exported_as="deepseek_v3")
+KIMI_K2 = dataclasses.replace(
+    FAMILY, model_type="kimi_k2", exported_as="deepseek_v3", multimodal=None
+)

@@ -91,11 +91,13 @@ class Multimodal(NamedTuple):
         model_type: The release's model type. The family's settings are in its `text_config`.
         prefix: The prefix of its text model's tensors, in place of `model.`.
         left_out: For each of its other parts, the prefix of that part's tensors.
+        head: The prefix of its head's tensors, in place of `lm_head.`.
     """
 
     model_type: str
     prefix: str
     left_out: Mapping[str, str]
+    head: str = "lm_head."
 
 
 @dataclass(frozen=True)
