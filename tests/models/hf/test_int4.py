@@ -91,6 +91,12 @@ def test_kimi_k2_5_loads_packed_and_returns_to_transformers_whole(tmp_path):
     )
     torch.manual_seed(0)
     kind(config).save_pretrained(release := tmp_path / "release")
+    # transformers saves some tensors under other names than the release's, which vLLM reads.
+    renamed = {
+        name.replace(".model.blocks.", ".model.layers.").replace("model.mm_", "mm_"): tensor
+        for name, tensor in tensors(release).items()
+    }
+    edit_tensors(release, dict.fromkeys(tensors(release)) | renamed)
     expected = tensors(release) | to_int4(release, 4)
     assert "language_model.lm_head.weight" in expected
 
