@@ -45,13 +45,7 @@ def _looped(one_round: Round, count: Int[Array, ""], inputs: Any, fixed: Any) ->
 
 
 def _vjp(one_round: Round, index: Array, inputs: Any, fixed: Any, perturbed: Perturbed) -> tuple:
-    """Differentiate a round with respect to only the inputs that need it: no frozen weights."""
-
-    def of_perturbed(chosen: Any) -> Array:
-        merged = jax.tree.map(lambda old, new: old if new is None else new, inputs, chosen)
-        return one_round(index, merged, fixed)
-
-    return jax.vjp(of_perturbed, perturbed.select(inputs))
+    return perturbed.vjp(lambda inputs: one_round(index, inputs, fixed), inputs)
 
 
 def _forward(one_round: Round, *primals: Any) -> tuple:

@@ -39,6 +39,14 @@ class Perturbed:
         pairs = zip(leaves, self.flags, strict=True)
         return jax.tree.unflatten(structure, [leaf if flag else None for leaf, flag in pairs])
 
+    def vjp(self, function: Callable[[Any], Any], inputs: Any) -> tuple:
+        """Differentiate with respect to only the inputs that need it: no frozen weights."""
+
+        def of_perturbed(chosen: Any) -> Any:
+            return function(jax.tree.map(lambda a, b: a if b is None else b, inputs, chosen))
+
+        return jax.vjp(of_perturbed, self.select(inputs))
+
 
 def contract(
     a: Float[Array, "_ _"], b: Float[Array, "_ _"], a_axis: int = 1, b_axis: int = 0

@@ -21,7 +21,7 @@ from jaxmoe.kernels import (
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers.adapter import adapter_of
 from jaxmoe.layers.linear import project, with_adapter
-from jaxmoe.layers.packed import dtype_of, format_of, read
+from jaxmoe.layers.packed import dtype_of, format_of, just_in_time, read
 from jaxmoe.layers.params import ExpertParam
 from jaxmoe.layers.weight_gather import find_in_stack
 
@@ -140,8 +140,7 @@ class FeedForward(_TwoLayers):
 
     def __call__(self, rows: Float[Array, "N D"], sizes: Int[Array, " E"]) -> Float[Array, "N D"]:
         """Apply expert `e` to its `sizes[e]` of the sorted rows. Any further rows give zero."""
-        activation = ACTIVATIONS[self.activation]
-        return grouped_network(rows, self._layers(), sizes, activation, kernel=self.kernel)
+        return just_in_time(FeedForward._apply, self, rows, sizes)
 
     @property
     def mixes(self) -> bool:
@@ -157,9 +156,18 @@ class FeedForward(_TwoLayers):
         stacked: Stacked | None = None,
     ) -> Float[Array, "T D"]:
         """Permute the tokens, apply the experts and combine by weight, without storing the rows."""
+        return just_in_time(FeedForward._apply, self, tokens, sizes, routes, stacked)
+
+    def _apply(
+        self,
+        x: Float[Array, "N D"],
+        sizes: Int[Array, " E"],
+        routes: Routes | None = None,
+        stacked: Stacked | None = None,
+    ) -> Float[Array, "N D"]:
         layers, activation = self._layers(), ACTIVATIONS[self.activation]
         return grouped_network(
-            tokens, layers, sizes, activation, kernel=self.kernel, routes=routes, stacked=stacked
+            x, layers, sizes, activation, kernel=self.kernel, routes=routes, stacked=stacked
         )
 
     def in_stack(self) -> Stacked | None:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, Integer, Shaped
 
 from jaxmoe.dispatch import AllGather, Auto, Dispatcher
@@ -18,6 +19,7 @@ from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import project_in_fp32
 from jaxmoe.layers.local_experts import check_experts, local_experts, routed_tokens
 from jaxmoe.layers.moe_parallel import SplitRows, call_on_mesh
+from jaxmoe.layers.packed import PACKED_OUTPUT, is_packed
 from jaxmoe.layers.params import ExpertSlots, Fp32Param, RouterBias, RouterLoad, role_of
 from jaxmoe.layers.randomness import RowRngs
 from jaxmoe.layers.state import variables
@@ -257,6 +259,8 @@ class MoE(nnx.Module):
         y, rounds = (dispatch or self.dispatch or Auto())(routed, local)
         if y.shape != tokens.shape:
             raise UsageError(f"The dispatcher turned tokens {tokens.shape} into {y.shape}.")
+        if variables(self.experts, is_packed):
+            y = checkpoint_name(y, PACKED_OUTPUT)
         if not self.deterministic:
             for count in variables(self.experts, nnx.RngCount).values():
                 count[...] += 1

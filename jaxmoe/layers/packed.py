@@ -6,7 +6,7 @@ cast or trained. Layers call `read`; other code asks `shape_of` and `dtype_of`.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -16,9 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt, UInt8
 
+from jaxmoe.kernels.common import Perturbed
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.utils.dtypes import DTYPES
 
@@ -26,6 +28,9 @@ Model = TypeVar("Model", bound=nnx.Module)
 Shape = tuple[int, ...]
 
 SCALES = "_scales"
+# The `checkpoint_name` of packed experts' output. Once saved, a later layer of the same block can
+# be recomputed without widening them.
+PACKED_OUTPUT = "packed_experts"
 # The value of each 4-bit code. NF4 is from QLoRA (arXiv:2305.14314).
 TABLES = {
     "nf4": np.array(
@@ -198,3 +203,35 @@ def _widen_stack(codes: Array, scales: Array, held: Format, dtype: DTypeLike) ->
         return widen(codes, scales, held, dtype)
     # One block at a time: XLA:CPU has temporaries of several times the result's size.
     return lax.map(lambda block: _widen_stack(*block, held, dtype), (codes, scales))
+
+
+def just_in_time(function: Callable[..., Array], layer: nnx.Module, x: Array, *args: Any) -> Array:
+    """Return `function(layer, x, *args)`, widening the layer's weights as late as possible.
+
+    They wait for `x`, and in the backward pass, which calls `function` again, for its cotangent.
+    XLA would otherwise widen all layers of a block in one kernel, and hold them all at once. Only
+    the scales pass a barrier: the codes would have to be copied out of their stack.
+    """
+    if not variables(layer, is_scales):
+        return function(layer, x, *args)
+    graph, scales, others = nnx.split(layer, is_scales, ...)  # type: ignore[misc]
+
+    def call(scales: nnx.State, inputs: tuple) -> Array:
+        others, x, args = inputs
+        scales, x = lax.optimization_barrier((scales, x))
+        return function(nnx.merge(graph, scales, others, copy=True), x, *args)
+
+    def forward(*primals: Any) -> tuple:
+        values = custom_vjp_primal_tree_values(primals)
+        return call(*values), (*values, Perturbed.of(primals[1]))
+
+    def backward(saved: tuple, d_y: Any) -> tuple:
+        if isinstance(d_y, SymbolicZero):
+            return None, None
+        scales, inputs, perturbed = saved
+        scales, d_y = lax.optimization_barrier((scales, d_y))
+        return None, perturbed.vjp(partial(call, scales), inputs)[1](d_y)[0]
+
+    recomputed = jax.custom_vjp(call)
+    recomputed.defvjp(forward, backward, symbolic_zeros=True)
+    return recomputed(scales, (others, x, args))
