@@ -25,19 +25,27 @@ _GPU_MEMORY_SETTINGS = (
     "XLA_PYTHON_CLIENT_PREALLOCATE",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
 )
+PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"  # for each GPU, and in GiB
 _XLA_PINNED_GIB = 64
+# XLA rounds its pool up to a power of two or to the limit, so the limit must leave the host some.
+_PINNED_SHARE = 0.8
 
 
 def use_whole_gpus() -> None:
-    """Raise JAX's limits on GPU and pinned host memory, unless the user has set them.
+    """Set JAX's limits on GPU and pinned host memory, unless the user has set them.
 
     Call it before JAX starts, and only from a command: a library call may be sharing its GPUs.
     """
     if not any(os.environ.get(name) for name in _GPU_MEMORY_SETTINGS):
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(GPU_MEMORY_FRACTION)
     # Offloaded state and checkpoints share this pool. It is a cap, and grows only as needed.
-    pinned = max(host_memory() // 2**30, _XLA_PINNED_GIB)
-    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(pinned))
+    os.environ.setdefault(PINNED_LIMIT, str(max(int(_PINNED_SHARE * host_memory() / 2**30), 1)))
+
+
+def pinned_limit() -> int:
+    """Return the bytes of host memory that XLA may pin for each GPU."""
+    given = os.environ.get(PINNED_LIMIT, "")
+    return 2**30 * (int(given) if given.isdecimal() else _XLA_PINNED_GIB)
 
 
 def request_devices(cpu_devices: int | None, mesh: str | None = None) -> None:

@@ -14,6 +14,7 @@ from jax.extend import core
 from jaxtyping import Array
 
 from jaxmoe.errors import UsageError
+from jaxmoe.layers.offload import fetch_block
 from jaxmoe.layers.ring import Index, Ring, RingInputs, Weights, map_collective, run_ring
 from jaxmoe.layers.state import Path, changes, path_name
 from jaxmoe.layers.weight_gather import Pipeline, WeightGather
@@ -54,7 +55,7 @@ def run_on_stages(
 
     x, states = jax.tree.map(jnp.asarray, x), varying(pipeline.state, axes)
     stacked = dict(zip(names, weight_gather.stacked, strict=True))
-    example = x, *jax.tree.map(lambda v: v[0], (stacked, states)), rank(axes)
+    example = x, *fetch_block((stacked, states), 0), rank(axes)
     block, per_lane, common = _without_closure(block, example, axes)
     ring = Ring(remat(block), pipeline.gather, pipeline.reduce, len(stacked[names[0]]), axes)
 

@@ -23,14 +23,24 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.extend import core
-from jax.interpreters import ad
 from jaxtyping import Array, Bool, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels.common import ceil_div
-from jaxmoe.mesh import Axes, group_size, rank, varying
+from jaxmoe.layers.offload import fetch_block, is_on_host
+from jaxmoe.layers.residuals import (
+    cotangent_at,
+    floats,
+    instantiated,
+    leave_out,
+    put_back,
+    with_floats,
+    zeros,
+    zeros_of,
+)
+from jaxmoe.mesh import Axes, group_size, rank
 
 Index = Int[Array, ""]
 Weights = dict[str, Array]
@@ -105,7 +115,13 @@ class Ring:
     def load(self, shards: Weights, lap: Index | int) -> Weights:
         """Gather the weights of the block that this stage starts in `lap`."""
         blocks = self.ticks(lap)
-        return self.gather(jax.tree.map(lambda x: x.at[blocks].get(mode="clip"), shards))
+
+        def take(x: Array) -> Array:
+            if is_on_host(x):
+                return jnp.stack([fetch_block(x, index) for index in blocks])
+            return x.at[blocks].get(mode="clip")
+
+        return self.gather(jax.tree.map(take, shards))
 
 
 def map_collective(collective: Callable[[Array], Array], tree: Any) -> Any:
@@ -150,7 +166,7 @@ def _forward(ring: Ring, inputs: RingInputs, block: Callable) -> tuple[RingOutpu
         carried, kept = lax.scan(run_tick, tuple(rest), ring.ticks(lap))
         return (newer, *carried), kept
 
-    x, weights, ys = _zeros((_get(inputs.x, 0), ring.load(inputs.shards, 0), inputs.x))
+    x, weights, ys = zeros((_get(inputs.x, 0), ring.load(inputs.shards, 0), inputs.x))
     start: tuple = weights, x, inputs.state, ys
     (*_, ys), (reports, kept) = lax.scan(run_lap, start, jnp.arange(ring.laps))
     return RingOutputs(ys, reports, inputs.proxies), kept
@@ -163,17 +179,17 @@ def _forward_with_residuals(ring: Ring, primals: RingInputs) -> tuple[RingOutput
     wanted = [i for i, primal in enumerate(primals.per_lane) if primal.perturbed]  # type: ignore[attr-defined]
 
     def block(x: Any, weights: Weights, per_lane: list, common: list, *others: Any) -> tuple:
-        def run(floats: Any, trained: Weights, perturbed: dict[int, Array]) -> tuple[tuple, tuple]:
+        def run(stream: Any, trained: Weights, perturbed: dict[int, Array]) -> tuple[tuple, tuple]:
             mine = [perturbed.get(i, value) for i, value in enumerate(per_lane)]
             y, report, state = ring.block(
-                _with_floats(x, floats), weights | trained, mine, common, *others
+                with_floats(x, stream), weights | trained, mine, common, *others
             )
-            return (_floats(y), report), (y, state)
+            return (floats(y), report), (y, state)
 
         trained = {name: weights[name] for name in inputs.proxies}
         perturbed = {i: per_lane[i] for i in wanted}
-        (_, report), pull, (y, state) = jax.vjp(run, _floats(x), trained, perturbed, has_aux=True)
-        return y, report, state, _leave_out(pull, (weights, per_lane, common))
+        (_, report), pull, (y, state) = jax.vjp(run, floats(x), trained, perturbed, has_aux=True)
+        return y, report, state, leave_out(pull, (weights, per_lane, common))
 
     outputs, pulls = _forward(ring, inputs, block)
     perturbed = {i: inputs.per_lane[i] for i in wanted}
@@ -182,7 +198,7 @@ def _forward_with_residuals(ring: Ring, primals: RingInputs) -> tuple[RingOutput
 
 def _backward(ring: Ring, residuals: tuple, d: RingOutputs) -> tuple[RingInputs]:
     pulls, per_lane, perturbed, common, shards = residuals
-    d_ys, d_proxies = jax.tree.map(_instantiated, (_floats(d.y), d.proxies))
+    d_ys, d_proxies = jax.tree.map(instantiated, (floats(d.y), d.proxies))
 
     def run_lap(carry: tuple, kept: tuple) -> tuple:
         (d_proxies, newer, *rest), (lap, pulls) = carry, kept
@@ -194,8 +210,8 @@ def _backward(ring: Ring, residuals: tuple, d: RingOutputs) -> tuple[RingInputs]
             started = index // ring.stages
             weights = _where(started == lap, newer, older)
             dy = _where(index == ring.depth - 1, _get(d_ys, lane), ring.shift(dx, -1))
-            d_report = jax.tree.map(partial(_cotangent_at, lap, tick % ring.stages), d.reports)
-            pull = _put_back(pull, (weights, _get(per_lane, lane), common))
+            d_report = jax.tree.map(partial(cotangent_at, (lap, tick % ring.stages)), d.reports)
+            pull = put_back(pull, (weights, _get(per_lane, lane), common))
             dx, d_weights, d_mine = _or_zeros(busy, lambda: pull((dy, d_report)))
             d_xs = _put(d_xs, lane, dx, when=index == 0)
             return (
@@ -211,17 +227,17 @@ def _backward(ring: Ring, residuals: tuple, d: RingOutputs) -> tuple[RingInputs]
         d_proxies = jax.tree.map(
             lambda total, term: total.at[ring.ticks(lap)].add(term, mode="drop"), d_proxies, reduced
         )
-        return (d_proxies, older, _put(sums, lap % 2, _zeros(_get(sums, 0))), *rest), None
+        return (d_proxies, older, _put(sums, lap % 2, zeros(_get(sums, 0))), *rest), None
 
     weights = ring.load(shards, ring.blocks_per_stage - 1)
     if (
         ring.laps > ring.blocks_per_stage
     ):  # no block starts in the last lap, which loads this one itself
-        weights = _zeros(weights)
+        weights = zeros(weights)
     # A stage works on two blocks in a lap, so even and odd laps each have a gradient sum.
     pairs = {name: jnp.stack([weights[name]] * 2) for name in d_proxies}
-    sums, d_perturbed = _zeros((pairs, perturbed), jnp.float32)
-    start = d_proxies, weights, sums, _zeros(_get(d_ys, 0)), _zeros(d_ys), d_perturbed
+    sums, d_perturbed = zeros((pairs, perturbed), jnp.float32)
+    start = d_proxies, weights, sums, zeros(_get(d_ys, 0)), zeros(d_ys), d_perturbed
     (d_proxies, *_, d_xs, d_perturbed), _ = lax.scan(
         run_lap, start, (jnp.arange(ring.laps), pulls), reverse=True
     )
@@ -248,43 +264,11 @@ def _refuse(primals: tuple, tangents: tuple) -> tuple:
     )
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _LeftOut:
-    """A placeholder in the residuals for an array that the backward pass has, such as a weight."""
-
-    position: int
-
-
-def _leave_out(pull: Any, arrays: Any) -> Any:
-    marks = {id(array): _LeftOut(i) for i, array in enumerate(jax.tree.leaves(arrays))}
-    return jax.tree.map(lambda leaf: marks.get(id(leaf), leaf), pull)
-
-
-def _put_back(pull: Any, arrays: Any) -> Any:
-    def is_mark(node: Any) -> bool:
-        return isinstance(node, _LeftOut)
-
-    leaves = jax.tree.leaves(arrays)
-    return jax.tree.map(lambda x: leaves[x.position] if is_mark(x) else x, pull, is_leaf=is_mark)
-
-
-def _cotangent_at(lap: Index, tick: Index, d: Any) -> Any:
-    """Slice out one tick's cotangent. A zero stays symbolic, as 0 times infinity is NaN."""
-    if not isinstance(d, SymbolicZero):
-        return d[lap, tick]
-    return ad.Zero(core.mapped_aval(d.shape[1], 0, core.mapped_aval(d.shape[0], 0, d.aval)))
-
-
-def _instantiated(d: Any) -> Array:
-    return _zeros_of(d.aval) if isinstance(d, SymbolicZero) else d
-
-
 def _or_zeros(condition: Bool[Array, ""], f: Callable[[], Any]) -> Any:
     """Run `f()` only if `condition` holds. Otherwise return zeros of the same types."""
     traced, shapes = jax.make_jaxpr(f, return_shape=True)()
     leaves = lax.cond(
-        condition, core.jaxpr_as_fun(traced), lambda: list(map(_zeros_of, traced.out_avals))
+        condition, core.jaxpr_as_fun(traced), lambda: list(map(zeros_of, traced.out_avals))
     )
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
@@ -305,20 +289,3 @@ def _put(tree: Any, index: Index, new: Any, when: Bool[Array, ""] | None = None)
 
 def _add(tree: Any, index: Index, terms: Any) -> Any:
     return _put(tree, index, jax.tree.map(jnp.add, _get(tree, index), terms))
-
-
-def _zeros(tree: Any, dtype: Any = None) -> Any:
-    return jax.tree.map(lambda x: _zeros_of(jax.typeof(x), dtype), tree)
-
-
-def _zeros_of(aval: Any, dtype: Any = None) -> Array:
-    axes = tuple(sorted(aval.manual_axis_type.varying))
-    return varying(jnp.zeros(aval.shape, dtype or aval.dtype), axes)
-
-
-def _floats(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
-
-
-def _with_floats(tree: Any, floats: Any) -> Any:
-    return jax.tree.map(lambda old, new: old if new is None else new, tree, floats)

@@ -3,16 +3,18 @@
 import functools
 import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
-from jax import lax
+from jaxtyping import Array, Int
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
+from jaxmoe.layers.offload import fetch_block, is_on_host
 from jaxmoe.layers.packed import is_packed
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.pipeline import check_state_unchanged, run_on_stages
@@ -26,6 +28,7 @@ from jaxmoe.layers.state import (
     split_params,
     variables,
 )
+from jaxmoe.layers.streaming import scan_blocks
 from jaxmoe.layers.weight_gather import WeightGather, slices_of, take
 from jaxmoe.mesh import Grid, varying
 from jaxmoe.routing import ROUTER_CHOICES, Stats
@@ -90,8 +93,9 @@ class Stack(nnx.Module):
     They are stored as one module, `block`, whose variables have a leading depth axis.
 
     By default each block uses activation checkpointing, from "Training Deep Nets with Sublinear
-    Memory Cost" (arXiv:1604.06174). ZeRO-3 gathers one block at a time. On a mesh with
-    `pipeline`, the stages take the blocks in turn.
+    Memory Cost" (arXiv:1604.06174). ZeRO-3 gathers one block at a time, and offloaded
+    weights are fetched a block ahead. On a mesh with `pipeline`, the stages take the blocks in
+    turn.
 
     Args:
         make_block: Makes one block.
@@ -178,6 +182,23 @@ class Stack(nnx.Module):
         assign(shared, {path: state[path] for path in assigned})
         return x, Stats(stats.parts, self.depth)
 
+    @contextmanager
+    def block_at(self, index: Int[Array, ""]) -> Iterator[Any]:
+        """Provide one block, with its weights on the device, to a loop that takes no gradient."""
+        graph, params, buffers = split_params(self.block)
+        stacked, structure = jax.tree.flatten(params)
+        weight_gather = self._weight_gather_for(stacked)
+        weights = weight_gather.load(fetch_block(weight_gather.inputs, index), {})
+        states = jax.tree.unflatten(structure, weights), fetch_block(buffers, index)
+        with slices_of(weight_gather.held_whole(), weights, index):
+            yield nnx.merge(graph, *states, copy=True)
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether the device holds every block's weights, so that they can be read in place."""
+        stacked = jax.tree.leaves(split_params(self.block)[1])
+        return len(self._weight_gather_for(stacked).held_whole()) == len(stacked)
+
     @property
     def _policy(self) -> Callable[..., bool]:
         return self.remat if callable(self.remat) else _POLICIES[self.remat]
@@ -191,8 +212,8 @@ class Stack(nnx.Module):
         border = self.depth - weight_gather.keep
         for start, stop, keep in ((0, border, False), (border, self.depth, True)):
             if start < stop:
-                part = jax.tree.map(lambda v, span=slice(start, stop): v[span], per_block)
-                carry, output = self._scan(run, weight_gather, keep, stop - start, carry, part)
+                blocks = range(start, stop)
+                carry, output = self._scan(run, weight_gather, keep, blocks, carry, per_block)
                 outputs.append(output)
         x, proxies = carry
         weight_gather.record_proxies(proxies)
@@ -212,13 +233,15 @@ class Stack(nnx.Module):
         return WeightGather(weights, lambda block, _: block, stacked=weights)
 
     def _scan(
-        self, run: Callable, weight_gather: WeightGather, keep: bool, length: int, x: Any, xs: Any
+        self, run: Callable, weight_gather: WeightGather, keep: bool, blocks: range, x: Any, xs: Any
     ) -> tuple:
+        length = len(blocks)
         # Prefetching is unrolling: an unrolled block's gather does not depend on the block before,
         # so XLA may start it early.
         unroll = min(1 + weight_gather.prefetch, length)
         recomputes = self.remat != "none" or (weight_gather.gathers and not keep)
         recomputes |= bool(variables(self.block, is_packed))
+        recomputes |= any(map(is_on_host, jax.tree.leaves(weight_gather.inputs)))
         if not recomputes and unrolls_better(length):
             unroll = length
 
@@ -246,7 +269,7 @@ class Stack(nnx.Module):
                 x, output = remat(load_and_run)(x, inputs, proxy, index, *others)
             return (x, proxies), output
 
-        return lax.scan(block, x, xs, length, unroll=unroll)
+        return scan_blocks(block, x, xs, blocks, unroll)
 
 
 def _new_block(make_block: Callable[[nnx.Rngs], nnx.Module], rngs: nnx.Rngs) -> tuple:

@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Int
 
 from jaxmoe.kernels import Stacked
+from jaxmoe.layers.offload import is_on_host
 from jaxmoe.layers.state import Path
 
 # The (weight, stacked weight) pairs of the block being traced, and that block's index.
@@ -44,7 +45,7 @@ class WeightGather:
     """The source of each block's weights. A trainer sets one on a `Stack` to gather or reduce.
 
     Attributes:
-        inputs: Arrays with a leading depth axis.
+        inputs: Arrays with a leading depth axis. They may be in host memory.
         load: Turns one block's slices of `inputs` and `proxies` into its parameters, in the
             order of its pytree leaves.
         stacked: The stack's parameters when this was made. If they have been replaced by the time
@@ -73,7 +74,7 @@ class WeightGather:
     def held_whole(self) -> dict[int, Array]:
         """Return the stacked parameters that a kernel may read in place, by their positions."""
         held = {n: x for n, x in enumerate(self.stacked) if n not in self.gathered}
-        return lax.stop_gradient(held)
+        return lax.stop_gradient({n: x for n, x in held.items() if not is_on_host(x)})
 
     def record_proxies(self, proxies: Any) -> None:
         """Record the proxies that a scan returned, unless they belong to an inner trace."""

@@ -14,6 +14,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmoe.errors import UsageError, some
 from jaxmoe.layers import Fp32Param, MoE, RouterBias
+from jaxmoe.layers.offload import (
+    fetch_block,
+    host_zeros,
+    is_offloaded,
+    reserve_host_memory,
+    write_block,
+)
 from jaxmoe.layers.packed import is_packed, is_scales, widening_to
 from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.state import Path, assign, path_name, variables
@@ -89,7 +96,10 @@ def weight_reader(model: Transformer) -> Callable[[Key], np.ndarray]:
 
 
 def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtype) -> Transformer:
-    """Load an `abstract_model`'s weights, a layer at a time on the host. Routers stay in fp32."""
+    """Load an `abstract_model`'s weights, a layer at a time on the host. Routers stay in fp32.
+
+    Those marked as offloaded go to host memory, and no device holds more than a layer of them.
+    """
     model = widening_to(model, dtype)
     weights = variables(model, WEIGHT)
     shardings: Mapping[Path, Any] = dict.fromkeys(variables(model))
@@ -100,6 +110,9 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
         path: jax.ShapeDtypeStruct(v.shape, _held_dtype(path, v, dtype), sharding=shardings[path])
         for path, v in weights.items()
     }
+    offloaded = {path: specs[path] for path in variables(model, is_offloaded)}
+    reserve_host_memory(offloaded.values())
+    assign(model, {path: host_zeros(spec) for path, spec in offloaded.items()})
     layers: dict[tuple[int, int], dict[Path, Key]] = {}
     for key, path, at in weight_locations(model):
         if key.layer is None or at is None:
@@ -108,7 +121,11 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
             layers.setdefault((key.layer, at), {})[path] = key
     stacked: dict[tuple[Path, ...], list[jax.Array]] = {}
     for (_, at), keys in layers.items():
-        paths = tuple(keys)
+        for path in filter(offloaded.__contains__, keys):
+            block = _load(partial(read, keys[path]), specs[path], stacked=True)
+            weights[path].set_value(write_block(weights[path].get_value(), block, at))
+        if not (paths := tuple(path for path in keys if path not in offloaded)):
+            continue
         mine = tuple(specs[path] for path in paths)
         layer = [_load(partial(read, keys[path]), specs[path], stacked=True) for path in paths]
         stack = stacked.pop(paths, None) or _zeros(mine)
@@ -196,4 +213,4 @@ def _put(
 
 @jax.jit
 def _take(array: jax.Array, at: int) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(array, at, keepdims=False)
+    return fetch_block(array, at)

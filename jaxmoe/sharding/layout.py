@@ -1,7 +1,7 @@
 """One tensor's layout on the mesh: split by expert, and sharded over its data-parallel replicas."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -12,9 +12,11 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxmoe.layers import MoE
+from jaxmoe.layers.offload import is_offloaded
 from jaxmoe.layers.params import Split, expert_split, stacked_axes
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.mesh import AnyMesh, Axes, Grid, expert_axes, refine
+from jaxmoe.workarounds.host_memory import in_host_memory
 
 Shape = tuple[int, ...]
 AnyArray = TypeVar("AnyArray", Array, np.ndarray)
@@ -39,6 +41,8 @@ class TensorLayout:
         replicas: The other mesh axes. Its gradient is summed over these.
         copies: The number of replicas.
         cut: The axes of `shape` that ZeRO merges and shards; empty if it is never sharded.
+        offloaded: Whether it is in host memory. It is then sharded at every ZeRO stage, so that the
+            host holds it once, and each device fetches only its shard.
     """
 
     shape: Shape
@@ -47,6 +51,7 @@ class TensorLayout:
     replicas: Axes
     copies: int
     cut: range
+    offloaded: bool = False
 
     @property
     def axis(self) -> int:
@@ -88,6 +93,11 @@ class TensorLayout:
         if self.owners:
             spec[self.split.dim] = self.owners
         return P(*spec)
+
+    def sharding(self, mesh: AnyMesh, sharded: bool) -> NamedSharding:
+        """Return `spec` on `mesh`, in the memory that holds the tensor."""
+        sharding: Any = NamedSharding(mesh, self.spec(sharded))
+        return in_host_memory(sharding) if self.offloaded else sharding  # type: ignore[return-value]
 
     @property
     def logical_spec(self) -> P:
@@ -150,10 +160,15 @@ def model_layouts(
             depth |= {id(p): layer.gate.ndim - 2 for p in variables(layer, nnx.Param).values()}
     splits = {path: expert_split(p, mesh, depth[id(p)]) for path, p in params.items()}
     fine = refine(mesh, [split.ways for split in splits.values()])
-    return fine, {
-        path: lay_out(tuple(p.shape), splits[path], depth[id(p)], fine, shard)
-        for path, p in params.items()
-    }
+
+    def layout(path: Path, param: Any) -> TensorLayout:
+        offloaded = is_offloaded(path, param)
+        found = lay_out(
+            tuple(param.shape), splits[path], depth[id(param)], fine, shard or offloaded
+        )
+        return replace(found, offloaded=offloaded)
+
+    return fine, {path: layout(path, param) for path, param in params.items()}
 
 
 def param_shardings(model: nnx.Module, mesh: AnyMesh) -> dict[Path, NamedSharding]:
@@ -168,4 +183,4 @@ def param_shardings(model: nnx.Module, mesh: AnyMesh) -> dict[Path, NamedShardin
         (2, 3)
     """
     fine, layouts = model_layouts(model, mesh, shard=True)
-    return {path: NamedSharding(fine, layout.logical_spec) for path, layout in layouts.items()}
+    return {path: layout.sharding(fine, not layout.padded) for path, layout in layouts.items()}

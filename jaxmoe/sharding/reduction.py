@@ -19,6 +19,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
+from jaxmoe.layers.offload import on_device
 from jaxmoe.mesh import Axes, Grid, group_size, rank, total, varying
 from jaxmoe.sharding.layout import Shape, TensorLayout
 from jaxmoe.sharding.zero import Zero
@@ -80,7 +81,15 @@ class Reducer:
 
     def compute_specs(self) -> dict[str, P]:
         """Return the partitioning of the compute parameters between steps."""
-        return {name: layout.spec(self.zero.stores_shards) for name, layout in self.layouts.items()}
+        return {name: lay.spec(self.stores_shards(name)) for name, lay in self.layouts.items()}
+
+    def stores_shards(self, name: str) -> bool:
+        """Check whether a compute parameter is in its sharded, stored form between steps."""
+        return self.zero.stores_shards or self.layouts[name].offloaded
+
+    def unsharded(self, params: Tensors) -> Tensors:
+        """Gather those of the compute parameters that are stored as shards."""
+        return params | self.gather({n: x for n, x in params.items() if self.stores_shards(n)})
 
     def _reduce(self, grads: Tensors, sharded: Collective, unsharded: Collective) -> Tensors:
         out = {name: grad.astype(self.reduce_dtypes[name]) for name, grad in grads.items()}
@@ -95,7 +104,7 @@ class Reducer:
         sharded = {name: x for name, x in out.items() if self.layouts[name].cut}
         for names in self._buckets(sharded, _unsharded_size):
             layouts, parts = [self.layouts[n] for n in names], [shards[n] for n in names]
-            out.update(zip(names, collective(parts, layouts), strict=True))
+            out.update(zip(names, collective(on_device(parts), layouts), strict=True))
         return out
 
     def _buckets(

@@ -39,7 +39,7 @@ class ModelLoader:
         self, graph: nnx.GraphDef, stored: Tensors, buffers: Tensors, proxies: Tensors
     ) -> tuple[Any, list[WeightGather]]:
         """Return the model and its stacks' gathers. Gradients go to `proxies`, if there are any."""
-        if not (self._gathers or proxies):
+        if not (proxies or self._is_stage_3 or any(map(self._is_sharded, stored))):
             return self.abstract_model.merge(graph, varying(stored), buffers), []
         stacks = self.abstract_model.stacks
         stacked = {name for names in stacks.values() for name in names}
@@ -60,7 +60,7 @@ class ModelLoader:
                     load=functools.partial(self._load_block, names),
                     stacked=[params[name] for name in names],
                     gathered=[n for n, name in enumerate(names) if self._is_sharded(name)],
-                    gathers=self._gathers,
+                    gathers=self._is_stage_3 or any(map(self._is_sharded, names)),
                     keep=plan.keep,
                     prefetch=plan.prefetch,
                     proxies=_only(names, proxies),
@@ -70,11 +70,12 @@ class ModelLoader:
         return model, weight_gathers
 
     @property
-    def _gathers(self) -> bool:
+    def _is_stage_3(self) -> bool:
         return self.reducer.zero.stage == 3
 
     def _is_sharded(self, name: str) -> bool:
-        return self._gathers and bool(self.reducer.layouts[name].cut)
+        layout = self.reducer.layouts[name]
+        return bool(layout.cut) and (self._is_stage_3 or layout.offloaded)
 
     def _pipeline(self, path: Path, stack: Stack) -> Pipeline:
         block = (*path, "block")
@@ -90,7 +91,8 @@ class ModelLoader:
         return [params[name] for name in names]
 
     def _load_params(self, stored: Tensors, proxies: Tensors) -> Tensors:
-        params = varying(self.reducer.gather(stored) if self._gathers else stored)
+        shards = {name: x for name, x in stored.items() if self._is_sharded(name)}
+        params = varying(stored | self.reducer.gather(shards))
         if not proxies:
             return params
         return params | _backward_hook(self._for_proxies, _only(list(proxies), params), proxies)

@@ -10,14 +10,17 @@ from jaxlib import version as jaxlib
 Options = dict[str, bool | int | str]
 
 
-def step_options(mesh: Mesh) -> Options:
+def step_options(mesh: Mesh, offloads: bool = False) -> Options:
     """Return the compiler options for a training step on the mesh's devices, present or not.
 
     On GPUs, the latency-hiding scheduler overlaps computation with collectives. It is turned on for
-    every version.
+    every version. It overlaps only two copies from host memory at a time, but a model that
+    `offloads` has one for each weight of a block. Seen on JAX 0.10.2.
     """
-    on_gpu = mesh.devices.flat[0].platform == "gpu"
-    return _not_given({"xla_gpu_enable_latency_hiding_scheduler": True}) if on_gpu else {}
+    options: Options = {"xla_gpu_enable_latency_hiding_scheduler": True}
+    if offloads:
+        options["xla_gpu_experimental_parallel_async_compute_limit"] = 1024
+    return _not_given(options) if mesh.devices.flat[0].platform == "gpu" else {}
 
 
 def run_once_options(mesh: Mesh) -> Options:

@@ -69,7 +69,7 @@ def test_the_command_takes_the_whole_card_unless_told_otherwise(
     monkeypatch.setattr(devices, "host_memory", lambda: 2**41)
     command(tiny, "--check", "--data", "absent")
     assert os.environ.get("XLA_CLIENT_MEM_FRACTION") == fraction
-    assert os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] == "2048"
+    assert os.environ["XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"] == "1638"  # 80% of the host
 
 
 @pytest.mark.parametrize(

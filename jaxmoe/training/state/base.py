@@ -3,10 +3,11 @@
 They have no masters, and a checkpoint holds only their fingerprints. A step does not donate them,
 so a state shares them with the model that they came from wherever dtype and sharding agree.
 A packed weight has the fingerprint of its widened values, so packing changes no checkpoint.
+An offloaded one stays in host memory, and whatever reads or converts it does so a block at a time.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -19,6 +20,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, UInt32
 
 from jaxmoe.errors import UsageError, some
+from jaxmoe.layers.offload import (
+    fetch_block,
+    is_on_host,
+    map_blocks,
+    on_device,
+    reserve_host_memory,
+)
 from jaxmoe.layers.packed import SCALES, Format, format_of, is_scales, widen
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.batch import put
@@ -37,21 +45,19 @@ class BaseWeights:
 
     def __init__(self, layout: StateLayout):
         self._layout, self._model = layout, layout.abstract_model
-        self._sharded = layout.zero.stores_shards
+        self._sharded = layout.reducer.stores_shards
         self._replicated = NamedSharding(layout.mesh, P())
         self.shapes = {name: self._stored_shape(name) for name in self._model.base}
         self._identified = [n for n in self.shapes if not is_scales((), self._model.params[n])]
         self._fingerprints = jax.jit(
-            lambda base: fingerprints(
-                {n: layout.unpadded(n, x) for n, x in base.items()},
-                self._model.params,
-                self._model.dtype,
-            ),
+            lambda base: fingerprints(base, self._model.params, self._model.dtype, self._logical),
             out_shardings=self._replicated,
         )
 
     def load(self, seed: int, given: Tensors) -> Tensors:
         """Shard the base among the `given` parameters. If none are given, draw it from `seed`."""
+        offloaded = {n: x for n, x in self.shapes.items() if self._layout.layouts[n].offloaded}
+        reserve_host_memory(x for n, x in offloaded.items() if not is_on_host(given.get(n)))
         if given or not self.shapes:
             return {name: self._shard(name, given[name]) for name in self.shapes}
 
@@ -99,33 +105,61 @@ class BaseWeights:
     def _stored_shape(self, name: str) -> jax.ShapeDtypeStruct:
         layout = self._layout.layouts[name]
         return jax.ShapeDtypeStruct(
-            layout.stored_shape if self._sharded else layout.shape,
+            layout.stored_shape if self._sharded(name) else layout.shape,
             self._model.dtypes[name],
-            sharding=NamedSharding(self._layout.mesh, layout.spec(self._sharded)),
+            sharding=layout.sharding(self._layout.mesh, self._sharded(name)),
         )
 
     def _shard(self, name: str, param: Any) -> Array:
-        like = self.shapes[name]
-        if (param.shape, param.dtype) == (like.shape, like.dtype):
-            return jax.block_until_ready(put(param, like.sharding))
-        spread = NamedSharding(self._layout.mesh, self._layout.layouts[name].logical_spec)
-        convert = jax.jit(lambda x: self._stored(name, x), out_shardings=like.sharding)
-        return jax.block_until_ready(convert(put(param, spread)))
+        like, layout, mesh = self.shapes[name], self._layout.layouts[name], self._layout.mesh
+        spread = NamedSharding(mesh, layout.logical_spec)
+        resident = NamedSharding(mesh, like.sharding.spec)
+        convert = jax.jit(lambda x: self._stored(name, x), out_shardings=resident)
+        same = (param.shape, param.dtype) == (like.shape, like.dtype)
+        alike = (
+            same and is_on_host(param) and like.sharding.is_equivalent_to(param.sharding, like.ndim)
+        )
+        if not layout.offloaded:
+            param = on_device(param)
+        elif not alike:
+            return map_blocks(lambda block: convert(put(block, spread)), like, param)
+        return jax.block_until_ready(
+            put(param, like.sharding) if same else convert(put(param, spread))
+        )
 
     def _stored(self, name: str, param: Array) -> Array:
         param = param.astype(self.shapes[name].dtype)
-        return self._layout.layouts[name].store(param) if self._sharded else param
+        return self._layout.layouts[name].store(param) if self._sharded(name) else param
+
+    def _logical(self, name: str, stored: Array) -> Array:
+        return self._layout.layouts[name].logical(stored) if self._sharded(name) else stored
 
 
-def fingerprints(arrays: Tensors, params: Mapping[str, nnx.Variable], dtype: DTypeLike) -> Tensors:
-    """Fingerprint the `arrays` of these `params`, widening packed ones to the compute `dtype`."""
-    return {
-        name: _packed_fingerprint(held, dtype, x, arrays[name + SCALES])
-        if (held := format_of(params[name]))
-        else fingerprint(x)
-        for name, x in arrays.items()
-        if not is_scales((), params[name])
-    }
+def fingerprints(
+    arrays: Tensors,
+    params: Mapping[str, nnx.Variable],
+    dtype: DTypeLike,
+    logical: Callable[[str, Array], Array] = lambda _, x: x,
+) -> Tensors:
+    """Fingerprint the `arrays` of these `params`, widening packed ones to the compute `dtype`.
+
+    `logical(name, x)` takes the padding off an array, or off one block of it.
+    """
+
+    def one(name: str) -> UInt32[Array, ""]:
+        held = format_of(params[name])
+        names = [name, name + SCALES] if held else [name]
+        if not is_on_host(arrays[name]):
+            whole = [logical(n, arrays[n]) for n in names]
+            return _packed_fingerprint(held, dtype, *whole) if held else fingerprint(*whole)
+
+        def of_block(index: UInt32[Array, ""]) -> UInt32[Array, ""]:
+            parts = [logical(n, fetch_block(arrays[n], index)) for n in names]
+            return _checksum(widen(*parts, held, dtype) if held else parts[0], index)
+
+        return lax.map(of_block, jnp.arange(len(arrays[name]), dtype=jnp.uint32)).sum()
+
+    return {name: one(name) for name in arrays if not is_scales((), params[name])}
 
 
 def _packed_fingerprint(

@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from jaxmoe.layers.offload import map_blocks
 from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.sharding.moving import move_experts
 from jaxmoe.sharding.reduction import Tensors
@@ -95,8 +96,13 @@ class ExpertMover:
         return dataclasses.replace(state, compute_params=weights, base=base, placement=tables)
 
     def _move(self, name: str, weight: Array, sources: Array, donate: bool) -> Array:
+        layout = self._layouts[name]
         with jax.set_mesh(self._mesh):
-            program = _program(self._layouts[name], self._sharded, self._mesh, donate)
+            if layout.offloaded:
+                return map_blocks(
+                    _program(layout, True, self._mesh, False), weight, weight, sources
+                )
+            program = _program(layout, self._sharded, self._mesh, donate)
             return jax.block_until_ready(program(weight, sources))
 
 

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from jaxmoe.layers.offload import map_blocks
 from jaxmoe.layers.params import Split
 from jaxmoe.sharding.layout import TensorLayout, lay_out
 from jaxmoe.sharding.reduction import Reducer, Tensors
@@ -103,7 +104,12 @@ class StateLayout:
 
     def unpadded(self, name: str, weight: Array) -> Array:
         """Return a compute parameter in its logical shape. It is copied only if it was padded."""
-        return self.layouts[name].logical(weight) if self.zero.stores_shards else weight
+        layout = self.layouts[name]
+        if layout.offloaded and layout.padded:  # never under `jit`
+            sharding = layout.sharding(self.mesh, sharded=False)
+            like = jax.ShapeDtypeStruct(layout.shape, weight.dtype, sharding=sharding)
+            return map_blocks(layout.logical, like, weight)
+        return layout.logical(weight) if self.zero.stores_shards else weight
 
     def read_params(self, state: TrainState, names: list[str]) -> Tensors:
         """Return the float32 masters of these parameters, in logical form."""

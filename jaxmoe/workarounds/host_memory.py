@@ -1,0 +1,54 @@
+"""Workarounds for arrays in pinned host memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, Sharding
+from jaxlib import version as jaxlib
+from jaxtyping import Array, Int
+
+from jaxmoe.kernels.device import device_kind
+
+HOST = "pinned_host"
+
+
+class _AbsentHostSharding(NamedSharding):
+    memory_kind = HOST  # type: ignore[assignment]
+
+
+def in_host_memory(sharding: Sharding) -> Sharding:
+    """Return the same partitioning, in pinned host memory.
+
+    A sharding over absent GPUs drops its memory kind, so a program compiled for them would count
+    the array as the device's. Seen on JAX 0.10.2.
+    """
+    pinned = sharding.with_memory_kind(HOST)
+    if pinned.memory_kind is None and isinstance(sharding, NamedSharding):
+        return _AbsentHostSharding(sharding.mesh, sharding.spec)
+    return pinned
+
+
+def host_index(index: Int[Array, ""]) -> Int[Array, ""]:
+    """Return `index`, in a form that is safe for slicing an array in host memory.
+
+    XLA:GPU replaces any function of a loop's counter, such as `i + 1` or `n - 1 - i`, by the
+    counter itself there, and silently copies the wrong slice. It leaves alone an index that depends
+    on a side effect, and then copies with a kernel, not with the copy engine. Seen on JAX 0.10.2,
+    and not on 0.12.1 (openxla/xla#46308).
+    """
+    if jaxlib.__version_info__ >= (0, 12, 1) or device_kind() == "cpu":
+        return index
+    return index + (lax.rng_uniform(jnp.float32(0), jnp.float32(1), ()) > 2)
+
+
+def reserve_pinned(device: jax.Device, size: int) -> None:
+    """Make a GPU's pool of pinned memory take `size` bytes in one piece.
+
+    The pool grows by regions that are powers of two and never get smaller, and it keeps them. Three
+    arrays of 18 GiB would take regions of 32, 32 and 64 GiB, but together they fit in one of 64.
+    This is from XLA's source, and has not been seen on a GPU, so it is done on every version.
+    """
+    if device.platform == "gpu":
+        sharding = in_host_memory(jax.sharding.SingleDeviceSharding(device))
+        jax.device_put(np.zeros(size, np.uint8), sharding).block_until_ready().delete()
