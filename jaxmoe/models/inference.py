@@ -1,5 +1,6 @@
 """Shard a model over a mesh for inference: evaluation and generation."""
 
+import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -13,23 +14,33 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers.state import Path
+from jaxmoe.layers import Stack
+from jaxmoe.layers.state import Path, split_params
+from jaxmoe.layers.weight_gather import WeightGather
 from jaxmoe.mesh import Grid, MeshShape, make_mesh
 from jaxmoe.models.transformer import Transformer
-from jaxmoe.sharding.layout import model_layouts
+from jaxmoe.sharding.layout import TensorLayout, model_layouts
+from jaxmoe.sharding.reduction import Reducer, Tensors
+from jaxmoe.sharding.zero import Zero
+from jaxmoe.training.state.base import shard_weight
 from jaxmoe.utils.dtypes import matmul_precision
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class InferenceModel:
-    """A sharded model. Each device holds its experts and all dense weights, so gathers none."""
+    """A sharded model. By default each device holds its experts and all dense weights.
+
+    Attributes:
+        shards: The position in `arrays`, and the layout, of each weight that must be gathered.
+    """
 
     arrays: list[Array]
     graph: nnx.GraphDef = field(metadata={"static": True})
     structure: Any = field(metadata={"static": True})
     specs: tuple[P, ...] = field(metadata={"static": True})
     mesh: Mesh = field(metadata={"static": True})
+    shards: tuple[tuple[int, TensorLayout], ...] = field(metadata={"static": True})
 
     @property
     def rows(self) -> P:
@@ -44,8 +55,7 @@ class InferenceModel:
         """Wrap `function(model, *args)` in a `shard_map`, with the model in evaluation mode."""
 
         def on_device(arrays: list[Array], *args: Any) -> Any:
-            state = jax.tree.unflatten(self.structure, arrays)
-            model: Transformer = nnx.merge(self.graph, state, copy=True)
+            model = self._merge(arrays)
             model.eval()
             is_wide = model.embed.embedding.dtype == jnp.float32
             with matmul_precision("fp32") if is_wide else nullcontext():
@@ -55,14 +65,46 @@ class InferenceModel:
         mapped = jax.shard_map(on_device, mesh=self.mesh, in_specs=specs, out_specs=out_specs)
         return lambda *args: mapped(self.arrays, *args)
 
+    def _merge(self, arrays: list[Array]) -> Transformer:
+        """Build the model on one device. Its stacks gather their shards a block at a time."""
+        reducer = Reducer({str(n): layout for n, layout in self.shards}, Zero(3), {})
+
+        def load(names: list[str], stored: Tensors, _: Any = None) -> list[Array]:
+            shards = {name: x for name, x in stored.items() if name in reducer.layouts}
+            whole = stored | reducer.gather(shards, to="invarying")
+            return [whole[name] for name in names]
+
+        stored = {str(n): x for n, x in enumerate(arrays)}
+        # One by one, so that the compiler can remove the gathers of whole stacks.
+        weights = [load([name], {name: x})[0] for name, x in stored.items()]
+        model = nnx.merge(self.graph, jax.tree.unflatten(self.structure, weights), copy=True)
+        name_of = dict(zip(map(id, weights), stored, strict=True))
+        for _, stack in nnx.iter_modules(model) if self.shards else ():
+            if isinstance(stack, Stack):
+                stacked = jax.tree.leaves(split_params(stack.block)[1])
+                names = [name_of[id(x)] for x in stacked]
+                stack.weight_gather = WeightGather(
+                    inputs={name: stored[name] for name in names},
+                    load=functools.partial(load, names),
+                    stacked=stacked,
+                    gathered=[n for n, name in enumerate(names) if name in reducer.layouts],
+                    gathers=True,
+                )
+        return model
+
 
 def shard_for_inference(
-    model: Transformer, mesh: Mesh | None = None, *, splits_rows: bool = False
+    model: Transformer,
+    mesh: Mesh | None = None,
+    *,
+    splits_rows: bool = False,
+    sharded: bool = False,
 ) -> InferenceModel:
     """Shard `model` over `mesh`, which defaults to `default_mesh` of its weights.
 
     Pipeline stages become data parallelism. So do the devices of a context, unless the caller
-    `splits_rows`, that is, supports context parallelism.
+    `splits_rows`, that is, supports context parallelism. With `sharded` all weights are stored as
+    by ZeRO-3. Offloaded ones always are, and stay in host memory.
     """
     graph, state = nnx.split(model)
     arrays, structure = jax.tree.flatten(state)
@@ -74,14 +116,20 @@ def shard_for_inference(
     used = MeshShape(given.data, given.expert, given.context if splits_rows else 1)
     if used != given:
         mesh = make_mesh(**used.named(), devices=list(mesh.devices.flat))
-    fine, layouts = model_layouts(model, mesh, shard=False)
+    fine, by_path = model_layouts(model, mesh, shard=sharded)
 
-    def spec(path: Path, _: Any) -> P:
-        return layouts[path].spec(sharded=False) if path in layouts else P()
+    def layout_of(path: Path, _: Any) -> Any:
+        return by_path.get(path, False)  # None would not be a leaf
 
-    specs = tuple(jax.tree.leaves(nnx.map_state(spec, state)))
-    arrays = jax.device_put(arrays, [NamedSharding(fine, spec) for spec in specs])
-    return InferenceModel(arrays, graph, structure, specs, fine)
+    layouts = jax.tree.leaves(nnx.map_state(layout_of, state))
+    shardings = [lay.sharding(fine, True) if lay else NamedSharding(fine, P()) for lay in layouts]
+    shards = tuple((n, layout) for n, layout in enumerate(layouts) if layout and layout.cut)
+    for n, layout in enumerate(layouts):
+        if layout and (layout.padded or layout.offloaded):
+            like = jax.ShapeDtypeStruct(layout.stored_shape, arrays[n].dtype, sharding=shardings[n])
+            arrays[n] = shard_weight(arrays[n], layout, like)
+    specs = tuple(sharding.spec for sharding in shardings)
+    return InferenceModel(jax.device_put(arrays, shardings), graph, structure, specs, fine, shards)
 
 
 def default_mesh(weight: Any = None) -> Mesh:

@@ -28,6 +28,7 @@ from jaxmoe.layers.offload import (
     reserve_host_memory,
 )
 from jaxmoe.layers.packed import SCALES, Format, format_of, is_scales, widen
+from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.sharding.reduction import Tensors
 from jaxmoe.training.batch import put
 from jaxmoe.training.precision import is_float
@@ -56,14 +57,15 @@ class BaseWeights:
 
     def load(self, seed: int, given: Tensors) -> Tensors:
         """Shard the base among the `given` parameters. If none are given, draw it from `seed`."""
-        offloaded = {n: x for n, x in self.shapes.items() if self._layout.layouts[n].offloaded}
-        reserve_host_memory(x for n, x in offloaded.items() if not is_on_host(given.get(n)))
-        if given or not self.shapes:
-            return {name: self._shard(name, given[name]) for name in self.shapes}
+        layouts, shapes = self._layout.layouts, self.shapes
+        moving = [n for n in shapes if layouts[n].offloaded and not is_on_host(given.get(n))]
+        reserve_host_memory(shapes[name] for name in moving)
+        if given or not shapes:
+            return {n: shard_weight(given[n], layouts[n], like) for n, like in shapes.items()}
 
         def initialise(key: Array) -> Tensors:
             params, _ = self._model.values(key)
-            return {name: self._stored(name, params[name]) for name in self.shapes}
+            return {n: _stored(layouts[n], like, params[n]) for n, like in shapes.items()}
 
         shardings = {name: x.sharding for name, x in self.shapes.items()}
         program = jax.jit(initialise, out_shardings=shardings)
@@ -110,51 +112,54 @@ class BaseWeights:
             sharding=layout.sharding(self._layout.mesh, self._sharded(name)),
         )
 
-    def _shard(self, name: str, param: Any) -> Array:
-        like, layout, mesh = self.shapes[name], self._layout.layouts[name], self._layout.mesh
-        spread = NamedSharding(mesh, layout.logical_spec)
-        resident = NamedSharding(mesh, like.sharding.spec)
-        convert = jax.jit(lambda x: self._stored(name, x), out_shardings=resident)
-        same = (param.shape, param.dtype) == (like.shape, like.dtype)
-        alike = (
-            same and is_on_host(param) and like.sharding.is_equivalent_to(param.sharding, like.ndim)
-        )
-        if not layout.offloaded:
-            param = on_device(param)
-        elif not alike:
-            return map_blocks(lambda block: convert(put(block, spread)), like, param)
-        return jax.block_until_ready(
-            put(param, like.sharding) if same else convert(put(param, spread))
-        )
-
-    def _stored(self, name: str, param: Array) -> Array:
-        param = param.astype(self.shapes[name].dtype)
-        return self._layout.layouts[name].store(param) if self._sharded(name) else param
-
     def _logical(self, name: str, stored: Array) -> Array:
         return self._layout.layouts[name].logical(stored) if self._sharded(name) else stored
+
+
+def shard_weight(weight: Any, layout: TensorLayout, like: Any) -> Array:
+    """Give a logical weight the shape, dtype and sharding of `like`, copying it only if need be."""
+    spread = NamedSharding(like.sharding.mesh, layout.logical_spec)
+    resident = NamedSharding(like.sharding.mesh, like.sharding.spec)
+    convert = jax.jit(functools.partial(_stored, layout, like), out_shardings=resident)
+    same = (weight.shape, weight.dtype) == (like.shape, like.dtype)
+    if not layout.offloaded:
+        weight = on_device(weight)
+    elif not (same and is_on_host(weight) and _equivalent(weight, like)):
+        return map_blocks(lambda block: convert(put(block, spread)), like, weight)
+    return jax.block_until_ready(
+        put(weight, like.sharding) if same else convert(put(weight, spread))
+    )
+
+
+def _equivalent(x: Array, like: Any) -> bool:
+    return like.sharding.is_equivalent_to(x.sharding, x.ndim)
+
+
+def _stored(layout: TensorLayout, like: Any, weight: Array) -> Array:
+    weight = weight.astype(like.dtype)
+    return weight if like.shape == layout.shape else layout.store(weight)
 
 
 def fingerprints(
     arrays: Tensors,
     params: Mapping[str, nnx.Variable],
     dtype: DTypeLike,
-    logical: Callable[[str, Array], Array] = lambda _, x: x,
+    as_held: Callable[[str, Array], Array] = lambda _, x: x,
 ) -> Tensors:
     """Fingerprint the `arrays` of these `params`, widening packed ones to the compute `dtype`.
 
-    `logical(name, x)` takes the padding off an array, or off one block of it.
+    `as_held(name, x)` first converts an array, or one block of it, such as by removing padding.
     """
 
     def one(name: str) -> UInt32[Array, ""]:
         held = format_of(params[name])
         names = [name, name + SCALES] if held else [name]
         if not is_on_host(arrays[name]):
-            whole = [logical(n, arrays[n]) for n in names]
+            whole = [as_held(n, arrays[n]) for n in names]
             return _packed_fingerprint(held, dtype, *whole) if held else fingerprint(*whole)
 
         def of_block(index: UInt32[Array, ""]) -> UInt32[Array, ""]:
-            parts = [logical(n, fetch_block(arrays[n], index)) for n in names]
+            parts = [as_held(n, fetch_block(arrays[n], index)) for n in names]
             return _checksum(widen(*parts, held, dtype) if held else parts[0], index)
 
         return lax.map(of_block, jnp.arange(len(arrays[name]), dtype=jnp.uint32)).sum()
