@@ -1,32 +1,24 @@
-"""Keep a `Stack`'s frozen weights in host memory, and read and write them a block at a time.
+"""Move a `Stack`'s frozen weights to host memory, if they fit there.
 
 A parameter's metadata says where it is to be loaded. A program needs none of it, because an array's
 type says which memory it is in.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax import lax
-from jax.extend import backend
-from jax.sharding import SingleDeviceSharding
-from jaxtyping import Array, ArrayLike, Int
 
 from jaxmoe.distributed.devices import PINNED_LIMIT, host_memory, pinned_limit
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.host_arrays import host_sharding, is_on_host
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.utils.units import format_bytes
-from jaxmoe.workarounds.host_memory import host_index, in_host_memory, reserve_pinned
-
-Tree = TypeVar("Tree")
+from jaxmoe.workarounds.host_memory import reserve_pinned
 
 
 def is_offloaded(path: Path, value: Any) -> bool:
@@ -51,63 +43,14 @@ def offload_base(model: nnx.Module) -> None:
     reserve_host_memory(param.get_value() for param in moving)
     for param in moving:
         value = param.get_value()
-        param.set_value(jax.device_put(value, in_host_memory(value.sharding)))
-
-
-def is_on_host(x: Any) -> bool:
-    """Check whether an array, traced or not, is in host memory. NumPy's count as the device's."""
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
-
-
-def on_device(tree: Tree) -> Tree:
-    """Copy the arrays of `tree` that are in host memory to their devices, whole."""
-    return jax.tree.map(
-        lambda x: jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x, tree
-    )
-
-
-def fetch_block(stacks: Tree, index: Int[ArrayLike, ""]) -> Tree:
-    """Return `x[index]` on the device for each array. Index one in host memory in no other way."""
-    return jax.tree.map(lambda x: _fetch(x, index)[0] if is_on_host(x) else x[index], stacks)
-
-
-def map_blocks(f: Callable[..., Array], like: Any, *stacks: Array) -> Array:
-    """Build a stack in host memory from `f(*blocks)`. Each block keeps a depth axis of 1."""
-    result = host_zeros(like)
-    for index in range(like.shape[0]):
-        blocks = (_fetch(x, index) if isinstance(x, jax.Array) else x[index, None] for x in stacks)
-        result = write_block(result, f(*blocks), index)
-    return result
-
-
-def host_zeros(like: Any) -> Array:
-    """Return zeros in host memory, without using a device's. NumPy's take no memory until set."""
-    sharding = _sharding_of(like)
-    shard = np.zeros(sharding.shard_shape(like.shape), like.dtype)
-    return jax.make_array_from_callback(like.shape, in_host_memory(sharding), lambda _: shard)
-
-
-def write_block(stack: Array, block: Array, index: int) -> Array:
-    """Set `stack[index]`, in host memory. It donates `stack`."""
-    return jax.block_until_ready(block_writer(stack.sharding)(stack, block, index))
-
-
-@functools.cache
-def block_writer(sharding: jax.sharding.Sharding) -> Any:
-    """Return `write_block`'s program for a stack with this sharding."""
-
-    def write(stack: Array, block: Array, index: Int[Array, ""]) -> Array:
-        block = jax.device_put(block.reshape(1, *stack.shape[1:]), jax.memory.Space.Host)
-        return lax.dynamic_update_slice_in_dim(stack, block, index, 0, allow_negative_indices=False)
-
-    return jax.jit(write, donate_argnums=0, out_shardings=sharding)
+        param.set_value(jax.device_put(value, host_sharding(value)))
 
 
 def reserve_host_memory(arrays: Iterable[Any]) -> None:
     """Make room in host memory for arrays of these shapes and shardings, or refuse them."""
     size, devices = 0, set()
     for x in arrays:
-        sharding = _sharding_of(x)
+        sharding = host_sharding(x)
         size += math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize + 256  # XLA's alignment
         devices |= sharding.addressable_devices
     if devices:
@@ -138,16 +81,5 @@ def check_host_memory(size: int, devices: int, pinned: bool) -> None:
         )
 
 
-@jax.jit
-def _fetch(stack: Array, index: Int[Array, ""]) -> Array:
-    # An index past either end is clamped.
-    at = host_index(jnp.asarray(index))
-    return on_device(lax.dynamic_slice_in_dim(stack, at, 1, allow_negative_indices=False))
-
-
 def _is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-
-
-def _sharding_of(x: Any) -> jax.sharding.Sharding:
-    return x.sharding or SingleDeviceSharding(backend.get_default_device())

@@ -14,7 +14,7 @@ from jax.extend import core
 from jaxtyping import Array
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers.offload import fetch_block
+from jaxmoe.layers.host_arrays import fetch_block
 from jaxmoe.layers.ring import Index, Ring, RingInputs, Weights, map_collective, run_ring
 from jaxmoe.layers.state import Path, changes, path_name
 from jaxmoe.layers.weight_gather import Pipeline, WeightGather

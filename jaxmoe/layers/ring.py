@@ -29,7 +29,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels.common import ceil_div
-from jaxmoe.layers.offload import fetch_block, is_on_host
+from jaxmoe.layers.host_arrays import fetch_block, is_on_host
 from jaxmoe.layers.residuals import (
     cotangent_at,
     floats,

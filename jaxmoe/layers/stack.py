@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
-from jaxmoe.layers.offload import fetch_block, is_on_host
+from jaxmoe.layers.host_arrays import fetch_block, is_on_host
 from jaxmoe.layers.packed import is_packed
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.pipeline import check_state_unchanged, run_on_stages

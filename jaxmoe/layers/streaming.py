@@ -17,7 +17,7 @@ from jax.extend import core
 from jaxtyping import Array
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers.offload import fetch_block, is_on_host
+from jaxmoe.layers.host_arrays import fetch_block, is_on_host
 from jaxmoe.layers.residuals import (
     cotangent_at,
     floats,

@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Int
 
 from jaxmoe.kernels import Stacked
-from jaxmoe.layers.offload import is_on_host
+from jaxmoe.layers.host_arrays import is_on_host
 from jaxmoe.layers.state import Path
 
 # The (weight, stacked weight) pairs of the block being traced, and that block's index.

@@ -14,13 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmoe.errors import UsageError, some
 from jaxmoe.layers import Fp32Param, MoE, RouterBias
-from jaxmoe.layers.offload import (
-    fetch_block,
-    host_zeros,
-    is_offloaded,
-    reserve_host_memory,
-    write_block,
-)
+from jaxmoe.layers.host_arrays import fetch_block, host_zeros, write_block
+from jaxmoe.layers.offload import is_offloaded, reserve_host_memory
 from jaxmoe.layers.packed import is_packed, is_scales, widening_to
 from jaxmoe.layers.params import RouterLoad
 from jaxmoe.layers.state import Path, assign, path_name, variables

@@ -96,8 +96,8 @@ class TensorLayout:
 
     def sharding(self, mesh: AnyMesh, sharded: bool) -> NamedSharding:
         """Return `spec` on `mesh`, in the memory that holds the tensor."""
-        sharding: Any = NamedSharding(mesh, self.spec(sharded))
-        return in_host_memory(sharding) if self.offloaded else sharding  # type: ignore[return-value]
+        sharding = NamedSharding(mesh, self.spec(sharded))
+        return in_host_memory(sharding) if self.offloaded else sharding
 
     @property
     def logical_spec(self) -> P:

@@ -19,7 +19,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
-from jaxmoe.layers.offload import on_device
+from jaxmoe.layers.host_arrays import on_device
 from jaxmoe.mesh import Axes, Grid, group_size, rank, total, varying
 from jaxmoe.sharding.layout import Shape, TensorLayout
 from jaxmoe.sharding.zero import Zero

@@ -250,7 +250,8 @@ def expert_layers(
             layout, itemsize = layouts[name], model.dtypes[name].itemsize
             trained = name in model.trainable
             row_flops += (6 if trained else 4) * math.prod(layout.shape[len(shape) :])
-            move_bytes += sent * itemsize * math.prod(layout.local_shape(zero.stores_shards))
+            held = layout.local_shape(zero.stores_shards or layout.offloaded)
+            move_bytes += sent * itemsize * math.prod(held)
             if trained:
                 # The gradient is moved back into order, and the new weight into its slot. The old
                 # weight is moved back too if it serves as its own master, or half of it.

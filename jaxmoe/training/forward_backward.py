@@ -251,7 +251,9 @@ class ForwardBackward:
         """Gather the updated weights, if `overlap_param_gather` left that to the next step."""
         if not self.reducer.zero.overlap_param_gather:
             return inputs
-        return inputs._replace(params=self.reducer.gather(inputs.params))
+        layouts = self.reducer.layouts  # offloaded weights are gathered a block at a time
+        shards = {name: x for name, x in inputs.params.items() if not layouts[name].offloaded}
+        return inputs._replace(params=inputs.params | self.reducer.gather(shards))
 
     @property
     def _turns(self) -> int:
@@ -272,7 +274,7 @@ class ForwardBackward:
             with explain_varying_errors():
                 self.loss_fn(model, self._rows(inputs.batch, 0))
 
-        unsharded = reducer.gather(inputs.params) if reducer.zero.stores_shards else inputs.params
+        unsharded = reducer.unsharded(inputs.params)
         layouts = {name: reducer.layouts[name] for name in first_use(forward, varying(unsharded))}
         return dataclasses.replace(self, reducer=dataclasses.replace(reducer, layouts=layouts))
 

@@ -60,6 +60,9 @@ class JittedFunctions:
             state, metrics = functions.step(dataclasses.replace(state, base=base), batch)
             return dataclasses.replace(state, base={}), metrics
 
+        offloads = any(tensor.offloaded for tensor in layout.layouts.values())
+        options = step_options(self.mesh, offloads)
+        forward = functools.partial(jax.jit, compiler_options=options if offloads else None)
         self.init = jax.jit(
             lambda key: functions.init(*model.values(key)),
             out_shardings=state,
@@ -69,10 +72,10 @@ class JittedFunctions:
             precise(step),
             out_shardings=(placed_or_not, replicated),
             donate_argnums=0,
-            compiler_options=step_options(self.mesh),
+            compiler_options=options,
         )
-        self.evaluate = jax.jit(precise(functions.evaluate))
-        self.predict = jax.jit(
+        self.evaluate = forward(precise(functions.evaluate))
+        self.predict = forward(
             precise(functions.predict), static_argnums=0, out_shardings=replicated
         )
         self.gradients = jax.jit(precise(functions.gradients), out_shardings=(replicated, grads))

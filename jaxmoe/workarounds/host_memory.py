@@ -4,29 +4,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxlib import version as jaxlib
 from jaxtyping import Array, Int
 
 from jaxmoe.kernels.device import device_kind
+from jaxmoe.mesh import make_mesh
 
-HOST = "pinned_host"
+_HOST = "pinned_host"
 
 
 class _AbsentHostSharding(NamedSharding):
-    memory_kind = HOST  # type: ignore[assignment]
+    memory_kind = _HOST  # type: ignore[assignment]
 
 
-def in_host_memory(sharding: Sharding) -> Sharding:
+def in_host_memory(sharding: Sharding) -> NamedSharding:
     """Return the same partitioning, in pinned host memory.
 
-    A sharding over absent GPUs drops its memory kind, so a program compiled for them would count
-    the array as the device's. Seen on JAX 0.10.2.
+    An array's type shows its memory reliably only under a `NamedSharding`, so a single device gets
+    a mesh. One over absent GPUs drops its memory kind, and a program compiled for them would count
+    the array as the device's. Both were seen on JAX 0.10.2.
     """
-    pinned = sharding.with_memory_kind(HOST)
-    if pinned.memory_kind is None and isinstance(sharding, NamedSharding):
-        return _AbsentHostSharding(sharding.mesh, sharding.spec)
-    return pinned
+    if not isinstance(sharding, NamedSharding):
+        sharding = NamedSharding(make_mesh(devices=list(sharding.device_set)), PartitionSpec())
+    pinned = sharding.with_memory_kind(_HOST)
+    return pinned if pinned.memory_kind else _AbsentHostSharding(sharding.mesh, sharding.spec)
 
 
 def host_index(index: Int[Array, ""]) -> Int[Array, ""]:

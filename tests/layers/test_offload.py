@@ -11,7 +11,8 @@ import jaxmoe
 from jaxmoe.distributed.devices import PINNED_LIMIT
 from jaxmoe.layers import offload
 from jaxmoe.layers.adapter import is_adapter
-from jaxmoe.layers.offload import check_host_memory, is_offloaded, is_on_host, offload_base
+from jaxmoe.layers.host_arrays import is_on_host
+from jaxmoe.layers.offload import check_host_memory, is_offloaded, offload_base
 from jaxmoe.layers.state import variables
 from jaxmoe.sharding.bucketing import Chunks
 from tests.reference import assert_close, assert_identical
@@ -22,7 +23,7 @@ DEPTH, WIDTH, GIB = 5, 7, 2**30
 class Block(nnx.Module):
     def __init__(self, rngs):
         self.linear = nnx.Linear(WIDTH, WIDTH, bias_init=nnx.initializers.normal(1), rngs=rngs)
-        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+        self.dropout = jaxmoe.Dropout(0.2, rngs=rngs)
 
     def __call__(self, x, shared, factor):
         return x + factor * shared(jnp.tanh(self.dropout(self.linear(x)))), None

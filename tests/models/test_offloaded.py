@@ -8,7 +8,8 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxmoe
-from jaxmoe.layers.offload import is_offloaded, is_on_host, offload_base
+from jaxmoe.layers.host_arrays import is_on_host
+from jaxmoe.layers.offload import is_offloaded, offload_base
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import total
 from jaxmoe.models.inference import shard_for_inference

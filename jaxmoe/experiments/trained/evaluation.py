@@ -41,6 +41,7 @@ from jaxmoe.utils.units import format_bytes
 BATCH_SIZE = 4  # rows, for a model that is not a run
 _READING_KEYS = ("text_key", "prompt_key", "answer_key", "eos_id", "exclude", "isolate_documents")
 _UNUSED_DATA_KEYS = ("data.path", "data.sources", "data.eval_path", "data.holdout")
+_HOLDING_KEYS = ("lora.quantize", "lora.offload")
 _LARGEST_EXPONENT = 709  # `exp` overflows above it
 
 _Sums = tuple[Float[Array, ""], Int[Array, ""]]
@@ -87,7 +88,8 @@ def evaluate_model(
             each row. The stages of a `pipeline` just take different rows.
         step: A run's checkpoint, or "best". By default the newest.
         revision: A hub model's branch, tag or commit.
-        overrides: `precision`, `kernel` and keys of `[data]`, such as `{"data.seq_len": 512}`.
+        overrides: `precision`, `kernel`, `lora.quantize`, `lora.offload` and keys of `[data]`, such
+            as `{"data.seq_len": 512}`.
         say: Gets lines on what was read, and on how much of it a run was trained on.
     """
     mesh = mesh or default_mesh()
@@ -100,6 +102,7 @@ def evaluate_model(
         load = functools.partial(from_hf, run_or_model, revision=source.commit)
         config, model_config = _default_config(run_or_model), source.config
     overrides = dict(dotted_items(overrides or {}))
+    held = _holding(overrides)
     context = MeshShape.of(mesh).context
     describe(model_config).check_context(context)
     trained, config = config, _for_evaluation(config, data, overrides)
@@ -124,7 +127,7 @@ def evaluate_model(
         if overlap := describe_overlap(saved, files, table.text_key):
             say(overlap)
 
-    model = load(mesh, dtype=config.precision, kernel=config.kernel)
+    model = load(mesh, dtype=config.precision, kernel=config.kernel, packed=True, **held)
     placed = shard_for_inference(model, mesh, splits_rows=True)
     del model
     paired = isinstance(corpus, PackedCorpus) and corpus.paired
@@ -145,6 +148,13 @@ def evaluate_model(
     return PairEvaluation(*result, counts[0] / counts[1], int(counts[1])) if paired else result
 
 
+def _holding(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Take from `overrides` how the weights are held, which a model without adapters may choose."""
+    given = {key: overrides.pop(key) for key in _HOLDING_KEYS if key in overrides}
+    lora = load_config(None, given).lora if given else None
+    return lora.given("rank") if lora else {}
+
+
 def _default_config(model: PathOrName) -> Config:
     sizes = {"data.seq_len": TEXT_LENGTH, "data.batch_size": BATCH_SIZE}
     return load_config(None, {"init": os.fspath(model), **sizes})
@@ -162,8 +172,8 @@ def _for_evaluation(
         reads_data = key.startswith("data.") and not key.startswith(_UNUSED_DATA_KEYS)
         if not (reads_data or key in ("precision", "kernel")):
             raise UsageError(
-                f"{key} cannot be set in an evaluation. It takes precision, kernel and the keys "
-                "that say how data is read, such as data.seq_len."
+                f"{key} cannot be set in an evaluation. It takes precision, kernel, lora.quantize, "
+                "lora.offload and the keys that say how data is read, such as data.seq_len."
             )
     return config
 

@@ -20,13 +20,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, UInt32
 
 from jaxmoe.errors import UsageError, some
-from jaxmoe.layers.offload import (
-    fetch_block,
-    is_on_host,
-    map_blocks,
-    on_device,
-    reserve_host_memory,
-)
+from jaxmoe.layers.host_arrays import fetch_block, is_on_host, map_blocks, on_device
+from jaxmoe.layers.offload import reserve_host_memory
 from jaxmoe.layers.packed import SCALES, Format, format_of, is_scales, widen
 from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.sharding.reduction import Tensors

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from jaxmoe.layers.offload import map_blocks
+from jaxmoe.layers.host_arrays import map_blocks
 from jaxmoe.sharding.layout import TensorLayout
 from jaxmoe.sharding.moving import move_experts
 from jaxmoe.sharding.reduction import Tensors

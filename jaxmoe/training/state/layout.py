@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from jaxmoe.layers.offload import map_blocks
+from jaxmoe.layers.host_arrays import map_blocks
 from jaxmoe.layers.params import Split
 from jaxmoe.sharding.layout import TensorLayout, lay_out
 from jaxmoe.sharding.reduction import Reducer, Tensors

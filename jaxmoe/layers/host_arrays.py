@@ -1,0 +1,82 @@
+"""Read and write stacked arrays in host memory, a block at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import backend
+from jax.sharding import NamedSharding, SingleDeviceSharding
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxmoe.workarounds.host_memory import host_index, in_host_memory
+
+Tree = TypeVar("Tree")
+
+
+def is_on_host(x: Any) -> bool:
+    """Check whether an array, traced or not, is in host memory. NumPy's count as the device's."""
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def on_device(tree: Tree) -> Tree:
+    """Copy the arrays of `tree` that are in host memory to their devices, whole."""
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x, tree
+    )
+
+
+def fetch_block(stacks: Tree, index: Int[ArrayLike, ""]) -> Tree:
+    """Return `x[index]` on the device for each array. Index one in host memory in no other way."""
+    return jax.tree.map(lambda x: _fetch(x, index)[0] if is_on_host(x) else x[index], stacks)
+
+
+def map_blocks(f: Callable[..., Array], like: Any, *stacks: Any, donate: bool = False) -> Array:
+    """Build a stack like `like` in host memory, from `f(*blocks)`. Blocks keep a depth axis of 1.
+
+    With `donate` it takes the memory of the first of `stacks`.
+    """
+    result = stacks[0] if donate else host_zeros(like)
+    for index in range(like.shape[0]):
+        sources = (result, *stacks[1:]) if donate else stacks
+        blocks = [_fetch(x, index) if isinstance(x, jax.Array) else x[index, None] for x in sources]
+        result = write_block(result, f(*blocks), index)
+    return result
+
+
+def host_zeros(like: Any) -> Array:
+    """Return zeros in host memory, without using a device's. NumPy's take no memory until set."""
+    sharding = host_sharding(like)
+    shard = np.zeros(sharding.shard_shape(like.shape), like.dtype)
+    return jax.make_array_from_callback(like.shape, sharding, lambda _: shard)
+
+
+def write_block(stack: Array, block: Array, index: int) -> Array:
+    """Set `stack[index]`, in host memory. It donates `stack`."""
+    return jax.block_until_ready(block_writer(stack.sharding)(stack, block, index))
+
+
+@functools.cache
+def block_writer(sharding: jax.sharding.Sharding) -> Any:
+    """Return `write_block`'s program for a stack with this sharding."""
+
+    def write(stack: Array, block: Array, index: Int[Array, ""]) -> Array:
+        block = jax.device_put(block.reshape(1, *stack.shape[1:]), jax.memory.Space.Host)
+        return lax.dynamic_update_slice_in_dim(stack, block, index, 0, allow_negative_indices=False)
+
+    return jax.jit(write, donate_argnums=0, out_shardings=sharding)
+
+
+def host_sharding(x: Any) -> NamedSharding:
+    """Return the sharding of an array or shape, by default one device's, in host memory."""
+    return in_host_memory(x.sharding or SingleDeviceSharding(backend.get_default_device()))
+
+
+@jax.jit
+def _fetch(stack: Array, index: Int[Array, ""]) -> Array:
+    # An index past either end is clamped.
+    at = host_index(jnp.asarray(index))
+    return on_device(lax.dynamic_slice_in_dim(stack, at, 1, allow_negative_indices=False))
