@@ -17,6 +17,12 @@ _HOST = "pinned_host"
 class _AbsentHostSharding(NamedSharding):
     memory_kind = _HOST  # type: ignore[assignment]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _AbsentHostSharding) and super().__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash((super().__hash__(), _HOST))
+
 
 def in_host_memory(sharding: Sharding) -> NamedSharding:
     """Return the same partitioning, in pinned host memory.
