@@ -142,6 +142,12 @@ class History:
         layers = self.loads.smoothed_shares() if self.loads.seen else ()
         return {number: x[-1] for number, x in zip(self.layer_numbers, layers, strict=True)}
 
+    def first_shares(self) -> dict[int, Float[np.ndarray, " _experts"]]:
+        """Return each layer's `shares` over the run's first tenth, by layer number."""
+        layers = self.loads.smoothed_shares() if self.loads.seen else ()
+        end = self.loads.recent - 1
+        return {number: x[end] for number, x in zip(self.layer_numbers, layers, strict=True)}
+
     def dead_experts(self) -> list[tuple[int, int]]:
         """Return `(layer, expert)` for each expert that was almost unused in the last tenth."""
         layers = self.recent_shares().items()

@@ -14,6 +14,7 @@ from jaxmoe.experiments.report.history import DEAD_SHARE, History
 
 NOTHING_WRONG = "Nothing looks wrong."
 _COLLAPSED_SHARE = 0.9
+_SPREAD_SHARE = 0.75
 _DROP_RATE = 0.01
 _STEPS_WITH_EXTRA_ROUNDS = 0.25
 _SPIKE_DEVIATIONS = 8
@@ -45,12 +46,14 @@ def verdicts(run: History) -> list[Verdict]:
 
 
 def _collapsed(run: History) -> Verdict | None:
-    found = {}
+    # GRPO does not balance the load, and its prompts are often narrow, so only a change is a fault.
+    found, at_first = {}, run.first_shares() if run.has_rewards else {}
     for layer, shares in run.recent_shares().items():
         count = len(shares)
         few = max(count // 4, min(count // 2, 4))
         served = np.cumsum(np.sort(shares)[::-1]) / count
-        if few and served[few - 1] >= _COLLAPSED_SHARE:
+        was_uneven = at_first and np.sort(at_first[layer])[-few:].sum() > _SPREAD_SHARE * count
+        if few and served[few - 1] >= _COLLAPSED_SHARE and not was_uneven:
             used = int(np.argmax(served >= _COLLAPSED_SHARE)) + 1
             found[layer] = (
                 f"layer {layer} sends {served[used - 1]:.0%} of its tokens to {used} of its "
@@ -69,7 +72,7 @@ def _collapsed(run: History) -> Verdict | None:
 
 
 def _dead(run: History) -> Verdict | None:
-    if not (dead := run.dead_experts()):
+    if run.has_rewards or not (dead := run.dead_experts()):
         return None
     names = (f"layer {layer} expert {expert}" for layer, expert in dead)
     return Verdict(

@@ -139,7 +139,7 @@ def test_a_fine_tune_is_not_advised_to_add_a_bias_that_its_family_lacks(tmp_path
 
 
 def rewarded(seed=0, gain=0.5, **last_tenth):
-    """A GRPO run, whose loss is noise around 0 with one outlier."""
+    """A GRPO run, whose loss is noise with one outlier, and whose layer 1 was never even."""
     rng = np.random.default_rng(seed)
     rows = []
     for step in range(1, 61):
@@ -150,6 +150,7 @@ def rewarded(seed=0, gain=0.5, **last_tenth):
             "frac_reward_zero_std": 0.4,
             "frac_truncated": 0.1,
         }
+        row |= {"load": [[64] * 8, [256, 256] + [0] * 6]}
         row |= {"eval_reward": mean} if step % 20 == 0 else {}
         rows.append(row | (last_tenth if step > 54 else {}))
     return [rows[0] | {"initial_eval_reward": 0.3}, *rows[1:]]
@@ -163,6 +164,7 @@ def rewarded(seed=0, gain=0.5, **last_tenth):
         ({"gain": -0.3}, ["The reward falls.", "The held-out reward falls."]),
         ({"eval_reward": 0.4}, ["The held-out reward falls."]),
         ({"frac_reward_zero_std": 0.9}, ["Most groups have no variance."]),
+        ({"load": [[256, 256] + [0] * 6] * 2}, ["The router of layer 0 has collapsed."]),
         ({"frac_truncated": 0.5}, ["Answers hit the length limit."]),
         ({"sampler_kl": 0.05}, ["The sampler and the trainer drift apart."]),
     ],
@@ -186,7 +188,7 @@ def test_dpo_may_meet_a_hard_pair_but_must_beat_chance(accuracy, count):
 
 def test_the_page_draws_rewards_with_their_held_out_values_and_shows_samples_as_text(tmp_path):
     samples = [{"step": i, "prompt": f"Q{i}?", "completion": MARKUP, MARKUP: 1} for i in range(40)]
-    rows = [{key: row[key] for key in row if "frac" not in key} for row in rewarded()]
+    rows = [{k: row[k] for k in row if not k.startswith(("frac", "load"))} for row in rewarded()]
     for name, lines in (("metrics", rows), ("samples", samples)):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in lines))
     assert from_folder(tmp_path, "run").curves["eval_reward"][0].tolist() == [0, 20, 40, 60]
