@@ -98,7 +98,7 @@ def _trained_model(saved: SavedRun) -> Transformer:
     if not saved.config.lora:
         return saved.stored_model()
     exact = "fp32" if saved.source.other_dtypes else saved.source.dtype
-    return widening_to(saved.load(dtype=exact), DTYPES[saved.config.precision])
+    return widening_to(saved.load(dtype=exact, offload=False), DTYPES[saved.config.precision])
 
 
 def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> Source:
@@ -140,7 +140,7 @@ def _export_base(saved: SavedRun, out: Path, dtype: str | None) -> None:
     _check_lora(saved, "--base")
     config = saved.base_config()
     with jax.default_device("cpu"):
-        model = saved.checked_base(None, saved.config.precision, {})
+        model = saved.checked_base(None, saved.config.precision, {"offload": False})
         facts = {key: value for key, value in config.flat().items() if key == "lora.quantize"}
         model.source = with_card(model.source or Source(), config.init, "Dequantised", facts)
         to_hf(model, out, dtype=dtype or saved.config.precision)

@@ -27,6 +27,7 @@ def load(
     revision: str | None = None,
     packed: bool = False,
     quantize: str | None = None,
+    offload: bool | None = None,
     **options: Any,
 ) -> Transformer:
     """Load a run, a Hugging Face folder or a hub model. `model.source` has its tokenizer.
@@ -40,12 +41,13 @@ def load(
         revision: A hub model's branch, tag or commit.
         packed: As in `from_hf`. A LoRA run's base is always held as it was in training.
         quantize: As in `from_hf`. A LoRA run has its `lora.quantize`, and takes no other.
+        offload: As in `from_hf`. By default a LoRA run's `lora.offload`, and otherwise off.
         **options: As in `from_hf`.
     """
     options |= {"dtype": dtype, "packed": packed, "quantize": quantize}
     if run := as_run(run_or_model, step, revision):
-        return saved_run(run, step).load(mesh, **options)
-    return from_hf(run_or_model, mesh, revision=revision, **options)
+        return saved_run(run, step).load(mesh, offload=offload, **options)
+    return from_hf(run_or_model, mesh, revision=revision, offload=bool(offload), **options)
 
 
 def packed_shapes(

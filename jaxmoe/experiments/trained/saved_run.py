@@ -21,6 +21,7 @@ from jaxmoe.experiments.folder.saved import Scores, saved_config, saved_scores
 from jaxmoe.experiments.trained.export_files import trained_source
 from jaxmoe.layers import Fp32Param
 from jaxmoe.layers.adapter import is_adapter, is_base
+from jaxmoe.layers.offload import offload_base
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
 from jaxmoe.models.config import Storage
@@ -97,12 +98,16 @@ class SavedRun:
         dtype: str = "fp32",
         packed: bool = False,
         quantize: str | None = None,
+        offload: bool | None = None,
         **options: Any,
     ) -> Transformer:
         """Return the model, with any adapters unmerged. The arguments are as in `jaxmoe.load`."""
         del packed  # LoRA's base always is, and a checkpoint's own weights never are
         check_choice("dtype", dtype, DTYPES)
         self._check_quantize(quantize)
+        if self.config.lora and offload not in (None, bool(self.config.lora.offload)):
+            other = dataclasses.replace(self, config=self.config.replace({"lora.offload": offload}))
+            return other.load(mesh, dtype=dtype, **options)
         model = self._with_options(options)
         # The base's fingerprints hold only for the run's rounding and its stacks. For others, it is
         # loaded and checked in fp32 first, and then converted.
@@ -114,6 +119,8 @@ class SavedRun:
             model = build.with_adapter_shapes(self.config, stored_like(exact, model.config))
         else:
             exact, model = self.stored_model(), with_packed_shapes(model, quantize)
+        if offload or (self.config.lora and self.config.lora.offload):
+            offload_base(model)
         model.source = exact.source
         return assemble(model, copying_reader(exact, model), mesh, DTYPES[dtype])
 
@@ -173,11 +180,9 @@ class SavedRun:
             cast = is_float(x) and not isinstance(params[name], Fp32Param)
             return x.astype(precision) if cast and precision == DTYPES["fp16"] else x
 
-        def found(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-            return fingerprints({n: as_held(n, x) for n, x in arrays.items()}, params, precision)
-
+        found = jax.jit(lambda arrays: fingerprints(arrays, params, precision, as_held))
         arrays = {name: param.get_value() for name, param in params.items()}
-        check_fingerprints(jax.jit(found)(arrays), self.arrays["base"], fix)
+        check_fingerprints(found(arrays), self.arrays["base"], fix)
 
 
 def saved_run(
@@ -271,5 +276,5 @@ def load_base(
             raise UsageError(f"The config.json of {name} has changed since the run began.")
     except (UsageError, RunError) as error:
         raise type(error)(f"A LoRA run needs its base model. {error} {fix}") from None
-    held = {"packed": True, "quantize": config.lora.quantize}
+    held = {"packed": True, "quantize": config.lora.quantize, "offload": bool(config.lora.offload)}
     return from_hf(name, mesh, dtype=dtype, revision=source.commit, **held | options)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jaxmoe.errors import UsageError, check_choice, some
+from jaxmoe.layers.offload import offload_base
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf import naming
 from jaxmoe.models.hf.families import FAMILIES
@@ -39,6 +40,7 @@ def from_hf(
     revision: str | None = None,
     packed: bool = False,
     quantize: str | None = None,
+    offload: bool = False,
     **options: Any,
 ) -> Transformer:
     """Load a language model from a folder or the hub.
@@ -52,6 +54,7 @@ def from_hf(
             as it is used. Such a model runs, or is a base for LoRA. By default all are widened now.
         quantize: "nf4" packs the routed experts in 4 bits, from their stored values. It implies
             `packed`.
+        offload: Keep the layers' weights in host memory, from where each is fetched as it runs.
         **options: Replace `router`, `remat`, `kernel`, `dispatch`, `split` or `stack_breaks` in
             its config. `mtp_layers` loads that many of its prediction layers, to be trained.
     """
@@ -88,6 +91,8 @@ def from_hf(
     if packed or quantize:
         model = with_packed_shapes(model, quantize)
         _warn_of_widened(model, family, parts, tensors)
+    if offload:
+        offload_base(model)
     stored = checkpoint_reader(parts, tensors, formats_by_key(model), DTYPES[dtype])
 
     def read(key: Key, rows: slice) -> np.ndarray:

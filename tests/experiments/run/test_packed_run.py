@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.run import load, train
 from jaxmoe.experiments.trained import saved_run
 from jaxmoe.experiments.trained.export import export_run
+from jaxmoe.layers.host_arrays import is_on_host
+from jaxmoe.layers.nf4 import pack_experts
 from jaxmoe.layers.packed import widened
 from jaxmoe.models import from_hf, to_hf
 from jaxmoe.models.storage import formats_by_key
@@ -42,7 +45,7 @@ def nf4(tmp_path_factory):
     for expert, value in enumerate((0.01, 1)):
         changes[EXPERT.format(expert, "w1")] = np.full((12, 8), value, np.float32)
     edit_tensors(folder / "base", changes)
-    lora = {"rank": 2, "quantize": "nf4"}
+    lora = {"rank": 2, "quantize": "nf4", "offload": True}
     return train(config(folder, lora=lora, mesh="data=2,expert=2", zero=3), folder / "run")
 
 
@@ -65,18 +68,33 @@ def test_an_adapter_names_its_base_in_which_no_block_spans_two_experts(nf4, tmp_
     assert named["base_model_name_or_path"] == str(base)
     assert any(f"jaxmoe export {nf4.folder} {base} --base" in line for line in lines)
     assert "quantize='nf4'" in (tmp_path / "out" / "README.md").read_text()
-    export_run(nf4.folder, base, base=True)
+    assert jaxmoe("export", nf4.folder, base, "--base") == 0
     found = tensors(base)
     assert (found[EXPERT.format(0, "w1")] == np.float32(0.01)).all()
     assert (found[EXPERT.format(1, "w1")] == 1).all()
     np.testing.assert_allclose(found[EXPERT.format(0, "w2")][:, 1:], NF4_OF_0_3, atol=1e-7)
 
 
+def test_eval_in_nf4_scores_the_base_that_a_run_trains_on(nf4, tmp_path, capsys):
+    def loss(model, *flags):
+        data = "--data", nf4.folder.parent / "ids.npy", "--set", "data.seq_len=8"
+        assert jaxmoe("eval", model, *data, "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)["loss"]
+
+    export_run(nf4.folder, tmp_path, base=True)
+    original, expected = nf4.folder.parent / "base", loss(tmp_path)
+    assert loss(original, "--set", "lora.quantize=nf4") == pytest.approx(expected, abs=1e-5)
+    assert loss(original) != pytest.approx(expected, abs=1e-4)
+
+
 def test_a_run_opens_on_the_base_that_it_trained_on(nf4):
     trained = nf4.trainer.model(nf4.state)
     assert len(formats_by_key(trained)) == 3
-    np.testing.assert_equal(weights(load(nf4.folder)), weights(trained))
-    half = load(nf4.folder, dtype="fp16")
+    opened = load(nf4.folder)
+    np.testing.assert_equal(weights(opened), weights(trained))
+    half = load(nf4.folder, dtype="fp16", offload=False)
+    assert any(map(is_on_host, jax.tree.leaves(opened)))
+    assert not any(map(is_on_host, jax.tree.leaves(half)))
     assert formats_by_key(half) == formats_by_key(trained)
     assert half.embed.embedding.dtype == np.float16
 
@@ -105,3 +123,13 @@ def test_a_run_on_a_widened_release_resumes_packed(tmp_path, monkeypatch):
     name = EXPERT.format(1, "w1")
     in_training = values[name].astype(ml_dtypes.bfloat16).astype(np.float32)
     np.testing.assert_array_equal(tensors(tmp_path / "out")[name], in_training)
+
+
+def test_a_run_without_lora_opens_in_nf4_if_asked(tmp_path):
+    to_hf(random_model(num_layers=1), tmp_path / "base", dtype="bf16")
+    to_fp8(tmp_path / "base", [5, 6])
+    folder = train(config(tmp_path, steps=1), tmp_path / "run").folder
+    expected = load(folder, packed=True)
+    assert not formats_by_key(expected)
+    pack_experts(expected)
+    np.testing.assert_equal(weights(load(folder, quantize="nf4", offload=True)), weights(expected))

@@ -13,7 +13,7 @@ from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Latent, from_hf, read_config, read_source, to_hf
 from jaxmoe.models.hf import files
 from jaxmoe.models.storage import formats_by_key, with_packed_shapes
-from jaxmoe.models.weights import abstract_model
+from jaxmoe.models.weights import Key, abstract_model
 from jaxmoe.routing import TopK
 from tests.models.checkpoints import bits, tensors
 from tests.models.hf.test_quantised import GPT_OSS, edited, plain
@@ -78,12 +78,21 @@ def test_nf4_is_of_the_stored_values_whatever_the_dtype(options, tmp_path, reads
 @slow
 def test_an_fp8_release_takes_nf4_for_its_experts_alone(tmp_path):
     to_fp8(folder := plain(tmp_path / "in"), [5, 6])
-    model, expected = from_hf(folder, quantize="nf4"), from_hf(folder)
+    model, expected = from_hf(folder, quantize="nf4", offload=True), from_hf(folder)
     assert Counter(held.codes for held in formats_by_key(model).values()) == {"nf4": 3, "e4m3": 4}
     pack_experts(expected)
     for path, array in weights(expected).items():
         if "experts" in path:
             np.testing.assert_array_equal(weights(model)[path], array)
+
+
+def test_a_process_reads_only_its_own_experts(tmp_path, reads, monkeypatch):
+    to_mxfp4(folder := plain(tmp_path / "in", **GPT_OSS))
+    monkeypatch.setattr("jaxmoe.models.hf.load.assemble", lambda model, read, *_: read)
+    read = from_hf(folder, packed=True)
+    for name in ("w_gate", "w_gate_scales", "w_up", "w_up_scales"):
+        assert len(read(Key(0, f"moe/experts/{name}"), slice(1, 3))) == 2
+    assert sorted(expert for *_, expert in reads.elements()) == [1, 1, 2, 2]  # codes and scales
 
 
 def test_what_nf4_cannot_improve_is_refused_before_a_weight_is_read(tmp_path, reads):
