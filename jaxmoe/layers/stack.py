@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import ATTENTION_OUTPUT, MATMUL_OUTPUT
 from jaxmoe.layers.host_arrays import fetch_block, is_on_host
-from jaxmoe.layers.packed import is_packed
+from jaxmoe.layers.packed import PACKED_OUTPUT, is_packed
 from jaxmoe.layers.params import stacked_axes
 from jaxmoe.layers.pipeline import check_state_unchanged, run_on_stages
 from jaxmoe.layers.state import (
@@ -56,9 +56,9 @@ _WEIGHT_LOADING = frozenset(
     ]
 )
 # Small to store, and expensive to recompute.
-_ALWAYS_SAVED = (ATTENTION_OUTPUT, ROUTER_CHOICES)
+_ALWAYS_SAVED = (ATTENTION_OUTPUT, ROUTER_CHOICES, PACKED_OUTPUT)
 _POLICIES = {
-    "everything": jax.checkpoint_policies.nothing_saveable,
+    "everything": jax.checkpoint_policies.save_only_these_names(PACKED_OUTPUT),
     "full": jax.checkpoint_policies.save_only_these_names(*_ALWAYS_SAVED),
     "matmuls": jax.checkpoint_policies.save_from_both_policies(
         jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
