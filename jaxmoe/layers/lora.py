@@ -14,8 +14,10 @@ from jaxtyping import Array, Float
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive, some
 from jaxmoe.layers.adapter import SUFFIX, Adapter, TokenRows, adapter_of, is_adapter, is_base
 from jaxmoe.layers.experts import MLP, FeedForward
+from jaxmoe.layers.host_arrays import is_on_host, map_blocks
 from jaxmoe.layers.linear import Linear, with_adapter
 from jaxmoe.layers.nf4 import pack_experts
+from jaxmoe.layers.offload import offload_base
 from jaxmoe.layers.packed import Weight, shape_of, weights, widened
 from jaxmoe.layers.params import role_of, stacked_axes
 from jaxmoe.layers.state import Path, path_name, variables
@@ -40,6 +42,7 @@ def add_lora(
     targets: str | Sequence[str] | None = None,
     tokens: Sequence[int] = (),
     quantize: str | None = None,
+    offload: bool = False,
     rngs: nnx.Rngs,
 ) -> Model:
     """Return a copy of `model` with low-rank adapters. A `Trainer` trains only those.
@@ -57,6 +60,8 @@ def add_lora(
             every matrix but the embedding, the head and the routers.
         tokens: The ids of tokens whose rows of a `Transformer`'s embedding and head train too.
         quantize: "nf4" holds the routed experts in 4 bits, which changes their values a little.
+        offload: Keep the frozen weights of each `Stack` in host memory, and fetch the next block
+            while this one runs. It changes no result.
         rngs: Draws the first factors.
 
     Examples:
@@ -93,6 +98,8 @@ def add_lora(
         setattr(layer, name + SUFFIX, Adapter(param, rank, alpha / rank, rngs=rngs))
     if len(tokens):
         _add_token_rows(model, tokens, alpha / rank)
+    if offload:
+        offload_base(model)
     return model
 
 
@@ -112,7 +119,7 @@ def merge_lora(model: Model, *, donate: bool = False) -> Model:
     """Return a copy of `model` with each adapter merged into its weight, in that weight's dtype.
 
     Half precision is rounded stochastically, so that updates far below the weight's size survive.
-    Packed weights are widened first, and never quantised again.
+    Packed weights are widened first, and never quantised again. Offloaded ones stay so.
 
     Args:
         model: From `add_lora`, or from `Trainer.model` after training that.
@@ -131,15 +138,25 @@ def merge_lora(model: Model, *, donate: bool = False) -> Model:
     for _, layer, name, param in list(weights(model)):
         if adapter := adapter_of(layer, name):
             weight, update = param.get_value(), adapter.update(jnp.float32)
-            placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
-            merge = _merge_program(weight.sharding if placed else None, donate)
-            param.set_value(merge(weight, update.a, update.b, update.scale, stacked_axes(param)))
+            param.set_value(_merge(weight, update, stacked_axes(param), donate))
             delattr(layer, name + SUFFIX)
             if type(layer) is _AdaptedLinear:
                 layer.__class__ = nnx.Linear  # type: ignore[assignment]
     for base in variables(model, is_base).values():
         base.del_metadata("lora")
     return model
+
+
+def _merge(weight: Array, update: Any, depth_axes: int, donate: bool) -> Array:
+    if is_on_host(weight):
+
+        def merge_block(*blocks: Array) -> Array:
+            return _merge_program(None, False)(*blocks, update.scale, depth_axes)
+
+        return map_blocks(merge_block, weight, weight, update.a, update.b, donate=donate)
+    placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+    merge = _merge_program(weight.sharding if placed else None, donate)
+    return merge(weight, update.a, update.b, update.scale, depth_axes)
 
 
 @cache

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, UInt, UInt8
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers.experts import FeedForward
+from jaxmoe.layers.host_arrays import is_on_host
 from jaxmoe.layers.packed import SCALE_DTYPES, TABLES, Format, Weight, format_of, hold, weights
 from jaxmoe.utils.dtypes import DTYPES
 
@@ -77,6 +78,8 @@ def pack_experts(model: nnx.Module) -> None:
     names = {dtype: name for name, dtype in DTYPES.items()}
     for weight in expert_matrices(model):
         check_unpacked(held := format_of(weight.param))
+        if held is None and is_on_host(weight.param.get_value()):
+            raise UsageError('The experts are offloaded. Give from_hf quantize="nf4" instead.')
         if held is None:
             held = nf4_format(weight.param.shape[-2], names[weight.param.dtype])
             hold(weight, held, *to_nf4(weight.param.get_value(), held))

@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt, UInt8
 
 from jaxmoe.kernels.common import Perturbed
+from jaxmoe.layers.host_arrays import is_on_host, map_blocks
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.utils.dtypes import DTYPES
 
@@ -190,7 +191,11 @@ def widened(model: Model) -> Model:
     model = nnx.clone(model)
     for _, layer, name, param in list(weights(model, is_packed)):
         arrays = param.get_value(), getattr(layer, name + SCALES).get_value()
-        param.set_value(_widen_stack(*arrays, format_of(param), dtype_of(param)))
+        widen_all = partial(_widen_stack, held=format_of(param), dtype=dtype_of(param))
+        if is_on_host(codes := arrays[0]):
+            like = jax.ShapeDtypeStruct(shape_of(param), dtype_of(param), sharding=codes.sharding)
+            widen_all = partial(map_blocks, widen_all, like)
+        param.set_value(widen_all(*arrays))
         param.del_metadata("format")
         param.del_metadata("widens_to")
         delattr(layer, name + SCALES)

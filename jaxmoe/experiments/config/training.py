@@ -94,7 +94,7 @@ class LoraConfig(Section):
         from jaxmoe.layers.lora import add_lora
 
         def adapted(base: nnx.Module) -> nnx.Module:
-            return add_lora(base, self.rank, **self.given("rank", "offload"), rngs=nnx.Rngs(seed))
+            return add_lora(base, self.rank, **self.given("rank"), rngs=nnx.Rngs(seed))
 
         if isinstance(model, nnx.Module):
             return adapted(model)
