@@ -21,7 +21,7 @@ from jaxmoe.kernels.choice import device_kind
 from jaxmoe.workarounds.huge_pages import has_huge_pages
 from parity.compare.machine import Machine, detect
 from parity.speed import jax_side
-from parity.speed.generation import generation
+from parity.speed.generation import generation, sampling
 from parity.speed.timing import (
     LOSS_TOLERANCE,
     TOLERANCE,
@@ -160,6 +160,7 @@ BENCHMARKS: dict[str, Callable[[Options], list[Timing]]] = {
     "parallel": partial(step, 2, 1.3),
     "depth": depth,
     "generate": lambda o: generation(o.repeats, o.precision, o.torch_device, o.tiny),
+    "sample": lambda o: sampling(o.repeats, o.precision, o.torch_device, o.tiny),
 }
 
 

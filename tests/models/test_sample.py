@@ -54,6 +54,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cached_attention, "_CPU_BLOCK", 3)  # several, of which the last overlaps
         patch.setattr(experts, "_TILES", (1, 2))  # a busy expert takes several
+        patch.setattr(experts, "_SMALL_EXPERT", 0)
         yield
 
 

@@ -54,8 +54,8 @@ def sample(
         seed: Decides the draws.
         mesh: By default the one that is set, or else the one that holds the weights.
         max_prompt_length: By default the longest prompt's, rounded up to a power of two.
-        rows: How many answers are decoded at once, over all devices. By default 8 to 64 on each,
-            as the samples need, and fewer if memory is short.
+        rows: How many answers are decoded at once, over all devices. By default 8 to 64 on each
+            (32 on a CPU), as the samples need, and fewer if memory is short.
 
     Examples:
         >>> from flax import nnx

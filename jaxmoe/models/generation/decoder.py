@@ -26,10 +26,19 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.utils.units import format_bytes
 from jaxmoe.workarounds.programs import wait_on_cpus
 
-_MIN_ROWS, _MAX_ROWS = 8, 64  # on each device, by default
-# A device reads about this many prompt tokens at once: enough to pay for reading the weights.
-_CPU_PREFILL_TOKENS, _PREFILL_TOKENS = 512, 2048
 _FREE = -1
+_MIN_ROWS = 8
+
+
+class _Batches(NamedTuple):
+    """A device's most rows by default, and about how many prompt tokens it reads at once."""
+
+    rows: int
+    prompt_tokens: int
+
+
+# Enough to pay for reading the weights. A CPU pays for unused rows and padding too.
+_ON_CPU, _ON_ACCELERATOR = _Batches(32, 512), _Batches(64, 2048)
 
 
 class Sample(NamedTuple):
@@ -85,10 +94,10 @@ class Decoder:
         self._sharded = sharded = shard_for_inference(model, mesh)
         devices, count = sharded.mesh.size, len(request.prompts) * request.n
         length = width + int(request.limits.max())
-        self._batch = _rows_per_device(model, sharded, length, count, rows)
-        on_cpus = sharded.mesh.devices.flat[0].platform == "cpu"
-        at_once = (_CPU_PREFILL_TOKENS if on_cpus else _PREFILL_TOKENS) // width
-        self._prompt_batch = min(max(at_once, 1), self._batch)
+        most = _ON_CPU if sharded.mesh.devices.flat[0].platform == "cpu" else _ON_ACCELERATOR
+        wanted = min(max(1 << (ceil_div(count, devices) - 1).bit_length(), _MIN_ROWS), most.rows)
+        self._batch = _rows_per_device(model, sharded, length, wanted, rows)
+        self._prompt_batch = min(max(most.prompt_tokens // width, 1), self._batch)
         with jax.set_mesh(sharded.mesh):
             self._sampling = request.sampling.operands()
         self._rows: programs.Rows = self._launch(programs.allocate, sharded, self._batch, length)
@@ -201,9 +210,9 @@ class Decoder:
 
 
 def _rows_per_device(
-    model: Transformer, sharded: InferenceModel, length: int, samples: int, rows: int | None
+    model: Transformer, sharded: InferenceModel, length: int, wanted: int, rows: int | None
 ) -> int:
-    """Choose how many rows each device decodes, and refuse a cache that cannot fit."""
+    """Return a device's share of `rows`, or else as many of the `wanted` as memory allows."""
     dtype, devices = model.embed.embedding.dtype, sharded.mesh.size
     cache = jax.eval_shape(lambda: programs.empty_cache(model.config, 1, length, dtype))
     row_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
@@ -216,8 +225,7 @@ def _rows_per_device(
         )
         # A trainer's state may take most of the rest. Powers of two keep the choice steady.
         fitting = max(min((have - weights) // 2, have // 8) // row_bytes, 1)
-        needed = max(1 << (ceil_div(samples, devices) - 1).bit_length(), _MIN_ROWS)
-        batch = min(needed, _MAX_ROWS, 1 << (fitting.bit_length() - 1))
+        batch = min(wanted, 1 << (fitting.bit_length() - 1))
         if jax.process_count() > 1:  # their memories may differ
             batch = int(multihost_utils.process_allgather(batch).min())
     else:

@@ -21,7 +21,8 @@ from jaxmoe.layers.experts import ACTIVATIONS
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import group_size, rank, varying
 
-_TILES = (1, 8, 24, 48)  # on CPUs. Each is a loop to compile
+# The lengths of a CPU's tiles. Each is a loop to compile, so small experts get only one.
+_TILES, _SMALL_EXPERT, _ONLY_TILE = (1, 4, 8, 16, 32), 2**17, 8
 _BANDS = 16
 _Carry = tuple[Bool[Array, "L T"], Float[Array, "T D"]]
 
@@ -86,7 +87,8 @@ class ChosenExperts:
         def more_than(rows: int, carry: _Carry) -> Bool[Array, ""]:
             return carry[0].sum(1).max() > rows
 
-        tiles = sorted({min(len(x), tile) for tile in _TILES if in_place or tile > 1}, reverse=True)
+        small = sum(w.size for w in jax.tree.leaves(local.params)) < _SMALL_EXPERT * local.number
+        tiles = sorted({min(len(x), n) for n in ([_ONLY_TILE] if small else _TILES)}, reverse=True)
         carry = varying((chosen.any(-1), jnp.zeros(x.shape, tokens.weights.dtype)))
         for tile, shorter in zip(tiles, [*tiles[1:], 0], strict=True):
             carry = lax.while_loop(partial(more_than, shorter), partial(visit, tile), carry)
