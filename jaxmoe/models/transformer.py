@@ -22,6 +22,7 @@ from jaxmoe.models.delta_net import GatedDeltaNet
 from jaxmoe.models.norm import rms_norm
 from jaxmoe.models.rope import Angles
 from jaxmoe.routing import Stats
+from jaxmoe.workarounds.products import times_transposed
 
 Hidden = Float[Array, "batch seq d"]
 Replay = Sequence[Integer[Array, "batch _seq k"]]
@@ -319,7 +320,10 @@ class Transformer(nnx.Module):
     def logits(self, features: Hidden) -> Float[Array, "batch seq vocab"]:
         """Apply the head to `features`."""
         matrix, rows = self._head()
-        logits = jnp.matmul(features, matrix, preferred_element_type=jnp.float32)
+        if self.config.tie_embeddings:
+            logits = times_transposed(features, self.embed.embedding[...])
+        else:
+            logits = jnp.matmul(features, matrix, preferred_element_type=jnp.float32)
         if rows:  # not through `head_matrix`, which would copy the head for each generated token
             logits = rows.added_to(logits, features @ rows.changes().T)
         return _scaled(logits, self.config.logit_scale)

@@ -22,7 +22,7 @@ from jaxmoe.layers.state import variables
 from jaxmoe.mesh import group_size, rank, varying
 
 # The lengths of a CPU's tiles. Each is a loop to compile, so small experts get only one.
-_TILES, _SMALL_EXPERT, _ONLY_TILE = (1, 4, 8, 16, 32), 2**17, 8
+_TILES, _SMALL_EXPERT, _ONLY_TILE = (1, 4, 8, 12, 16, 24), 2**17, 8
 _BANDS = 16
 _Carry = tuple[Bool[Array, "L T"], Float[Array, "T D"]]
 
