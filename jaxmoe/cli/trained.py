@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +13,8 @@ from jaxmoe.utils.units import format_mesh, parse_mesh_sizes
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
+
+    from jaxmoe.experiments.trained.completion import Prompt
 
 RunOrModel = Annotated[
     str, Argument(metavar="RUN|MODEL", help="A run's folder, a Hugging Face folder or a hub name.")
@@ -86,7 +88,11 @@ def eval_command(
     cpu_devices: CpuDevices = None,
     settings: Annotated[
         list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="precision, kernel, or a key like data.seq_len."),
+        Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="precision, kernel, lora.quantize, lora.offload, or a key like data.seq_len.",
+        ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -96,6 +102,7 @@ def eval_command(
     """
     from jaxmoe.experiments.config import parse_override
     from jaxmoe.experiments.trained.evaluation import evaluate_model
+    from jaxmoe.experiments.trained.preferences import PairEvaluation
 
     overrides = dict(map(parse_override, settings or ()))
     devices, commit = start(model, step, revision, mesh, cpu_devices, splits_rows=True)
@@ -109,11 +116,24 @@ def eval_command(
             f"Loss {result.loss:.4f}, perplexity {result.perplexity:,.2f}, "
             f"over {result.tokens:,} tokens."
         )
+        if isinstance(result, PairEvaluation):
+            print(
+                f"The chosen answer, which that scores, is the likelier in {result.accuracy:.1%} "
+                f"of {result.pairs:,} pairs."
+            )
 
 
 def generate_command(
     model: RunOrModel,
-    text: Annotated[str, Argument(help="The text to continue, or with --chat a user's message.")],
+    text: Annotated[
+        str | None, Argument(help="The text to continue, or with --chat a user's message.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer each line or record, as JSON lines.")
+    ] = None,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="A system message. It implies --chat.")
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="Answer through the chat template.")] = False,
     max_new_tokens: Annotated[int, Option(metavar="N", help="The most tokens to write.")] = 128,
     temperature: Annotated[float, Option(metavar="T", help="0 takes the likeliest token.")] = 0.0,
@@ -123,38 +143,55 @@ def generate_command(
     ] = None,
     seed: Annotated[int, Option(metavar="N", help="The random seed.")] = 0,
     precision: Annotated[str, Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    quantize: Annotated[
+        str | None, Option(metavar="nf4", help="Hold the experts in 4 bits.")
+    ] = None,
+    offload: Annotated[
+        bool | None, Option(help="Keep the layers in host memory. By default as the run did.")
+    ] = None,
     step: Step = None,
     revision: Revision = None,
     mesh: MeshSizes = None,
     cpu_devices: CpuDevices = None,
 ) -> None:
-    """Generate text from a prompt, and print it as it comes."""
-    import numpy as np
-
-    from jaxmoe.experiments.trained.completion import read_prompt, text_pieces, warn_past_limit
+    """Generate text from a prompt and print it as it comes, or answer a file of prompts."""
+    from jaxmoe.experiments.trained.completion import PromptReader, completions, warn_past_limit
     from jaxmoe.experiments.trained.loading import load, load_source
     from jaxmoe.models.generation.api import check_limits, stream
     from jaxmoe.models.generation.sampling import Sampling
     from jaxmoe.utils.dtypes import DTYPES
 
     # Check every argument before reading the weights.
+    if (text is None) == (prompts is None):
+        raise UsageError("Give either a text to continue, or a file of them with --prompts.")
     sampling: dict[str, Any] = vars(Sampling(temperature, top_k, top_p))
     check_limits(max_new_tokens, seed)
     check_choice("--precision", precision, DTYPES)
+    check_choice("--quantize", quantize, (None, "nf4"))
     devices, commit = start(model, step, revision, mesh, cpu_devices)
     source = load_source(model, step, commit)
-    prompt = read_prompt(source, text, chat)
-    warn_past_limit(source, prompt, max_new_tokens)
+    reader = PromptReader(source, chat, system)
+    read = reader.file(prompts) if prompts else [(text, reader.text(text or ""))]
+    values, encoded = zip(*read, strict=True)
+    warn_past_limit(source, max(encoded, key=lambda prompt: len(prompt.tokens)), max_new_tokens)
 
-    columns = stream(
-        load(model, devices, step=step, revision=commit, dtype=precision),
-        np.array([prompt.tokens]),
-        max_new_tokens=max_new_tokens,
-        eos_id=prompt.end_ids,
-        seed=seed,
-        mesh=devices,
-        **sampling,
-    )
+    storage: dict[str, Any] = {"packed": True, "quantize": quantize, "offload": offload}
+    loaded = load(model, devices, step=step, revision=commit, dtype=precision, **storage)
+    options = sampling | {"max_new_tokens": max_new_tokens, "seed": seed, "mesh": devices}
+    limit = f"Stopped at --max-new-tokens {max_new_tokens}, before an end token"
+    if prompts is None:
+        (prompt,) = encoded
+        columns = stream(loaded, [prompt.tokens], eos_id=prompt.end_ids, **options)  # type: ignore[arg-type]
+        if not _print_stream(reader.tokenizer, prompt, columns):
+            say(f"{limit}.")
+    elif cut := _print_answers(values, completions(loaded, reader.tokenizer, encoded, **options)):
+        say(f"{limit}, in {cut:,} of {len(values):,} answers.")
+
+
+def _print_stream(tokenizer: Any, prompt: "Prompt", columns: Iterable[Any]) -> bool:
+    """Print one row's text as it comes, and tell whether it reached an end token."""
+    from jaxmoe.experiments.trained.completion import text_pieces
+
     written: list[int] = []
 
     def tokens() -> Iterator[int]:
@@ -162,11 +199,21 @@ def generate_command(
             written.append(int(column[0]))
             yield written[-1]
 
-    for piece in text_pieces(source.tokenizer(), prompt, tokens()):
+    for piece in text_pieces(tokenizer, prompt, tokens()):
         print(printable(piece), end="", flush=True)
     print(flush=True)
-    if written[-1] not in prompt.end_ids:
-        say(f"Stopped at --max-new-tokens {max_new_tokens}, before an end token.")
+    return written[-1] in prompt.end_ids
+
+
+def _print_answers(prompts: Iterable[Any], answers: Iterable[tuple[str, bool]]) -> int:
+    """Print a line of JSON for each prompt, and count the answers that were cut short."""
+    cut = 0
+    for prompt, (completion, finished) in zip(prompts, answers, strict=True):
+        record = {"prompt": prompt, "completion": completion, "finished": finished}
+        line = json.dumps(record, ensure_ascii=False, default=str)
+        print(line if printable(line) == line else json.dumps(record, default=str), flush=True)
+        cut += not finished
+    return cut
 
 
 def export_command(
@@ -178,6 +225,9 @@ def export_command(
     ] = None,
     adapter: Annotated[
         bool, Option("--adapter", help="Write LoRA's adapters alone, and do not merge.")
+    ] = False,
+    base: Annotated[
+        bool, Option("--base", help="Write LoRA's base alone, with its values in training.")
     ] = False,
     layout: Annotated[
         str | None,
@@ -192,7 +242,8 @@ def export_command(
 
     dtype = dtype and dtype.lower()
     step, family = export_run(
-        run, out, step=step, dtype=dtype, adapter=adapter, layout=layout, say=show
+        run, out, step=step, dtype=dtype, adapter=adapter, base=base, layout=layout, say=show
     )
     kind = f"a LoRA adapter for a {family} model" if adapter else f"a {family} model"
-    show(f"Wrote {out}: step {step} of {run}, as {kind}.")
+    what = "the base" if base else f"step {step}"
+    show(f"Wrote {out}: {what} of {run}, as {kind}.")

@@ -14,7 +14,9 @@ from jaxmoe.workarounds.huge_pages import use_huge_pages, will_use_cpus
 def command(
     only: Annotated[
         list[str] | None,
-        typer.Option(help="wide, many, few, step, parallel, depth, generate or sample. May be repeated."),
+        typer.Option(
+            help="wide, many, few, step, parallel, depth, generate or sample. May be repeated."
+        ),
     ] = None,
     repeats: Annotated[int, typer.Option(help="Times to run each implementation.")] = 7,
     precision: Annotated[str, typer.Option(help="fp32, or bf16 for the GPU kernels.")] = "fp32",

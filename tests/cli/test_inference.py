@@ -17,12 +17,12 @@ from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.cli import main
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.run import evaluate_model, train
-from jaxmoe.experiments.trained.completion import Prompt, read_prompt, text_pieces
+from jaxmoe.experiments.trained.completion import Prompt, PromptReader, text_pieces
 from jaxmoe.experiments.trained.evaluation import describe_overlap
 from jaxmoe.experiments.trained.export import export_run
 from jaxmoe.experiments.trained.saved_run import saved_run
 from jaxmoe.mesh import make_mesh
-from jaxmoe.models import Source, to_hf
+from jaxmoe.models import Source, read_source, to_hf
 from tests.data.corpora import conversation, json_lines
 from tests.models.tiny import random_model, run, weights
 
@@ -182,11 +182,37 @@ def test_generate_answers_in_a_chat_and_says_where_it_cut(jaxmoe, scripted):
         jaxmoe("generate", scripted, "a")
 
 
+@pytest.mark.slow
+def test_generate_answers_a_file_of_prompts_in_order(jaxmoe, scripted, tmp_path):
+    (path := tmp_path / "prompts.txt").write_text("c a\n\nb\n<bot>\n")
+    status, out, err = jaxmoe("generate", scripted, "--prompts", path, "--max-new-tokens", 3)
+    assert [tuple(json.loads(line).values()) for line in out.splitlines()] == [
+        ("c a", " b \x1b[2J", True),
+        ("b", " \x1b[2J", True),
+        ("<bot>", " c <end> a", False),
+    ]
+    assert status == 0 and "\x1b" not in out and "in 1 of 3 answers" in err
+    assert "either a text" in jaxmoe("generate", scripted, "a", "--prompts", path)[2]
+
+
+def test_a_system_message_opens_each_prompt_that_has_none(folder, tmp_path):
+    reader, path = PromptReader(read_source(folder), False, system="c"), tmp_path / "prompts.jsonl"
+    asked = [{"role": "user", "content": "b"}]
+    path.write_text(json_lines([{"prompt": "b"}, {"messages": asked, "system": "a"}]))
+    found = [reader.text("b"), *(prompt for _, prompt in reader.file(path))]
+    texts = (f"<user> {system} <end> <user> b <end> <bot>" for system in "cca")
+    assert found == [(ids(text), ids("</s> <end>")) for text in texts]
+    for record, message in (({"a": 1}, "no text"), (conversation("a", "b"), "the conv.* ends")):
+        path.write_text(json_lines([{"prompt": "b"}, record]))
+        with pytest.raises(UsageError, match=f"line 2: {message}"):
+            reader.file(path)
+
+
 def test_a_run_that_fits_no_family_takes_a_prompt(folder):
     # Its files have a tokenizer and special tokens, but no model_type.
     files = {"tokenizer.json": (folder / "tokenizer.json").read_bytes()}
     files["config.json"] = b'{"bos_token_id": 0, "eos_token_id": 1}'
-    assert read_prompt(Source(tuple(files.items())), "a b", chat=False) == (ids("a b"), [1])
+    assert PromptReader(Source(tuple(files.items())), chat=False).text("a b") == (ids("a b"), [1])
 
 
 def test_text_comes_in_whole_characters_as_soon_as_they_are_known():

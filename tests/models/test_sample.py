@@ -11,6 +11,7 @@ from jaxmoe.errors import UsageError
 from jaxmoe.kernels import cached_attention
 from jaxmoe.layers import add_lora
 from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.offload import offload_base
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import DeltaNet, Latent, sample
@@ -24,8 +25,8 @@ SHAPES = {"max_new_tokens": 6, "max_prompt_length": 7, "rows": 4}
 OPTIONS = SHAPES | {"n": 3, "temperature": 0.7, "eos_id": list(range(VOCAB // 5))}
 
 
-def with_adapters(model):
-    model, rng = add_lora(model, 2, rngs=nnx.Rngs(0)), np.random.default_rng(0)
+def with_adapters(model, **options):
+    model, rng = add_lora(model, 2, **options, rngs=nnx.Rngs(0)), np.random.default_rng(0)
     for factor in variables(model, is_adapter).values():
         factor.set_value(0.1 * rng.standard_normal(factor.shape, np.float32))
     return model
@@ -100,6 +101,24 @@ def test_the_mesh_and_the_number_of_rows_change_no_sample(model, samples):
     assert_same(sample(model, PROMPTS, **options), samples)
 
 
+@pytest.mark.slow
+def test_nor_does_a_packed_base_in_host_memory():
+    model = with_adapters(random_model(num_experts=8), quantize="nf4")
+    held = nnx.clone(model)
+    offload_base(held)
+    check_against_forward_pass(model, sample(held, PROMPTS, **OPTIONS, mesh=make_mesh(2, 2)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "options"), [(3, {"quantize": "nf4"}), (5, None)])
+def test_nor_does_the_grouped_kernel_of_a_gpu(rows, options, monkeypatch):
+    """With 3 rows only the chosen experts are widened. With 5 all are read in their stack."""
+    monkeypatch.setattr(experts, "on_cpu", lambda: False)
+    model = random_model(num_experts=7, window=1, mlp_bias=True, residual=True)
+    model = with_adapters(model, **options) if options else model
+    check_against_forward_pass(model, sample(model, PROMPTS, **OPTIONS | {"rows": rows}))
+
+
 def test_nor_do_its_neighbours_or_their_limits(model, samples):
     limits = {"max_new_tokens": [1, 2, 6]}
     found = sample(model, [[9, 9, 9], [8], PROMPTS[2]], **OPTIONS | limits | {"eos_id": None})
@@ -118,8 +137,9 @@ def test_a_group_reads_its_prompt_once_and_no_row_waits_for_another(model, monke
         monkeypatch.setattr(programs, name, counted)
     sample(model, PROMPTS, **SHAPES | {"n": 3, "max_new_tokens": [6, 2, 2, 2, 2]})
     assert np.sum(lengths["prefill"]) == sum(map(len, PROMPTS))
-    # The long answers take 6 of the 12 steps that their rows would otherwise sit out in turn.
-    assert len(lengths["decode"]) < 5 + 3 * 2 and np.count_nonzero(lengths["decode"]) == 3 * 5 + 12
+    assert np.count_nonzero(lengths["decode"]) == 3 * 5 + 12  # every new token but the last
+    # A short answer starts beside the three long ones, as soon as the one before it has ended.
+    assert [np.count_nonzero(step) for step in lengths["decode"][:5]] == [4, 3, 4, 3, 4]
 
 
 def test_new_settings_and_prompts_compile_nothing(model, samples, caplog):

@@ -1,17 +1,27 @@
 """Generation from text to text, with the tokenizer and the chat template of a model."""
 
+import functools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from jaxmoe.data.chat import Chat
+from jaxmoe.data.chat.conversation import CHAT_KEYS, as_messages, read_conversation
+from jaxmoe.data.config import DataConfig
+from jaxmoe.data.readers import named_format, read_records
+from jaxmoe.data.text import read_lines
 from jaxmoe.errors import UsageError
-from jaxmoe.models import Source
+from jaxmoe.models import Source, Transformer, sample
 from jaxmoe.models.hf.source import token_ids
+
+_PROMPT_KEYS = ("prompt", *CHAT_KEYS)
+_TEMPLATE_KEYS = ("system", "tools", "documents", "chat_template_kwargs")
+_AT_ONCE = 1024  # prompts of a file; their answers are held in memory until the last has ended
 
 
 class Prompt(NamedTuple):
@@ -21,22 +31,67 @@ class Prompt(NamedTuple):
     end_ids: list[int]
 
 
-def read_prompt(source: Source, text: str, chat: bool) -> Prompt:
-    """Tokenize `text` as transformers does: as plain text, or as a user's message in a chat."""
-    if text.encode(errors="replace").decode() != text:
-        raise UsageError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-    end_ids = [token for _, ids in source.end_tokens() for token in ids]
-    if chat:
-        template = Chat(source)
-        tokens = template.prompt(text)
-        end_ids += [] if template.end_id is None else [template.end_id]
-    else:
-        bos = token_ids(source.settings.get("bos_token_id"), "bos_token_id") or end_ids
-        tokens = _encode(source.tokenizer(), text) or bos[:1]
-    if not tokens:
-        raise UsageError("The prompt is empty, and the model has no BOS token. Give some text.")
-    vocab = source.settings.get("vocab_size", math.inf)  # missing if a run fits no model family
-    return Prompt(tokens, sorted({token for token in end_ids if token < vocab}))
+class PromptReader:
+    """Tokenizes prompts as transformers does: as plain text, or by the model's chat template.
+
+    With `chat` or a `system` message, a text is a user's message.
+    """
+
+    def __init__(self, source: Source, chat: bool, system: str | None = None) -> None:
+        self._source, self._chat, self._system = source, chat or bool(system), system
+        self.tokenizer = source.tokenizer()
+
+    def text(self, text: str) -> Prompt:
+        """Tokenize a prompt from the command line."""
+        if any(x and x.encode(errors="replace").decode() != x for x in (text, self._system)):
+            raise UsageError("The prompt is not valid UTF-8. Check the terminal's encoding.")
+        return self._prompt(text, {})
+
+    def file(self, path: Path) -> list[tuple[Any, Prompt]]:
+        """Return each prompt of a file, as written and tokenized. A text file has one to a line."""
+        if not path.is_file():
+            raise UsageError(f"There is no file {path}. Give --prompts a file of prompts.")
+        records: Iterable[tuple[str, Mapping[str, Any]]]
+        if named_format(path):
+            records = read_records(path, DataConfig())
+        else:
+            lines = (pair for pair in read_lines(path) if pair[1].strip())
+            records = ((f"{path}, line {number}", {"prompt": line}) for number, line in lines)
+        prompts = []
+        for where, record in records:
+            value = next((record[key] for key in _PROMPT_KEYS if record.get(key)), None)
+            try:
+                if not isinstance(value, str | list):
+                    raise UsageError('no text or messages under "prompt" or "messages".')
+                prompts.append((value, self._prompt(value, record)))
+            except UsageError as error:
+                raise UsageError(f"{where}: {error}") from None
+        if not prompts:
+            raise UsageError(f"There is no prompt in {path}. Give a file that has some.")
+        return prompts
+
+    @functools.cached_property
+    def _template(self) -> Chat:
+        return Chat(self._source)
+
+    def _prompt(self, value: str | list, record: Mapping[str, Any]) -> Prompt:
+        settings = self._source.settings
+        end_ids = [token for _, ids in self._source.end_tokens() for token in ids]
+        if self._chat or record.get("system") or not isinstance(value, str):
+            context = {key: record.get(key) for key in _TEMPLATE_KEYS}
+            context["system"] = context["system"] or self._system
+            chat = read_conversation(context | {"messages": as_messages(value, "user")})
+            if chat.messages[-1]["role"] == "assistant":
+                raise UsageError("the conversation already ends with an answer. Leave that out.")
+            tokens = self._template.prompt(chat.messages, **chat.variables)
+            end_ids += [] if self._template.end_id is None else [self._template.end_id]
+        else:
+            bos = token_ids(settings.get("bos_token_id"), "bos_token_id") or end_ids
+            tokens = _encode(self.tokenizer, value) or bos[:1]
+        if not tokens:
+            raise UsageError("The prompt is empty, and the model has no BOS token. Give some text.")
+        vocab = settings.get("vocab_size", math.inf)  # missing if a run fits no model family
+        return Prompt(tokens, sorted({token for token in end_ids if token < vocab}))
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -71,3 +126,16 @@ def text_pieces(tokenizer: Tokenizer, prompt: Prompt, tokens: Iterable[int]) -> 
             yield piece
     if unfinished := tokenizer.decode(seen, skip_special_tokens=False)[given:]:
         yield unfinished
+
+
+def completions(
+    model: Transformer, tokenizer: Tokenizer, prompts: Sequence[Prompt], seed: int, **options: Any
+) -> Iterator[tuple[str, bool]]:
+    """Yield each prompt's answer, and whether it ended by itself. `options` are `sample`'s."""
+    end_ids = sorted({token for prompt in prompts for token in prompt.end_ids})
+    options |= {"eos_id": end_ids, "max_prompt_length": max(len(p.tokens) for p in prompts)}
+    for start in range(0, len(prompts), _AT_ONCE):
+        part = [Prompt(prompt.tokens, end_ids) for prompt in prompts[start : start + _AT_ONCE]]
+        samples = sample(model, [p.tokens for p in part], seed=(seed + start) % 2**32, **options)
+        for prompt, answer in zip(part, samples, strict=True):
+            yield "".join(text_pieces(tokenizer, prompt, answer.tokens.tolist())), answer.finished

@@ -35,12 +35,12 @@ class ChosenExperts:
     `local.params`, would be a copy of all its experts; unused, the compiler drops it.
 
     Attributes:
-        stacked: This device's experts, for every block of the stack.
-        index: The layer's index along the stack's depth.
+        stacked: This device's experts, for every block of the stack. Offloaded, only the layer's.
+        index: The layer's index along the stack's depth, or nothing if `stacked` has no such axis.
     """
 
     stacked: Any
-    index: Int[Array, ""]
+    index: tuple[Int[Array, ""], ...]
 
     def __call__(self, tokens: RoutedTokens, local: LocalExperts) -> Combined:
         peers = group_size(local.axes)
@@ -69,7 +69,7 @@ class ChosenExperts:
         chosen = tokens.experts == jnp.arange(local.number)[:, None, None]  # [L, T, K]
         shares = jnp.where(chosen, tokens.weights, 0).sum(-1)
         # `local.stacked` is set only for an unmodified `FeedForward` with plain weights.
-        in_place = local.stacked is not None and not variables(self.stacked, is_adapter)
+        in_place = self.index and local.stacked and not variables(self.stacked, is_adapter)
 
         @jax.named_scope("experts")
         def visit(tile: int, carry: _Carry) -> _Carry:
@@ -98,7 +98,7 @@ class ChosenExperts:
         """Copy out the parameters of one expert or several, as for a layer with only those."""
 
         def chosen(array: Array) -> Array:
-            return array[self.index, experts].reshape(-1, *array.shape[2:])
+            return array[*self.index, experts].reshape(-1, *array.shape[len(self.index) + 1 :])
 
         def take(_: Any, param: nnx.Param) -> nnx.Param:
             if isinstance(param, ExpertParam):
@@ -109,7 +109,7 @@ class ChosenExperts:
 
     def _one_token(self, x: Float[Array, "1 D"], expert: Int[Array, ""]) -> Float[Array, "1 D"]:
         """Apply one `FeedForward` expert to one token, without copying its weights."""
-        experts, index = self.stacked, (self.index, expert)
+        experts, index = self.stacked, (*self.index, expert)
 
         def affine(x: Array, weight: nnx.Param, bias: nnx.Param | None) -> Array:
             y = _product_in_place(x, weight[...], index)
@@ -121,7 +121,7 @@ class ChosenExperts:
 
 
 def _product_in_place(
-    x: Float[Array, "1 K"], stack: Float[Array, "depth L K M"], index: tuple[Array, Array]
+    x: Float[Array, "1 K"], stack: Float[Array, "depth L K M"], index: tuple[Array, ...]
 ) -> Float[Array, "1 M"]:
     """Compute `x @ stack[index]`, in at least float32, without copying the slice.
 

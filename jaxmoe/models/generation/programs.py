@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
@@ -18,7 +17,6 @@ from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers import Stack
-from jaxmoe.layers.weight_gather import slices_of
 from jaxmoe.mesh import Grid, varying
 from jaxmoe.models.cache import KeysValues, KVCache, LayerCache, RecurrentCache, RecurrentState
 from jaxmoe.models.config import LayerKind, TransformerConfig
@@ -112,19 +110,19 @@ def _run_block(
 ) -> tuple[_Carry, list]:
     """Run the layers of the stack's block number `index`, and return their routes too."""
     x, stored = carry
-    graph, state = nnx.split(stack.block)
-    stacks, structure = jax.tree.flatten(state)
-    weights = [array[index] for array in stacks]
-    block: Any = nnx.merge(graph, jax.tree.unflatten(structure, weights), copy=True)
     y, updated, routes = x, [], []
-    for layer, stacked, entry in zip(block.layers, stack.block.layers, stored, strict=True):
-        linear = isinstance(entry, RecurrentState)
-        past = RecurrentCache(entry, index) if linear else KVCache(entry, index, lengths, decoding)
-        dispatch = ChosenExperts(stacked.moe.experts, index) if layer.sparse and decoding else None
-        with slices_of(dict(enumerate(stacks)), weights, index):
+    with stack.block_at(index) as block:
+        holder, at = (stack.block, (index,)) if stack.is_resident else (block, ())
+        for layer, held, entry in zip(block.layers, holder.layers, stored, strict=True):
+            past: KVCache | RecurrentCache
+            if isinstance(entry, RecurrentState):
+                past = RecurrentCache(entry, index)
+            else:
+                past = KVCache(entry, index, lengths, decoding)
+            dispatch = ChosenExperts(held.moe.experts, at) if layer.sparse and decoding else None
             y, stats = layer(y, layout, cache=LayerCache(past, dispatch))
-        updated.append(past.stored)
-        routes += stats.routes
+            updated.append(past.stored)
+            routes += stats.routes
     return varying((y.astype(x.dtype), updated)), routes
 
 
