@@ -21,6 +21,7 @@ def test_a_step_of_qwen_reads_little_more_than_it_needs_and_waits_once():
 
 
 def test_a_few_rows_widen_only_their_experts_beside_a_latent_cache():
+    """In fp32 on an L40, the attention kernel has the widest blocks and the least room."""
     latent, sizes = Latent(512, 64, 128), {"d_model": 256, "d_hidden": 192, "num_experts": 64}
     config = TransformerConfig(num_layers=2, num_heads=16, head_dim=192, latent=latent, **sizes)
 
@@ -28,7 +29,7 @@ def test_a_few_rows_widen_only_their_experts_beside_a_latent_cache():
         model = Transformer(config, rngs=nnx.Rngs(0))
         return add_lora(model, 4, quantize="nf4", rngs=nnx.Rngs(0))
 
-    decode, _ = compiled_step(jax.eval_shape(build), h100_mesh(1, 1), 2, Sampling())
+    decode, _ = compiled_step(jax.eval_shape(build), h100_mesh(1, 1, "l40"), 2, Sampling())
     ops = [op for body in hlo.parse(decode).computations.values() for op in body]
     assert any(op.attribute("name") == "cached_attention" for op in ops)
     widened = [

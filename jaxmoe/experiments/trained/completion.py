@@ -39,7 +39,8 @@ class PromptReader:
 
     def __init__(self, source: Source, chat: bool, system: str | None = None) -> None:
         self._source, self._chat, self._system = source, chat or bool(system), system
-        self.tokenizer = source.tokenizer()
+        self.tokenizer, self._settings = source.tokenizer(), source.settings
+        self._end_ids = [token for _, ids in source.end_tokens() for token in ids]
 
     def text(self, text: str) -> Prompt:
         """Tokenize a prompt from the command line."""
@@ -75,8 +76,7 @@ class PromptReader:
         return Chat(self._source)
 
     def _prompt(self, value: str | list, record: Mapping[str, Any]) -> Prompt:
-        settings = self._source.settings
-        end_ids = [token for _, ids in self._source.end_tokens() for token in ids]
+        settings, end_ids = self._settings, list(self._end_ids)
         if self._chat or record.get("system") or not isinstance(value, str):
             context = {key: record.get(key) for key in _TEMPLATE_KEYS}
             context["system"] = context["system"] or self._system
