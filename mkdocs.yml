@@ -50,6 +50,10 @@ nav:
       - docs/models.md
       - docs/hub.md
       - docs/serving.md
+  - Post-training:
+      - docs/post-training.md
+      - docs/distillation.md
+      - docs/grpo.md
   - The library:
       - docs/library.md
       - docs/routing.md

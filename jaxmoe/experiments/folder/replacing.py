@@ -1,6 +1,7 @@
 """Starting a new run in a folder that holds one. Only files that jaxmoe wrote are touched."""
 
 import contextlib
+import os
 import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.checkpoint.removal import set_aside
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.folder.files import EVENT_FILES, RunFolder, numbered_folder
 
 _TRACES = "steps-*/plugins/profile/*/*"
@@ -27,6 +29,20 @@ _UNLISTED_COPIES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+
+
+def protect_inputs(config: Config, folder: RunFolder) -> None:
+    """Refuse a folder in which the objective would replace a user's file, or its own teacher."""
+    is_new = config.objective.kind != "sft" and not folder.objective_files()
+    for file in filter(os.path.lexists, (folder.samples, folder.reference) if is_new else ()):
+        raise UsageError(f"This run could replace {file}. Move it, or choose another --out.")
+    for key in config.objective.paths:
+        path = getattr(config.objective, key)
+        if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(folder.path):
+            raise UsageError(
+                f"objective.{key} is {folder.path}, which this run would replace. Choose another "
+                "--out."
+            )
 
 
 def delete_run(folder: RunFolder) -> None:

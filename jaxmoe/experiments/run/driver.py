@@ -22,7 +22,7 @@ from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.files import RUNS, new_folder
 from jaxmoe.experiments.folder.logs import Callback, Record, Say, open_log
-from jaxmoe.experiments.folder.replacing import delete_run, keep_history
+from jaxmoe.experiments.folder.replacing import delete_run, keep_history, protect_inputs
 from jaxmoe.experiments.run.display import Display
 from jaxmoe.experiments.run.job import Job, find_run_devices, prepare
 from jaxmoe.experiments.run.kernels import choose_kernels, compile_step, with_kernels
@@ -109,7 +109,7 @@ def train(
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
     folder = RunFolder(Path(out).expanduser()) if out is not None else None
     if folder:
-        _protect_inputs(config, folder)
+        protect_inputs(config, folder)
     stored = folder if resume and folder and folder.is_ours() else None
     devices = find_run_devices(config, cpu_devices, stored)
     leader = jax.process_index() == 0
@@ -193,20 +193,6 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     if earlier:
         restore(job, trainer, earlier, find_position(job, earlier, display.say).step)
     return job.config
-
-
-def _protect_inputs(config: Config, folder: RunFolder) -> None:
-    """Refuse a folder in which the objective would replace a user's file, or its own teacher."""
-    is_new = config.objective.kind != "sft" and not folder.objective_files()
-    for file in filter(os.path.lexists, (folder.samples, folder.reference) if is_new else ()):
-        raise UsageError(f"This run could replace {file}. Move it, or choose another --out.")
-    for key in config.objective.paths:
-        path = getattr(config.objective, key)
-        if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(folder.path):
-            raise UsageError(
-                f"objective.{key} is {folder.path}, which this run would replace. Choose another "
-                "--out."
-            )
 
 
 def _claim_existing(folder: RunFolder | None, stack: ExitStack, reuse: bool) -> bool:
