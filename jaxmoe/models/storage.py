@@ -44,7 +44,7 @@ def held_formats(model: Transformer, quantize: str | None) -> dict[Path, Format]
     """
     check_choice("quantize", quantize, QUANTIZE)
     storage = model.config.storage
-    stored = {(layer, name): held for layer, name, held in storage.formats}
+    stored = {Key(layer, name): held for layer, name, held in storage.formats}
     found: dict[Path, set[Format | None]] = {}
     for key, path, _ in weight_locations(model) if stored else ():
         found.setdefault(path, set()).add(stored.get(key))

@@ -29,6 +29,7 @@ _ON_THE_CARD = (
     *("steps", "epochs", "seed", "precision", "frozen", "objective.kind", "lora.", "router."),
     *("loss.", "optimizer.", "schedule.", "data.seq_len", "data.batch_size", "data.train_on"),
 )
+_ALWAYS_FP32 = ("e_score_correction_bias", "A_log", "dt_bias")  # in a model of any dtype
 
 
 def export_run(
@@ -97,7 +98,9 @@ def _trained_model(saved: SavedRun) -> Transformer:
     """Return the run's model. LoRA's base stays packed, and widens to the run's precision."""
     if not saved.config.lora:
         return saved.stored_model()
-    exact = "fp32" if saved.source.other_dtypes else saved.source.dtype
+    # The narrowest dtype that holds the weights which are not packed.
+    mixed = any(not name.endswith(_ALWAYS_FP32) for name, _ in saved.source.other_dtypes)
+    exact = "fp32" if mixed else saved.source.dtype
     return widening_to(saved.load(dtype=exact, offload=False), DTYPES[saved.config.precision])
 
 

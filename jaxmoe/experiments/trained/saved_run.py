@@ -277,4 +277,5 @@ def load_base(
     except (UsageError, RunError) as error:
         raise type(error)(f"A LoRA run needs its base model. {error} {fix}") from None
     held = {"packed": True, "quantize": config.lora.quantize, "offload": bool(config.lora.offload)}
-    return from_hf(name, mesh, dtype=dtype, revision=source.commit, **held | options)
+    options = held | options
+    return from_hf(name, mesh, dtype=dtype, revision=source.commit, **options)

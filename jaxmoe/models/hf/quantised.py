@@ -276,7 +276,7 @@ def _group_size(config: Mapping[str, Any]) -> int:
                     f"{values[0]!r}. {_DEQUANTISE}"
                 )
 
-    unset = (None, {})
+    unset: tuple[Any, ...] = (None, {})
     check(config, format=("pack-quantized",), kv_cache_scheme=unset, transform_config=unset)
     check(config.get("sparsity_config"), format=("dense", None))
     groups, sizes = config.get("config_groups"), []

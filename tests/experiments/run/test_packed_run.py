@@ -18,9 +18,10 @@ from jaxmoe.layers.nf4 import pack_experts
 from jaxmoe.layers.packed import widened
 from jaxmoe.models import from_hf, to_hf
 from jaxmoe.models.storage import formats_by_key
-from tests.models.checkpoints import VOCAB, edit_tensors, tensors
+from jaxmoe.testing import relative_error
+from tests.models.checkpoints import VOCAB, batch, edit_tensors, tensors
 from tests.models.quantising import to_fp8
-from tests.models.tiny import jaxmoe, random_model, weights
+from tests.models.tiny import jaxmoe, random_model, run, weights
 
 pytestmark = pytest.mark.slow
 EXPERT = "model.layers.0.block_sparse_moe.experts.{}.{}.weight"
@@ -73,6 +74,18 @@ def test_an_adapter_names_its_base_in_which_no_block_spans_two_experts(nf4, tmp_
     assert (found[EXPERT.format(0, "w1")] == np.float32(0.01)).all()
     assert (found[EXPERT.format(1, "w1")] == 1).all()
     np.testing.assert_allclose(found[EXPERT.format(0, "w2")][:, 1:], NF4_OF_0_3, atol=1e-7)
+
+
+def test_peft_computes_the_trained_model_from_the_two_exports(nf4, tmp_path):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    export_run(nf4.folder, tmp_path / "out", adapter=True)
+    export_run(nf4.folder, tmp_path / "out-base", base=True)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(
+        tmp_path / "out", experts_implementation="eager"
+    )
+    tokens = batch()["tokens"]
+    logits = theirs(torch.tensor(tokens).long()).logits.detach().numpy()
+    assert relative_error(run(load(nf4.folder), tokens)[0], logits) < 1e-4
 
 
 def test_eval_in_nf4_scores_the_base_that_a_run_trains_on(nf4, tmp_path, capsys):
