@@ -94,6 +94,7 @@ test-floors: .venv-floors/.ready
 # Every parity case, every mesh of up to 8 devices, and every model family's expensive checks.
 full-parity: .venv/.dev
 	PARITY_FULL=1 .venv/bin/python $(PYTEST) tests/parity_suite/test_cases.py \
+		tests/parity_suite/test_faults.py \
 		tests/training/test_promise.py tests/models/test_generation.py \
 		tests/models/hf/test_families.py tests/models/hf/test_peft.py
 
@@ -112,6 +113,8 @@ full-plan: .venv-h100/.ready
 full-fits: .venv-h100/.ready
 	.venv-h100/bin/python -m benchmarks.fits qwen3-128k
 	.venv-h100/bin/python -m benchmarks.fits deepseek-v3
+	set -e; for name in qwen3-24gb qwen3-12gb gpt-oss-20b-16gb gpt-oss-120b-80gb; do \
+		.venv-h100/bin/python -m benchmarks.fits $$name; done
 
 test-gpu: .venv-gpu/.ready
 	JAX_PLATFORMS=cuda .venv-gpu/bin/python -m pytest -q -m gpu

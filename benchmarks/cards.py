@@ -12,7 +12,7 @@ from jaxmoe.utils.cards import find_card
 
 
 class CompileTarget(NamedTuple):
-    """The details that XLA needs beyond `utils.cards`. Unlike the planner's, none is rounded."""
+    """The details that XLA needs beyond `utils.cards`. A server card's are not rounded."""
 
     device_kind: str
     cores: int
@@ -26,19 +26,25 @@ TARGETS = {
     "h100": CompileTarget("NVIDIA H100 80GB HBM3", 132, 84_942_979_072, 3.35232e12),
     "b200": CompileTarget("NVIDIA B200", 148, 191_495_471_104, 8e12),
 }
+# The desktop cards have the L40's architecture, so `make kernels` need not compile for them too.
+ALL_TARGETS = TARGETS | {
+    "4070": CompileTarget("NVIDIA GeForce RTX 4070", 46, 12_400_000_000, 0.504e12),
+    "4080": CompileTarget("NVIDIA GeForce RTX 4080", 76, 16_700_000_000, 0.717e12),
+    "4090": CompileTarget("NVIDIA GeForce RTX 4090", 128, 25_200_000_000, 1.008e12),
+}
 
 
 @functools.cache
-def absent_devices(card: str, count: int) -> list[jax.Device]:
+def absent_devices(card: str, count: int, memory: int | None = None) -> list[jax.Device]:
     """Return `count` devices, 8 to a host, that programs can be compiled for but not run on."""
-    name, cores, memory, bandwidth = TARGETS[card]
+    name, cores, own_memory, bandwidth = ALL_TARGETS[card]
     version = find_card(name).capability
     shared, (major, minor) = shared_memory(version), divmod(round(10 * version), 10)
     capability = f"major: {major}" + (f" minor: {minor}" if minor else "")
     if major in (9, 10):
         capability += " feature_extension: ACCELERATED_FEATURES"
     # XLA schedules for the allocator's limit, and with no allocator to ask, for 80% of this.
-    memory = int(memory * GPU_MEMORY_FRACTION / 0.8)
+    memory = int((memory or own_memory) * GPU_MEMORY_FRACTION / 0.8)
     description = f"""
     gpu_device_info {{
       threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048

@@ -1,4 +1,4 @@
-"""Compile a published model's step for many absent H100s, and check that it fits in memory."""
+"""Compile a published model's step for absent GPUs, and check that it fits in memory."""
 
 import math
 from collections import Counter
@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import jax
 import typer
 
+from benchmarks.one_card import FINE_TUNES, FineTune, modelled_speed, unpacked
 from benchmarks.roofline.job import CONFIG, ReferenceJob
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.config import load_config, parse_override
@@ -24,13 +25,17 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     limit: float
 
+    def job(self, overrides: dict[str, Any]) -> ReferenceJob:
+        return ReferenceJob(load_config(self.config, self.settings | overrides))
+
 
 _LONG_ROWS = {"data.seq_len": 131072, "microbatches": 2}
-JOBS = {
+JOBS: dict[str, Job | FineTune] = {
     "qwen3-128k": Job(
         CONFIG, _LONG_ROWS | {"mesh": "2x8,context=8", "data.batch_size": 4}, limit=76e9
     ),
     "deepseek-v3": Job(Path(__file__).with_name("deepseek-v3.toml"), {}, limit=65e9),
+    **FINE_TUNES,
 }
 
 
@@ -52,13 +57,12 @@ def main(
     settings: Annotated[list[str] | None, typer.Option("--set", help="A config key=value.")] = None,
     hlo: Annotated[Path | None, typer.Option(help="Write the compiled program here.")] = None,
 ) -> None:
-    """Print a device's memory and traffic in a step. It needs JAX's CUDA plugin, but no GPU."""
+    """Print a step's memory, and its traffic or speed. It needs JAX's CUDA plugin, but no GPU."""
     jax.config.update("jax_platforms", "cpu")
     try:
         check_choice("The job", name, JOBS)
         chosen = JOBS[name]
-        overrides = chosen.settings | dict(map(parse_override, settings or ()))
-        job = ReferenceJob(load_config(chosen.config, overrides))
+        job = chosen.job(dict(map(parse_override, settings or ())))
         compiled = job.compile()
     except UsageError as error:
         raise typer.BadParameter(str(error)) from None
@@ -76,6 +80,10 @@ def main(
         rows = job.config.data.batch_size * shape.context // shape.devices
         print(f"The ring's weights and gradients: {format_bytes(weights / rows)} sent for each row")
         print(f"A tick passes on {' and '.join(map(format_bytes, sorted(passed)))}")
+    if isinstance(chosen, FineTune):
+        plain = unpacked(job)
+        ours, theirs = modelled_speed(job, compiled), modelled_speed(plain, plain.compile())
+        print(f"Modelled tokens/s on one {job.card}: {ours:,.0f}, and {theirs:,.0f} unpacked")
     print(f"{name} on {job.config.mesh}: {format_bytes(peak)} of {format_bytes(chosen.limit)}")
     raise typer.Exit(int(peak > chosen.limit))
 

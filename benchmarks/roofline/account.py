@@ -33,6 +33,11 @@ def figures(program: Program, job: ReferenceJob, skews: Sequence[float] = (1,)) 
     }
 
 
+def step_seconds(program: Program, job: ReferenceJob, rates: Rates) -> float:
+    """Model the time of a balanced step at these rates."""
+    return _total(_events(program, job, rates, [1]), "seconds")
+
+
 def square_arrays(program: Program, job: ReferenceJob) -> int:
     """Count the arrays in memory that are shaped like a dense attention mask."""
     length = job.config.data.seq_len

@@ -49,10 +49,13 @@ class PartRows(NamedTuple):
 
 @dataclass(frozen=True)
 class ReferenceJob:
-    """A config, and the sizes that follow from it."""
+    """A config, and the sizes that follow from it. `imported` is its `init` model's config."""
 
     config: Config
     kernel: KernelChoice | None = None
+    imported: TransformerConfig | None = None
+    card: str = "h100"
+    memory: int | None = None  # in place of the card's
 
     @classmethod
     def of(cls, variant: str, overrides: Mapping[str, Any] | None = None) -> "ReferenceJob":
@@ -62,7 +65,7 @@ class ReferenceJob:
 
     @cached_property
     def model(self) -> TransformerConfig:
-        model = build.model_config(self.config)
+        model = build.model_config(self.config, self.imported)
         return replace(model, kernel=self.kernel) if self.kernel else model
 
     @cached_property
@@ -73,9 +76,11 @@ class ReferenceJob:
 
     @cached_property
     def mesh(self) -> Mesh:
-        """Return the config's mesh, of H100s that are only compiled for."""
+        """Return the config's mesh, of cards that are only compiled for."""
         shape = parse_mesh_shape(self.config.mesh or "1x1")
-        return make_mesh(**shape.named(), devices=absent_devices("h100", shape.devices))
+        return make_mesh(
+            **shape.named(), devices=absent_devices(self.card, shape.devices, self.memory)
+        )
 
     @property
     def tokens(self) -> int:
@@ -97,7 +102,8 @@ class ReferenceJob:
 
     @cached_property
     def exchange(self) -> PartRows:
-        k, peers = self.config.router.k, mesh_sizes(self.mesh)[1]
+        router: Any = self.model.router
+        k, peers = router.k, mesh_sizes(self.mesh)[1]
         tokens = self.tokens // self.config.microbatches
         local_experts = self.model.layers[0].num_experts // peers
         with jax.set_mesh(self.mesh):
