@@ -31,6 +31,32 @@ def test_a_kernel_is_slower_for_as_long_as_a_collective_runs(link, seconds):
     assert sum(event.seconds for event in events) == pytest.approx(seconds)
 
 
+# It fetches 400 bytes from the host, and meanwhile reads and writes 800.
+FETCH = """HloModule m
+%slice (p: f32[3,100], at: s32[]) -> f32[1,100] {
+  %p = f32[3,100]{1,0:S(5)} parameter(0)
+  %at = s32[] parameter(1)
+  ROOT %block = f32[1,100]{1,0} dynamic-slice(%p, %at, %at)
+}
+ENTRY %main (w: f32[3,100], i: s32[], x: f32[100]) -> f32[1,100] {
+  %w = f32[3,100]{1,0:S(5)} parameter(0)
+  %i = s32[] parameter(1)
+  %x = f32[100]{0} parameter(2)
+  %start = ((f32[3,100]{1,0:S(5)}, s32[]), f32[1,100]{1,0}) fusion-start(%w, %i), calls=%slice
+  %y = f32[100]{0} negate(%x)
+  ROOT %done = f32[1,100]{1,0} fusion-done(%start)
+}
+"""
+
+
+@pytest.mark.parametrize(("host", "seconds"), [(400, 8), (20, 20)])
+def test_a_fetch_costs_only_the_time_that_kernels_do_not_hide(host, seconds):
+    rates = Rates({"dense": 1, "memory": 100, "host": host})
+    job = SimpleNamespace(exchange=PartRows(1, 1), document=1)
+    events = Timeline(hlo.parse(FETCH), job, rates).run()
+    assert sum(event.seconds for event in events) == pytest.approx(seconds)
+
+
 @pytest.mark.parametrize("window", [None, 4])
 def test_attention_counts_six_products_for_each_visible_pair(window):
     segments = np.random.default_rng(0).integers(3, size=(2, 19))

@@ -33,16 +33,20 @@ class Rates(NamedTuple):
 # An H100 SXM's data sheet. The table of cards rounds its 989 TFLOP/s to 990.
 _H100 = PROFILES["h100"]
 _OTHER_PEAKS = {"fp32": _H100.fp32_flops, "memory": _H100.memory_bandwidth, "link": _H100.link}
-PEAK = Rates(dict.fromkeys(H100_RATES, 989e12) | _OTHER_PEAKS)
+_HOST = {"host": _H100.offload}  # over PCIe
+PEAK = Rates(dict.fromkeys(H100_RATES, 989e12) | _OTHER_PEAKS | _HOST)
 # The fixed costs are assumptions too.
-ASSUMED = Rates(H100_RATES, True, NCCL_SHARE, launch=2e-6, latency=15e-6, host_wait=50e-6)
+_ASSUMED_HOST = {"host": _H100.offload * _H100.efficiency}
+ASSUMED = Rates(
+    H100_RATES | _ASSUMED_HOST, True, NCCL_SHARE, launch=2e-6, latency=15e-6, host_wait=50e-6
+)
 
 
 @dataclass
 class Event:
     """All runs of one instruction in a step. `seconds` is what it adds to the step's time."""
 
-    kind: str  # "matmul", "memory", "collective", "NCCL's SMs" or "host wait"
+    kind: str  # "matmul", "memory", "collective", "fetch", "NCCL's SMs" or "host wait"
     scope: str
     op: Instruction
     runs: float
@@ -54,7 +58,7 @@ class Event:
 
 @dataclass
 class Timeline:
-    """A compute stream and a communication stream, on a device with `skew` times the mean load."""
+    """Streams for kernels, collectives and fetches, on a device with `skew` times the mean load."""
 
     program: Program
     job: ReferenceJob
@@ -68,7 +72,7 @@ class Timeline:
 
     def _walk(self, computation: str, runs: float, round: int) -> float:
         """Record `runs` runs of a computation, and return the seconds of one."""
-        clock = link_free = 0.0
+        clock = link_free = host_free = 0.0
         started: dict[Instruction, tuple[float, Event]] = {}
         for op in self.program.computations[computation]:
             if op.opcode in _FREE or op.attribute("custom_call_target") == "AllocateBuffer":
@@ -81,6 +85,11 @@ class Timeline:
                 end, event = started.pop(op.operands[0], (clock, None))
                 if event and end > clock:
                     event.seconds, clock = (end - clock) * runs, end
+            elif op.on_host and op.opcode.endswith("-start"):
+                size = self.program.computations[op.callees[0]][-1].bytes
+                host_free = max(clock, host_free) + size / self.rates.kernels["host"]
+                self.events.append(Event("fetch", "offload", op, runs, bytes=size * runs))
+                started[op] = host_free, self.events[-1]
             elif event := self._collective(op, runs):
                 link_free = max(clock, link_free) + event.link_seconds / runs
                 if op.opcode.endswith("-start") and '"is_sync":true' not in op.attributes:

@@ -1,6 +1,5 @@
 """Read and write stacked arrays in host memory, a block at a time."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from jax.extend import backend
 from jax.sharding import NamedSharding, SingleDeviceSharding
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxmoe.workarounds.host_memory import host_index, in_host_memory
+from jaxmoe.workarounds.host_memory import host_index, in_host_memory, starting_early
 
 Tree = TypeVar("Tree")
 
@@ -31,7 +30,9 @@ def on_device(tree: Tree) -> Tree:
 
 def fetch_block(stacks: Tree, index: Int[ArrayLike, ""]) -> Tree:
     """Return `x[index]` on the device for each array. Index one in host memory in no other way."""
-    return jax.tree.map(lambda x: _fetch(x, index)[0] if is_on_host(x) else x[index], stacks)
+    offloaded = list(filter(is_on_host, jax.tree.leaves(stacks)))
+    blocks = iter(_fetch(offloaded, index) if offloaded else ())
+    return jax.tree.map(lambda x: next(blocks)[0] if is_on_host(x) else x[index], stacks)
 
 
 def map_blocks(f: Callable[..., Array], like: Any, *stacks: Any, donate: bool = False) -> Array:
@@ -42,7 +43,9 @@ def map_blocks(f: Callable[..., Array], like: Any, *stacks: Any, donate: bool = 
     result = stacks[0] if donate else host_zeros(like)
     for index in range(like.shape[0]):
         sources = (result, *stacks[1:]) if donate else stacks
-        blocks = [_fetch(x, index) if isinstance(x, jax.Array) else x[index, None] for x in sources]
+        blocks = [
+            _fetch([x], index)[0] if isinstance(x, jax.Array) else x[index, None] for x in sources
+        ]
         result = write_block(result, f(*blocks), index)
     return result
 
@@ -56,18 +59,14 @@ def host_zeros(like: Any) -> Array:
 
 def write_block(stack: Array, block: Array, index: int) -> Array:
     """Set `stack[index]`, in host memory. It donates `stack`."""
-    return jax.block_until_ready(block_writer(stack.sharding)(stack, block, index))
+    write = jax.jit(with_block, donate_argnums=0, out_shardings=stack.sharding)
+    return jax.block_until_ready(write(stack, block, index))
 
 
-@functools.cache
-def block_writer(sharding: jax.sharding.Sharding) -> Any:
-    """Return `write_block`'s program for a stack with this sharding."""
-
-    def write(stack: Array, block: Array, index: Int[Array, ""]) -> Array:
-        block = jax.device_put(block.reshape(1, *stack.shape[1:]), jax.memory.Space.Host)
-        return lax.dynamic_update_slice_in_dim(stack, block, index, 0, allow_negative_indices=False)
-
-    return jax.jit(write, donate_argnums=0, out_shardings=sharding)
+def with_block(stack: Array, block: Array, index: Int[Array, ""]) -> Array:
+    """Return `stack` with `block` at `index`. It is `write_block`'s program."""
+    block = jax.device_put(block.reshape(1, *stack.shape[1:]), jax.memory.Space.Host)
+    return lax.dynamic_update_slice_in_dim(stack, block, index, 0, allow_negative_indices=False)
 
 
 def host_sharding(x: Any) -> NamedSharding:
@@ -76,7 +75,9 @@ def host_sharding(x: Any) -> NamedSharding:
 
 
 @jax.jit
-def _fetch(stack: Array, index: Int[Array, ""]) -> Array:
-    # An index past either end is clamped.
+def _fetch(stacks: list[Array], index: Int[Array, ""]) -> list[Array]:
+    """Copy one block of each array to the device. An index past either end is clamped."""
     at = host_index(jnp.asarray(index))
-    return on_device(lax.dynamic_slice_in_dim(stack, at, 1, allow_negative_indices=False))
+    with starting_early():
+        blocks = [lax.dynamic_slice_in_dim(x, at, 1, allow_negative_indices=False) for x in stacks]
+    return on_device(blocks)

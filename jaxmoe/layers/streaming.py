@@ -27,6 +27,7 @@ from jaxmoe.layers.residuals import (
     with_floats,
     zeros,
 )
+from jaxmoe.workarounds.host_memory import index_ahead
 
 
 class _Inputs(NamedTuple):
@@ -51,13 +52,15 @@ class _Loop:
 
         def turn(state: tuple, sliced: tuple) -> tuple:
             (index, fetched, carry), (own, resident) = state, sliced
-            ahead = fetch_block(inputs.offloaded, index + stride)
+            ahead = fetch_block(inputs.offloaded, index_ahead(index, stride, self.blocks))
             x = [a if b is None else b for a, b in zip(resident, fetched, strict=True)]
             carry, y = step(carry, own, x)
             return (index + stride, ahead, carry), y
 
+        # Without the barrier, the backward pass would fetch its first block before the forward one.
         first = jnp.int32(self.blocks[::stride][0])
-        start = first, fetch_block(inputs.offloaded, first), carry
+        fence, _ = lax.optimization_barrier((first, jax.tree.leaves(carry)[:1]))
+        start = first, fetch_block(inputs.offloaded, fence), carry
         (*_, carry), ys = lax.scan(
             turn, start, (xs, inputs.resident), len(self.blocks), stride < 0, self.unroll
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.\-]+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)$", re.M)
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_HOST_SPACE = "S(5)"
 _NAME = re.compile(r"%([\w.\-]+)")
 _CALLEES = re.compile(r"\b(?:body|condition|calls|to_apply|\w+_computations?)=(\{.*?\}|%[\w.\-]+)")
 
@@ -37,6 +38,7 @@ class Instruction:
     opcode: str
     operands: list["Instruction"]
     attributes: str
+    on_host: bool = False  # whether any of `arrays` is in host memory
 
     @property
     def bytes(self) -> int:
@@ -87,5 +89,7 @@ def _instructions(body: str) -> list[Instruction]:
             for dtype, bits, shape in _ARRAY.findall(result)
         ]
         operands = [by_name[operand] for operand in _NAME.findall(arguments)]
-        by_name[name] = Instruction(name, arrays, opcode, operands, attributes)
+        by_name[name] = Instruction(
+            name, arrays, opcode, operands, attributes, _HOST_SPACE in result
+        )
     return list(by_name.values())

@@ -1,9 +1,12 @@
 """Workarounds for arrays in pinned host memory."""
 
+from contextlib import AbstractContextManager
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxlib import version as jaxlib
 from jaxtyping import Array, Int
@@ -12,6 +15,7 @@ from jaxmoe.kernels.device import device_kind
 from jaxmoe.mesh import make_mesh
 
 _HOST = "pinned_host"
+_READS_COUNTERS = jaxlib.__version_info__ >= (0, 12, 1)  # see `host_index`
 
 
 class _AbsentHostSharding(NamedSharding):
@@ -45,9 +49,29 @@ def host_index(index: Int[Array, ""]) -> Int[Array, ""]:
     on a side effect, and then copies with a kernel, not with the copy engine. Seen on JAX 0.10.2,
     and not on 0.12.1 (openxla/xla#46308).
     """
-    if jaxlib.__version_info__ >= (0, 12, 1) or device_kind() == "cpu":
+    if _READS_COUNTERS or device_kind() == "cpu":
         return index
     return index + (lax.rng_uniform(jnp.float32(0), jnp.float32(1), ()) > 2)
+
+
+def index_ahead(index: Int[Array, ""], stride: int, blocks: range) -> Int[Array, ""]:
+    """Return a loop's next index, for a copy that is to start before the rest of the iteration.
+
+    XLA:GPU would compute it in the kernel that increments the loop's counter, and that one waits
+    for all the counter's readers. A barrier prevents this on JAX 0.10.2, but 0.12.1 fails on one.
+    """
+    if _READS_COUNTERS:
+        return jnp.clip(index + stride, blocks[0], blocks[-1])
+    return lax.optimization_barrier(index) + stride
+
+
+def starting_early() -> AbstractContextManager:
+    """Return a context whose copies from host memory start early, and are waited for late.
+
+    XLA:GPU's scheduler takes any such copy to be short, and so overlaps it with only a few kernels.
+    Seen on JAX 0.10.2.
+    """
+    return set_xla_metadata(scheduler_hint="force_delay_async")
 
 
 def reserve_pinned(device: jax.Device, size: int) -> None:

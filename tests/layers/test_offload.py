@@ -151,3 +151,20 @@ def test_a_base_that_the_host_cannot_hold_is_refused(model, monkeypatch):
         check_host_memory(40 * GIB, devices=2, pinned=True)
     monkeypatch.setenv(PINNED_LIMIT, "41")
     check_host_memory(40 * GIB, devices=2, pinned=True)
+
+
+@pytest.mark.parametrize(("quantize", "donate"), [(None, True), ("nf4", False)])
+def test_adapters_are_merged_in_host_memory(quantize, donate):
+    def build():
+        stack = jaxmoe.Stack(
+            lambda rngs: jaxmoe.FeedForward(4, 6, 2, rngs=rngs), 3, rngs=nnx.Rngs(0)
+        )
+        model = jaxmoe.add_lora(stack, 2, targets="up", quantize=quantize, rngs=nnx.Rngs(1))
+        model.block.w_up_lora.b.set_value(jnp.ones_like(model.block.w_up_lora.b[...]))
+        return model
+
+    model = nnx.jit(build)()
+    expected = jax.device_get(nnx.state(jaxmoe.merge_lora(model)))
+    merged = jaxmoe.merge_lora(offloaded(model), donate=donate)
+    assert on_host(merged) == set(variables(merged, nnx.Param))
+    assert_close(nnx.state(merged), expected)

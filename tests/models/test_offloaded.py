@@ -72,14 +72,13 @@ def test_packed_experts_move_and_resume_in_host_memory(tmp_path):
     def trainer(offload, **mesh):
         def build(rngs):
             model = jaxmoe.Transformer(CONFIG, rngs=rngs)
-            model = jaxmoe.add_lora(model, 2, targets="experts", quantize="nf4", rngs=rngs)
-            if offload:
-                offload_base(model)
-            return model
+            return jaxmoe.add_lora(
+                model, 2, targets="up", quantize="nf4", offload=offload, rngs=rngs
+            )
 
         return jaxmoe.Trainer(build, jaxmoe.lm_loss, optax.sgd(1.0), mesh=jaxmoe.make_mesh(**mesh))
 
-    ours, plain = trainer(True, data=3, expert=2), trainer(False, data=1)
+    ours, plain = trainer(True, data=2, expert=2), trainer(False, data=1)
     placement = ours.placement()
     slots = {path: [[2, 0, 3, 1], [1, 3, 0, 2], [3, 2, 1, 0]] for path in placement.movable}
     state = ours.rebalance(ours.init(), placement.from_json(slots))
@@ -87,4 +86,4 @@ def test_packed_experts_move_and_resume_in_host_memory(tmp_path):
     ours.save(tmp_path, state, wait=True)
     expected = plain.gradients(plain.restore(tmp_path, placed=False), BATCH)
     found = ours.gradients(state, BATCH)
-    assert_close(*(jax.tree.map(lambda x: x + 0.0, grads) for grads in (found, expected)))
+    assert_close(found, expected)
