@@ -58,7 +58,7 @@ def account(top_p: float | None = None) -> Step:
                 waits += runs
             else:
                 name = op.attribute("name") or f"{op.name} {op.arrays[0].shape}"
-                moved[name] += runs * _bytes(op, program, Data(ROWS * k, FILLED))
+                moved[name] += runs * round(_bytes(op, program, Data(ROWS * k, FILLED)))
     return Step(_needed(model, k), moved, waits)
 
 

@@ -177,7 +177,8 @@ def generate_command(
 
     storage: dict[str, Any] = {"packed": True, "quantize": quantize, "offload": offload}
     loaded = load(model, devices, step=step, revision=commit, dtype=precision, **storage)
-    options = sampling | {"max_new_tokens": max_new_tokens, "seed": seed, "mesh": devices}
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seed": seed, "mesh": devices}
+    options |= sampling
     limit = f"Stopped at --max-new-tokens {max_new_tokens}, before an end token"
     if prompts is None:
         (prompt,) = encoded

@@ -17,7 +17,7 @@ class CachedOperands(NamedTuple):
         latent_q: For MLA, the queries' part that multiplies the values, which are also keys there.
         keys: The stored keys.
         values: The stored values.
-        index: The layer's index along the stack's depth.
+        block: The layer's index along the stack's depth.
         filled: How many of each row's first slots are in use.
     """
 
@@ -25,7 +25,7 @@ class CachedOperands(NamedTuple):
     latent_q: Float[Array, "batch heads group v_dim"] | None
     keys: Float[Array, "depth batch heads slots dim"]
     values: Float[Array, "depth batch heads slots v_dim"]
-    index: Int[Array, ""]
+    block: Int[Array, ""]
     filled: Int[Array, " batch"]
 
 

@@ -33,7 +33,7 @@ def split_sums(operands: CachedOperands, scale: float) -> Sums:
         part, row = pl.program_id(1), pl.program_id(2)
         queries = span(chunk * _QUERIES, _QUERIES, group)
         features, v_features = span(0, width, dim), span(0, v_width, v_dim)
-        index, filled = refs.index[0], refs.filled[row]
+        index, filled = refs.block[0], refs.filled[row]
         q = load(refs.q, row, head, queries, features)
         latent_q = refs.latent_q
         latent_q = None if latent_q is None else load(latent_q, row, head, queries, v_features)
@@ -53,7 +53,7 @@ def split_sums(operands: CachedOperands, scale: float) -> Sums:
 
     return launch(
         kernel,
-        operands._replace(index=operands.index[None]),
+        operands._replace(block=operands.block[None]),
         jax.eval_shape(lambda: no_sums((parts, rows, heads, group), v_dim, jnp.float32)),
         name="cached_attention",
         grid=(heads * across, parts, rows),

@@ -132,8 +132,8 @@ class Decoder:
             yield places[live], tokens[live]
             if (running := self._places != _FREE).any():
                 lengths = np.where(running, self._starts + self._written, 0)
-                arguments = self._sharded, self._rows, tokens, lengths
-                self._rows, routes = self._launch(programs.decode, *arguments)
+                inputs = self._sharded, self._rows, tokens, lengths
+                self._rows, routes = self._launch(programs.decode, *inputs)
 
     def _record(self, live: np.ndarray, tokens: Any, logprobs: Any, routes: Any) -> None:
         """Append the live rows' tokens to their answers, and free the rows that have ended."""

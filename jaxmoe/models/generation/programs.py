@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers import Stack
@@ -30,7 +30,7 @@ NOT_FINITE = -1  # in place of a token whose logits hold NaN or infinity
 
 # Indexed by stack, then by layer within the stack's block.
 Cache = list[list[KeysValues | RecurrentState]]
-PerRow = Int[ArrayLike, " batch"]
+PerRow = Int[Array, " batch"]
 _Carry = tuple[Hidden, list]
 
 
@@ -148,7 +148,7 @@ def allocate(sharded: InferenceModel, batch: int, length: int) -> Rows:
 
 @jax.jit
 def prefill(
-    sharded: InferenceModel, prompts: Int[ArrayLike, "batch width"], lengths: PerRow
+    sharded: InferenceModel, prompts: Int[Array, "batch width"], lengths: PerRow
 ) -> tuple[Rows, Choices]:
     """Run prompts, padded on the right, through the model into a cache of their own."""
     spec = sharded.rows
@@ -162,7 +162,7 @@ def decode(
     """Feed each row its newest token, which makes its length `lengths`. An unused row has 0."""
     spec, specs = sharded.rows, _specs(sharded.rows)
     mapped = sharded.on_devices(_run, (spec, spec, specs[0]), (specs, P()))
-    return mapped(jnp.asarray(tokens)[:, None], lengths, rows.cache)
+    return mapped(tokens[:, None], lengths, rows.cache)
 
 
 def _run(model: Transformer, *inputs: Any) -> tuple[Rows, Choices]:
@@ -198,7 +198,7 @@ def draw(
     logits: Float[Array, "batch vocab"],
     places: PerRow,
     written: PerRow,
-    seed: UInt32[ArrayLike, ""],
+    seed: UInt32[Array, ""],
     sampling: SamplingOperands,
 ) -> tuple[Int[Array, " batch"], Float[Array, " batch"]]:
     """Draw token number `written` of the samples at `places`, with its log-probability."""
