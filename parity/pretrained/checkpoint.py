@@ -13,6 +13,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxmoe.errors import UsageError
 from jaxmoe.layers.state import assign, variables
 from jaxmoe.models import Source, Transformer, from_hf
 from jaxmoe.models.hf.hub import locate
@@ -88,8 +89,14 @@ def compare(
     assert model.source is not None
     rows, what = _sample(model.source, max(mesh.size if mesh else 1, 2), length + 1)
     tokens, labels = rows[:, :-1], rows[:, 1:]
-    with plain_folder(location.folder) as folder:
-        reference = trace(folder, tokens, labels, gradients=gradients)
+    try:
+        with plain_folder(location.folder) as folder:
+            reference = trace(folder, tokens, labels, gradients=gradients)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"PyTorch's side needs {error.name} for {path_or_name}. Install the peers extra: "
+            "pip install 'jaxmoe[peers]'"
+        ) from None
     scope = jax.set_mesh(mesh) if mesh else contextlib.nullcontext()
     with scope, jax.default_matmul_precision("highest"):
         layers, routes = _compare_layers(model, tokens, reference)

@@ -9,10 +9,13 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+_INT4_TENSORS = ("weight_packed", "weight_scale", "weight_shape")
 
 
 @contextlib.contextmanager
@@ -25,10 +28,8 @@ def plain_folder(folder: Path) -> Iterator[Path]:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="dequantised-") as name:
-        block = schemes[-1].get("weight_block_size", (128, 128))
-        save_file(
-            _dequantise(_read(folder), block), Path(name, "model.safetensors"), {"format": "pt"}
-        )
+        tensors = _dequantise(_read(folder), schemes[-1])
+        save_file(tensors, Path(name, "model.safetensors"), {"format": "pt"})
         Path(name, "config.json").write_text(json.dumps(settings), encoding="utf-8")
         yield Path(name)
 
@@ -42,8 +43,9 @@ def _read(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def _dequantise(
-    tensors: dict[str, torch.Tensor], block: tuple[int, int]
+    tensors: dict[str, torch.Tensor], scheme: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
+    block = scheme.get("weight_block_size", (128, 128))
     for name in list(tensors):
         if name.endswith("_blocks"):
             plain = name.removesuffix("_blocks")
@@ -56,4 +58,17 @@ def _dequantise(
             rows, columns = tensors[plain].shape[-2:]
             spread = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
             tensors[plain] = tensors[plain].float() * spread[..., :rows, :columns]
+        elif name.endswith(".weight_packed"):
+            module = name.removesuffix("weight_packed")
+            state = {key: tensors.pop(module + key) for key in _INT4_TENSORS}
+            tensors[f"{module}weight"] = _from_int4(state, scheme)
     return tensors
+
+
+def _from_int4(state: dict[str, torch.Tensor], scheme: dict[str, Any]) -> torch.Tensor:
+    from compressed_tensors.compressors import PackedQuantizationCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    group, *_ = scheme["config_groups"].values()
+    state["weight_scale"] = state["weight_scale"].float()  # the products take its dtype
+    return PackedQuantizationCompressor.decompress(state, QuantizationScheme(**group))["weight"]

@@ -1,10 +1,15 @@
 """Framework-neutral descriptions of what to run. Each side builds its own program from them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 BALANCE_COEF = 0.01
 # A flagged row adds this times one weight to the loss: in fp16, that one gradient overflows.
 SPIKE = 1e6
+# For the tiny models that PEFT and TRL run.
+VOCAB, LORA_RANK, LORA_ALPHA = 64, 3, 5
+
+Ids = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -105,3 +110,31 @@ class Recipe:
             self.overflow_step,
         }
         return sorted(step for step in steps if step is not None)
+
+
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    """An objective ("dpo", "distill" or "grpo"), and options with the same names on both sides."""
+
+    kind: str
+    lora: bool
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in self.settings}
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Prompts, each with a group of answers and their rewards. A reward may be missing."""
+
+    prompts: tuple[Ids, ...]
+    answers: tuple[tuple[Ids, ...], ...]
+    rewards: tuple[tuple[float | None, ...], ...]
+
+    @property
+    def rows(self) -> list[tuple[Ids, Ids]]:
+        """List each answer with its prompt."""
+        groups = zip(self.prompts, self.answers, strict=True)
+        return [(prompt, answer) for prompt, group in groups for answer in group]

@@ -2,18 +2,14 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-import jax
-
 from jaxmoe.errors import UsageError, either
 from jaxmoe.mesh import parse_mesh_shape
 from jaxmoe.sharding import Buckets, Chunks, PerTensor, Zero
-from parity.compare.machine import CaseSetup, Machine
-from parity.compare.results import Comparison
 from parity.reference.specs import (
     CapacitySpec,
     ClassifierSpec,
@@ -22,8 +18,8 @@ from parity.reference.specs import (
     Recipe,
     RouterSpec,
 )
+from parity.suite.case import Case
 from parity.suite.checks.layer import check_layer, check_random, check_transformers
-from parity.suite.checks.lora import check_lora
 from parity.suite.checks.mtp import check_prediction
 from parity.suite.checks.placement import (
     RebalancingHarness,
@@ -32,43 +28,7 @@ from parity.suite.checks.placement import (
     check_mixed,
 )
 from parity.suite.checks.training import check_training
-
-
-class MixedDevices(UsageError):
-    """One side ran on a GPU and the other did not."""
-
-
-@dataclass(frozen=True)
-class Case:
-    subject: str
-    mesh: str
-    check: Callable[[CaseSetup], Comparison]
-    dtype: str = "fp32"
-    scenario: int | None = None
-    default: bool = True
-
-    @property
-    def name(self) -> str:
-        return f"{self.subject}-{self.mesh}-{self.dtype}"
-
-    @property
-    def world(self) -> int:
-        return parse_mesh_shape(self.mesh).devices
-
-    def run(self, machine: Machine) -> Comparison:
-        # On a GPU, JAX would otherwise multiply fp32 in TF32.
-        with jax.default_matmul_precision("highest"):
-            result = self.check(
-                CaseSetup(machine, dtype=self.dtype, **parse_mesh_shape(self.mesh).named())
-            )
-        ours, theirs = (sorted(result.devices[side]) for side in ("jax", "torch"))
-        if len({name.split()[0] for name in ours + theirs}) > 1:
-            raise MixedDevices(
-                f"In {self.name}, JAX ran on {either(ours)} but PyTorch on {either(theirs)}. "
-                "Install CUDA builds of both, or pass --cpu."
-            )
-        return result
-
+from parity.suite.fine_tuning import FINE_TUNING
 
 _TOP1 = RouterSpec(k=1, renormalize=False)
 _SLOTS = CapacitySpec(1.25, "colossalai", minimum=4, eval_factor=2.0)
@@ -273,11 +233,7 @@ CASES = [
     *_chunks(),
     *_one_device(),
     *_curve(),
-    Case("lora", "2x2", check_lora),
-    # The same model, which PyTorch runs on whole rows.
-    Case("context", "2x2,context=4", check_lora),
-    # And again, with one of its two layers on each stage.
-    Case("pipeline", "2x2,pipeline=2", check_lora),
+    *FINE_TUNING,
     Case("mtp", "2x2,context=2,pipeline=2", check_prediction),
     Case("mtp", "2x2", check_prediction, default=False),
 ]

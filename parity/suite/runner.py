@@ -22,9 +22,9 @@ from parity.compare.machine import Machine, configure
 from parity.compare.results import INFINITE_ERROR, Comparison
 from parity.compare.tolerances import TOLERANCES
 from parity.reference.launch import RankError
-from parity.suite.cases import Case, MixedDevices
+from parity.suite.case import Case, MixedDevices
 
-_ROW = "{:<38} {:>8} {:>8} {:>9}  {:<10} {:<6} {}"
+_ROW = "{:<{width}} {:>8} {:>8} {:>9}  {:<10} {:<6} {}"
 _VERDICTS = {True: "pass", False: "FAIL", None: "-"}
 _TIES_SHOWN = 20
 _MAX_WORKERS = 4  # Each takes about 1 GB, and so do its ranks.
@@ -36,19 +36,24 @@ Result = TypeVar("Result")
 
 def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bool:
     """Run the cases that fit the machine, print the report, and return whether all passed."""
-    fitting = [case for case in cases if case.world <= machine.devices]
-    left_out = [case.name for case in cases if case.world > machine.devices]
-    advice = f"more devices than this machine's {machine.devices} (--cpu simulates them)"
+    fitting: list[Case] = []
+    left_out: dict[str, list[str]] = {}
+    for case in cases:
+        if need := _unmet_need(case, machine):
+            left_out.setdefault(need, []).append(case.name)
+        else:
+            fitting.append(case)
     if not fitting:
-        raise UsageError(f"The chosen cases need {advice}.")
+        raise UsageError(f"The chosen cases need {', or '.join(left_out)}.")
     titles = "case", "scenario", "error", "tolerance", "ColossalAI", "result", "first to diverge"
-    print(_ROW.format(*titles), flush=True)
+    width = max(len(case.name) for case in fitting)
+    print(_ROW.format(*titles, width=width), flush=True)
     start = time.monotonic()
     rows = []
     workers = count_workers(len(fitting), machine)
     for row in map_in_workers(partial(_run, machine=machine), fitting, workers):
         rows.append(row)
-        print(_format(row), flush=True)
+        print(_format(row, width), flush=True)
 
     devices = {
         side: sorted({name for row in rows for name in row["devices"][side]})
@@ -59,8 +64,8 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
     backend = "NCCL" if machine.gpu else "gloo"
     passed = sum(row["passed"] for row in rows)
     _print_details(rows)
-    if left_out:
-        print(f"\nNot run, as they need {advice}: {', '.join(left_out)}")
+    for need, names in left_out.items():
+        print(f"\nNot run, as they need {need}: {', '.join(names)}")
     print(
         f"\nJAX {versions['jax']} ran on {', '.join(devices['jax']) or 'nothing'}; PyTorch "
         f"{versions['torch']} ran on {', '.join(devices['torch']) or 'nothing'}, over {backend}."
@@ -73,11 +78,19 @@ def run_suite(cases: list[Case], machine: Machine, json_path: Path | None) -> bo
             "backend": backend.lower(),
             "versions": versions,
             "tolerances": {name: entry._asdict() for name, entry in TOLERANCES.items()},
-            "not_run": left_out,
+            "not_run": [name for names in left_out.values() for name in names],
             "cases": rows,
         }
         json_path.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
     return passed == len(rows)
+
+
+def _unmet_need(case: Case, machine: Machine) -> str | None:
+    if case.world > machine.devices:
+        return f"more devices than this machine's {machine.devices} (--cpu simulates them)"
+    if case.missing:
+        return f"{' and '.join(case.missing)} (pip install 'jaxmoe[parity,peers]')"
+    return None
 
 
 def _run(case: Case, machine: Machine) -> dict[str, Any]:
@@ -95,7 +108,7 @@ def _run(case: Case, machine: Machine) -> dict[str, Any]:
     return {**fields, "seconds": round(time.monotonic() - start, 2), **result.as_json()}
 
 
-def _format(row: dict[str, Any]) -> str:
+def _format(row: dict[str, Any], width: int) -> str:
     return _ROW.format(
         row["name"],
         row["scenario"] or "-",
@@ -104,6 +117,7 @@ def _format(row: dict[str, Any]) -> str:
         _VERDICTS[row["colossalai_passed"]].lower(),
         _VERDICTS[row["passed"]],
         "(did not finish)" if row["crash"] else row["first_divergence"] or "-",
+        width=width,
     )
 
 

@@ -26,8 +26,8 @@ FAST = {
         for case in select(full=os.environ.get("PARITY_FULL") == "1")
     ],
 )
-def test_case(case, machine):
-    result = case.run(machine)
+def test_case(case, run_case):
+    result = run_case(case)
     assert result.passed, str(result)
 
 

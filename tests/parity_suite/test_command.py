@@ -95,6 +95,16 @@ def test_cases_too_large_for_the_machine_are_named_not_passed(machine, capsys):
         runner.run_suite(cases.select(["groups-1x2"]), small, None)
 
 
+def test_cases_that_lack_a_package_are_named_not_passed(machine, capsys, tmp_path):
+    (real,) = cases.select(["groups-1x1"])
+    lacking = replace(real, subject="lacking", needs=("json", "absent_peer"))
+    assert runner.run_suite([real, lacking], machine, tmp_path / "out.json")
+    assert "Not run, as they need absent-peer (pip install" in capsys.readouterr().out
+    assert json.loads((tmp_path / "out.json").read_text())["not_run"] == [lacking.name]
+    with pytest.raises(UsageError, match="need absent-peer"):
+        runner.run_suite([lacking], machine, None)
+
+
 @pytest.mark.parametrize(
     ("platform", "torch_gpus", "accepted"),
     [("gpu", 0, False), ("cpu", 8, False), ("gpu", 4, False), ("tpu", 0, False), ("gpu", 8, True)],

@@ -1,5 +1,6 @@
 """Plant real faults in jaxmoe. The suite must catch each, and point at the right tensor."""
 
+import os
 from dataclasses import replace
 
 import jax
@@ -7,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxmoe.layers import moe
+from jaxmoe.layers import moe, packed, streaming
 from jaxmoe.mesh import Grid, Placement, rank
-from jaxmoe.models import Rope
+from jaxmoe.models import Rope, distillation, grpo, preference
 from jaxmoe.routing import Capacity, Gaussian, routers
 from jaxmoe.sharding import reduction
 from jaxmoe.training.state.layout import StateLayout
@@ -101,6 +102,46 @@ def gradients_return_to_the_wrong_block(reduce, self, grads):
     return {name: blocks[::-1] for name, blocks in reduce(self, grads).items()}
 
 
+def swapped_nibbles(widen, codes, *args):
+    return widen(codes << 4 | codes >> 4, *args)
+
+
+def scales_off_by_a_block(widen, codes, scales, *args):
+    return widen(codes, jnp.roll(scales, 1, axis=-2), *args)
+
+
+def the_next_block_is_never_fetched(fetch_block, stacks, index):
+    return fetch_block(stacks, 0 * index)
+
+
+def mean_of_means(with_router_losses, loss, *args, **kwargs):
+    return with_router_losses(replace(loss, weight=jnp.minimum(loss.weight, 1)), *args, **kwargs)
+
+
+def rejected_answers_get_no_gradient(difference, values):
+    return difference(values.at[..., 1].set(lax.stop_gradient(values[..., 1])))
+
+
+def temperature_on_one_side(divergence, *args, **kwargs):
+    return divergence(*args, **kwargs | {"teacher_scale": 1.0})
+
+
+def divergence_reversed(divergence, *args, beta, **kwargs):
+    return divergence(*args, beta=1 - beta, **kwargs)
+
+
+def ratios_not_clipped(clipped_loss, *args, **kwargs):
+    return clipped_loss(*args, **kwargs | {"epsilon": 1.0, "epsilon_high": 1e9})
+
+
+def penalty_trains_nothing(kl, log_ratio):
+    return lax.stop_gradient(kl(log_ratio))
+
+
+NF4, MXFP4 = "packed-nf4-2x2-fp32", "packed-mxfp4-offload"
+DPO, DISTILL, GRPO = (
+    f"{n}-2x2-fp32" for n in ("dpo-sft-lora", "distill-jsd", "grpo-reference-lora")
+)
 FAULTS = [
     (expert_gradients_times_ep, reduction.Reducer, "reduce", TRAINING, "gradient norm"),
     (missing_psum, reduction, "_all_reduce", TRAINING, "gradient norm"),
@@ -131,7 +172,23 @@ FAULTS = [
         "pipeline-2x2",
         "gradient of",
     ),
+    (swapped_nibbles, packed, "widen", NF4, "loss"),
+    (scales_off_by_a_block, packed, "widen", MXFP4, "loss"),
+    (rejected_answers_get_no_gradient, preference, "_chosen_less_rejected", DPO, "gradient of"),
+    (mean_of_means, grpo, "with_router_losses", GRPO, "loss"),
 ]
+if os.environ.get("PARITY_FULL") == "1":
+    FAULTS += [
+        (swapped_nibbles, packed, "widen", MXFP4, "loss"),
+        (scales_off_by_a_block, packed, "widen", NF4, "loss"),
+        (the_next_block_is_never_fetched, streaming, "fetch_block", MXFP4, "loss"),
+        (mean_of_means, preference, "with_router_losses", DPO, "loss"),
+        (mean_of_means, distillation, "with_router_losses", DISTILL, "loss"),
+        (temperature_on_one_side, distillation, "summed_divergence", DISTILL, "loss"),
+        (divergence_reversed, distillation, "summed_divergence", DISTILL, "loss"),
+        (ratios_not_clipped, grpo, "clipped_loss", GRPO, "loss"),
+        (penalty_trains_nothing, grpo, "_kl", GRPO, "gradient of"),
+    ]
 FAST = (expert_gradients_times_ep, contiguous_replica_groups)
 
 
@@ -149,9 +206,9 @@ def fresh_traces():
         for row in FAULTS
     ],
 )
-def test_the_default_set_catches(fault, owner, name, case, first, machine, monkeypatch):
+def test_the_default_set_catches(fault, owner, name, case, first, run_case, monkeypatch):
     (case,) = select([case])
     wrap(monkeypatch, owner, name, fault)
-    result = case.run(machine)
+    result = run_case(case)
     assert case.default and not result.passed
     assert result.failures[0].tensor.startswith(first), str(result)
