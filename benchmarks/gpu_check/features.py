@@ -11,14 +11,17 @@ from flax import nnx
 
 import jaxmoe
 from benchmarks.gpu_check.findings import Report
-from benchmarks.gpu_check.programs import check_fast_kernels, largest_error
+from benchmarks.gpu_check.programs import (
+    KERNEL_TOLERANCE,
+    MODEL_TOLERANCE,
+    check_fast_kernels,
+    largest_error,
+)
+from benchmarks.gpu_check.random_base import with_adapters
 from benchmarks.gpu_check.sizes import Sizes
 from jaxmoe.kernels import gated_delta_rule
-from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.models import DeltaNet
 
-# Relative to a tensor's largest value: the bf16 rounding error of a whole model, and of one kernel.
-_MODEL_TOLERANCE, _KERNEL_TOLERANCE = 2**-4, 2**-5
 _NEW_TOKENS = 24
 
 
@@ -34,10 +37,7 @@ def lora(report: Report) -> None:
         config = _config(sizes, num_experts=4, router=jaxmoe.TopK(4), kernel=kernel)
 
         def model(rngs: nnx.Rngs) -> jaxmoe.Transformer:
-            adapted = jaxmoe.add_lora(jaxmoe.Transformer(config, rngs=rngs), 8, rngs=rngs)
-            for _, factor in nnx.to_flat_state(nnx.state(adapted, is_adapter)):
-                factor[...] += 0.02 * jnp.sin(jnp.arange(factor.size)).reshape(factor.shape)
-            return adapted  # with no factor at zero, as that would hide the other's gradient
+            return with_adapters(jaxmoe.Transformer(config, rngs=rngs), rngs)
 
         optimizer = optax.sgd(0.1, momentum=0.0)  # this momentum is the last gradient
         options: dict[str, Any] = {"mesh": jaxmoe.make_mesh(), "precision": "bf16"}
@@ -50,7 +50,7 @@ def lora(report: Report) -> None:
     fused = "triton" if report.session.rehearsal else "auto"  # a CPU must be asked to interpret
     found, expected = gradients(fused), gradients("portable")
     report.check("every adapter has a gradient", all(x.any() for x in jax.tree.leaves(found)))
-    report.within("the adapters' gradients", largest_error(found, expected), _MODEL_TOLERANCE)
+    report.within("the adapters' gradients", largest_error(found, expected), MODEL_TOLERANCE)
 
 
 def generation(report: Report) -> None:
@@ -80,7 +80,7 @@ def linear_attention(report: Report) -> None:
     with jax.default_matmul_precision("highest"):
         expected = both_passes(partial(_recurrence, segments), inputs)
     error = largest_error(found, expected)
-    report.within("the delta rule, value and gradients", error, _KERNEL_TOLERANCE)
+    report.within("the delta rule, value and gradients", error, KERNEL_TOLERANCE)
 
     delta_net = DeltaNet(key_heads=2, value_heads=4, key_dim=width, value_dim=width)
     options = {"num_layers": 1, "num_experts": 0, "linear_attention": True, "delta_net": delta_net}
@@ -97,7 +97,7 @@ def muon(report: Report) -> None:
     updates = jax.jit(lambda grads: optimizer.update(grads, optimizer.init(grads), grads)[0])(grads)
     expected = jax.tree.map(lambda x: -np.stack([_newton_schulz(matrix) for matrix in x]), grads)
     # Its products are TF32 on a card, and bf16 in PyTorch.
-    report.within("the experts' updates", largest_error(updates, expected), _KERNEL_TOLERANCE)
+    report.within("the experts' updates", largest_error(updates, expected), KERNEL_TOLERANCE)
 
 
 def _config(sizes: Sizes, **options: Any) -> jaxmoe.TransformerConfig:

@@ -1,13 +1,15 @@
 """The checks' results, the files that the processes share them through, and their summary."""
 
 import contextlib
+import fcntl
 import json
 import traceback
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from benchmarks.gpu_check.sizes import TOY, Sizes, sizes_for
 
@@ -71,6 +73,24 @@ class Session:
     def sizes(self) -> Sizes:
         assert self.machine is not None
         return TOY if self.rehearsal else sizes_for(self.machine.memory)
+
+    def share_the_card(self) -> None:
+        """Mark this process as a user of the card until it ends. Wait while another is timed."""
+        fcntl.flock(self._card_lock, fcntl.LOCK_SH)
+
+    @contextlib.contextmanager
+    def alone_on_the_card(self) -> Iterator[None]:
+        """Wait until every other part has ended or waits too, so that work can be timed."""
+        fcntl.flock(self._card_lock, fcntl.LOCK_UN)  # or two parts would wait for each other
+        fcntl.flock(self._card_lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            self.share_the_card()
+
+    @cached_property
+    def _card_lock(self) -> IO[str]:
+        return (self.scratch / "card.lock").open("a")
 
     def begin(self) -> None:
         """Empty the files of an earlier run, so that they cannot be mistaken for this one's."""

@@ -10,6 +10,8 @@ from benchmarks.gpu_check.findings import Report
 from jaxmoe.kernels import BACKENDS, choose_grouped
 from jaxmoe.testing import relative_error
 
+# Relative to a tensor's largest value: the bf16 rounding error of a whole model, and of one kernel.
+MODEL_TOLERANCE, KERNEL_TOLERANCE = 2**-4, 2**-5
 _KERNEL_CALL = re.compile(r'custom_call @"?([\w$.]*(?:mosaic_gpu|triton|cudnn)[\w$.]*)')
 
 

@@ -41,7 +41,7 @@ ONE_GPU = (
     # These are small, and spend their time compiling and importing. They start in this order, as
     # many at once as there are cores. A new check is a `function(report)` and a line here.
     _stage(
-        155,
+        159,
         {
             "train": "train:check",
             "parity-fp16": "parity_cases:fp16",
@@ -53,6 +53,10 @@ ONE_GPU = (
             "linear-attention": "features:linear_attention",
             "memory": "memory:check",
             "muon": "features:muon",
+            "packed-values": "packed:values",
+            # These end with a few seconds of timing, for which they wait until they are alone.
+            "packed-step": "packed:step",
+            "sampler": "sampler:check",
         },
     ),
 )

@@ -26,6 +26,7 @@ class Sizes:
     rows: int = 4
     microbatches: int = 4
     learning_rate: float = 2e-5
+    base_layers: int = 8  # under LoRA: several times the two that offloading keeps on the card
 
     def __str__(self) -> str:
         return (
@@ -57,6 +58,7 @@ TOY = Sizes(
     rows=2,
     microbatches=2,
     learning_rate=3e-3,
+    base_layers=4,
 )
 
 

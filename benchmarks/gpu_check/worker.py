@@ -16,6 +16,7 @@ def main(job: str) -> None:
     faulthandler.dump_traceback_later(max(seconds - 2, 1))
     paths = {key: Path(fields[key]) for key in ("folder", "scratch")}
     report = Report(Session(**fields | paths), name)
+    report.session.share_the_card()
     with report.attempt("finishing"):
         pkgutil.resolve_name(function)(report)
 

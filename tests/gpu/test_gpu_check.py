@@ -31,6 +31,19 @@ def dies(report):
     report.check("before", True)
     os._exit(3)
 
+def busy(report):
+    (report.session.scratch / "busy").touch()
+    time.sleep(1)
+    report.check("it", True)
+
+def timed(report):
+    while not (report.session.scratch / "busy").exists():
+        time.sleep(0.01)
+    with report.session.alone_on_the_card():
+        report.check("it", True)
+
+also_timed = timed
+
 def hangs(report):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     report.figure("child", child.pid, "")
@@ -73,6 +86,12 @@ def test_a_part_that_hangs_is_ended_with_its_children(session, monkeypatch):
     time.sleep(0.5)
     pid = int(child.value)
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_timed_work_waits_for_other_parts_and_not_for_more_of_its_kind(session, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    found = run(session, monkeypatch, (600, ["timed", "also_timed", "busy"]))
+    assert found[0].part == "busy" and [f.status for f in found] == 3 * ["passed"]
 
 
 def test_the_limits_for_one_gpu_add_up_to_less_than_the_promise(session):
