@@ -55,7 +55,8 @@ def step(report: Report) -> None:
         list(pool.map(lambda trainer: trainer.compile(batch), trainers.values()))
 
     states: dict[str, TrainState] = {}
-    peaks, base = {}, None
+    peaks: dict[str, int] = {}
+    base: Any = None  # the packed one, when the last is widened from it
     for name, trainer in trainers.items():
         before = _memory("bytes_in_use")
         base = load_base(config, **_BASES[name]) if _BASES[name] else widened(base)

@@ -46,6 +46,7 @@ def load_base(config: jaxmoe.TransformerConfig, **holding: Any) -> jaxmoe.Transf
 
     def read(key: Key, rows: slice) -> np.ndarray:
         shape = shapes[key]
+        pool: np.ndarray
         if key in packed:
             pool = codes
         elif key.name.endswith(SCALES):

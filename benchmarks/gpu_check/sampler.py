@@ -28,7 +28,10 @@ def check(report: Report) -> None:
         trainer = lora_trainer(config, quantize="nf4")
         return trainer.view(trainer.init(weights=load_base(config, quantize="nf4")))
 
-    models: dict[str, Callable[[], jaxmoe.Transformer]] = {"bf16": partial(load_base, config), "LoRA on NF4": adapted}
+    models: dict[str, Callable[[], jaxmoe.Transformer]] = {
+        "bf16": partial(load_base, config),
+        "LoRA on NF4": adapted,
+    }
     if report.needs_a_gpu("bf16"):  # the other rehearses all of its code
         del models["bf16"]
     runs: dict[str, Callable[[], list[Sample]]] = {}
@@ -42,9 +45,9 @@ def check(report: Report) -> None:
             report.within(f"{name}: log-probabilities", gap, _TOLERANCE, "Mean gap in nats")
             runs[name] = run
     with report.session.alone_on_the_card():
-        for name, run in runs.items():
+        for name, again in runs.items():
             start = time.perf_counter()
-            rate = sum(len(sample.tokens) for sample in run()) / (time.perf_counter() - start)
+            rate = sum(len(sample.tokens) for sample in again()) / (time.perf_counter() - start)
             detail = f"{rate:,.0f} tokens/s over {config.num_layers} layers, prompts included"
             report.figure(f"{name}: {_PROMPTS * _GROUP} answers of {new} tokens", rate, detail)
 

@@ -102,12 +102,13 @@ def _grpo(base: Any, data: Answers, arguments: dict, parts: dict) -> tuple[Any, 
     """Have TRL score the given answers, and return the log-probabilities of earlier policies."""
     prompts, answers = ([list(ids) for ids in column] for column in zip(*data.rows, strict=True))
     rollout = {"prompt_ids": prompts, "completion_ids": answers, "logprobs": None}
-    sizes = {"num_generations": len(data.answers[0]), "per_device_train_batch_size": len(answers)}
     trainer = trl.GRPOTrainer(
         base,
         reward_funcs=lambda **_: [reward for group in data.rewards for reward in group],
         args=trl.GRPOConfig(
-            **arguments | sizes,
+            **arguments,
+            num_generations=len(data.answers[0]),
+            per_device_train_batch_size=len(answers),
             router_aux_loss_coef=0.0,
             num_iterations=2,
             vllm_importance_sampling_mode="token_truncate",

@@ -50,7 +50,8 @@ def gradients(rank: Rank, batch: dict[str, np.ndarray], packing: str) -> dict[st
     For "nf4" the files are in bf16, and each side quantises the experts by itself.
     """
     torch.manual_seed(0)
-    model = random_model("gpt_oss", **_SIZES) if packing == "mxfp4" else random_model(**_QWEN_SIZES)
+    family, sizes = ("gpt_oss", _SIZES) if packing == "mxfp4" else ("qwen2_moe", _QWEN_SIZES)
+    model = random_model(family, **sizes)
     files = files_of(model.bfloat16())
     if packing != "nf4":
         files |= _quantise(files, packing)

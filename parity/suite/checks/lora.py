@@ -65,7 +65,7 @@ def check_lora(
         result.exact("packed arrays", len(codes), _PACKED_ARRAYS[packing])
     if loading.get("offload"):
         places = {x.sharding.memory_kind for name, x in state.base.items() if "/experts/" in name}
-        result.exact("the experts' memory", sorted(places), ["pinned_host"])
+        result.exact("the experts' memory", sorted(map(str, places)), ["pinned_host"])
     loss, grads = trainer.gradients(state, batch)
     result.close("loss", loss, reference["loss"])
     compare_adapters(result, model, grads, reference)
