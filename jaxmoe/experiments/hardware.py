@@ -36,8 +36,8 @@ H100_RATES = {
 }
 # Assumed: a collective runs on 24 of the 132 SMs, one for each of NCCL's channels.
 NCCL_SHARE = 24 / 132
-# Assumed: the system, the process and the layer that is being loaded need the rest of a host.
-_PINNED_SHARE, _HOST_RESERVE = 0.9, 6 * _GB
+# `jaxmoe train` lets XLA pin this share of a host, in whole GiB. The process needs some too.
+_PINNED_SHARE, _HOST_RESERVE = 0.8, 6 * _GB
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Hardware:
         """Tell whether a host has room for the `size` bytes that each of `devices` offloads."""
         if self.host_memory is None or not size:
             return True
-        room = _PINNED_SHARE * self.host_memory - _HOST_RESERVE
+        room = min(_PINNED_SHARE * self.host_memory - 2**30, self.host_memory - _HOST_RESERVE)
         return size * min(devices, self.devices_per_host) <= room
 
     def peak(self, products: str) -> float:

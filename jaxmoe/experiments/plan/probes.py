@@ -44,7 +44,7 @@ class MoECall:
         sliced: Whether the experts are split along their hidden width.
         fused: Whether their kernel reads and sums the tokens itself, with no copy for each row.
         kernel: Their grouped matmul, or None for custom experts.
-        packed: Whether their matrices are widened before each use.
+        packed: Whether their matrices are widened for each use. They are then always recomputed.
         layers: How often it runs in the backward pass.
         forward: How often it runs in the forward pass.
         sends: How often tokens travel to the experts, recomputation included.

@@ -202,7 +202,7 @@ def _counted(
             replace(
                 call,
                 forward=counts["forward"],
-                products=counts["products"],
+                products=counts["forward"] + layers if call.packed else counts["products"],
                 returns=counts["returns"],
                 layers=layers,
                 sends=sends,

@@ -32,10 +32,14 @@ class Exchange(NamedTuple):
         return self.call.experts / self.peers
 
     @property
+    def matrix_bytes(self) -> float:
+        """Return the bytes of the device's expert matrices, as the kernel reads them."""
+        return sum(map(math.prod, self.call.matrices)) * self.local_experts * self.call.itemsize
+
+    @property
     def bytes_in_place(self) -> float:
         """Return the bytes of expert weights that the kernel reads without a copy."""
-        weights = sum(map(math.prod, self.call.matrices)) * self.local_experts
-        return weights * self.call.itemsize * self.in_place
+        return self.matrix_bytes * self.in_place
 
     @property
     def may_overflow(self) -> bool:

@@ -76,7 +76,7 @@ class _Step:
                 dispatch=kept,
             ),
             TransientMemory(  # the experts' backward pass
-                weights=weights,
+                weights=weights + self._widened_experts(),
                 gradients=gradients + self._expert_gradients(),
                 activations=traced.activation_bytes_at_experts * rows + ring + self._context(),
                 dispatch=kept + working,
@@ -120,10 +120,23 @@ class _Step:
             running = _RING_WEIGHTS if self.layout.pipelines(block.depth) else 1
             return running + rearranged + block.prefetch_plan.prefetch
 
-        size = max((_bytes(block) * copies(block) for block in self.stacks), default=0)
+        def in_place(block: WeightGroup) -> float:
+            """Count the packed weights that are widened straight from their stack."""
+            packed = (
+                t
+                for t in block.tensors
+                if t.widened and not (t.sharded and t.copies > 1 and self.zero.stage == 3)
+            )
+            return sum(t.unsharded * t.itemsize for t in packed) / block.depth
+
+        size = max((_bytes(b) * copies(b) - in_place(b) for b in self.stacks), default=0)
         size = max(size - max((moves.bytes_in_place for moves in self.exchanges), default=0), 0)
         size += max((_widened(block) + self._fetched(block) for block in self.stacks), default=0)
         return size + self._lasting_weights() + (0 if self.stacks else self._gathered_outside())
+
+    def _widened_experts(self) -> float:
+        """Count the widened copy of packed experts. Only one layer's exists at a time."""
+        return max((moves.matrix_bytes * moves.call.packed for moves in self.exchanges), default=0)
 
     def _fetched(self, block: WeightGroup) -> float:
         """Count the blocks of an offloaded base that are on the device at once."""
@@ -219,6 +232,8 @@ class _Step:
         recomputed: Counter[int | None] = Counter()
         for moves in self.exchanges:
             call, buffers = moves.call, _buffers(moves, self.cpu)
+            if call.packed:
+                buffers = _Buffers(0, buffers.residuals - buffers.products, buffers.most)
             if call.sends == call.forward:
                 kept += buffers.residuals * call.layers
                 working = max(working, buffers.most - buffers.residuals)
@@ -266,8 +281,8 @@ def _bytes(block: WeightGroup, trained: bool = False) -> float:
 
 
 def _widened(block: WeightGroup) -> float:
-    """Count the bytes that one block's packed weights take once they are widened."""
-    return sum(t.unsharded * t.widened for t in block.tensors) / block.depth
+    """Count the bytes that one block's packed dense weights take once they are widened."""
+    return sum(t.unsharded * t.widened for t in block.tensors if not t.experts) / block.depth
 
 
 def _elements(block: WeightGroup) -> float:

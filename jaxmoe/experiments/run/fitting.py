@@ -74,8 +74,12 @@ class Fitter:
         need, row, _ = self._best(config, self._can_microbatch(config))
         if not row or need > _OVERESTIMATE * self.memory:
             raise self.refusal(config, need)
-        if not self.hardware.host_holds(row.host_bytes, self.mesh.devices):
-            raise self._host_refusal(config, row)
+        on_host, have = row.host_bytes * self.hardware.devices_per_host, self.hardware.host_memory
+        if have and on_host > have:  # only if the user asked for it
+            raise UsageError(
+                f"This run offloads {format_bytes(on_host)}, but the host has "
+                f"{format_bytes(have)}, so it cannot fit. {self._advice(config)}"
+            )
         if row.offload_base:
             reason = f"to fit, it gives up {advice.offload_cost(row, self.hardware)}"
             if advice.waits_for_base(row) and advice.takes_nf4(config, model):
@@ -112,14 +116,6 @@ class Fitter:
         smaller = dataclasses.replace(self.hardware, memory=int(self.memory / error))
         fix = dataclasses.replace(self, hardware=smaller)._advice(config)
         return UsageError(f"{self._shortage(config, need)} {fix}")
-
-    def _host_refusal(self, config: Config, row: Estimate) -> UsageError:
-        need = row.host_bytes * self.hardware.devices_per_host
-        return UsageError(
-            f"This run offloads {format_bytes(need)}, and the host has only "
-            f"{format_bytes(self.hardware.host_memory or 0)} for that, the process and the system, "
-            f"so it cannot fit. {self._advice(config)}"
-        )
 
     def _shortage(self, config: Config, need: float) -> str:
         text = f"This run needs at least {format_bytes(int(need))} of memory a device (an estimate"
