@@ -87,24 +87,14 @@ class Fitter:
             choices.choose({"lora.offload": True}, reason)
         choices.choose(_settings(row), f"the fastest way to fit in {format_bytes(self.memory)}")
 
-    def settings(self, config: Config) -> dict[str, Any]:
-        self.choose(choices := Choices(config))
-        return {
-            k: choices.config.flat()[k] for k in choices.config.given_keys() - config.given_keys()
-        }
-
     def check_floor(self, config: Config) -> None:
         """Refuse, before any data is read, a run that no layout can fit."""
         if (need := self._floor(config)) > self.memory:
             usual = {k: v for k, v in _USUAL_BATCH.items() if k not in config.given_keys()}
-            rows = (
-                f", with rows of up to {usual['data.seq_len']:,} tokens"
-                if "data.seq_len" in usual
-                else ""
-            )
-            raise UsageError(
-                f"{self._shortage(config, need)} {self._advice(config.replace(usual), rows)}"
-            )
+            length = usual.get("data.seq_len")
+            rows = f", with rows of up to {length:,} tokens" if length else ""
+            fix = self._advice(config.replace(usual), rows)
+            raise UsageError(f"{self._shortage(config, need)} {fix}")
 
     def check_compiled(self, config: Config, need: int) -> None:
         """Refuse a compiled step of `need` bytes that does not fit, and say what would."""
@@ -138,10 +128,8 @@ class Fitter:
             _, row, fits = self._best(unplanned.replace(changes), splits=True)
             return row if row and fits and flags(changes, row) else None
 
-        model, lines = self._model(config), list[str]()
-        for found in advice.alternatives(
-            config, model, self.hardware, fit, self._teacher_nf4(config)
-        ):
+        model, teacher, lines = self._model(config), self._teacher_nf4(config), list[str]()
+        for found in advice.alternatives(config, model, self.hardware, fit, teacher):
             opening = "So should this" if lines else f"This should fit{condition}"
             lines.append(f"{opening}: {flags(found.changes, found.row)}")
             lines += [f"  It gives up {cost}." for cost in found.gives_up]

@@ -23,6 +23,7 @@ from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION
 from jaxmoe.experiments.config import build, load_config, parse_override
 from jaxmoe.experiments.hardware import parse_hardware
 from jaxmoe.experiments.plan import PROFILES, plan
+from jaxmoe.experiments.plan.floor import least_bytes
 from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.plan.planner import Planner
 from jaxmoe.experiments.plan.probes import MoECall
@@ -30,7 +31,6 @@ from jaxmoe.experiments.plan.program import flatten_jaxpr
 from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.plan.timing import skew
 from jaxmoe.experiments.plan.traffic import Exchange, Transfer
-from jaxmoe.experiments.run.preflight import least_bytes
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import MeshShape, parse_mesh_shape
 from jaxmoe.models import read_config
