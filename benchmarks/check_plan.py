@@ -2,13 +2,16 @@
 
 python -m benchmarks.check_plan cpu        # simulated devices
 python -m benchmarks.check_plan h100       # compiled only; needs the CUDA plugin, no GPU
+python -m benchmarks.check_plan cards      # the commands suggested for one card; compiled only
 python -m benchmarks.check_plan published  # against other libraries' runs; compiles nothing
 """
 
 import math
 import os
+import shlex
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,11 +19,11 @@ import jax
 import numpy as np
 
 from benchmarks.cards import absent_devices
-from benchmarks.plan_cases import FITTED, HELD_OUT, MODELS, PUBLISHED, Case, Job
-from benchmarks.roofline.job import PartRows
+from benchmarks.plan_cases import FITTED, HELD_OUT, MODELS, ONE_CARD, PUBLISHED, Case, Job
+from benchmarks.roofline.job import PartRows, ReferenceJob
 from benchmarks.roofline.timeline import ASSUMED, Timeline
 from jaxmoe.experiments.command import mesh_name
-from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.config import Config, load_config, parse_override
 from jaxmoe.experiments.hardware import H100_RATES
 from jaxmoe.experiments.plan import PROFILES, plan
 from jaxmoe.experiments.plan.layout import Layout
@@ -31,6 +34,7 @@ from jaxmoe.experiments.plan.trace import Trace, choosing_for
 from jaxmoe.experiments.plan.traffic import exchange
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import MeshShape, make_mesh, parse_mesh_shape
+from jaxmoe.models import read_config
 from jaxmoe.utils import hlo
 from jaxmoe.utils.collectives import collectives, peak_bytes
 from jaxmoe.utils.units import format_bytes, parse_bytes
@@ -107,6 +111,31 @@ def against_published() -> None:
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
+def on_one_card() -> int:
+    """Compile each command that the plan suggests. Count those that do not fit, or are 10% off."""
+    print("| Model | Card | Host | Suggested | Usable | Peak |\n" + "|---" * 6 + "|")
+    missed = 0
+    for name, card, host in ONE_CARD:
+        path = Path(__file__).with_name("models") / f"{name}.json"
+        found = plan(path, hardware=card, host_memory=host)
+        usable = found.hardware.memory * found.memory_fraction
+        missed += not found.alternatives
+        for suggested in found.alternatives:
+            words = shlex.split(suggested.command or "")[2:]
+            pairs = zip(words[::2], words[1::2], strict=True)
+            settings = [
+                value if flag == "--set" else f"{flag[2:]}={value}" for flag, value in pairs
+            ]
+            config = load_config(None, dict(map(parse_override, settings)))
+            peak = peak_bytes(ReferenceJob(config, imported=read_config(path), card=card).compile())
+            error = suggested.row.peak_bytes / peak - 1
+            missed += peak > usable or abs(error) > 0.1
+            chosen = ", ".join(s for s in settings if s.startswith(("lora", "micro", "remat")))
+            cells = [name, card, host, chosen, format_bytes(usable), format_bytes(peak)]
+            print(f"| {' | '.join(cells)} ({error:+.1%}) |", flush=True)
+    return missed
+
+
 def main(hardware: str) -> int:
     # Machine code is made after buffers are assigned, and is never run here.
     quick = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
@@ -116,6 +145,8 @@ def main(hardware: str) -> int:
     if hardware == "published":
         against_published()
         return 0
+    if hardware == "cards":
+        return int(on_one_card() > 0)
     missed, exceeded = 0, 0
     for title, requests in (("Held out", HELD_OUT[hardware]), ("Fitted", FITTED[hardware])):
         print(f"\n{title}\n\n| Model | Given | Layout | State | Collectives | Peak | Step |")
@@ -150,6 +181,6 @@ def _cell(name: str, figures: dict[str, tuple[float, float]]) -> str:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] not in (["cpu"], ["h100"], ["published"]):
+    if sys.argv[1:] not in (["cpu"], ["h100"], ["cards"], ["published"]):
         sys.exit(__doc__)
     sys.exit(main(sys.argv[1]))

@@ -142,6 +142,13 @@ HELD_OUT = {
         Job("Qwen3-Next-80B", 32, "80GB", 256),
     ],
 }
+# A full fine-tune of a model in benchmarks/models, asked for on one card with this host memory.
+ONE_CARD = [
+    ("qwen3-30b-a3b", "4090", "128GB"),
+    ("qwen3-30b-a3b", "4070", "32GB"),
+    ("gpt-oss-20b", "4080", "32GB"),
+    ("gpt-oss-20b", "4090", "8GB"),
+]
 # Tokens per second and GPU, from the performance summary of NVIDIA's NeMo Automodel.
 PUBLISHED = {
     Job("Qwen3-30B", 8, "80GB", 512): 12_040,

@@ -34,6 +34,11 @@ class Layout(NamedTuple):
         """Return a device's rows of one microbatch. Context parallelism may make it a fraction."""
         return self.batch_rows / (self.mesh.devices * self.turns)
 
+    @property
+    def gathers_base(self) -> bool:
+        """Return whether a stack's frozen weights are stored in shards, and gathered by block."""
+        return self.zero.stage == 3 or self.offload_base
+
     def pipelines(self, depth: int) -> bool:
         """Return whether a stack of this depth is split over pipeline stages."""
         return 1 < self.mesh.pipeline <= depth

@@ -45,9 +45,14 @@ class WeightGroup(NamedTuple):
     stacked: bool = False
     prefetch_plan: PrefetchPlan = PrefetchPlan()
 
-    def frozen_bytes(self, zero: Zero) -> int:
-        """Count the bytes of the frozen weights, as a device stores them."""
-        return _stored_bytes((t for t in self.tensors if not t.trained), zero)
+    @property
+    def frozen(self) -> list[WeightSizes]:
+        return [tensors for tensors in self.tensors if not tensors.trained]
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """Count a device's share of the frozen weights if offloaded. At any stage it is a shard."""
+        return sum(t.unsharded * t.itemsize // t.copies for t in self.frozen)
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,14 @@ class PersistentMemory:
         host = round(size * zero.offload)
         return size - host, host
 
-    def offloaded_base_bytes(self, layout: Layout) -> int:
-        """Count the bytes of the weights that `layout` keeps in host memory."""
+    def resident_bytes(self, layout: Layout) -> int:
+        """Count the bytes of the weights that stay on the device."""
         stacks = self.blocks[1:] if layout.offload_base else ()
-        return sum(block.frozen_bytes(layout.zero) for block in stacks)
+        return self.weight_bytes - sum(_stored_bytes(b.frozen, layout.zero) for b in stacks)
+
+    def offloaded_base_bytes(self, layout: Layout) -> int:
+        """Count the bytes of the weights that a device keeps in host memory."""
+        return sum(block.offloaded_bytes for block in self.blocks[1:]) * layout.offload_base
 
     def host_bytes(self, layout: Layout) -> int:
         """Count all bytes that a device keeps in host memory."""

@@ -15,6 +15,8 @@ from jaxmoe.experiments.plan.timing import Rates, step_seconds
 from jaxmoe.experiments.plan.trace import Trace, choosing_for, trace
 from jaxmoe.experiments.plan.transient import transient_memory
 from jaxmoe.experiments.workload import Workload, valid_meshes
+from jaxmoe.layers.offload import is_offloaded
+from jaxmoe.layers.state import variables
 from jaxmoe.mesh import MeshShape
 from jaxmoe.sharding import Zero
 
@@ -68,6 +70,8 @@ class Planner:
         self.workload, self.hardware, self.devices = workload, hardware, devices
         self.choices, self.routing, self.cpu = choices, routing, hardware.name == "cpu"
         self.abstract_model = model = workload.abstract_model()
+        if not self.cpu and variables(model.model, is_offloaded):
+            self.choices = choices._replace(offload_base=(True,))
         self.rates = Rates.of(hardware, workload.products)
         rows = workload.rows // devices
         traced = functools.partial(trace, workload, model, rows, hardware.name)
@@ -198,7 +202,7 @@ class Planner:
         exchanges = [traffic.exchange(call, layout) for call in traced.calls]
         extra = transient_memory(layout, traced, held, exchanges, self.cpu)
         optimizer, _ = held.optimizer_bytes(layout.zero)
-        weights = held.weight_bytes - held.offloaded_base_bytes(layout)
+        weights = held.resident_bytes(layout)
         memory = extra._asdict()
         memory["weights"] += weights
         memory["optimizer"] += optimizer

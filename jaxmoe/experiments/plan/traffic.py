@@ -103,9 +103,8 @@ def exchange(call: MoECall, layout: Layout) -> Exchange:
     else:
         room = peers * slot_rows(choices, peers, dispatcher.margin)
     resends = not isinstance(dispatcher, AllGather) or dispatcher.resends(parts)
-    in_place = (
-        call.fused and not call.packed and (layout.zero.stage < 3 or layout.mesh.devices == peers)
-    )
+    gathered = layout.gathers_base and layout.mesh.devices != peers
+    in_place = call.fused and not (call.packed or gathered)
     return Exchange(call, peers, tokens, gathers, room * parts, padded, parts, resends, in_place)
 
 
@@ -185,6 +184,9 @@ def weight_transfers(held: PersistentMemory, layout: Layout) -> Iterator[Transfe
             if tensors.sharded and (tensors.trained or zero.stores_shards):
                 size = tensors.shard * tensors.itemsize
                 yield Transfer("all-gather", replicas, size * gathers, count * gathers)
+            elif block.stacked and not tensors.trained and layout.offload_base:
+                size = tensors.unsharded * tensors.itemsize / tensors.copies
+                yield Transfer("all-gather", replicas, 2 * turns * size, 2 * turns * block.depth)
 
 
 def _staged_weights(block: WeightGroup, layout: Layout) -> Iterator[Transfer]:

@@ -122,11 +122,8 @@ class _Step:
 
         def in_place(block: WeightGroup) -> float:
             """Count the packed weights that are widened straight from their stack."""
-            packed = (
-                t
-                for t in block.tensors
-                if t.widened and not (t.sharded and t.copies > 1 and self.zero.stage == 3)
-            )
+            gathers = self.layout.gathers_base
+            packed = (t for t in block.tensors if t.widened and not (gathers and t.copies > 1))
             return sum(t.unsharded * t.itemsize for t in packed) / block.depth
 
         size = max((_bytes(b) * copies(b) - in_place(b) for b in self.stacks), default=0)
@@ -141,7 +138,7 @@ class _Step:
     def _fetched(self, block: WeightGroup) -> float:
         """Count the blocks of an offloaded base that are on the device at once."""
         share = min(_FETCHED_BLOCKS / block.depth, 1) * self.layout.offload_base
-        return share * block.frozen_bytes(self.zero)
+        return share * block.offloaded_bytes
 
     def _sums(self) -> float:
         """Count the float32 gradients that accumulate across microbatches."""
