@@ -112,7 +112,7 @@ def against_published() -> None:
 
 
 def on_one_card() -> int:
-    """Compile each command that the plan suggests. Count those that do not fit, or are 10% off."""
+    """Compile each command that the plan suggests. Count those that do not fit, or are far off."""
     print("| Model | Card | Host | Suggested | Usable | Peak |\n" + "|---" * 6 + "|")
     missed = 0
     for name, card, host in ONE_CARD:
@@ -129,7 +129,7 @@ def on_one_card() -> int:
             config = load_config(None, dict(map(parse_override, settings)))
             peak = peak_bytes(ReferenceJob(config, imported=read_config(path), card=card).compile())
             error = suggested.row.peak_bytes / peak - 1
-            missed += peak > usable or abs(error) > 0.1
+            missed += peak > usable or abs(error) > LIMITS["peak"]
             chosen = ", ".join(s for s in settings if s.startswith(("lora", "micro", "remat")))
             cells = [name, card, host, chosen, format_bytes(usable), format_bytes(peak)]
             print(f"| {' | '.join(cells)} ({error:+.1%}) |", flush=True)
