@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import backend
-from jax.sharding import NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxmoe.workarounds.host_memory import host_index, in_host_memory, starting_early
+from jaxmoe.workarounds.host_memory import host_index, in_host_memory, on_one_device, starting_early
 
 Tree = TypeVar("Tree")
 
@@ -71,7 +71,7 @@ def with_block(stack: Array, block: Array, index: Int[Array, ""]) -> Array:
 
 def host_sharding(x: Any) -> NamedSharding:
     """Return the sharding of an array or shape, by default one device's, in host memory."""
-    return in_host_memory(x.sharding or SingleDeviceSharding(backend.get_default_device()))
+    return in_host_memory(x.sharding or on_one_device(backend.get_default_device()))
 
 
 @jax.jit

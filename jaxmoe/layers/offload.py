@@ -48,7 +48,8 @@ def offload_base(model: nnx.Module) -> None:
 
 def reserve_host_memory(arrays: Iterable[Any]) -> None:
     """Make room in host memory for arrays of these shapes and shardings, or refuse them."""
-    size, devices = 0, set()
+    size = 0
+    devices: set[Any] = set()
     for x in arrays:
         sharding = host_sharding(x)
         size += math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize + 256  # XLA's alignment

@@ -41,7 +41,7 @@ def cotangent_at(index: tuple, d: Any) -> Any:
     """Slice out one iteration's cotangent. A zero stays symbolic, as 0 times infinity is NaN."""
     if not isinstance(d, SymbolicZero):
         return d[index]
-    aval = d.aval
+    aval: Any = d.aval
     for _ in index:
         aval = core.mapped_aval(aval.shape[0], 0, aval)
     return ad.Zero(aval)

@@ -52,7 +52,7 @@ class _Loop:
 
         def turn(state: tuple, sliced: tuple) -> tuple:
             (index, fetched, carry), (own, resident) = state, sliced
-            ahead = fetch_block(inputs.offloaded, index_ahead(index, stride, self.blocks))
+            ahead = fetch_block(inputs.offloaded, index_ahead(index, stride))
             x = [a if b is None else b for a, b in zip(resident, fetched, strict=True)]
             carry, y = step(carry, own, x)
             return (index + stride, ahead, carry), y
@@ -60,10 +60,10 @@ class _Loop:
         # Without the barrier, the backward pass would fetch its first block before the forward one.
         first = jnp.int32(self.blocks[::stride][0])
         fence, _ = lax.optimization_barrier((first, jax.tree.leaves(carry)[:1]))
-        start = first, fetch_block(inputs.offloaded, fence), carry
-        (*_, carry), ys = lax.scan(
-            turn, start, (xs, inputs.resident), len(self.blocks), stride < 0, self.unroll
-        )
+        start: tuple = first, fetch_block(inputs.offloaded, fence), carry
+        sliced = xs, inputs.resident
+        scanned: tuple = lax.scan(turn, start, sliced, len(self.blocks), stride < 0, self.unroll)
+        (*_, carry), ys = scanned
         return carry, ys
 
 
@@ -122,7 +122,8 @@ def _forward(loop: _Loop, primals: Any) -> tuple[tuple, tuple]:
             return floats(outputs), outputs
 
         own = perturbed(x, primals.resident)
-        _, pull, (new, y) = jax.vjp(run, floats(carry), own, shared, has_aux=True)
+        traced: tuple = jax.vjp(run, floats(carry), own, shared, has_aux=True)
+        _, pull, (new, y) = traced
         return new, (y, leave_out(pull, (x, inputs.closure)))
 
     carry, (ys, pulls) = loop.scan(step, inputs.carry, None, inputs, stride=1)

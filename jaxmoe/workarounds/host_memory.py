@@ -1,6 +1,7 @@
 """Workarounds for arrays in pinned host memory."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,9 +37,14 @@ def in_host_memory(sharding: Sharding) -> NamedSharding:
     the array as the device's. Both were seen on JAX 0.10.2.
     """
     if not isinstance(sharding, NamedSharding):
-        sharding = NamedSharding(make_mesh(devices=list(sharding.device_set)), PartitionSpec())
+        sharding = on_one_device(*sharding.device_set)
     pinned = sharding.with_memory_kind(_HOST)
     return pinned if pinned.memory_kind else _AbsentHostSharding(sharding.mesh, sharding.spec)
+
+
+def on_one_device(device: Any) -> NamedSharding:
+    """Return the sharding of an array on `device` alone."""
+    return NamedSharding(make_mesh(devices=[device]), PartitionSpec())
 
 
 def host_index(index: Int[Array, ""]) -> Int[Array, ""]:
@@ -54,14 +60,15 @@ def host_index(index: Int[Array, ""]) -> Int[Array, ""]:
     return index + (lax.rng_uniform(jnp.float32(0), jnp.float32(1), ()) > 2)
 
 
-def index_ahead(index: Int[Array, ""], stride: int, blocks: range) -> Int[Array, ""]:
-    """Return a loop's next index, for a copy that is to start before the rest of the iteration.
+def index_ahead(index: Int[Array, ""], stride: int) -> Int[Array, ""]:
+    """Return `index + stride`, for a copy that is to start before the rest of the iteration.
 
     XLA:GPU would compute it in the kernel that increments the loop's counter, and that one waits
-    for all the counter's readers. A barrier prevents this on JAX 0.10.2, but 0.12.1 fails on one.
+    for all the counter's readers. A barrier prevents this on JAX 0.10.2. On 0.12.1 a barrier does
+    not compile, and it is enough to write the sum in another way.
     """
     if _READS_COUNTERS:
-        return jnp.clip(index + stride, blocks[0], blocks[-1])
+        return stride - 1 - ~index
     return lax.optimization_barrier(index) + stride
 
 
@@ -82,5 +89,5 @@ def reserve_pinned(device: jax.Device, size: int) -> None:
     This is from XLA's source, and has not been seen on a GPU, so it is done on every version.
     """
     if device.platform == "gpu":
-        sharding = in_host_memory(jax.sharding.SingleDeviceSharding(device))
+        sharding = in_host_memory(on_one_device(device))
         jax.device_put(np.zeros(size, np.uint8), sharding).block_until_ready().delete()
