@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxmoe.data import records
 from jaxmoe.data.chat import is_conversation
+from jaxmoe.data.chat.dialects import PREFERENCE_KEYS
 from jaxmoe.data.chat.preferences import is_preference
 from jaxmoe.data.config import DATA_VERSION, DataConfig, as_tuple
 from jaxmoe.data.corpus import Corpus
@@ -223,6 +224,7 @@ class CorpusLoader:
     def _kind_of(self, where: str, record: Any, config: DataConfig) -> str | None:
         named = config.answer_key or "text_key" in config.model_fields_set
         may_be = self.pairs is None and isinstance(record, dict) and not named
+        may_be = may_be and any(record.get(key) is not None for key in PREFERENCE_KEYS)
         if self.pairs or (may_be and is_preference(record)):
             return records.pair_kind_of(where, record, config)
         return records.kind_of(where, record, config, self.version)
