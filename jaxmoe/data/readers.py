@@ -430,4 +430,5 @@ def read_records(path: Path, config: DataConfig) -> Iterator[tuple[str, Record]]
             "CSV, Parquet or Arrow, or train on it with --set objective=sft."
         )
     reader: Any = READERS[format]
-    return reader(path, config) if reader is _json else reader(path, config, any_columns=True)
+    options = {} if format in ("json", "jsonl") else {"any_columns": True}
+    return reader(path, config, **options)

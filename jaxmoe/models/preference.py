@@ -57,7 +57,7 @@ def dpo_loss(
         "sft": -answers[..., 0] * batch["pairs"] / jnp.maximum(batch["chosen_tokens"], 1),
     }
     weighted = zip(loss_type, loss_weights or [1] * len(loss_type), strict=True)
-    value = mean(sum(weight * terms[name] for name, weight in weighted))
+    value = mean(jnp.stack([weight * terms[name] for name, weight in weighted]).sum(0))
     metrics = {
         "preference_loss": value,
         "reward_margin": beta * mean(lead),

@@ -9,7 +9,12 @@ from jaxmoe.experiments.tasks.grpo import Grpo
 from jaxmoe.experiments.tasks.language_model import LanguageModel
 from jaxmoe.experiments.tasks.task import CustomParts, Task
 
-_TASKS: dict[str, type[Task]] = {"sft": LanguageModel, "dpo": Dpo, "distill": Distill, "grpo": Grpo}
+_TASKS: dict[str, type[Task]] = {
+    "sft": LanguageModel,
+    "dpo": Dpo,
+    "distill": Distill,  # type: ignore[type-abstract]  # its `variant` is concrete
+    "grpo": Grpo,
+}
 
 
 def task_class(config: Config, custom: CustomParts) -> type[Task]:
