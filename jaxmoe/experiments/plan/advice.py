@@ -53,8 +53,9 @@ def alternatives(
     """
 
     def attempt(changes: Changes) -> Alternative | None:
-        row = fit(changes)
-        return row and Alternative(changes, list(_costs(config, changes, row, hardware)), row)
+        if (row := fit(changes)) is None:
+            return None
+        return Alternative(changes, list(_costs(config, changes, row, hardware)), row)
 
     rounded = None
     for changes in _steps(config, model, hardware):

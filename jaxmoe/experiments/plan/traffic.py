@@ -185,7 +185,7 @@ def weight_transfers(held: PersistentMemory, layout: Layout) -> Iterator[Transfe
                 size = tensors.shard * tensors.itemsize
                 yield Transfer("all-gather", replicas, size * gathers, count * gathers)
             elif block.stacked and not tensors.trained and layout.offload_base:
-                size = tensors.unsharded * tensors.itemsize / tensors.copies
+                size = tensors.unsharded * tensors.itemsize // tensors.copies
                 yield Transfer("all-gather", replicas, 2 * turns * size, 2 * turns * block.depth)
 
 
