@@ -74,6 +74,7 @@ test-h100: .venv-h100/.ready
 NEWEST_TESTS = tests/test_jax_internals.py tests/kernels tests/dispatch tests/checkpoint \
 	tests/optim tests/experiments/plan tests/cli/test_train.py tests/models/test_generation.py \
 	tests/layers/test_stack.py tests/layers/test_experts_in_stack.py tests/layers/test_lora.py \
+	tests/layers/test_packed.py tests/layers/test_offload.py \
 	tests/training/test_promise.py tests/training/test_precision.py \
 	tests/training/test_context.py tests/training/test_pipeline.py \
 	tests/training/test_one_device.py \
@@ -104,7 +105,8 @@ full-newest: .venv-newest/.ready
 # The kernels through the newest XLA's GPU compiler, and with the newest Tokamax.
 full-h100-newest: .venv-h100-newest/.ready
 	.venv-h100-newest/bin/python $(PYTEST) --allowed-skips="$(NO_TORCH)" \
-		tests/h100/test_kernels.py tests/h100/test_lowering.py tests/h100/test_mosaic_attention.py
+		tests/h100/test_kernels.py tests/h100/test_lowering.py tests/h100/test_mosaic_attention.py \
+		tests/h100/test_offload.py
 
 full-plan: .venv-h100/.ready
 	.venv-h100/bin/python -m benchmarks.check_plan h100
