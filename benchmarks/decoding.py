@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.roofline.job import ReferenceJob
-from benchmarks.roofline.timeline import _FREE
+from benchmarks.roofline.timeline import FREE
 from benchmarks.roofline.work import Data, work
 from jaxmoe.layers import ExpertParam, Fp32Param
 from jaxmoe.layers.state import variables
@@ -86,7 +86,7 @@ def _kernels(program: hlo.Program, name: str, runs: int) -> Iterator[tuple[hlo.I
         if op.opcode in ("call", "async-start") or op.trips is not None:
             body = op.attribute("body") or op.callees[0]
             yield from _kernels(program, body, runs * (1 if op.trips is None else op.trips))
-        elif op.opcode not in _FREE and not op.opcode.endswith("-done"):
+        elif op.opcode not in FREE and not op.opcode.endswith("-done"):
             yield op, runs
 
 

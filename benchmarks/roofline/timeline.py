@@ -12,8 +12,8 @@ from jaxmoe.experiments.hardware import H100_RATES, NCCL_SHARE, PROFILES
 from jaxmoe.utils.collectives import as_collective
 from jaxmoe.utils.hlo import Instruction, Program
 
-_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
-_FREE |= {"after-all", "partition-id", "replica-id", "add-dependency"}
+FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+FREE |= {"after-all", "partition-id", "replica-id", "add-dependency"}
 _SCOPES = re.compile(
     r"\b(attention|route|dispatch|experts|combine|loss|gather|reduce|update|move)\)*/"
 )
@@ -75,7 +75,7 @@ class Timeline:
         clock = link_free = host_free = 0.0
         started: dict[Instruction, tuple[float, Event]] = {}
         for op in self.program.computations[computation]:
-            if op.opcode in _FREE or op.attribute("custom_call_target") == "AllocateBuffer":
+            if op.opcode in FREE or op.attribute("custom_call_target") == "AllocateBuffer":
                 continue
             if op.opcode in ("while", "call", "conditional"):
                 clock += self._host_wait(op, runs)
