@@ -142,7 +142,10 @@ def generate_command(
         float | None, Option(metavar="P", help="Sample from the likeliest that sum to P.")
     ] = None,
     seed: Annotated[int, Option(metavar="N", help="The random seed.")] = 0,
-    precision: Annotated[str, Option(metavar="P", help="fp32, bf16 or fp16.")] = "fp32",
+    precision: Annotated[
+        str | None,
+        Option(metavar="P", help="fp32, bf16 or fp16. On a GPU, a run's own."),
+    ] = None,
     quantize: Annotated[
         str | None, Option(metavar="nf4", help="Hold the experts in 4 bits.")
     ] = None,
@@ -156,7 +159,7 @@ def generate_command(
 ) -> None:
     """Generate text from a prompt and print it as it comes, or answer a file of prompts."""
     from jaxmoe.experiments.trained.completion import PromptReader, completions, warn_past_limit
-    from jaxmoe.experiments.trained.loading import load, load_source
+    from jaxmoe.experiments.trained.loading import default_precision, load, load_source
     from jaxmoe.models.generation.api import check_limits, stream
     from jaxmoe.models.generation.sampling import Sampling
     from jaxmoe.utils.dtypes import DTYPES
@@ -166,7 +169,7 @@ def generate_command(
         raise UsageError("Give either a text to continue, or a file of them with --prompts.")
     sampling: dict[str, Any] = vars(Sampling(temperature, top_k, top_p))
     check_limits(max_new_tokens, seed)
-    check_choice("--precision", precision, DTYPES)
+    check_choice("--precision", precision, (None, *DTYPES))
     check_choice("--quantize", quantize, (None, "nf4"))
     devices, commit = start(model, step, revision, mesh, cpu_devices)
     source = load_source(model, step, commit)
@@ -176,6 +179,7 @@ def generate_command(
     warn_past_limit(source, max(encoded, key=lambda prompt: len(prompt.tokens)), max_new_tokens)
 
     storage: dict[str, Any] = {"packed": True, "quantize": quantize, "offload": offload}
+    precision = precision or default_precision(model, step, devices)
     loaded = load(model, devices, step=step, revision=commit, dtype=precision, **storage)
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seed": seed, "mesh": devices}
     options |= sampling

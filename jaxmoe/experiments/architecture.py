@@ -19,7 +19,9 @@ from jaxmoe.experiments.config.layer_ranges import by_path
 from jaxmoe.experiments.workload import moe_layers
 from jaxmoe.kernels import choose_grouped
 from jaxmoe.layers import Stack
-from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.adapter import is_adapter, is_base
+from jaxmoe.layers.offload import is_offloaded
+from jaxmoe.layers.packed import format_of
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import Placement, divisors, mesh_sizes, placement
 from jaxmoe.models import Transformer, TransformerConfig
@@ -28,6 +30,7 @@ from jaxmoe.models.transformer import stack_specs
 from jaxmoe.models.weights import abstract_model
 from jaxmoe.training.abstract_model import AbstractModel, ModelSource
 from jaxmoe.training.assembly import check_pipeline, check_splits_sequences
+from jaxmoe.training.precision import is_float
 from jaxmoe.utils.dtypes import DTYPES
 
 
@@ -66,6 +69,20 @@ class Architecture:
         frozen = by_path(config.frozen, self.abstract)
         adapters = variables(self._with_adapters(config), is_adapter).items()
         return sum(math.prod(x.shape) for path, x in adapters if not is_frozen(path, frozen))
+
+    def describe_base(self, config: Config) -> dict[str, Any]:
+        """Return the formats and the bytes of LoRA's base, and how many are in host memory."""
+        model = self._with_adapters(config)
+        width = DTYPES[config.precision].itemsize
+
+        def size(kind: nnx.filterlib.Filter) -> int:
+            return sum(
+                math.prod(x.shape) * (width if is_float(x) else x.dtype.itemsize)
+                for x in variables(model, kind).values()
+            )
+
+        formats = {held.codes for x in variables(model).values() if (held := format_of(x))}
+        return {"formats": sorted(formats), "bytes": size(is_base), "offloaded": size(is_offloaded)}
 
     def trained_weights(self, config: Config) -> TrainedWeights:
         """Describe what a run of the built-in model freezes and adapts, to count its FLOPs."""

@@ -166,7 +166,7 @@ def hold(weight: Weight, held: Format, codes: Any, scales: Any) -> None:
     setattr(layer, name + SCALES, sibling)
 
 
-def keep_scales_of_slice(layer: nnx.Module, name: str, index: Int[Array, ""]) -> None:
+def keep_scales_of_slice(layer: nnx.Module, name: str, index: Int[Array, ""] | int) -> None:
     """Cut a packed weight's scales down to its codes, which are slice `index` of the inputs."""
     param = getattr(layer, name)
     if held := format_of(param):

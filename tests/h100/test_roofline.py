@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from benchmarks.roofline.__main__ import main
 from benchmarks.roofline.job import ReferenceJob
 from benchmarks.roofline.work import Data, work
-from jaxmoe.experiments.run.preflight import least_bytes
+from jaxmoe.experiments.plan.floor import least_bytes
 from jaxmoe.kernels import attention, grouped_matmul
 from jaxmoe.utils import hlo
 from tests.h100.topology import h100_devices, h100_mesh

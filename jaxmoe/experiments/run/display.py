@@ -16,6 +16,7 @@ from jaxmoe.experiments.folder.logs import Callback, Record
 from jaxmoe.experiments.tasks.task import Task
 from jaxmoe.mesh import Placement
 from jaxmoe.routing import imbalance
+from jaxmoe.utils.units import format_bytes
 
 LINE_SECONDS = 10
 SHOWN_GROUPS = 8
@@ -49,6 +50,13 @@ class _SafeStream:
         return len(text)
 
 
+def _describe_base(formats: list[str], bytes: int, offloaded: int) -> str:
+    names = " and ".join({"e2m1": "MXFP4", "e4m3": "FP8"}.get(f, f.upper()) for f in formats)
+    packed = f", with weights packed in {names}" * bool(formats)
+    host = f"; {format_bytes(offloaded)} of it in host memory" * bool(offloaded)
+    return f"Frozen base: {format_bytes(bytes)}{packed}{host}"
+
+
 class Display:
     """Prints to standard error. Users' text is interpreted neither as markup nor as escapes."""
 
@@ -67,6 +75,8 @@ class Display:
         """Print the model, the data, the mesh, and which devices hold which experts."""
         total, trained = info["parameters"], info["trained_parameters"]
         self.say(f"Model: {total:,} parameters" + f", {trained:,} trained" * (trained < total))
+        if base := info.get("base"):
+            self.say(_describe_base(**base))
         for line in task.summary():
             self.say(line)
         mesh, count, processes = info["mesh"], len(info["devices"]), info["processes"]

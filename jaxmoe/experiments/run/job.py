@@ -183,6 +183,7 @@ def prepare(
         "layers": layers,
         "parameters": parameters,
         "trained_parameters": trained,
+        **({"base": model.describe_base(config)} if config.lora else {}),
         "data": task.info,
         **({} if config.objective.kind == "sft" else {"objective": config.objective.kind}),
         **({"own": custom.names} if custom.names else {}),

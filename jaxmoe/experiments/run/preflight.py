@@ -11,7 +11,6 @@ from jaxmoe.errors import UsageError, either
 from jaxmoe.experiments.architecture import Architecture, check_length
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.config.unused import unused_keys
-from jaxmoe.experiments.plan.floor import least_bytes as least_bytes
 from jaxmoe.experiments.tasks.choices import Choices
 from jaxmoe.experiments.tasks.task import CustomParts
 from jaxmoe.mesh import MeshShape, divisors

@@ -89,7 +89,7 @@ class Choices:
             yield from self.lines
 
     def precision(self, device: jax.Device) -> None:
-        if (device.platform == "tpu" or _capability(device) >= 8) and not self.config.tf32:
+        if has_bf16(device) and not self.config.tf32:
             self.choose({"precision": "bf16"}, "the devices have it")
 
     def batch(self, dataset: Dataset) -> None:
@@ -174,8 +174,10 @@ def _row_weight(corpus: Corpus) -> float:
     return corpus.config.seq_len
 
 
-def _capability(device: jax.Device) -> float:
-    return float(device.compute_capability) if "NVIDIA" in device.device_kind else 0
+def has_bf16(device: jax.Device) -> bool:
+    """Tell whether the device multiplies in bf16: a TPU, or an NVIDIA GPU from Ampere on."""
+    is_nvidia = "NVIDIA" in device.device_kind
+    return device.platform == "tpu" or (is_nvidia and float(device.compute_capability) >= 8)
 
 
 def with_stored_choices(config: Config, earlier: RunFolder, also: Collection[str] = ()) -> Config:

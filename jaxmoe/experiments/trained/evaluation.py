@@ -28,7 +28,7 @@ from jaxmoe.experiments.config.loading import dotted_items
 from jaxmoe.experiments.dataset import evaluation_data, load_data, tokenizer_files
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
-from jaxmoe.experiments.trained.loading import as_run
+from jaxmoe.experiments.trained.loading import as_run, default_precision
 from jaxmoe.experiments.trained.preferences import PairEvaluation, pair_sums
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, saved_run
 from jaxmoe.mesh import MeshShape, total
@@ -100,7 +100,7 @@ def evaluate_model(
     else:
         source = read_source(run_or_model, revision=revision)
         load = functools.partial(from_hf, run_or_model, revision=source.commit)
-        config, model_config = _default_config(run_or_model), source.config
+        config, model_config = _default_config(run_or_model, mesh), source.config
     overrides = dict(dotted_items(overrides or {}))
     held = _holding(overrides)
     context = MeshShape.of(mesh).context
@@ -155,9 +155,10 @@ def _holding(overrides: dict[str, Any]) -> dict[str, Any]:
     return lora.given("rank") if lora else {}
 
 
-def _default_config(model: PathOrName) -> Config:
+def _default_config(model: PathOrName, mesh: Mesh) -> Config:
     sizes = {"data.seq_len": TEXT_LENGTH, "data.batch_size": BATCH_SIZE}
-    return load_config(None, {"init": os.fspath(model), **sizes})
+    precision = default_precision(model, None, mesh)
+    return load_config(None, {"init": os.fspath(model), "precision": precision, **sizes})
 
 
 def _for_evaluation(

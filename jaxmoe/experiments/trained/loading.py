@@ -9,6 +9,7 @@ from jaxmoe.distributed.devices import choose_mesh, find_devices, request_device
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import describe
 from jaxmoe.experiments.folder.logs import Say
+from jaxmoe.experiments.tasks.choices import has_bf16
 from jaxmoe.experiments.trained.saved_run import Step, saved_run
 from jaxmoe.models import Source, Transformer, from_hf, read_config, read_source
 from jaxmoe.models.hf.files import PathOrName
@@ -75,6 +76,17 @@ def load_source(
 def commit_of(run_or_model: PathOrName, step: Step | None, revision: str | None) -> str | None:
     """Pin a hub model to a commit, so that several calls read the same files. Others give None."""
     return None if as_run(run_or_model, step, revision) else pin(run_or_model, revision)
+
+
+def default_precision(run_or_model: PathOrName, step: Step | None, mesh: Mesh) -> str:
+    """Return a run's own precision, or the one that a fine-tune of a model would choose here.
+
+    CPUs get fp32, to which XLA would convert any other.
+    """
+    device = mesh.devices.flat[0]
+    if device.platform != "cpu" and (run := as_run(run_or_model, step, None)):
+        return saved_run(run, step, weights=False).config.precision
+    return "bf16" if has_bf16(device) else "fp32"
 
 
 def as_run(run_or_model: PathOrName, step: Step | None, revision: str | None) -> Path | None:

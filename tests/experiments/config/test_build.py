@@ -15,7 +15,7 @@ from jaxmoe.distributed.devices import choose_mesh
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.config.optimizer import MAX_BF16_DECAY
-from jaxmoe.experiments.run.preflight import least_bytes
+from jaxmoe.experiments.plan.floor import least_bytes
 from jaxmoe.layers import ExpertParam
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.routing import Capacity, Gaussian, Jitter, Sinkhorn, TopK

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import jax
 import ml_dtypes
@@ -13,9 +14,12 @@ from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.run import load, train
 from jaxmoe.experiments.trained import saved_run
 from jaxmoe.experiments.trained.export import export_run
+from jaxmoe.experiments.trained.loading import default_precision
+from jaxmoe.layers.adapter import is_base
 from jaxmoe.layers.host_arrays import is_on_host
 from jaxmoe.layers.nf4 import pack_experts
 from jaxmoe.layers.packed import widened
+from jaxmoe.layers.state import variables
 from jaxmoe.models import from_hf, to_hf
 from jaxmoe.models.storage import formats_by_key
 from jaxmoe.testing import relative_error
@@ -98,6 +102,25 @@ def test_eval_in_nf4_scores_the_base_that_a_run_trains_on(nf4, tmp_path, capsys)
     original, expected = nf4.folder.parent / "base", loss(tmp_path)
     assert loss(original, "--set", "lora.quantize=nf4") == pytest.approx(expected, abs=1e-5)
     assert loss(original) != pytest.approx(expected, abs=1e-4)
+
+
+def test_a_run_says_how_its_base_is_held(nf4):
+    base = json.loads((nf4.folder / "run.json").read_text())["base"]
+    held = variables(load(nf4.folder), is_base).values()
+    sizes = [(is_on_host(x := param.get_value()), x.nbytes) for param in held]
+    assert base == {
+        "formats": ["nf4"],
+        "bytes": sum(size for _, size in sizes),
+        "offloaded": sum(size for on_host, size in sizes if on_host),
+    }
+
+
+def test_a_gpu_generates_in_the_precision_that_a_fine_tune_has(nf4):
+    card = SimpleNamespace(platform="gpu", device_kind="NVIDIA L4", compute_capability="8.9")
+    gpu, base = SimpleNamespace(devices=np.array([card])), nf4.folder.parent / "base"
+    assert default_precision(nf4.folder, None, gpu) == "fp32"
+    assert default_precision(base, None, gpu) == "bf16"
+    assert default_precision(base, None, nf4.trainer.mesh) == "fp32"
 
 
 def test_a_run_opens_on_the_base_that_it_trained_on(nf4):
