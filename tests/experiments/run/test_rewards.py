@@ -10,6 +10,14 @@ from jaxmoe.experiments.tasks.rewards import Rewards, TrainerState
 from jaxmoe.experiments.tasks.task import StopRun
 
 WORKED = "He has 2 * 600 = <<2*600=1200>>1,200 eggs.\n#### 1,200"
+NOT_TWO = [r"\sqrt{2}", r"2\pi", r"\frac{\pi}{2}", "10^{2}", "1, 2", "2x", r"2\text{ million}", ""]
+SAME = [
+    *(("1{,}200", "1200"), (r"\$1,\!200.00", "1200"), (r"1\,200", "1200"), ("x = 2", "2")),
+    *((r"12 \text{ cm}^2", "12"), (r"90^{\circ}", "90"), (r"50\%", "50"), (r"\mathbf{7}", "7")),
+    *((r"\frac{-1}{2}", "-1/2"), (r"-\dfrac12", "-0.5"), (r"1\frac{1}{2}", "1.5")),
+    *((r"\text{B}", "B"), (r"\textbf{(B)}", "B"), ("x + 1", "x+1"), ("\N{MINUS SIGN}5", "-5")),
+    *((r"\dfrac{\pi}{2}", r"\frac{\pi}{2}"), (r"\left( x^{2}, \sqrt3 \right)", r"(x^2,\sqrt{3})")),
+]
 CHAT = [{"role": "user", "content": "Q"}]
 PROMPTS = [Prompt(CHAT, [1], {"level": 3}), Prompt("1 +", [2], {})]
 
@@ -42,6 +50,20 @@ def score(rewards):
         ("Not Paris", "Paris", 0),
         ("1/0", "1", 0),
         ("", None, None),
+        *((rf"\boxed{{{wrong}}}", 2, 0) for wrong in NOT_TWO),
+        *((rf"So $\boxed{{{given}}}$, in 3 steps.", right, 1) for given, right in SAME),
+        *((rf"\boxed{{{right}}}", given, 1) for given, right in SAME),
+        ("\\boxed{\N{MINUS SIGN}5}", 5, 0),
+        ("It is \N{MINUS SIGN}5.", 5, 0),
+        (r"\boxed{1, 200}", "1,200", 0),
+        (r"\boxed{1 2}", 12, 0),
+        (r"\boxed{1\frac{1}{2}}", "11/2", 0),
+        (r"\boxed{12\text{ m}}", r"12\text{ cm}", 0),
+        (r"\boxed{4}", "4 July", 0),
+        (r"\boxed{12 apples}", 12, 1),
+        (r"<answer>\sqrt{2}</answer>", 2, 0),
+        (r"#### 2\pi", 2, 0),
+        ("<answer>She has 3 - 1 = 2 left.</answer>", 2, 1),
     ],
 )
 def test_exact_match_compares_final_answers(completion, answer, reward):
