@@ -1,8 +1,10 @@
 """Reading prompts for a model to answer, with the other columns of their records."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,23 +12,36 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmoe.data.chat import Chat
-from jaxmoe.data.chat.conversation import CHAT_KEYS, Message, is_alpaca, read_conversation
-from jaxmoe.data.chat.dialects import PREFERENCE_KEYS, standard_record
+from jaxmoe.data.chat.conversation import Message, is_alpaca
+from jaxmoe.data.chat.dialects import PREFERENCE_KEYS
 from jaxmoe.data.chat.encoding import check_text
+from jaxmoe.data.chat.preferences import Turns
+from jaxmoe.data.chat.prompting import (
+    PROMPT_KEYS,
+    asked,
+    conversation_for,
+    is_answered,
+    messages_of,
+    prompt_of,
+)
 from jaxmoe.data.config import DataConfig, as_tuple
 from jaxmoe.data.corpus import shuffled
 from jaxmoe.data.files import find_files
 from jaxmoe.data.holdout import digest_of
-from jaxmoe.data.readers import read_records
+from jaxmoe.data.readers import DATA_KEYS, read_records
+from jaxmoe.data.records import CHAT, kind_of
 from jaxmoe.data.splits import of_one_split
 from jaxmoe.data.tokenizer import load_tokenizer
 from jaxmoe.errors import UsageError
 from jaxmoe.models import Source
 
-_QUESTION_KEYS = ("question", "problem", "query")
-# Keys that a chat template reads beside the messages, and media, which are refused.
-_TEMPLATE_KEYS = ("system", "system_prompt", "tools", "documents", "chat_template_kwargs")
-_MEDIA_KEYS = ("image", "images", "audio", "video")
+
+class Found(NamedTuple):
+    """A record with its place in a file, and its prompt, which is None if that is empty."""
+
+    where: str
+    record: Mapping[str, Any]
+    value: Turns | None
 
 
 class Prompt(NamedTuple):
@@ -53,7 +68,7 @@ class PromptTokenizer:
             bos = [self.plain.bos_id] * (self.plain.bos_id != self.plain.eos_id)
             (ids,) = self.plain.encode([value])
             return ids if ids[:1] == bos else bos + ids
-        conversation = read_conversation(_as_conversation(value, record))
+        conversation = conversation_for(value, record)
         return self.chat.prompt(conversation.messages, **conversation.variables)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
@@ -113,15 +128,19 @@ def load_prompts(
     paths, eval_paths = as_tuple(config.path), as_tuple(config.eval_path)
     name, found = ", ".join(paths), find_files(paths, config.exclude, eval_paths)
 
-    def read(files: Sequence[Path]) -> list[Prompt]:
-        return _read_files(files, config, tokenizer, room, say) if files else []
-
-    train = read(found.train)
+    held_files = found.validation if config.holdout else []
     if eval_paths:
         other = find_files(eval_paths, config.exclude, evaluating=True)
-        held = read(other.validation or other.test or other.train)
-    else:
-        held = read(found.validation if config.holdout else [])
+        held_files = other.validation or other.test or other.train
+    splits = [
+        find_prompts(_records(files, config), lambda record: _prompt_of(record, config))
+        for files in (found.train, held_files)
+    ]
+    chats = has_chats(itertools.chain(*splits))
+    train, held = (
+        _tokenized(files, split, chats, config, tokenizer, room, say) if files else []
+        for files, split in zip((found.train, held_files), splits, strict=True)
+    )
     count = config.holdout_rows
     reserved = held or sorted(_distinct(train), key=_digest)
     if not held:
@@ -139,17 +158,68 @@ def load_prompts(
 
 
 def holds_prompts(config: DataConfig) -> bool:
-    """Tell whether the data's first record is a prompt with no answer to train on."""
-    if not config.path or config.answer_key:
+    """Tell whether the data has prompts alone, and nothing that supervised training would read.
+
+    The first record that is not empty decides.
+    """
+    if not config.path or config.answer_key or config.text_key != DataConfig().text_key:
         return False
+    if config.prompt_key:
+        return True
     files = find_files(as_tuple(config.path), config.exclude, as_tuple(config.eval_path)).train
+    asks = False
     try:
-        for _, record in _records(files, config):
-            if _prompt_of(record, config):
-                return record.get("completion") is None
+        for where, record in _records(files, config):
+            if _is_supervised(where, record, config):
+                return False
+            asks = asks or bool(_prompt_of(record, config))
+            # A later row may fill a column that is null in this one.
+            if asks and {config.text_key, "output", *DATA_KEYS}.isdisjoint(_nulls(record)):
+                break
     except UsageError:
-        pass  # The reader of text and conversations takes it, or says what is wrong.
-    return False
+        return False  # The reader of text and conversations takes it, or says what is wrong.
+    return asks
+
+
+def find_prompts(
+    records: Iterable[tuple[str, Mapping[str, Any]]],
+    find: Callable[[Mapping[str, Any]], Turns | None],
+) -> list[Found]:
+    """Apply `find` to each record, and name the record in any error."""
+    found = []
+    for where, record in records:
+        with naming(where):
+            found.append(Found(where, record, find(record)))
+    return found
+
+
+def has_chats(found: Iterable[Found]) -> bool:
+    """Tell whether any prompt needs the chat template, in which case all get it."""
+    return any(isinstance(each.value, list) for each in found)
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Put a record's place before any error about it."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def _nulls(record: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in record.items() if value is None]
+
+
+def _is_supervised(where: str, record: dict[str, Any], config: DataConfig) -> bool:
+    """Tell whether supervised training would find tokens to score in a record."""
+    try:
+        kind = kind_of(where, record, config)
+    except UsageError:
+        return False
+    if kind != CHAT or is_alpaca(record) or record.get("completion") is not None:
+        return kind is not None
+    return is_answered(messages_of(record) or "")
 
 
 def _records(files: Sequence[Path], config: DataConfig) -> Iterator[tuple[str, Any]]:
@@ -157,22 +227,23 @@ def _records(files: Sequence[Path], config: DataConfig) -> Iterator[tuple[str, A
         yield from of_one_split(read_records(file, config))
 
 
-def _read_files(
+def _tokenized(
     files: Sequence[Path],
+    found: Sequence[Found],
+    chats: bool,
     config: DataConfig,
     tokenizer: PromptTokenizer,
     room: int | None,
     say: Callable[[str], None],
 ) -> list[Prompt]:
     prompts, empty, too_long = [], 0, 0
-    for where, record in _records(files, config):
-        try:
-            if not (value := _prompt_of(record, config)):
-                empty += 1
-                continue
+    for where, record, value in found:
+        if not value:
+            empty += 1
+            continue
+        value = asked(value) if chats else value
+        with naming(where):
             tokens = tokenizer.encode(value, record)
-        except UsageError as error:
-            raise UsageError(f"{where}: {error}") from None
         if room is None or len(tokens) <= room:
             columns = {key: cell for key, cell in record.items() if key != "prompt"}
             prompts.append(Prompt(value, tokens, columns))
@@ -193,64 +264,28 @@ def _read_files(
     return prompts
 
 
-def _prompt_of(record: Mapping[str, Any], config: DataConfig) -> str | list[Message] | None:
+def _prompt_of(record: Mapping[str, Any], config: DataConfig) -> Turns | None:
     """Return a record's prompt, or None if it is empty. Refuse another objective's data."""
     supervised = "which is data for --set objective=sft"
-    filled = {key: value for key, value in record.items() if value not in (None, "", [])}
-    value: Any
-    if config.prompt_key:
-        value = _named_prompt(record, config.prompt_key)
-    elif key := next((key for key in PREFERENCE_KEYS if key in filled), None):
+    filled = {key for key, value in record.items() if value not in (None, "", [])}
+    if not config.prompt_key and (key := next((k for k in PREFERENCE_KEYS if k in filled), None)):
         raise UsageError(
             f'a record with "{key}" is a preference pair, which is data for --set objective=dpo. '
             "To use only its prompt, name that with data.prompt_key."
         )
-    elif "prompt" in filled:
-        value = filled["prompt"]
-        if isinstance(value, str) and not filled.keys().isdisjoint(_TEMPLATE_KEYS):
-            value = _asked(value)
-    else:
-        chat = next((filled[key] for key in CHAT_KEYS if key in filled), None)
-        question = next((filled[key] for key in _QUESTION_KEYS if key in filled), None)
-        value = _asked(question) if question and (not chat or _is_answered(chat)) else chat
-        if value is None and {"prompt", *CHAT_KEYS, *_QUESTION_KEYS}.isdisjoint(record):
-            is_supervised = is_alpaca(record) or {config.text_key, "input_ids"} & filled.keys()
-            raise UsageError(
-                f'no key "prompt" among {list(record)[:10]!s:.200}'
-                + f", {supervised}" * bool(is_supervised)
-                + ". Name the prompt's key with data.prompt_key."
-            )
-    if value and not isinstance(value, str) and _is_answered(value):
+    if not config.prompt_key and record.keys().isdisjoint(PROMPT_KEYS):
+        is_supervised = is_alpaca(record) or {config.text_key, "input_ids"} & filled
+        raise UsageError(
+            f'no key "prompt" among {list(record)[:10]!s:.200}'
+            + f", {supervised}" * bool(is_supervised)
+            + ". Name the prompt's key with data.prompt_key."
+        )
+    if (value := prompt_of(record, config.prompt_key)) and is_answered(value):
         raise UsageError(
             f"the conversation ends with the assistant's answer, {supervised}. A prompt ends with "
             "the message that the model is to answer."
         )
     return value
-
-
-def _named_prompt(record: Mapping[str, Any], keys: Sequence[str]) -> list[Message] | None:
-    """Return the messages under one key, or else the keys' texts as one user message."""
-    if missing := [key for key in keys if key not in record]:
-        names = list(record)[:10]
-        raise UsageError(f"no key {missing[0]!r} among {names!s:.200}. Correct data.prompt_key.")
-    values = [record[key] for key in keys if record[key] not in (None, "", [])]
-    if len(values) == 1 and isinstance(values[0], list):
-        return values[0]
-    return _asked("\n\n".join(map(str, values))) if values else None
-
-
-def _asked(question: Any) -> list[Message]:
-    return question if isinstance(question, list) else [{"role": "user", "content": question}]
-
-
-def _as_conversation(messages: Any, record: Mapping[str, Any]) -> dict[str, Any]:
-    # Only these keys: a column such as "label" or "weight" is for the rewards, and is no flag.
-    context = {key: record.get(key) for key in (*_TEMPLATE_KEYS, *_MEDIA_KEYS)}
-    return standard_record(context | {"messages": messages}) or {"messages": messages}
-
-
-def _is_answered(messages: Any) -> bool:
-    return read_conversation(_as_conversation(messages, {})).messages[-1]["role"] == "assistant"
 
 
 def _distinct(prompts: Sequence[Prompt]) -> list[Prompt]:

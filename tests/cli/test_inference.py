@@ -208,6 +208,20 @@ def test_a_system_message_opens_each_prompt_that_has_none(folder, tmp_path):
             reader.file(path)
 
 
+def test_generate_reads_records_as_training_does(folder, tmp_path):
+    reader, path = PromptReader(read_source(folder), False), tmp_path / "prompts.jsonl"
+    asked, plain = json.dumps([{"role": "user", "content": "b"}]), "<user> b <end> <bot>"
+    for record, text in (
+        ({"question": "b", "answer": "a"}, plain),
+        ({"prompt": "b", "system_prompt": "a"}, f"<user> a <end> {plain}"),
+        ({"prompt": "b", "tools": []}, plain),
+        ({"prompt": asked}, plain),
+        ({"messages": asked}, plain),
+    ):
+        path.write_text(json_lines([record]))
+        assert [prompt.tokens for _, prompt in reader.file(path)] == [ids(text)]
+
+
 def test_a_run_that_fits_no_family_takes_a_prompt(folder):
     # Its files have a tokenizer and special tokens, but no model_type.
     files = {"tokenizer.json": (folder / "tokenizer.json").read_bytes()}

@@ -99,6 +99,12 @@ def test_each_form_is_rendered_as_supervised_data_is(form, suffix, tmp_path):
     assert_same(examples, [{"prompt": prompt, "completion": answer} for answer in answers])
 
 
+@pytest.mark.parametrize("empty", [{"system": ""}, {"system_prompt": None}, {"tools": []}])
+def test_a_row_with_an_empty_template_column_gets_the_template_as_the_others_do(empty):
+    examples = pair_examples({"prompt": "a", **TEXTS, **empty}, CHAT, "assistant")
+    assert_same(examples, [{"messages": [user("a"), answer]} for answer in (GOOD, BAD)])
+
+
 def test_tool_calls_with_null_content_are_scored_and_earlier_answers_are_not():
     chat = Chat(files(letters(), stock("qwen2_5")))
     sides = [[*EARLIER, call({"x": x}) | {"content": None}] for x in (1, 2)]

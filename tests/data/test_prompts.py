@@ -32,7 +32,13 @@ def read(config, room=None):
         ({"prompt": [user("Q")], "weight": 0.5}, {}, [user("Q")], ASKED),
         ({"prompt": "Q", "system": "S"}, {}, [user("Q")], f"<user> S <end> {ASKED}"),
         ({"messages": [user("Q")], "ground_truth": "4"}, {}, [user("Q")], ASKED),
-        ({"problem": "Q", "messages": [user("P"), bot("A")]}, {}, [user("Q")], ASKED),
+        ({"prompt": "Q", "System": "S"}, {}, [user("Q")], f"<user> S <end> {ASKED}"),
+        ({"prompt": "Q", "system": ""}, {}, [user("Q")], ASKED),
+        ({"prompt": "Q", "tools": None}, {}, [user("Q")], ASKED),
+        ({"prompt": "P", "messages": [user("Q")]}, {}, [user("Q")], ASKED),
+        ({"prompt": json.dumps([user("Q")])}, {}, [user("Q")], ASKED),
+        ({"messages": json.dumps([user("Q")])}, {}, [user("Q")], ASKED),
+        ({"ask": json.dumps([user("Q")])}, {"prompt_key": "ask"}, [user("Q")], ASKED),
     ],
 )
 def test_each_form_of_prompt_is_read_with_its_columns(tmp_path, record, keys, value, text):
@@ -48,6 +54,7 @@ def test_each_form_of_prompt_is_read_with_its_columns(tmp_path, record, keys, va
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "objective=dpo"),
         ({"messages": [user("Q"), bot("A")]}, "objective=sft"),
+        ({"messages": json.dumps([user("Q"), bot("A")])}, "objective=sft"),
         ({"text": "Once"}, "objective=sft"),
         ({"instruction": "Q", "output": "A"}, "objective=sft"),
         ({"ask": "Q"}, r"among \['ask'\]. Name the prompt's key with data.prompt_key"),
@@ -58,6 +65,29 @@ def test_other_data_is_refused_with_the_objective_that_takes_it(tmp_path, record
     with pytest.raises(UsageError, match=f"line 1: .*{message}"):
         read(config)
     assert not holds_prompts(config)
+
+
+@pytest.mark.parametrize(
+    ("records", "value"),
+    [
+        ([{"prompt": "P", "prompt_id": "x", "messages": [user("Q"), bot("A")]}], [user("Q")]),
+        ([{"problem": "Q", "messages": [user("P"), bot("A")]}], [user("Q")]),
+        ([{"prompt": "Q", "text": "A"}], "Q"),
+        ([{"prompt": "Q", "input_ids": [1, 2]}], "Q"),
+        ([{"prompt": "Q", "instruction": "P", "output": "A"}], "Q"),
+        ([{"prompt": "Q", "completion": None}, {"prompt": "Q", "completion": "A"}], "Q"),
+    ],
+)
+def test_supervised_data_with_a_prompt_column_is_not_prompts_alone(tmp_path, records, value):
+    config = written(tmp_path, records)
+    assert not holds_prompts(config)
+    assert read(config).train[0].value == value
+
+
+def test_if_one_prompt_needs_the_template_all_get_it(tmp_path):
+    (tmp_path / "validation.jsonl").write_text(json.dumps({"prompt": "P", "system": "S"}))
+    prompts = read(written(tmp_path, [{"prompt": "Q"}]))
+    assert [prompt.value for prompt in prompts] == [[user("Q")], [user("P")]]
 
 
 def test_gsm8ks_layout_is_read_and_its_test_split_is_left_alone(tmp_path):

@@ -10,6 +10,7 @@ from jaxmoe.data.chat.answers import common_prefix
 from jaxmoe.data.chat.conversation import (
     CHAT_KEYS,
     Message,
+    as_messages,
     is_plain_pair,
     objects,
     parsed,
@@ -23,6 +24,11 @@ from jaxmoe.errors import UsageError
 
 _JSON_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"\s*:')
 _CONSUMED = {"completion", "output", *CHAT_KEYS, *PREFERENCE_KEYS, *QUESTION_KEYS, *VERDICTS}
+# The keys that a chat template reads beside the messages.
+TEMPLATE_KEYS = (
+    *("system", "system_prompt", "tools", "functions"),
+    *("documents", "chat_template_kwargs"),
+)
 
 Turns = str | list[Message]
 
@@ -33,12 +39,18 @@ def is_preference(names: Collection[str]) -> bool:
     return swift or ("chosen" in names and "rejected" in names)
 
 
+def has_template_column(names: Collection[str]) -> bool:
+    """Tell whether a record's text needs the template. Empty cells count, so that rows agree."""
+    return any(name.lower() in (*TEMPLATE_KEYS, *CHAT_KEYS, "history") for name in names)
+
+
 def pair_examples(
     record: Mapping[str, Any], chat: Chat, train_on: TrainOn, prompt_keys: tuple[str, ...] = ()
 ) -> list[Example]:
     """Return the chosen and the rejected example, or [] if they are not two answers to a prompt."""
-    record = without_nulls(record)
-    prompt, answers = _prompt_and_answers(record, prompt_keys)
+    templated, record = has_template_column(record), without_nulls(record)
+    text, answers = _prompt_and_answers(record, prompt_keys)
+    prompt = as_messages(text, "user") if templated else text
     others = {key: value for key, value in record.items() if key.lower() not in _CONSUMED}
     sides = [others | {"prompt": prompt, "completion": answer} for answer in answers]
     examples = [chat.examples(side, train_on) for side in sides]
@@ -63,12 +75,12 @@ def _prompt_and_answers(
     record: Mapping[str, Any], prompt_keys: tuple[str, ...]
 ) -> tuple[Turns, list[Turns]]:
     """Separate the prompt from the two answers. There are none if their prompts differ."""
-    history = next((_turns(record[key], key) for key in CHAT_KEYS if record.get(key)), None)
+    history = next((read_turns(record[key], key) for key in CHAT_KEYS if record.get(key)), None)
     if "chosen" in record and "rejected" in record:
-        answers = [_turns(record[key], key) for key in ("chosen", "rejected")]
+        answers = [read_turns(record[key], key) for key in ("chosen", "rejected")]
     else:  # ms-swift's form, whose conversation ends in the chosen answer
         key = next(key for key in PREFERENCE_KEYS[2:] if key in record)
-        rejected = _turns(record[key], key)
+        rejected = read_turns(record[key], key)
         history = objects(history or [], "messages")
         answers = [history if _has_question(rejected) else history[-1:], rejected]
     chosen, rejected = answers
@@ -98,7 +110,7 @@ def _prompt(
     record: Mapping[str, Any], history: Turns | None, prompt_keys: tuple[str, ...]
 ) -> Turns | None:
     """Find an explicit prompt. As in supervised data, only "prompt" may be plain text."""
-    prompt = _turns(record["prompt"], "prompt") if "prompt" in record else None
+    prompt = read_turns(record["prompt"], "prompt") if "prompt" in record else None
     if not prompt_keys:
         if isinstance(history, list) and not isinstance(prompt, list):
             return history[:-1] if _normalised(history)[-1]["role"] == "assistant" else history
@@ -106,7 +118,7 @@ def _prompt(
             return prompt
         prompt_keys = tuple(key for key in QUESTION_KEYS if key in record)
         prompt_keys = ("instruction", "input") if "instruction" in record else prompt_keys[:1]
-    parts = [_turns(record[key], key) for key in prompt_keys if record.get(key)]
+    parts = [read_turns(record[key], key) for key in prompt_keys if record.get(key)]
     if all(isinstance(part, str) for part in parts):
         question = [{"role": "user", "content": "\n\n".join(map(str, parts))}] if parts else []
         return question if prompt_keys else None
@@ -130,7 +142,7 @@ def _split_conversations(
     return [], []
 
 
-def _turns(value: object, name: str) -> Turns:
+def read_turns(value: object, name: str) -> Turns:
     """Read text, a message or a list of messages, which a table may store as JSON."""
     if isinstance(value, str) and _JSON_MESSAGES.match(value):
         try:

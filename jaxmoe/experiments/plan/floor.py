@@ -40,17 +40,7 @@ def least_bytes(
 ) -> int:
     """Return a lower bound on a device's memory. `plan` gives a closer figure."""
     devices, stage, d, lora = data * expert, config.zero.stage, model.d_model, config.lora
-    matrices = 3 if "swiglu" in model.activation else 2
-    tables = model.vocab_size * d * (1 if model.tie_embeddings else 2)
-    dense = experts = local_experts = 0.0
-    for kind in model.layers + model.prediction_layers:
-        count = kind.num_experts
-        shared = (model.shared_hidden or 0) + model.d_hidden * model.residual
-        dense += projection_weights(model, kind) + d * count
-        dense += matrices * d * (shared if count else model.dense_size)
-        size = count * matrices * d * model.d_hidden
-        experts += size
-        local_experts += size / (expert if config.split == "hidden" else min(expert, count or 1))
+    tables, dense, experts, local_experts = _count_weights(config, model, expert)
 
     def per_device(sharded_from: int, others: float, per_expert_weight: float) -> float:
         if stage >= sharded_from:
@@ -76,6 +66,33 @@ def least_bytes(
     widest = max(model.d_hidden if kind.num_experts else model.dense_size for kind in model.layers)
     activations = tokens * width * (d * (model.num_layers + 4) + widest)
     return int(need + activations + tokens // 16 * model.vocab_size * 4)
+
+
+def weight_bytes(config: Config, model: TransformerConfig) -> int:
+    """Count the bytes of the model's matrices as a run holds them, without any that it offloads."""
+    tables, dense, experts, _ = _count_weights(config, model, 1)
+    width = 4 if config.precision == "fp32" else 2
+    dense_width, expert_width = _stored_widths(config, model, width)
+    return int(tables * width + dense * dense_width + experts * expert_width)
+
+
+def _count_weights(
+    config: Config, model: TransformerConfig, expert: int
+) -> tuple[float, float, float, float]:
+    """Count the weights of the tables, the dense layers, the experts, and one device's experts."""
+    d = model.d_model
+    matrices = 3 if "swiglu" in model.activation else 2
+    tables = model.vocab_size * d * (1 if model.tie_embeddings else 2)
+    dense = experts = local_experts = 0.0
+    for kind in model.layers + model.prediction_layers:
+        count = kind.num_experts
+        shared = (model.shared_hidden or 0) + model.d_hidden * model.residual
+        dense += projection_weights(model, kind) + d * count
+        dense += matrices * d * (shared if count else model.dense_size)
+        size = count * matrices * d * model.d_hidden
+        experts += size
+        local_experts += size / (expert if config.split == "hidden" else min(expert, count or 1))
+    return tables, dense, experts, local_experts
 
 
 def expert_formats(model: TransformerConfig) -> set[Format]:

@@ -33,6 +33,7 @@ from jaxmoe.experiments.run.resuming import Position, find_position, restore
 from jaxmoe.experiments.run.speed import Profiler, steps_to_trace
 from jaxmoe.experiments.tasks.choices import TRIAL_STEPS
 from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts
+from jaxmoe.models import TransformerConfig
 from jaxmoe.models.hf.assets import write_files
 from jaxmoe.models.hf.files import check_writable
 from jaxmoe.training import Trainer, TrainState
@@ -262,7 +263,8 @@ def _start(
         say("Compiling...")
         placed = bool(trainer.placement(state).slots)
         job, trainer, need = compile_step(job, trainer, tuning, shapes, placed, say)
-    need += job.task.reserved_bytes(job.config, job.mesh)
+    if isinstance(job.model, TransformerConfig):
+        need += job.task.reserved_bytes(job.config, job.model, job.mesh)
     with together():
         if job.fitter:
             job.fitter.check_compiled(job.config, need)

@@ -21,7 +21,7 @@ from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.plan.request import Request, traceable
 from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import LAYOUT_KEYS, Choices, sums_over_rows
-from jaxmoe.experiments.tasks.task import BUILT_IN
+from jaxmoe.experiments.tasks.task import BUILT_IN, Task
 from jaxmoe.mesh import MeshShape, divisors
 from jaxmoe.models import TransformerConfig, read_config
 from jaxmoe.utils.units import format_bytes
@@ -49,18 +49,21 @@ class Fitter:
     reserved: Callable[[Config], int] = lambda _: 0
 
     @classmethod
-    def of(
-        cls, choices: Choices, mesh: Mesh, reserved: Callable[[Config], int] = lambda _: 0
-    ) -> "Fitter":
+    def of(cls, choices: Choices, mesh: Mesh, kind: type[Task]) -> "Fitter":
         """Make the fitter for a fine-tune on this machine's cards."""
-        assert choices.imported
+        imported = choices.imported
+        assert imported
         hardware = dataclasses.replace(
             hardware_of(mesh.devices.flat[0].device_kind),
             memory=choices.config.memory or device_memory(mesh),
             host_memory=host_memory(),
             devices_per_host=len(mesh.local_devices),
         )
-        return cls(choices.imported, choices.imported_coef, MeshShape.of(mesh), hardware, reserved)
+
+        def reserved(config: Config) -> int:
+            return kind.reserved_bytes(config, imported, mesh)
+
+        return cls(imported, choices.imported_coef, MeshShape.of(mesh), hardware, reserved)
 
     @property
     def memory(self) -> int:
@@ -206,9 +209,7 @@ def check_before_download(config: Config, devices: list[jax.Device]) -> None:
     choices.choose(kind.defaults(choices), "")
     choices.precision(devices[0])
     mesh = choose_mesh(config.mesh, devices, describe(choices.transformer).splittable)
-    Fitter.of(choices, mesh, lambda each: kind.reserved_bytes(each, mesh)).check_floor(
-        choices.config
-    )
+    Fitter.of(choices, mesh, kind).check_floor(choices.config)
 
 
 def _without_offload(config: Config) -> Config:

@@ -145,11 +145,13 @@ def prepare(
         _choose_layout(choices, model, shape, custom)
     fitter = None
     if source and not (custom.names or as_written):
-        fitter = Fitter.of(choices, mesh, lambda config: kind.reserved_bytes(config, mesh))
+        fitter = Fitter.of(choices, mesh, kind)
         fitter.check_floor(choices.config)
     elif built_in:
         need = least_bytes(choices.resolved, choices.transformer, *shape)
-        check_memory(need + kind.reserved_bytes(choices.config, mesh), given, mesh)
+        check_memory(
+            need + kind.reserved_bytes(choices.config, choices.transformer, mesh), given, mesh
+        )
     parameters, trained = model.count_parameters(choices.config)
 
     # The data, and the settings that follow from it.

@@ -17,11 +17,11 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.tasks.choices import Choices
 from jaxmoe.experiments.tasks.language_model import LanguageModel, batch_flops_per_token
-from jaxmoe.experiments.tasks.rollouts import SamplingTask, length_metrics
+from jaxmoe.experiments.tasks.rollouts import SamplingTask, length_metrics, refuse_unread_keys
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task, mean_loss
 from jaxmoe.experiments.tasks.teacher import Teacher, TeacherFiles
 from jaxmoe.experiments.trained.export_files import byte_source
-from jaxmoe.models import Source
+from jaxmoe.models import Source, TransformerConfig
 from jaxmoe.models.distillation import distillation_loss
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.utils.units import format_bytes
@@ -55,9 +55,9 @@ class Distill(Task):
         return _teacher_files(_keys(choices.config)).pin
 
     @classmethod
-    def reserved_bytes(cls, config: Config, devices: Mesh) -> int:
+    def reserved_bytes(cls, config: Config, model: TransformerConfig, devices: Mesh) -> int:
         teacher = Teacher(_teacher_files(_keys(config)), config, devices)
-        return teacher.reserved_bytes + super().reserved_bytes(config, devices)
+        return teacher.reserved_bytes + super().reserved_bytes(config, model, devices)
 
     @classmethod
     def read_data(cls, setup: Setup) -> Any:
@@ -162,6 +162,7 @@ class OnSamples(Distill, SamplingTask):
 
     @classmethod
     def defaults(cls, choices: Choices) -> dict[str, Any]:
+        refuse_unread_keys(choices.config)
         # It would depend on the microbatches, as the answers' lengths are not known beforehand.
         return super().defaults(choices) | {"loss.balance_coef": 0.0}
 

@@ -10,21 +10,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int32
 
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.config.objectives import GrpoConfig
+from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record
+from jaxmoe.experiments.plan.floor import weight_bytes
 from jaxmoe.experiments.tasks.choices import Choices
+from jaxmoe.experiments.tasks.reference import weights_fingerprint
 from jaxmoe.experiments.tasks.rewards import Rewards, Scored, TrainerState
-from jaxmoe.experiments.tasks.rollouts import PromptData, Rollouts, SamplingTask, length_metrics
+from jaxmoe.experiments.tasks.rollouts import (
+    PromptData,
+    Rollouts,
+    SamplingTask,
+    length_metrics,
+    refuse_unread_keys,
+)
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.state import variables
-from jaxmoe.models import Transformer
+from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.models.generation.sampling import Sampling
 from jaxmoe.models.grpo import group_advantages, grpo_loss, policy_logprobs
 from jaxmoe.models.inference import InferenceModel, shard_for_inference
@@ -56,6 +65,12 @@ class Grpo(SamplingTask):
         }
 
     @classmethod
+    def reserved_bytes(cls, config: Config, model: TransformerConfig, devices: Mesh) -> int:
+        """Add the reference's shards, which visit the devices between steps."""
+        reference = weight_bytes(config, model) if _keeps_reference(config) else 0
+        return super().reserved_bytes(config, model, devices) + reference // devices.size
+
+    @classmethod
     def read_data(cls, setup: Setup) -> Any:
         data, config = super().read_data(setup), setup.choices.config
         keys, columns = _objective(config), data.prompts.column_names
@@ -75,13 +90,30 @@ class Grpo(SamplingTask):
         )
         self._turns = microbatches_per_stage(setup.mesh, self.config.microbatches)
         self._initial: Callable[[], Transformer] | None = None
+        self._reference_mark = ""
         self._drawn: tuple[int, AnyBatch, Record] = -1, None, {}
 
     def start(
         self, trainer: Trainer, state: TrainState, load_init: Callable[[], Transformer | None]
     ) -> None:
-        if self._keys.beta and not self.config.lora:
-            self._initial = _kept_on_host(load_init(), like=trainer.view(state))
+        if not _keeps_reference(self.config):
+            return
+        model = load_init()
+        assert model
+        if self._reference_mark not in ("", mark := str(weights_fingerprint(model))):
+            raise UsageError(
+                f"Cannot resume: the weights of {self.config.init} are not those that the run "
+                "started from, which are its reference. Pass that model with --init, or start a "
+                "new run with another --out."
+            )
+        self._initial, self._reference_mark = _kept_on_host(model, trainer.view(state)), mark
+
+    def fingerprint(self, step: int) -> str:
+        return f"{super().fingerprint(step)} {self._reference_mark}".strip()
+
+    def check_resume(self, folder: RunFolder, step: int, saved: str) -> None:
+        self._reference_mark = saved.partition(" ")[2]  # `start` reads the model, and compares
+        super().check_resume(folder, step, saved)
 
     def batch(self, step: int, policy: Any = None) -> AnyBatch:
         number = step // self._keys.num_iterations
@@ -91,10 +123,11 @@ class Grpo(SamplingTask):
             rewards = scored.total.reshape(-1, self.group)
             batch = self._pack(rollouts, group_advantages(rewards, self._keys.scale_rewards))
             if self._keys.num_iterations > 1:
-                batch["old_logprobs"] = self._logprobs(policy, batch)
+                batch["old_logprobs"] = self._logprobs(policy, batch, self.sharded)
             if self._keys.beta:  # The reference routes by itself.
                 reference = self._initial() if self._initial else _without_adapters(policy)
-                batch["reference_logprobs"] = self._logprobs(reference, batch | {"routes": None})
+                unrouted, sharded = batch | {"routes": None}, self.sharded or bool(self._initial)
+                batch["reference_logprobs"] = self._logprobs(reference, unrouted, sharded)
             self._drawn = number, batch, self._describe(rollouts, scored)
         return self._drawn[1]
 
@@ -144,9 +177,12 @@ class Grpo(SamplingTask):
             key: batch[key].view(np.int32) for key in ("advantages", "sampler_logprobs")
         }
 
-    def _logprobs(self, model: Transformer, batch: AnyBatch) -> Int32[np.ndarray, "rows seq"]:
+    def _logprobs(
+        self, model: Transformer, batch: AnyBatch, sharded: bool
+    ) -> Int32[np.ndarray, "rows seq"]:
         """Score the labels, one microbatch at a time. Return the float32 bits."""
-        placed, sampling = shard_for_inference(model, splits_rows=True), Sampling(**self.sampling)
+        placed = shard_for_inference(model, splits_rows=True, sharded=sharded)
+        sampling = Sampling(**self.sampling)
         inputs = {key: batch.get(key) for key in ("tokens", "labels", "mask", "routes")}
         parts = []
         for rows in np.split(np.arange(self.batch_rows), self._turns):
@@ -186,11 +222,22 @@ def _objective(config: Config) -> GrpoConfig:
     return config.objective
 
 
+def _keeps_reference(config: Config) -> bool:
+    """Tell whether the reference is a second model. LoRA's is its base."""
+    return bool(_objective(config).beta and not config.lora)
+
+
 def _check(choices: Choices) -> None:
     """Refuse what GRPO cannot be combined with, and warn of keys that change nothing."""
     config, model, keys = choices.config, choices.transformer, _objective(choices.config)
     if not config.init:
         raise UsageError("GRPO improves a trained model. Give one with --init.")
+    refuse_unread_keys(config)
+    if config.data.answer_key and "exact_match" not in keys.rewards:
+        raise UsageError(
+            'data.answer_key names the column for "exact_match", which is not in '
+            "objective.rewards. Remove the key: a reward function gets every column by its name."
+        )
     if keys.reward_weights is not None and len(keys.reward_weights) != len(keys.rewards):
         raise UsageError(
             f"objective.reward_weights has {len(keys.reward_weights)} entries for "

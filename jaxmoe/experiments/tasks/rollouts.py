@@ -6,17 +6,24 @@ from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Int, Shaped
 
 from jaxmoe.data.batches import padded_rows
-from jaxmoe.data.config import DATA_VERSION
+from jaxmoe.data.config import DATA_VERSION, DataConfig
 from jaxmoe.data.prompts import Prompt, Prompts, PromptTokenizer, load_prompts
+from jaxmoe.distributed.devices import device_memory
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.dataset import template_date
 from jaxmoe.experiments.folder.logs import Record
+from jaxmoe.experiments.plan.floor import weight_bytes
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
-from jaxmoe.models import Sample, sample
+from jaxmoe.mesh import MeshShape
+from jaxmoe.models import Sample, TransformerConfig, sample
+from jaxmoe.models.generation.decoder import Footprint, footprint
 from jaxmoe.models.hf.settings import with_defaults
+from jaxmoe.utils.dtypes import DTYPES
 
 _PROMPTS_PER_STEP = 8
 _TRAINING, _HELD_OUT = 0, 1  # streams of seeds
@@ -43,10 +50,17 @@ class SamplingTask(Task):
 
     Attributes:
         replays: Whether batches hold the sampler's routes.
+        sharded: Whether the sampler keeps the weights sharded, and gathers a block at a time.
     """
 
     reads_ahead = False
     replays: ClassVar[bool] = False
+
+    @classmethod
+    def reserved_bytes(cls, config: Config, model: TransformerConfig, devices: Mesh) -> int:
+        """Count the sampler's cache, and its shards of the weights if it needs its own."""
+        copied = weight_bytes(config, model) if _is_laid_out_anew(devices) else 0
+        return _footprint(config, model, devices).bytes + copied // devices.size
 
     @classmethod
     def read_data(cls, setup: Setup) -> PromptData:
@@ -103,6 +117,9 @@ class SamplingTask(Task):
             "top_k": keys.get("top_k") or None,
             "top_p": keys["top_p"] if keys.get("top_p", 1) < 1 else None,
         }
+        # The devices may have no room for gathered weights.
+        self.sharded = config.zero.stage == 3 or _is_laid_out_anew(setup.devices)
+        self._rows = _footprint(config, model, setup.devices).rows if config.memory else None
         self._answer_length = keys["max_completion_length"]
         self._prompt_length = max(len(prompt.tokens) for prompt in self.prompts)
         self._end_ids = [i for i in self.tokenizer.end_ids(chats) if i < model.vocab_size]
@@ -207,9 +224,35 @@ class SamplingTask(Task):
             max_prompt_length=self._prompt_length,
             eos_id=self._end_ids,
             seed=int(np.random.SeedSequence([self.config.seed, stream, at]).generate_state(1)[0]),
+            rows=self._rows,
+            sharded=self.sharded,
             **self.sampling,
         )
         return Rollouts([p for p in prompts for _ in range(n)], samples[: len(prompts) * n])
+
+
+def refuse_unread_keys(config: Config) -> None:
+    """Refuse the keys of `[data]` that only supervised data uses."""
+    data = config.data
+    refused = {
+        "data.train_on": (data.train_on, "only the sampled answer is scored"),
+        "data.text_key": (data.text_key != DataConfig().text_key, "data.prompt_key names a prompt"),
+        'data.too_long = "cut"': (data.too_long == "cut", "a prompt is never cut"),
+    }
+    for setting, (given, reason) in refused.items():
+        if given:
+            raise UsageError(f"{setting} does not apply to sampled answers: {reason}. Remove it.")
+
+
+def _is_laid_out_anew(devices: Mesh) -> bool:
+    """Tell whether the sampler's mesh, which has no pipeline, moves weights to other devices."""
+    return MeshShape.of(devices).pipeline > 1
+
+
+def _footprint(config: Config, model: TransformerConfig, devices: Mesh) -> Footprint:
+    count = max(config.data.batch_size, config.objective.given().get("num_generations_eval", 1))
+    memory, length = config.memory or device_memory(devices), config.data.seq_len + 1
+    return footprint(model, DTYPES[config.precision], devices, count, length, memory)
 
 
 def length_metrics(samples: Sequence[Sample]) -> Record:

@@ -21,7 +21,7 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import Choices
 from jaxmoe.mesh import MeshShape
-from jaxmoe.models import Source, Transformer
+from jaxmoe.models import Source, Transformer, TransformerConfig
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.training.forward_backward import LossFn
@@ -149,7 +149,7 @@ class Task(ABC):
         return cls
 
     @classmethod
-    def reserved_bytes(cls, config: Config, devices: Mesh) -> int:
+    def reserved_bytes(cls, config: Config, model: TransformerConfig, devices: Mesh) -> int:
         """Estimate the bytes that a device holds outside the step, such as a teacher's weights."""
         return 0
 

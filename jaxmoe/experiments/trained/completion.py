@@ -11,16 +11,16 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from jaxmoe.data.chat import Chat
-from jaxmoe.data.chat.conversation import CHAT_KEYS, as_messages, read_conversation
+from jaxmoe.data.chat.preferences import Turns
+from jaxmoe.data.chat.prompting import conversation_for, is_answered, prompt_of
 from jaxmoe.data.config import DataConfig
+from jaxmoe.data.prompts import Found, find_prompts, has_chats, naming
 from jaxmoe.data.readers import named_format, read_records
 from jaxmoe.data.text import read_lines
 from jaxmoe.errors import UsageError
 from jaxmoe.models import Source, Transformer, sample
 from jaxmoe.models.hf.source import token_ids
 
-_PROMPT_KEYS = ("prompt", *CHAT_KEYS)
-_TEMPLATE_KEYS = ("system", "tools", "documents", "chat_template_kwargs")
 _AT_ONCE = 1024  # prompts of a file; their answers are held in memory until the last has ended
 
 
@@ -46,27 +46,24 @@ class PromptReader:
         """Tokenize a prompt from the command line."""
         if any(x and x.encode(errors="replace").decode() != x for x in (text, self._system)):
             raise UsageError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-        return self._prompt(text, {})
+        return self._prompt(text, {}, self._chat)
 
     def file(self, path: Path) -> list[tuple[Any, Prompt]]:
         """Return each prompt of a file, as written and tokenized. A text file has one to a line."""
         if not path.is_file():
             raise UsageError(f"There is no file {path}. Give --prompts a file of prompts.")
-        records: Iterable[tuple[str, Mapping[str, Any]]]
         if named_format(path):
-            records = read_records(path, DataConfig())
+            found = find_prompts(read_records(path, DataConfig()), prompt_of)
         else:
-            lines = (pair for pair in read_lines(path) if pair[1].strip())
-            records = ((f"{path}, line {number}", {"prompt": line}) for number, line in lines)
-        prompts = []
-        for where, record in records:
-            value = next((record[key] for key in _PROMPT_KEYS if record.get(key)), None)
-            try:
-                if not isinstance(value, str | list):
-                    raise UsageError('no text or messages under "prompt" or "messages".')
-                prompts.append((value, self._prompt(value, record)))
-            except UsageError as error:
-                raise UsageError(f"{where}: {error}") from None
+            found = [Found(f"{path}, line {n}", {}, x) for n, x in read_lines(path) if x.strip()]
+        prompts, chat = [], self._chat or has_chats(found)
+        for where, record, value in found:
+            with naming(where):
+                if not value:
+                    raise UsageError(
+                        'no text or messages under "prompt", "messages" or "question".'
+                    )
+                prompts.append((record.get("prompt") or value, self._prompt(value, record, chat)))
         if not prompts:
             raise UsageError(f"There is no prompt in {path}. Give a file that has some.")
         return prompts
@@ -75,15 +72,16 @@ class PromptReader:
     def _template(self) -> Chat:
         return Chat(self._source)
 
-    def _prompt(self, value: str | list, record: Mapping[str, Any]) -> Prompt:
+    def _prompt(self, value: Turns, record: Mapping[str, Any], chat: bool) -> Prompt:
         settings, end_ids = self._settings, list(self._end_ids)
-        if self._chat or record.get("system") or not isinstance(value, str):
-            context = {key: record.get(key) for key in _TEMPLATE_KEYS}
-            context["system"] = context["system"] or self._system
-            chat = read_conversation(context | {"messages": as_messages(value, "user")})
-            if chat.messages[-1]["role"] == "assistant":
+        if chat or not isinstance(value, str):
+            if is_answered(value):
                 raise UsageError("the conversation already ends with an answer. Leave that out.")
-            tokens = self._template.prompt(chat.messages, **chat.variables)
+            conversation = conversation_for(value, record)
+            messages = conversation.messages
+            if self._system and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": self._system}, *messages]
+            tokens = self._template.prompt(messages, **conversation.variables)
             end_ids += [] if self._template.end_id is None else [self._template.end_id]
         else:
             bos = token_ids(settings.get("bos_token_id"), "bos_token_id") or end_ids

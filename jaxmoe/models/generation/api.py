@@ -35,6 +35,7 @@ def sample(
     mesh: Mesh | None = None,
     max_prompt_length: int | None = None,
     rows: int | None = None,
+    sharded: bool = False,
 ) -> list[Sample]:
     """Sample `n` answers to each prompt, and return them in order, each prompt's together.
 
@@ -56,6 +57,8 @@ def sample(
         max_prompt_length: By default the longest prompt's, rounded up to a power of two.
         rows: How many answers are decoded at once, over all devices. By default 8 to 64 on each
             (32 on a CPU), as the samples need, and fewer if memory is short.
+        sharded: Keep the weights sharded as by ZeRO-3, and gather a block at a time at every step.
+            It is slower, but needs no room for a gathered copy.
 
     Examples:
         >>> from flax import nnx
@@ -82,7 +85,7 @@ def sample(
             f"A prompt has {longest:,} tokens, but max_prompt_length is {max_prompt_length:,}. "
             "Raise it, or shorten the prompt."
         )
-    return Decoder(model, mesh, request, int(max_prompt_length), rows).samples()
+    return Decoder(model, mesh, request, int(max_prompt_length), rows, sharded).samples()
 
 
 def generate(

@@ -14,11 +14,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxmoe.distributed.devices import device_memory
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.kernels.common import ceil_div
+from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.generation import programs
 from jaxmoe.models.generation.sampling import Sampling
 from jaxmoe.models.inference import InferenceModel, shard_for_inference
@@ -28,6 +30,7 @@ from jaxmoe.workarounds.programs import wait_on_cpus
 
 _FREE = -1
 _MIN_ROWS = 8
+_CACHE_PARTS = 8  # The cache may take one such part of a device. A trainer needs the rest.
 
 
 class _Batches(NamedTuple):
@@ -88,16 +91,20 @@ class Decoder:
     """Decodes a request, `rows` samples at a time, for prompts of up to `width` tokens."""
 
     def __init__(
-        self, model: Transformer, mesh: Mesh | None, request: Request, width: int, rows: int | None
+        self,
+        model: Transformer,
+        mesh: Mesh | None,
+        request: Request,
+        width: int,
+        rows: int | None,
+        keep_sharded: bool = False,
     ) -> None:
         self._request, self._width = request, width
-        self._sharded = sharded = shard_for_inference(model, mesh)
+        self._sharded = sharded = shard_for_inference(model, mesh, sharded=keep_sharded)
         devices, count = sharded.mesh.size, len(request.prompts) * request.n
         length = width + int(request.limits.max())
-        most = _ON_CPU if sharded.mesh.devices.flat[0].platform == "cpu" else _ON_ACCELERATOR
-        wanted = min(max(1 << (ceil_div(count, devices) - 1).bit_length(), _MIN_ROWS), most.rows)
-        self._batch = _rows_per_device(model, sharded, length, wanted, rows)
-        self._prompt_batch = min(max(most.prompt_tokens // width, 1), self._batch)
+        self._batch = _rows_per_device(model, sharded, length, count, rows)
+        self._prompt_batch = _prompts_per_device(sharded.mesh, self._batch, width)
         with jax.set_mesh(sharded.mesh):
             self._sampling = request.sampling.operands()
         self._rows: programs.Rows = self._launch(programs.allocate, sharded, self._batch, length)
@@ -209,13 +216,51 @@ class Decoder:
             return wait_on_cpus(program(*arguments), self._sharded.mesh)
 
 
+class Footprint(NamedTuple):
+    """A decoder's rows on all devices, and the bytes of its caches and logits on each."""
+
+    rows: int
+    bytes: int
+
+
+def footprint(
+    config: TransformerConfig, dtype: DTypeLike, mesh: Mesh, count: int, length: int, memory: int
+) -> Footprint:
+    """Estimate the most that `count` samples of `length` tokens take, on devices of `memory`."""
+    row_bytes, logits = _cache_bytes(config, length, dtype), 4 * config.vocab_size
+    rows = _default_rows(mesh, count, row_bytes, memory // _CACHE_PARTS)
+    # Waiting prompts have a cache of their own: one long prompt, or several short ones.
+    waiting = _prompts_per_device(mesh, rows, length) + 1
+    return Footprint(rows * mesh.size, (rows + waiting) * (row_bytes + logits))
+
+
+def _cache_bytes(config: TransformerConfig, length: int, dtype: DTypeLike) -> int:
+    """Count the bytes of one row's cache."""
+    cache = jax.eval_shape(lambda: programs.empty_cache(config, 1, length, dtype))
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
+
+
+def _batches_on(mesh: Mesh) -> _Batches:
+    return _ON_CPU if mesh.devices.flat[0].platform == "cpu" else _ON_ACCELERATOR
+
+
+def _prompts_per_device(mesh: Mesh, rows: int, width: int) -> int:
+    return min(max(_batches_on(mesh).prompt_tokens // width, 1), rows)
+
+
+def _default_rows(mesh: Mesh, count: int, row_bytes: int, room: int) -> int:
+    """Return a device's rows for `count` samples. Powers of two keep the choice steady."""
+    wanted = max(1 << (ceil_div(count, mesh.size) - 1).bit_length(), _MIN_ROWS)
+    fitting = max(room // row_bytes, 1)
+    return min(wanted, _batches_on(mesh).rows, 1 << (fitting.bit_length() - 1))
+
+
 def _rows_per_device(
-    model: Transformer, sharded: InferenceModel, length: int, wanted: int, rows: int | None
+    model: Transformer, sharded: InferenceModel, length: int, count: int, rows: int | None
 ) -> int:
-    """Return a device's share of `rows`, or else as many of the `wanted` as memory allows."""
+    """Return a device's share of `rows`, or else as many as `count` samples should have."""
     dtype, devices = model.embed.embedding.dtype, sharded.mesh.size
-    cache = jax.eval_shape(lambda: programs.empty_cache(model.config, 1, length, dtype))
-    row_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
+    row_bytes = _cache_bytes(model.config, length, dtype)
     have = device_memory(sharded.mesh)
     if rows is None:
         weights = sum(
@@ -223,9 +268,9 @@ def _rows_per_device(
             for x in sharded.arrays
             if x.sharding.memory_kind != "pinned_host"
         )
-        # A trainer's state may take most of the rest. Powers of two keep the choice steady.
-        fitting = max(min((have - weights) // 2, have // 8) // row_bytes, 1)
-        batch = min(wanted, 1 << (fitting.bit_length() - 1))
+        batch = _default_rows(
+            sharded.mesh, count, row_bytes, min((have - weights) // 2, have // _CACHE_PARTS)
+        )
         if jax.process_count() > 1:  # their memories may differ
             batch = int(multihost_utils.process_allgather(batch).min())
     else:

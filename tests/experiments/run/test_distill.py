@@ -16,6 +16,7 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.run import train
 from jaxmoe.experiments.run.job import prepare
 from jaxmoe.experiments.tasks.distill import OnText
+from jaxmoe.models import read_config
 from jaxmoe.testing import relative_error
 from tests.kernels.test_divergence import divergence
 from tests.models.checkpoints import VOCAB, edit_settings, edit_tensors, tensors
@@ -154,7 +155,8 @@ def test_lora_learns_from_a_packed_run_on_its_own_samples_and_resumes(files, fin
 def test_the_teacher_s_memory_counts_and_falls_when_it_is_sharded_or_packed(files):
     def need(mesh=1, **options):
         sizes = {"data.batch_size": 1, "data.seq_len": 1}
-        return OnText.reserved_bytes(config(files, **sizes | options), make_mesh(data=mesh))
+        settings, student = config(files, **sizes | options), read_config(files / "student")
+        return OnText.reserved_bytes(settings, student, make_mesh(data=mesh))
 
     stored = sum(x.nbytes for x in tensors(files / "teacher").values())
     assert need() == need(4) == stored + 24 * (64 + 1) * 4  # with a head and one token's features

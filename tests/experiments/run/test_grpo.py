@@ -7,16 +7,20 @@ import jax
 import numpy as np
 import pytest
 
-from jaxmoe import UsageError
+from jaxmoe import UsageError, make_mesh
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.run import train
 from jaxmoe.experiments.run.job import prepare
+from jaxmoe.experiments.run.resuming import find_position
+from jaxmoe.experiments.tasks.grpo import Grpo
 from jaxmoe.experiments.tasks.rollouts import Rollouts
-from jaxmoe.models import Sample, to_hf
+from jaxmoe.models import Sample, read_config, to_hf
+from jaxmoe.models.generation import decoder
 from jaxmoe.models.hf.assets import write_files
 from tests.data.conversations import SIMPLE, files, user, words
 from tests.distributed.job import two_processes
+from tests.models.checkpoints import tensors
 from tests.models.tiny import jaxmoe, random_model, run
 
 slow = pytest.mark.slow
@@ -154,6 +158,46 @@ def test_only_train_imports_a_reward(inputs, unbroken, tmp_path):
     assert (inputs / "imported").exists() and "importing count from" in " ".join(said)
 
 
+@slow
+def test_a_resume_refuses_another_reference(inputs, unbroken):
+    job, folder = prepare(config(inputs)), RunFolder(unbroken.folder)
+    find_position(job, folder, print)
+    other = job.load_weights()
+    other.embed.embedding[...] *= 3
+    with pytest.raises(UsageError, match="not those that the run started from"):
+        job.task.start(unbroken.trainer, unbroken.state, lambda: other)
+    job.task.start(unbroken.trainer, unbroken.state, job.load_weights)
+
+
+def test_the_cache_the_reference_and_a_pipelines_copy_are_reserved(inputs):
+    model = read_config(inputs / "base")
+    stored = sum(x.nbytes for x in tensors(inputs / "base").values())
+
+    def need(pipeline=1, **options):
+        settings = config(inputs, **{"objective.beta": 0, "data.seq_len": 1023} | options)
+        return Grpo.reserved_bytes(settings, model, make_mesh(data=4, pipeline=pipeline))
+
+    row = 4 * (2 * 1024 * model.kv_heads * 2 * model.head_size + 13)  # 2 layers, and the logits
+    assert need() == need(zero=3) == need(lora=2, **{"objective.beta": 1}) == (8 + 2) * row
+    assert need(memory=8 * 4 * row) == (4 + 2) * row
+    for more in (need(pipeline=2), need(**{"objective.beta": 1})):
+        assert more - need() == pytest.approx(stored / 4, rel=0.05)  # norms are not counted
+
+
+@pytest.mark.parametrize(
+    ("layout", "sharded"),
+    [({"zero": 2}, False), ({"zero": 3}, True), ({"mesh": "data=4,pipeline=2"}, True)],
+)
+def test_the_sampler_gathers_no_copy_of_sharded_weights(inputs, monkeypatch, layout, sharded):
+    def stop(model, mesh, **options):
+        raise KeyError(options)
+
+    monkeypatch.setattr(decoder, "shard_for_inference", stop)
+    job = prepare(config(inputs, **{"mesh": "2x2", "microbatches": 2} | layout))
+    with pytest.raises(KeyError, match=f"'sharded': {sharded}"):
+        job.task.draw(job.load_weights(), 0)
+
+
 def test_a_run_chooses_its_settings_and_can_mask_answers_that_were_cut_off(inputs):
     given = {"init": str(inputs / "base"), "data": str(inputs / "prompts.jsonl"), "lora": 2}
     given |= {"data.answer_key": "wanted", "objective": "grpo"}
@@ -179,6 +223,10 @@ def test_a_run_chooses_its_settings_and_can_mask_answers_that_were_cut_off(input
         ({"objective.max_completion_length": 10**6}, "no room for a prompt"),
         ({"objective.rewards": "exact_match"}, r"has \['wanted'\]. Name the answers' column"),
         ({"objective.rewards": "rewards.py"}, "FILE.py:NAME"),
+        ({"data.train_on": "last"}, "data.train_on does not apply"),
+        ({"data.text_key": "wanted"}, "data.text_key does not apply"),
+        ({"data.too_long": "cut"}, "a prompt is never cut"),
+        ({"data.answer_key": "wanted"}, '"exact_match", which is not in objective.rewards'),
     ],
 )
 def test_what_cannot_work_is_refused_before_compiling(inputs, overrides, message):
