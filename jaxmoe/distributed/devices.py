@@ -135,6 +135,12 @@ def choose_mesh(
     return chosen
 
 
+def has_bf16(device: jax.Device) -> bool:
+    """Tell whether the device multiplies in bf16: a TPU, or an NVIDIA GPU from Ampere on."""
+    is_nvidia = "NVIDIA" in device.device_kind
+    return device.platform == "tpu" or (is_nvidia and float(device.compute_capability) >= 8)
+
+
 def device_memory(mesh: Mesh) -> int:
     """Return the bytes that each device may use. Simulated devices share the host's memory."""
     device = mesh.local_devices[0]

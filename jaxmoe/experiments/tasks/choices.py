@@ -14,6 +14,7 @@ from jaxtyping import Float
 from jaxmoe.data.batches import Dataset
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.packing import PackedCorpus
+from jaxmoe.distributed.devices import has_bf16
 from jaxmoe.errors import UsageError, some
 from jaxmoe.experiments.config import Config, build, format_override, load_config
 from jaxmoe.experiments.folder import RunFolder
@@ -172,12 +173,6 @@ def _row_weight(corpus: Corpus) -> float:
     if isinstance(corpus, PackedCorpus):
         return corpus.tokens.notes["documents" if corpus.paired else "scored"] / corpus.rows
     return corpus.config.seq_len
-
-
-def has_bf16(device: jax.Device) -> bool:
-    """Tell whether the device multiplies in bf16: a TPU, or an NVIDIA GPU from Ampere on."""
-    is_nvidia = "NVIDIA" in device.device_kind
-    return device.platform == "tpu" or (is_nvidia and float(device.compute_capability) >= 8)
 
 
 def with_stored_choices(config: Config, earlier: RunFolder, also: Collection[str] = ()) -> Config:

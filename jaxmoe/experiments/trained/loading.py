@@ -5,11 +5,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxmoe.distributed.devices import choose_mesh, find_devices, request_devices
+from jaxmoe.distributed.devices import choose_mesh, find_devices, has_bf16, request_devices
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import describe
 from jaxmoe.experiments.folder.logs import Say
-from jaxmoe.experiments.tasks.choices import has_bf16
 from jaxmoe.experiments.trained.saved_run import Step, saved_run
 from jaxmoe.models import Source, Transformer, from_hf, read_config, read_source
 from jaxmoe.models.hf.files import PathOrName
