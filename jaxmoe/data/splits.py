@@ -191,19 +191,32 @@ def _listed_splits(subset: _Subset, names: Mapping[Path, str]) -> Splits:
 
 
 def _choose(folder: Path, listed: Splits, evaluating: bool) -> Splits:
-    """Map the listed splits to train, validation and test. Refuse several training splits."""
+    """Map the listed splits to train, validation and test. Refuse to guess among several."""
 
     def called(*splits: str) -> list[str]:
         return [name for name in listed if min(splits_in(name), default="") in splits]
 
+    def pattern(name: str) -> str:
+        return re.sub(r"-\d{5}-of-.*", "-*", str(next(iter(listed[name]), "")))
+
     found = {s: [file for name in called(s) for file in listed[name]] for s in (VALIDATION, TEST)}
     held = {*found[VALIDATION], *found[TEST]}
     candidates = [TRAIN] if TRAIN in listed else called(TRAIN) or called("")
-    if len(candidates) > 1 and not (evaluating and held):
-        example = re.sub(r"-\d{5}-of-.*", "-*", str(next(iter(listed[candidates[0]]), "")))
+    validation, test = ([name for name in called(s) if listed[name]] for s in (VALIDATION, TEST))
+    # Beside a single training split, they are parts of one held-out set.
+    if evaluating and len(candidates) != 1 and len(scored := validation or test) > 1:
         raise UsageError(
-            f"{folder} has several splits to train on: {either(candidates[:8])}. Give the files of "
-            f'one, as in --data "{example}".'
+            f"{folder} has several splits to evaluate on: {either(scored[:8])}. In place of the "
+            f'folder, give the files of one, such as "{pattern(scored[0])}".'
+        )
+    if len(candidates) > 1 and not (evaluating and held):
+        first = candidates[0]
+        twins = [name for name in validation + test if _base_name(name) == _base_name(first)]
+        held_out = f' --set data.eval_path="{pattern(twins[0])}"' if twins else ""
+        raise UsageError(
+            f"{folder} has several splits to {'evaluate' if evaluating else 'train'} on: "
+            f'{either(candidates[:8])}. Give the files of one, as in --data "{pattern(first)}"'
+            f"{held_out}."
         )
     train = [file for name in candidates for file in listed[name] if file not in held]
     # A pattern such as *.jsonl also matches test.jsonl.

@@ -115,6 +115,21 @@ def test_a_file_or_split_that_is_asked_for_is_read(tmp_path):
     assert splits(folder(tmp_path / "set", SHARDS), evaluating=True)[2] == SHARDS[2]
 
 
+def test_several_test_splits_are_not_merged_and_each_goes_with_its_training_split(tmp_path):
+    names = "train_prefs", "train_sft", "test_gen", "test_prefs"
+    shards = [f"data/{name}-00000-of-00001.parquet" for name in names]
+    with pytest.raises(UsageError, match="evaluate on: test_gen or test_prefs") as refusal:
+        splits(folder(tmp_path, shards), evaluating=True)
+    (scored,) = re.findall('"(.*?)"', str(refusal.value))
+    assert splits(tmp_path, scored, evaluating=True) == (shards[2], "", "")
+    with pytest.raises(UsageError, match=r"--data .* --set data\.eval_path=") as refusal:
+        splits(tmp_path)
+    advised = re.findall('"(.*?)"', str(refusal.value))
+    assert [splits(tmp_path, pattern)[0] for pattern in advised] == [shards[0], shards[3]]
+    (tmp_path / shards[1]).unlink()
+    assert splits(tmp_path, evaluating=True) == (shards[0], "", " ".join(shards[2:]))
+
+
 def test_a_stored_run_keeps_its_files(tmp_path):
     folder(tmp_path, "data.jsonl test.jsonl")
     assert splits(tmp_path, version=2) == ("data.jsonl test.jsonl", "", "")

@@ -31,7 +31,7 @@ _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 _SPAN_FLAGS = ("train_detail", "training_detail")
 VERDICTS = ("label", "kto_tag")
 PREFERENCE_KEYS = ("chosen", "rejected", "rejected_response", "rejected_messages")
-_USE_DPO = "To train on the preferences, add --set objective=dpo."
+_USE_DPO = "To train on the preferences, use jaxmoe train with --set objective=dpo."
 _MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 _SYSTEM_KEYS = ("system", "system_prompt")
 
@@ -98,7 +98,7 @@ def standard_record(record: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def key_advice(names: Collection[str]) -> str:
-    """Say how to train on records whose keys or columns are `names`."""
+    """Say how to read records whose keys or columns are `names`, to train or to evaluate."""
     spelled = {name.casefold(): name for name in names}
     question, context, answer = (
         [spelled[key] for key in keys if key in spelled][:1]
@@ -114,7 +114,11 @@ def key_advice(names: Collection[str]) -> str:
             f"alone, {pairs}."
         )
     advice = f"For questions and answers, {pairs}. For plain text, name its key with data.text_key."
-    return advice + " To sample answers and reward them, add --set objective=grpo." * bool(question)
+    sampling = (
+        " To sample answers, use jaxmoe generate with --prompts. To also reward them, use jaxmoe "
+        "train with --set objective=grpo."
+    )
+    return advice + sampling * bool(question)
 
 
 def _refuse_preferences(record: Mapping[str, Any]) -> None:

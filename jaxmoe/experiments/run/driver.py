@@ -136,7 +136,7 @@ def train(
         position = find_position(job, earlier, display.say) if earlier else Position()
         if folder and resume and not earlier:
             display.say(_nothing_to_resume(folder))
-        if earlier and position.step == job.config.steps:
+        if earlier and position.step == job.config.steps and not position.unevaluated:
             # Leave the folder as it is: it describes the run that was trained, not this config.
             trainer = job.trainer()
             state = restore(job, trainer, earlier, position.step)
@@ -157,7 +157,7 @@ def train(
                     stack.enter_context(folder.claimed(reuse=False))
                 _write_folder(folder, job, bool(earlier), overwrite and not resume, display.say)
                 job.task.save(folder)
-                write = open_log(folder, position.step)
+                write = open_log(folder, position.step - bool(position.unevaluated))
         display.say(f"Run folder: {folder.path}")
 
         traced = steps_to_trace(position.step, job.config.steps) if profile and leader else range(0)

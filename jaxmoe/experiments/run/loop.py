@@ -59,13 +59,40 @@ def run_steps(
     def due(step: int, every: int) -> bool:
         return step == config.steps or bool(every and step % every == 0)
 
+    saves_best = config.save_every and (config.init or task.repeats_data)  # it may overfit
+
+    def is_best(step: int, held_out: Record) -> bool:
+        # A save that only an interruption causes does not count, as an unbroken run has none.
+        is_kept = bool(saves_best) or due(step, config.save_every)
+        return is_kept and scores.is_beaten_by(task.score(held_out))
+
+    def save(reached: Position, unevaluated: Record | None = None) -> Position:
+        reached = dataclasses.replace(reached, scores=scores, unevaluated=unevaluated)
+        trainer.save(
+            folder.checkpoints,
+            state,
+            keep=config.keep_checkpoints,
+            spare=scores.best_step,
+            extra=reached.extra(job) | rebalancer.extra(),
+        )
+        return reached
+
     scores, before = position.scores, {}
     if config.init and task.evaluates and not position.step:
         first = task.evaluate(trainer, state)
         totals = (name for name in first if name.startswith("eval_") and "/" not in name)
         before = {f"initial_{name}": first[name] for name in totals}
         scores = Scores(initial=task.score(first))
-    saves_best = config.save_every and (config.init or task.repeats_data)  # it may overfit
+    if position.unevaluated:
+        held_out: Record = {}
+        try:
+            held_out = task.evaluate(trainer, state) if task.evaluates else {}
+        finally:
+            record(_joined(position.unevaluated, held_out), True)
+        if is_best(position.step, held_out):
+            scores = scores.with_best(task.score(held_out), position.step)
+        position = save(position)
+        trainer.wait()  # the first batch may fail
 
     with _thread("jaxmoe_batches") as reader, _thread("jaxmoe_metrics") as fetcher:
         request = functools.partial(_request_batch, job, trainer, reader)
@@ -88,9 +115,11 @@ def run_steps(
                 state, moved = rebalancer.after(step, state, metrics, batch.placed)
 
                 held_out, before = before, {}
+                owed = task.evaluates and due(step, config.eval_every)
                 try:
-                    if task.evaluates and due(step, config.eval_every):
+                    if owed:
                         held_out |= task.evaluate(trainer, state)
+                        owed = False
                     batch = upcoming(state)
                 except (UsageError, RunError) as error:
                     if jax.process_count() > 1 and not isinstance(error, StopRun):
@@ -99,22 +128,14 @@ def run_steps(
                 if log.skips >= _MOST_SKIPS:
                     failure = failure or _not_learning(f"The last {log.skips} steps")
                 signal = stop_signal() if step < config.steps and not step % task.stop_every else 0
-                best = scores.is_beaten_by(task.score(held_out))
-                saving = due(step, config.save_every) or bool(signal or failure)
-                saving |= bool(best and saves_best)
-                if saving and best:
+                best = is_best(step, held_out)
+                saving = due(step, config.save_every) or bool(best or signal or failure)
+                if best:
                     scores = scores.with_best(task.score(held_out), step)
                 if saving or held_out or moved:
-                    log.flush(held_out | moved, sync=saving)
+                    row = log.flush(held_out | moved, sync=saving)
                     if saving:
-                        position = dataclasses.replace(log.position, scores=scores)
-                        trainer.save(
-                            folder.checkpoints,
-                            state,
-                            keep=config.keep_checkpoints,
-                            spare=scores.best_step,
-                            extra=position.extra(job) | rebalancer.extra(),
-                        )
+                        position = save(log.position, row if owed else None)
                     log.restart_clock()
                 if signal or failure:
                     break
@@ -151,6 +172,12 @@ def _request_batch(
     return lambda state: read(trainer.view(state))
 
 
+def _joined(row: Record, more: Record) -> Record:
+    """Add `more` to a row, and keep the samples of both."""
+    samples = [*row.get("samples", ()), *more.get("samples", ())]
+    return row | more | ({"samples": samples} if samples else {})
+
+
 def _not_learning(steps: str) -> RunError:
     return RunError(
         f"{steps} were skipped, as their gradients were not finite, so the run is learning "
@@ -184,18 +211,18 @@ class _DelayedLog:
         self.flush()
         self._pending = fetching
 
-    def flush(self, more: Record | None = None, sync: bool = False) -> None:
-        """Wait for the last step that was added, and record its row with `more`."""
+    def flush(self, more: Record | None = None, sync: bool = False) -> Record | None:
+        """Wait for the last step that was added. Record its row with `more`, and return it."""
         pending, self._pending = self._pending, None
-        if pending:
-            row, updates = pending.result(), self.position.updates
-            samples = [*row.get("samples", ()), *(more or {}).get("samples", ())]
-            row |= {"learning_rate": self._learning_rate(updates), **(more or {})}
-            row |= {"samples": samples} if samples else {}
-            self.position = Position(row["step"], updates + (not row["skipped"]))
-            can_fall = row.get("loss_scale", 0) > self._least_scale
-            self.skips = self.skips + 1 if row["skipped"] and not can_fall else 0
-            self._record(row, sync)
+        if not pending:
+            return None
+        row, updates = pending.result(), self.position.updates
+        row = _joined(row, {"learning_rate": self._learning_rate(updates), **(more or {})})
+        self.position = Position(row["step"], updates + (not row["skipped"]))
+        can_fall = row.get("loss_scale", 0) > self._least_scale
+        self.skips = self.skips + 1 if row["skipped"] and not can_fall else 0
+        self._record(row, sync)
+        return row
 
     def _fetch(
         self, step: int, metrics: Metrics, batch: _Batch, placement: ExpertPlacement

@@ -1,5 +1,6 @@
 """Resuming a run: the step to start from, the settings that may change, and the state."""
 
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import build
 from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.folder.logs import Say
+from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.folder.saved import Scores, saved_config, saved_scores, with_old_defaults
 from jaxmoe.experiments.run.job import Job
 from jaxmoe.training import Trainer, TrainState
@@ -24,18 +25,24 @@ _UNSET = {"optimizer.moments": "fp32", "objective.kind": "sft"}
 
 @dataclass(frozen=True)
 class Position:
-    """A run's progress. The schedule counts `updates`: the steps that were not skipped."""
+    """A run's progress. The schedule counts `updates`: the steps that were not skipped.
+
+    `unevaluated` is the step's row if its evaluation failed, which a resume then makes up for.
+    """
 
     step: int = 0
     updates: int = 0
     scores: Scores = field(default_factory=Scores)
+    unevaluated: Record | None = None
 
     def extra(self, job: Job) -> dict[str, object]:
         """Return the JSON that a checkpoint stores beside the trainer's state."""
         rows = self.step * job.config.data.batch_size
         data = {"rows_read": rows, "fingerprint": job.task.fingerprint(self.step)}
         config, scores = job.config.to_toml(), self.scores.model_dump()
-        return {"config": config, "updates": self.updates, "data": data, "held_out": scores}
+        extra = {"config": config, "updates": self.updates, "data": data, "held_out": scores}
+        # As text, since a row may hold NaN.
+        return extra | ({"unevaluated": json.dumps(self.unevaluated)} if self.unevaluated else {})
 
 
 def find_position(job: Job, folder: RunFolder, say: Say) -> Position:
@@ -72,8 +79,9 @@ def find_position(job: Job, folder: RunFolder, say: Say) -> Position:
     if changes and step < job.config.steps:
         say(f"Changed: {'; '.join(changes.values())}.")
     scores = saved_scores(checkpoints, step)
-    # Losses on other data cannot be compared.
-    return Position(step, extra["updates"], Scores() if "data.eval_path" in changes else scores)
+    if "data.eval_path" in changes:  # losses on other data cannot be compared
+        scores = Scores()
+    return Position(step, extra["updates"], scores, json.loads(extra.get("unevaluated", "null")))
 
 
 def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainState:

@@ -160,9 +160,8 @@ def _blaming(subject: str) -> Iterator[None]:
         plumbing = (__file__, "<", sys.prefix, sys.base_prefix)
         own = [frame for frame in frames if not frame.filename.startswith(plumbing)]
         place = f", at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        raise UsageError(
-            f"{subject} raised {type(error).__name__}: {error!s:.200}{place}."
-        ) from error
+        cause = f"{type(error).__name__}: {error!s:.200}".rstrip(".: \n")
+        raise UsageError(f"{subject} raised {cause}{place}.") from error
 
 
 @functools.cache

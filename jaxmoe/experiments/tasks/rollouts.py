@@ -133,6 +133,7 @@ class SamplingTask(Task):
             "eos_id": self.tokenizer.plain.eos_id,
             "reading": DATA_VERSION,
             "date": data.date,
+            "on_policy": True,
         }
         if chats:
             with suppress(UsageError):  # a template need not know tools

@@ -68,8 +68,7 @@ def export_run(
     if adapter:
         _export_adapter(saved, out, dtype, layout or "peft", say)
         return saved.step, settings["model_type"]
-    custom = saved.folder.own_parts()
-    balance_coef = None if "loss_fn" in custom else saved.config.loss.balance_coef
+    custom, balance_coef = saved.folder.own_parts(), _balance_coef(saved)
     dtype = dtype or _served_dtype(saved.init)
     with jax.default_device("cpu"):  # the host's memory is larger than a device's
         model = _trained_model(saved)
@@ -77,6 +76,8 @@ def export_run(
         write_merged(model, out, dtype, balance_coef)
     if custom:
         say(f"The run had its own {' and '.join(custom)}, of which the export records nothing.")
+    if saved.config.lora and saved.config.lora.quantize:
+        say("The experts carry NF4's rounding, as the adapters were trained on those values.")
     exported = read_source(out)
     lines = [*_file_changes(saved.init, exported)]
     lines += _setting_changes(saved.init, exported, balance_coef is not None)
@@ -85,6 +86,14 @@ def export_run(
     if saved.folder.read_info()["data"]["tokenizer"] == "bytes":
         say(f"{LLAMA_CPP} cannot convert this model: it knows only the tokenizers of releases.")
     return saved.step, exported.settings["model_type"]
+
+
+def _balance_coef(saved: SavedRun) -> float | None:
+    """Return the coefficient to record, or None to keep the base's."""
+    coef = saved.config.loss.balance_coef
+    # On its own samples a run has none by default, which a later fine-tune should not inherit.
+    is_default = not coef and saved.folder.read_info()["data"].get("on_policy")
+    return None if is_default or "loss_fn" in saved.folder.own_parts() else coef
 
 
 def _served_dtype(base: Source | None) -> str | None:

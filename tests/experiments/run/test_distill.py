@@ -16,7 +16,7 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.run import train
 from jaxmoe.experiments.run.job import prepare
 from jaxmoe.experiments.tasks.distill import OnText
-from jaxmoe.models import read_config
+from jaxmoe.models import read_config, read_source
 from jaxmoe.testing import relative_error
 from tests.kernels.test_divergence import divergence
 from tests.models.checkpoints import VOCAB, edit_settings, edit_tensors, tensors
@@ -150,6 +150,8 @@ def test_lora_learns_from_a_packed_run_on_its_own_samples_and_resumes(files, fin
     for row in RunFolder(result.folder).read_metrics():
         assert row["tokens"] == 4 * row["completion_length"] and row["grad_norm"] > 0
     assert rows(train(settings, without_last_step(result, tmp_path), resume=True)) == rows(result)
+    assert not jaxmoe("export", result.folder, tmp_path / "model")
+    assert read_source(tmp_path / "model").balance_coef == read_source(settings.init).balance_coef
 
 
 def test_the_teacher_s_memory_counts_and_falls_when_it_is_sharded_or_packed(files):

@@ -10,12 +10,13 @@ import pytest
 from jaxmoe import UsageError, make_mesh
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.run import train
+from jaxmoe.experiments.run import evaluate_model, train
 from jaxmoe.experiments.run.job import prepare
 from jaxmoe.experiments.run.resuming import find_position
 from jaxmoe.experiments.tasks.grpo import Grpo
 from jaxmoe.experiments.tasks.rollouts import Rollouts
-from jaxmoe.models import Sample, read_config, to_hf
+from jaxmoe.experiments.trained.saved_run import saved_run
+from jaxmoe.models import Sample, read_config, read_source, to_hf
 from jaxmoe.models.generation import decoder
 from jaxmoe.models.hf.assets import write_files
 from tests.data.conversations import SIMPLE, files, user, words
@@ -132,6 +133,34 @@ def test_two_processes_save_when_a_reward_fails_and_resume_as_if_unbroken(
     )
     np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-6)
     assert (out / "samples.jsonl").read_text() == (unbroken.folder / "samples.jsonl").read_text()
+
+
+@slow
+def test_a_resume_makes_up_for_an_evaluation_that_failed(inputs, unbroken, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("FAIL_AT", "4")
+        with pytest.raises(UsageError, match="Step 4 is saved"):
+            train(config(inputs), tmp_path)
+    assert "eval_reward" not in rows(tmp_path)[3]
+    train(config(inputs), tmp_path, resume=True)
+    untimed = dict.fromkeys(("tokens_per_second", "tflops", "mfu"))
+    assert [r | untimed for r in rows(tmp_path)] == [r | untimed for r in rows(unbroken.folder)]
+    assert [*RunFolder(tmp_path).read_samples()] == [*RunFolder(unbroken.folder).read_samples()]
+    assert saved_run(tmp_path, "best").scores == saved_run(unbroken.folder, "best").scores
+
+
+@slow
+def test_an_export_keeps_the_bases_balance_coefficient(inputs, unbroken, tmp_path):
+    assert not jaxmoe("export", unbroken.folder, tmp_path / "model")
+    assert read_source(tmp_path / "model").balance_coef == read_source(inputs / "base").balance_coef
+    assert read_source(inputs / "base").balance_coef > 0
+
+
+def test_eval_on_prompts_names_the_command_that_each_advice_is_for(inputs, tmp_path):
+    (path := tmp_path / "sums.jsonl").write_text('{"question": "a", "answer": "b"}')
+    advice = 'answer_key = "answer".* generate with --prompts.* train with --set objective=grpo'
+    with pytest.raises(UsageError, match=advice):
+        evaluate_model(inputs / "base", path)
 
 
 @slow

@@ -65,6 +65,12 @@ def test_the_adapters_are_merged_into_the_quantised_base(nf4, tmp_path):
         np.testing.assert_allclose(found, base + 2 * (a[e] @ b[e]).T, atol=1e-6)
 
 
+def test_a_merged_export_says_that_its_experts_are_rounded(nf4, tmp_path):
+    lines = []
+    export_run(nf4.folder, tmp_path, say=lines.append)
+    assert any("NF4's rounding" in line for line in lines)
+
+
 def test_an_adapter_names_its_base_in_which_no_block_spans_two_experts(nf4, tmp_path):
     lines = []
     export_run(nf4.folder, tmp_path / "out", adapter=True, say=lines.append)

@@ -97,6 +97,7 @@ async def g(prompts):
     ("body", "message"),
     [
         ("return [1 / 0]", r"raised ZeroDivisionError: division by zero, at .*mine\.py, line 2"),
+        ("raise ImportError('Install it.')", "raised ImportError: Install it, at "),
         ("raise SystemExit(1)", "raised SystemExit"),
         ("return [1, float('nan')]", "returned nan for ' 1'"),
         ("return [1e39, 1]", r"returned 1e\+39"),
