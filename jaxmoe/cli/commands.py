@@ -11,9 +11,15 @@ from typer.core import TyperCommand, TyperOption
 from jaxmoe.cli import exit_on_interrupt, plan, report, sweep, train, trained, upcycle
 from jaxmoe.errors import UsageError
 
+# Flags of `generate` that are config keys in the commands that take a config.
+_AS_KEYS = {"--quantize": "lora.quantize=nf4", "--offload": "lora.offload=true"}
+
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for flag in (word.partition("=")[0] for word in args):
+            if flag in _AS_KEYS and self.name in ("train", "plan", "eval"):
+                raise UsageError(f"{self.name} has no {flag}. Use --set {_AS_KEYS[flag]}.")
         for flag, values in self._repeated(ctx, args).items():
             given = f"{flag} is given as {' and as '.join(values)}"
             if flag == "--data":

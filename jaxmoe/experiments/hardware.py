@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jaxmoe.errors import UsageError, check_count, check_positive, either
 from jaxmoe.utils.cards import CARDS, Card, find_card, match_card, words_of
-from jaxmoe.utils.units import parse_bytes
+from jaxmoe.utils.units import parse_bytes, parse_memory
 
 _GB, _TERA = 10**9, 1e12
 
@@ -94,8 +94,12 @@ class Hardware:
         """Tell whether a host has room for the `size` bytes that each of `devices` offloads."""
         if self.host_memory is None or not size:
             return True
-        room = min(_PINNED_SHARE * self.host_memory - 2**30, self.host_memory - _HOST_RESERVE)
-        return size * min(devices, self.devices_per_host) <= room
+        return self.host_needs(size, devices) <= self.host_memory
+
+    def host_needs(self, size: float, devices: int) -> float:
+        """Return the least memory of a host on which each of `devices` offloads `size` bytes."""
+        pinned = size * min(devices, self.devices_per_host)
+        return max((pinned + 2**30) / _PINNED_SHARE, pinned + _HOST_RESERVE)
 
     def peak(self, products: str) -> float:
         """Return the peak matmul rate in a precision, or in "tf32"."""
@@ -158,6 +162,8 @@ def parse_hardware(text: str) -> Hardware:
             number = float(value)
         except ValueError:
             number = float(parse_bytes(value.lower().removesuffix("/s")))
+        if key in ("memory", "host_memory") and 0 < number < 1e6:
+            parse_memory(value, key)  # refuses a size without its unit
         values[key] = int(number) if key in _INTEGERS and number.is_integer() else number
     return dataclasses.replace(profile, **values)
 

@@ -60,6 +60,17 @@ def parse_bytes(size: str | int) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
+def parse_memory(size: str | int, name: str = "memory") -> int:
+    """Parse the size of a device or a host, and refuse one so small that it must lack its unit."""
+    count, text = parse_bytes(size), str(size).strip()
+    is_bare = text[-1].isdigit()
+    # A config holds "200kB" as a bare integer, so only text has the higher limit.
+    if 0 < count < (10**6 if is_bare and isinstance(size, str) else 1000):
+        example = f"{text if is_bare else count}{'GB' if count < 4096 else 'MiB'}"
+        raise UsageError(f"A {name} of {text} is {count:,} bytes. Give a unit, as in {example}.")
+    return count
+
+
 def parse_count(count: str | int) -> int:
     """Parse a number of tokens: `1T`, `300B`, `1.5e9` or a bare number."""
     pattern = r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e\+?[0-9]{1,2})?)\s*([kmbgt]?)"

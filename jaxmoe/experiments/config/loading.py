@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import tomli_w
-from pydantic import AfterValidator, Field, SerializeAsAny, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationError
 
 from jaxmoe.data.config import DataConfig, anchored
 from jaxmoe.data.text import read_text
@@ -25,8 +25,8 @@ from jaxmoe.experiments.config.optimizer import (
 )
 from jaxmoe.experiments.config.routing import AutoConfig, DispatcherConfig, RouterConfig, TopKConfig
 from jaxmoe.experiments.config.training import LoraConfig, LossScaleConfig, ZeroConfig
-from jaxmoe.utils.schema import Bytes, Count, Kind, Natural, Patterns, Positive, Section, Text
-from jaxmoe.utils.units import format_mesh, parse_mesh_sizes
+from jaxmoe.utils.schema import Count, Kind, Natural, Patterns, Positive, Section, Text
+from jaxmoe.utils.units import format_mesh, parse_memory, parse_mesh_sizes
 
 MAX_CONFIG_BYTES = 1 << 20
 # tomllib's time and memory grow with the square of a key's parts. Our keys have up to three.
@@ -44,6 +44,7 @@ _RULES = {
     "too_short": "should have at least one entry",
     "tuple_type": "should be a list",
 }
+_OFF = ("none", "null", "false", "off")
 
 
 class Config(Section):
@@ -79,7 +80,7 @@ class Config(Section):
     remat: Literal["none", "matmuls", "full", "everything"] | None = None
     kernel: Literal["auto", "portable", "xla", "triton", "tokamax"] = "auto"
     split: Literal["experts", "hidden"] = "experts"
-    memory: Annotated[Bytes, Field(gt=0)] | None = None
+    memory: Annotated[int, Field(gt=0), BeforeValidator(parse_memory)] | None = None
     model: ModelConfig = ModelConfig()
     router: SerializeAsAny[RouterConfig] = TopKConfig()
     loss: LossConfig = LossConfig()
@@ -336,11 +337,22 @@ def _explain(error: Mapping[str, Any], where: Callable[[str], str]) -> str:
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "missing":
         return f"{key} is missing, and its table needs it."
+    unset = _how_to_unset(key, error["input"])
     if error["type"] == "value_error":
-        return f"{where(key)}{key}: {error['ctx']['error']}"
+        return f"{where(key)}{key}: {error['ctx']['error']}{unset}"
     rule = error["msg"].partition(", unable")[0].partition(", got")[0].partition(" ")[2]
     try:
         given = f"{error['input']!r:.60}"
     except (ValueError, RecursionError):  # more digits or brackets than Python prints
         given = "a value of that size"
-    return f"{where(key)}{key} {_RULES.get(error['type'], rule)}, not {given}."
+    return f"{where(key)}{key} {_RULES.get(error['type'], rule)}, not {given}.{unset}"
+
+
+def _how_to_unset(key: str, value: Any) -> str:
+    """Say how to remove a key, if its refused value was meant to turn it off."""
+    if not (isinstance(value, str | bool) and str(value).lower() in _OFF and key in KEYS):
+        return ""
+    table, _, name = key.rpartition(".")
+    if (section := KEYS.get(table)) and section.main == name and _is_optional(table):
+        key = table
+    return f" To unset {key}, leave it out, or give it no value: --set {key}="

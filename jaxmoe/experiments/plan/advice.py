@@ -1,9 +1,12 @@
 """Changes that make a fine-tune fit, and what each gives up. `plan` and `train` suggest them."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from jaxmoe.experiments.config import Config
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import Config, format_override
 from jaxmoe.experiments.hardware import Hardware
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.floor import expert_formats
@@ -16,6 +19,7 @@ _RANKS = (16, 8, 4)  # every expert has adapters of its own, so even a low rank 
 _USEFUL_LENGTH, _MIN_LENGTH = 1024, 256
 _NF4_GAIN = 1.2  # for speed alone, NF4 is suggested only if it is this much faster
 _NF4 = {"lora.quantize": "nf4"}
+_HALF_MOMENTS = {"optimizer.moments": "bf16"}
 
 
 class Alternative(NamedTuple):
@@ -70,6 +74,31 @@ def alternatives(
     return [rounded] if rounded else []
 
 
+def resident(
+    config: Config, row: Estimate, hardware: Hardware, fit: Callable[[Changes], Estimate | None]
+) -> list[Alternative]:
+    """Find a faster run than the offloading `row`, if bf16 moments let it offload nothing."""
+    found = None
+    if config.optimizer.kind == "adamw" and "optimizer.moments" not in config.given_keys():
+        with suppress(UsageError):  # its decay rates may be too slow for bf16
+            found = fit(_HALF_MOMENTS)
+    if not found or found.host_bytes or found.estimated_seconds >= row.estimated_seconds:
+        return []
+    return [Alternative(_HALF_MOMENTS, list(_costs(config, _HALF_MOMENTS, found, hardware)), found)]
+
+
+def larger_host(found: Alternative, hardware: Hardware) -> str:
+    """Say how much host memory an alternative needs, with its flags and what it gives up."""
+    size = math.ceil(hardware.host_needs(found.row.host_bytes, found.row.mesh.devices) / 1e9)
+    flags = f" and {as_flags(found.changes)}" if found.changes else ""
+    costs = "".join(f"\n  It gives up {cost}." for cost in found.gives_up)
+    return f"{size:,} GB of host memory{flags}.{costs}"
+
+
+def as_flags(changes: Changes) -> str:
+    return " ".join(f"--set {format_override(*each)}" for each in changes.items())
+
+
 def takes_nf4(config: Config, model: TransformerConfig) -> bool:
     """Tell whether `lora.quantize` would make the run's experts smaller than they are."""
     has_experts = any(layer.num_experts for layer in model.layers)
@@ -86,6 +115,10 @@ def offload_cost(row: Estimate, hardware: Hardware) -> str:
     """Describe what a layout pays for offloading."""
     size = format_bytes(row.host_bytes * min(row.mesh.devices, hardware.devices_per_host))
     what = "the frozen base" if row.offload_base else "the optimizer's state"
+    if row.offload_share <= 0.005:
+        return (
+            f"{size} of each host's memory, for {what}, but hardly any speed, and no result changes"
+        )
     return (
         f"speed: {what} takes {size} of each host's memory, and about {row.offload_share:.0%} of a "
         "step waits for it, but no result changes"
@@ -124,6 +157,8 @@ def _costs(config: Config, changes: Changes, row: Estimate, hardware: Hardware) 
         yield f"capacity: the adapters have rank {rank}, not {config.lora.rank}"
     elif rank:
         yield f"capacity: it trains LoRA adapters of rank {rank}, not the model's own weights"
+    if "optimizer.moments" in changes:
+        yield "precision: the optimizer's moments are kept in bf16, not in fp32"
     if "lora.targets" in changes:
         yield "capacity: only attention has adapters, so the experts do not change"
     if length := changes.get("data.seq_len"):

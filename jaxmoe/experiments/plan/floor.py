@@ -26,8 +26,10 @@ def leanest_bytes(
     resident = least(lean)
     if hardware.name == "cpu":
         return resident
-    offloaded = least(lean | ({"lora.offload": True} if config.lora else {"zero.offload": 1}))
-    return offloaded if hardware.host_holds(resident - offloaded, mesh.devices) else resident
+    sizes = [resident, least(lean | {"zero.offload": 1})]
+    if config.lora:
+        sizes.append(least(lean | {"lora.offload": True}))
+    return min(size for size in sizes if hardware.host_holds(resident - size, mesh.devices))
 
 
 def least_bytes(

@@ -33,6 +33,7 @@ class Choices(NamedTuple):
     reuse_fp32_param: bool = False
     offload: bool = False
     offload_base: Sequence[bool] = (False,)  # the first is preferred
+    offload_adapters: bool = False  # their optimizer's state, as the other way to fit a base
 
 
 class Footprint(NamedTuple):
@@ -99,15 +100,21 @@ class Planner:
     def rows_of(self, layouts: Sequence[Layout], memory: float) -> list[Estimate]:
         """Find the fastest way to fit each of these layouts in `memory`."""
         with self._choosing():
-            return [self._fastest(self._with_base(each, memory), memory) for each in layouts]
+            return [self._fastest_placement(each, memory) for each in layouts]
 
     def best(self, rows: Sequence[Estimate], memory: float) -> Estimate | None:
         """Return the row of least `cost` that fits with the safety margin, if any does.
 
-        A base is offloaded only if no other row fits.
+        LoRA offloads only if no other row fits.
         """
+
+        def order(row: Estimate) -> tuple[bool, float]:
+            return row.offload_base or bool(row.offload and self.choices.offload_adapters), cost(
+                row
+            )
+
         fitting = (r for r in rows if self.with_margin(r) <= memory and self.host_holds(r))
-        return min(fitting, key=lambda row: (row.offload_base, cost(row)), default=None)
+        return min(fitting, key=order, default=None)
 
     def host_holds(self, row: Estimate) -> bool:
         return self.hardware.host_holds(row.host_bytes, row.mesh.devices)
@@ -115,7 +122,7 @@ class Planner:
     def least_memory(self, devices: int) -> float:
         """Return the least memory, with the safety margin, that a layout of `devices` needs."""
         with self._choosing():
-            layouts = (self._with_base(each, 0) for each in self._layouts(devices))
+            layouts = (way for each in self._layouts(devices) for way in self._placements(each, 0))
             return min(self.with_margin(self._leanest(each)) for each in layouts)
 
     def estimate(self, layout: Layout) -> Estimate:
@@ -162,12 +169,21 @@ class Planner:
         size = self.held(layout.mesh, layout.zero).host_bytes(layout)
         return self.hardware.host_holds(size, layout.mesh.devices)
 
-    def _with_base(self, layout: Layout, memory: float) -> Layout:
-        """Decide where LoRA's base is kept. If that is open, on the device wherever it fits."""
+    def _placements(self, layout: Layout, memory: float) -> list[Layout]:
+        """List the ways to offload LoRA's base or its optimizer's state, unless both fit."""
         preferred, *others = (layout._replace(offload_base=x) for x in self.choices.offload_base)
-        if not others or layout.mesh.pipeline > 1 or not self._host_has_room(others[0]):
-            return preferred
-        return preferred if self.with_margin(self._leanest(preferred)) <= memory else others[0]
+        if self.choices.offload_adapters and not preferred.offload_base:
+            others.append(preferred._replace(zero=dataclasses.replace(layout.zero, offload=1.0)))
+        others = [
+            each for each in others if layout.mesh.pipeline == 1 and self._host_has_room(each)
+        ]
+        if others and self.with_margin(self._leanest(preferred)) > memory:
+            return others
+        return [preferred]
+
+    def _fastest_placement(self, layout: Layout, memory: float) -> Estimate:
+        rows = [self._fastest(each, memory) for each in self._placements(layout, memory)]
+        return self.best(rows, memory) or min(rows, key=lambda row: row.peak_bytes)
 
     def _zeros(self, layout: Layout) -> list[Zero]:
         """Return the layout's `Zero`, and variants that each add one more allowed memory saving."""

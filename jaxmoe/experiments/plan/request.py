@@ -57,11 +57,13 @@ class Request:
         offload_base: tuple[bool, ...] = (False,)
         if config.lora and hardware.name != "cpu":  # a CPU's memory is the host's
             offload_base = (False, True) if config.lora.offload is None else (config.lora.offload,)
+        may_offload = hardware.name != "cpu" and zero.offload is None
         choices = Choices(
             remats=[config.remat] if config.remat else _REMATS,
             reuse_fp32_param=has_masters and zero.reuse_fp32_param is None,
-            offload=hardware.name != "cpu" and zero.offload is None and not config.lora,
+            offload=may_offload and not config.lora,
             offload_base=offload_base,
+            offload_adapters=may_offload and bool(config.lora),
         )
         routing = "even"
         if config.init:
@@ -151,9 +153,14 @@ def traceable(config: Config, model: TransformerConfig, cpu: bool) -> Workload:
     """Make a resolved config's workload, with kernels that can be traced without a GPU."""
     if not cpu and (kernel := _TRACED_AS.get(config.kernel)):
         model = dataclasses.replace(model, kernel=kernel)
-    if config.lora:  # the planner accounts for offloading itself, so one trace serves both ways
-        config = config.replace({"lora.offload": None})
-    return from_config(config, model, build.batch_shapes(config))
+    # The planner accounts for offloading itself, so one trace serves both ways.
+    return from_config(without_offload(config), model, build.batch_shapes(config))
+
+
+def without_offload(config: Config) -> Config:
+    """Unset `lora.offload`. The rank keeps LoRA on, if that was the table's only key."""
+    lora = config.lora
+    return config.replace({"lora.offload": None, "lora.rank": lora.rank}) if lora else config
 
 
 def _names_hub_model(what: What) -> bool:

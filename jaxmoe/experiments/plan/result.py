@@ -32,7 +32,7 @@ class Plan:
         tokens: The number of tokens to estimate the training time for, if any.
         remedies: Changes that would make the model fit, if no layout does.
         alternatives: Fine-tunes that fit on this hardware, and what each gives up. They are given
-            if no layout fits, or if NF4 would be faster than an offloaded base.
+            if no layout fits, or if NF4 or bf16 moments would be faster than offloading.
 
     Examples:
         >>> from jaxmoe.experiments.plan import plan
@@ -94,10 +94,11 @@ class Plan:
             fitting = sum(map(self.fits, self.rows))
             lines += ["", f"{fitting:,} of {len(self.rows):,} layouts fit; --all lists them all."]
         hardware = self.hardware
+        per_host = f", {min(self.devices, hardware.devices_per_host)} per host" * (self.devices > 1)
         lines += [
             "",
             f"- {format_count(self.parameters)} parameters on {self.devices:,} x {hardware.name} "
-            f"with {format_bytes(hardware.memory)}, {hardware.devices_per_host} per host.",
+            f"with {format_bytes(hardware.memory)}{per_host}.",
             "- Figures are for one device. They are estimates, not measurements.",
             *(f"- {note}" for note in self.notes),
         ]
@@ -143,7 +144,7 @@ class Plan:
         if self.alternatives:
             yield f"The run does not fit as it is in {room}."
             yield from self._alternatives()
-            yield from ("", "To give up nothing, it needs one of these:")
+            yield from ("", "To run as it is, it needs one of these:")
         else:
             yield f"Nothing fits in {room}. What would:"
         yield from (f"- {remedy}" for remedy in self.remedies)

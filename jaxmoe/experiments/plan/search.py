@@ -10,7 +10,8 @@ from typing import Any
 from jaxmoe.distributed.devices import GPU_MEMORY_FRACTION, MAX_CPU_DEVICES
 from jaxmoe.errors import UsageError, check_count
 from jaxmoe.experiments.hardware import Hardware, parse_hardware
-from jaxmoe.experiments.plan.advice import Alternative, alternatives, offload_cost
+from jaxmoe.experiments.plan import advice
+from jaxmoe.experiments.plan.advice import Alternative, offload_cost
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.floor import leanest_bytes
 from jaxmoe.experiments.plan.planner import Choices, Planner
@@ -23,7 +24,7 @@ from jaxmoe.layers.packed import is_scales, shape_of
 from jaxmoe.mesh import MeshShape
 from jaxmoe.sharding import Zero
 from jaxmoe.training.batch import check_batch_size
-from jaxmoe.utils.units import format_bytes, parse_bytes, parse_count
+from jaxmoe.utils.units import format_bytes, parse_count, parse_memory
 
 MAX_DEVICES = 2**17
 MAX_TOKENS = 2**24  # per device and step
@@ -81,9 +82,10 @@ def plan(
         workload, notes = request.workload, list(request.notes)
         memory = request.config.memory if memory is None else memory
     if memory is not None:
-        hardware = dataclasses.replace(hardware, memory=parse_bytes(memory))
+        hardware = dataclasses.replace(hardware, memory=parse_memory(memory))
     if host_memory is not None:
-        hardware = dataclasses.replace(hardware, host_memory=parse_bytes(host_memory))
+        host_memory = parse_memory(host_memory, "host memory")
+        hardware = dataclasses.replace(hardware, host_memory=host_memory)
     if devices_per_host is not None:
         hardware = dataclasses.replace(hardware, devices_per_host=devices_per_host)
 
@@ -113,8 +115,11 @@ def plan(
     best = planner.best(rows, usable) or (smallest if is_tight else None)
     others: list[Alternative] = []
     is_fine_tune = request and request.config.init and devices <= hardware.devices_per_host
-    if request and is_fine_tune and (best is None or best.offload_base):
-        others = _alternatives(request, planner, best, usable)
+    larger_hosts: list[str] = []
+    if request and is_fine_tune and (best is None or (request.config.lora and best.host_bytes)):
+        others = _alternatives(request, hardware, devices, best, usable)
+        if best is None and hardware.host_memory and not cpu:
+            larger_hosts = _larger_hosts(request, hardware, devices, usable, as_it_is=bool(others))
 
     notes += _notes_on_routing(planner)
     if hardware.lacks_bf16 and workload.products != "fp16":
@@ -123,7 +128,8 @@ def plan(
         notes += _notes_on_slow_kernels(planner.trace, request.config.kernel if request else "auto")
     command, remedies = None, tuple[str, ...]()
     if best is None:
-        remedies = tuple(_what_would_fit(planner, smallest, fraction, suggest_lora=not others))
+        suggest_lora = not (others or larger_hosts)
+        remedies = (*larger_hosts, *_what_would_fit(planner, smallest, fraction, suggest_lora))
     else:
         notes += _notes_on_recommendation(best, rows, planner, usable)
         if request and not cpu and devices > hardware.devices_per_host:
@@ -136,32 +142,52 @@ def plan(
         )
     params = planner.abstract_model.params.values()
     count = sum(math.prod(shape_of(p)) for p in params if not is_scales((), p))
-    advice = remedies, tuple(others)
-    return Plan(devices, hardware, count, rows, best, command, notes, fraction, budget, *advice)
+    ways = remedies, tuple(others)
+    return Plan(devices, hardware, count, rows, best, command, notes, fraction, budget, *ways)
+
+
+def _fit(
+    request: Request, hardware: Hardware, devices: int, usable: float, changes: advice.Changes
+) -> Estimate | None:
+    """Return the best layout of the changed request, or None if none fits."""
+    any_mesh = MeshShape(devices, context=devices)  # no mesh leaves a device less
+    changed = request.changed(changes, hardware.name == "cpu")
+    config = changed.config.replace({key: None for key in PLANNED_KEYS if key != "zero"})
+    if leanest_bytes(config, request.model, any_mesh, hardware) > usable:
+        return None
+    planner = changed.planner(hardware, devices)
+    return planner.best(planner.rows(usable, devices), usable)
 
 
 def _alternatives(
-    request: Request, planner: Planner, best: Estimate | None, usable: float
+    request: Request, hardware: Hardware, devices: int, best: Estimate | None, usable: float
 ) -> list[Alternative]:
     """Find other fine-tunes that fit, with their commands. `best` is the request's own row."""
-    hardware, devices, cpu = planner.hardware, planner.devices, planner.cpu
-    any_mesh = MeshShape(devices, context=devices)  # no mesh leaves a device less
+    cpu = hardware.name == "cpu"
 
-    def fit(changes: dict[str, Any]) -> Estimate | None:
-        if not changes:
-            return best
-        changed = request.changed(changes, cpu)
-        config = changed.config.replace({key: None for key in PLANNED_KEYS if key != "zero"})
-        if leanest_bytes(config, request.model, any_mesh, hardware) > usable:
-            return None
-        other = changed.planner(hardware, devices)
-        return other.best(other.rows(usable, devices), usable)
+    def fit(changes: advice.Changes) -> Estimate | None:
+        return _fit(request, hardware, devices, usable, changes) if changes else best
 
+    others = advice.resident(request.config, best, hardware, fit) if best else []
+    others += advice.alternatives(request.config, request.model, hardware, fit)
     return [
         found._replace(command=request.changed(found.changes, cpu).command(found.row, cpu, usable))
-        for found in alternatives(request.config, request.model, hardware, fit)
+        for found in others
         if found.changes
     ]
+
+
+def _larger_hosts(
+    request: Request, hardware: Hardware, devices: int, usable: float, as_it_is: bool
+) -> list[str]:
+    """Say how much host memory the request needs, or, unless `as_it_is`, a smaller fine-tune."""
+    roomy = dataclasses.replace(hardware, host_memory=None)
+
+    def fit(changes: advice.Changes) -> Estimate | None:
+        return None if changes and as_it_is else _fit(request, roomy, devices, usable, changes)
+
+    found = advice.alternatives(request.config, request.model, roomy, fit)
+    return [advice.larger_host(each, hardware) for each in found]
 
 
 def _workload_planner(workload: Workload, hardware: Hardware, devices: int) -> Planner:

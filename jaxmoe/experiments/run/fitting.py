@@ -12,13 +12,14 @@ from jaxmoe.data.batches import padded_rows
 from jaxmoe.distributed.devices import choose_mesh, device_memory, host_memory
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import describe
-from jaxmoe.experiments.config import Config, build, format_override
+from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.hardware import Hardware, hardware_of
 from jaxmoe.experiments.plan import advice
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.floor import leanest_bytes, least_bytes
 from jaxmoe.experiments.plan.layout import Layout
-from jaxmoe.experiments.plan.request import Request, traceable
+from jaxmoe.experiments.plan.request import Request, traceable, without_offload
+from jaxmoe.experiments.run.preflight import CPU_ESTIMATE
 from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import LAYOUT_KEYS, Choices, sums_over_rows
 from jaxmoe.experiments.tasks.task import BUILT_IN, Task
@@ -72,7 +73,7 @@ class Fitter:
     def choose(self, choices: Choices) -> None:
         """Set the keys that the config leaves open, if it needs any in order to fit."""
         config, model = choices.config, self._model(choices.config)
-        if _AMPLE * least_bytes(_without_offload(config), model, *self.mesh) <= self._room(config):
+        if _AMPLE * least_bytes(without_offload(config), model, *self.mesh) <= self._room(config):
             return
         need, row, _ = self._best(config, self._can_microbatch(config))
         if not row or need > _OVERESTIMATE * self.memory:
@@ -115,17 +116,17 @@ class Fitter:
         if reserved := self.reserved(config):
             text += f", with {format_bytes(reserved)} for objective={config.objective.kind}"
         text += f"), but each has {format_bytes(self.memory)}"
-        if self.hardware.name != "cpu":
-            text += f" and the host {format_bytes(self.hardware.host_memory or 0)}"
-        return f"{text}, so it cannot fit."
+        if self.hardware.name == "cpu":
+            return f"{text}, so it cannot fit. {CPU_ESTIMATE}"
+        host = format_bytes(self.hardware.host_memory or 0)
+        return f"{text} and the host {host}, so it cannot fit."
 
     def _advice(self, config: Config, condition: str = "") -> str:
         """Say which flags would make the run fit, and what they give up."""
-        unplanned = _without_offload(config).replace(dict.fromkeys(LAYOUT_KEYS))
+        unplanned = without_offload(config).replace(dict.fromkeys(LAYOUT_KEYS))
 
         def flags(changes: advice.Changes, row: Estimate) -> str:
-            settings = changes | self._unchosen(config, row)
-            return " ".join(f"--set {format_override(*each)}" for each in settings.items())
+            return advice.as_flags(changes | self._unchosen(config, row))
 
         def fit(changes: advice.Changes) -> Estimate | None:
             _, row, fits = self._best(unplanned.replace(changes), splits=True)
@@ -137,7 +138,23 @@ class Fitter:
             lines.append(f"{opening}: {flags(found.changes, found.row)}")
             lines += [f"  It gives up {cost}." for cost in found.gives_up]
         more = "Use more devices or a smaller model; `jaxmoe plan` says how many it takes."
-        return "\n".join(lines) or more
+        return "\n".join(lines or self._larger_hosts(config, unplanned, condition)) or more
+
+    def _larger_hosts(self, config: Config, unplanned: Config, condition: str) -> Iterator[str]:
+        """Say what would fit with more host memory, and how much it takes."""
+        if self.hardware.name == "cpu":
+            return
+        hardware = dataclasses.replace(self.hardware, host_memory=None)
+        roomy, model = dataclasses.replace(self, hardware=hardware), self._model(config)
+
+        def fit(changes: advice.Changes) -> Estimate | None:
+            _, row, fits = roomy._best(unplanned.replace(changes), splits=True)
+            return row if fits else None
+
+        for found in advice.alternatives(config, model, hardware, fit, self._teacher_nf4(config)):
+            if not self.hardware.host_holds(found.row.host_bytes, self.mesh.devices):
+                flagged = found._replace(changes=found.changes | self._unchosen(config, found.row))
+                yield f"This should fit{condition}: {advice.larger_host(flagged, hardware)}"
 
     def _teacher_nf4(self, config: Config) -> advice.Changes:
         """Return the change that quantises the teacher, if there is one that it makes smaller."""
@@ -153,6 +170,8 @@ class Fitter:
         settings = {k: v for k, v in _settings(row).items() if k in fixed and v != values.get(k)}
         if row.offload_base != values.get("lora.offload", False):
             settings["lora.offload"] = row.offload_base
+        if config.lora and row.offload != values.get("zero.offload", 0):
+            settings["zero.offload"] = row.offload
         return settings
 
     def _best(self, config: Config, splits: bool) -> tuple[float, Estimate | None, bool]:
@@ -210,10 +229,6 @@ def check_before_download(config: Config, devices: list[jax.Device]) -> None:
     choices.precision(devices[0])
     mesh = choose_mesh(config.mesh, devices, describe(choices.transformer).splittable)
     Fitter.of(choices, mesh, kind).check_floor(choices.config)
-
-
-def _without_offload(config: Config) -> Config:
-    return config.replace({"lora.offload": None}) if config.lora else config
 
 
 def _settings(row: Estimate) -> dict[str, Any]:

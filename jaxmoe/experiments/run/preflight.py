@@ -20,6 +20,11 @@ from jaxmoe.models.hf.settings import to_settings, with_defaults
 from jaxmoe.training.batch import check_batch_size, microbatches_per_stage
 from jaxmoe.utils.units import format_bytes, format_mesh
 
+CPU_ESTIMATE = (
+    "The estimate is for the CPU that the run is on, which has other kernels than a GPU and cannot "
+    "offload; `jaxmoe plan --hardware CARD` gives a GPU's."
+)
+
 
 def check_config(
     given: Config, choices: Choices, custom: CustomParts, source: Source | None, resumed: bool
@@ -83,10 +88,12 @@ def check_memory(need: int, config: Config, mesh: Mesh) -> None:
     """Refuse a run whose devices have less than `need` bytes each."""
     have = config.memory or device_memory(mesh)
     if need > have:
+        on_cpu = f" {CPU_ESTIMATE}" * (mesh.devices.flat[0].platform == "cpu")
         raise UsageError(
             f"This run needs at least {format_bytes(need)} of memory a device (an estimate), but "
             f"each has {format_bytes(have)}, so it cannot fit. Use a higher --zero, more "
             "microbatches or devices, or a smaller model or batch; `jaxmoe plan` lists what fits."
+            f"{on_cpu}"
         )
 
 

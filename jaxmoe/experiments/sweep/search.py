@@ -35,7 +35,7 @@ from jaxmoe.experiments.sweep.targets import (
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import parse_mesh_shape
 from jaxmoe.utils.files import TrackedFile, refuse_url
-from jaxmoe.utils.units import parse_bytes
+from jaxmoe.utils.units import parse_memory
 
 MAX_POINTS = 10_000
 _ONE_DEVICE = {"mesh": "1x1", "zero": 0, "transport": "auto"}
@@ -79,7 +79,7 @@ def sweep(
     if memory is None and isinstance(what, Config):
         memory = what.memory
     target = WorkloadTarget(what) if isinstance(what, Workload) else ConfigTarget(what, file)
-    bench = Bench(target, cpu_devices, steps, None if memory is None else parse_bytes(memory))
+    bench = Bench(target, cpu_devices, steps, None if memory is None else parse_memory(memory))
     axes = _axes(grid or {}, target)
     if bench.memory is not None:
         check_count("memory", bench.memory)

@@ -85,6 +85,8 @@ class Choices:
             self.lines.append(f"  {settings}: {reason}")
 
     def report(self) -> Iterator[str]:
+        if (lora := self.config.lora) and self.is_open("lora.rank"):
+            yield f"The lora settings make this run LoRA of rank {lora.rank}; lora.rank changes it."
         if self.lines:
             yield "Chosen for this run (--set changes any):"
             yield from self.lines

@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.one_card import FINE_TUNES
 from jaxmoe import UsageError
 from jaxmoe.experiments.config import load_config, parse_override
 from jaxmoe.experiments.hardware import PROFILES, hardware_of, parse_hardware, peak_flops
 from jaxmoe.experiments.plan import advice, plan
 from jaxmoe.experiments.plan.floor import leanest_bytes
+from jaxmoe.experiments.plan.request import without_offload
 from jaxmoe.experiments.run import check
 from jaxmoe.experiments.run.fitting import Fitter
 from jaxmoe.experiments.tasks.choices import Choices
@@ -31,6 +33,8 @@ NF4 = {"lora.quantize": "nf4"}
     ("profile", "reported", "typed"),
     [
         ("rtx-4090", "NVIDIA GeForce RTX 4090", ["4090", "rtx4090", "RTX_4090 24GB"]),
+        ("rtx-3080", "NVIDIA GeForce RTX 3080", ["3080 12GB"]),
+        ("rtx-4060", "NVIDIA GeForce RTX 4060", ["4060 8GB"]),
         ("rtx-4060-ti", "NVIDIA GeForce RTX 4060 Ti", ["4060ti", "4060 Ti 16 GB"]),
         ("rtx-4070-ti-super", "NVIDIA GeForce RTX 4070 Ti SUPER", ["4070tisuper"]),
         ("rtx-a6000", "NVIDIA RTX A6000", ["a6000", "rtxa6000"]),
@@ -131,9 +135,8 @@ def test_a_packed_base_is_counted_by_its_bytes_and_by_its_values(model, settings
     expected = experts * bits / 8 + (billions * 1e9 - experts) * 2 + adapters * 14
     row = result.recommended
     assert row.state_bytes == pytest.approx(expected, rel=0.01)
-    floor = leanest_bytes(
-        config.replace({"lora.offload": False}), imported, MeshShape(), result.hardware
-    )
+    resident = config.replace({"lora.offload": False, "zero.offload": 0})
+    floor = leanest_bytes(resident, imported, MeshShape(), result.hardware)
     assert 0.99 * row.state_bytes < floor < row.peak_bytes
 
 
@@ -192,10 +195,55 @@ def test_a_base_stays_on_the_card_unless_something_else_takes_the_room():
         assert choices.config.lora.offload is offloaded
 
 
+@pytest.mark.slow
+def test_a_24_gb_card_offloads_only_the_optimizers_state_and_with_bf16_moments_nothing():
+    benchmark = ROW | FINE_TUNES["qwen3-24gb"].settings | {"zero.reuse_fp32_param": True}
+    exact = {key: value for key, value in benchmark.items() if key != "optimizer.moments"}
+    result = plan(QWEN, hardware="4090", host_memory="32GB", overrides=exact)
+    assert result.recommended.offload and not result.recommended.offload_base
+    (other,) = result.alternatives
+    assert flags_in(other.command)["optimizer.moments"] == "bf16" and not other.row.host_bytes
+    assert "moments" in other.gives_up[0] and "per host" not in str(result)
+
+    choices = Choices(load_config(None, {"init": "base"} | benchmark))
+    fitter("32GB").choose(choices)
+    assert not (choices.config.lora.offload or choices.config.zero.offload)
+
+
+@pytest.mark.slow
+def test_plan_and_train_say_how_much_host_memory_is_enough(monkeypatch):
+    monkeypatch.setattr("jaxmoe.experiments.plan.request._REMATS", ("full",))  # fewer traces
+    result = plan(GPT_OSS, hardware="3060", host_memory="16GB", overrides=ROW | {"lora": 8})
+    assert result.remedies[0].startswith("18 GB of host memory.")
+
+    card = parse_hardware("3060,memory=11.4GB,host_memory=16GB,devices_per_host=1")
+    config = load_config(None, {"init": "base", "lora": 8} | ROW)
+    with pytest.raises(UsageError, match=r"18 GB of host memory and --set lora\.offload=true"):
+        Fitter(read_config(GPT_OSS), 0, MeshShape(), card).check_floor(config)
+
+
+def test_the_host_that_is_named_holds_what_is_offloaded_and_no_wait_is_called_a_cost():
+    card = PROFILES["rtx-3060"]
+    for size, enough in ((11.4e9, 18), (60e9, 77)):
+        row = SimpleNamespace(host_bytes=size, mesh=MeshShape(), offload_base=True, offload_share=0)
+        assert advice.larger_host(advice.Alternative({}, [], row), card).startswith(f"{enough} GB")
+        hosts = (parse_hardware(f"3060,host_memory={n}GB") for n in (enough - 1, enough))
+        assert [host.host_holds(size, 1) for host in hosts] == [False, True]
+        assert "0%" not in advice.offload_cost(row, card)
+
+
+@pytest.mark.parametrize("settings", [NF4, {"lora.offload": True}])
+def test_any_lora_key_makes_a_run_lora_and_the_run_says_so(settings):
+    config = load_config(None, {"init": "base"} | settings)
+    assert "LoRA of rank 16" in next(Choices(config).report())
+    assert not list(Choices(config.replace({"lora.rank": 16})).report())
+    assert without_offload(config).lora.rank == 16
+
+
 def test_a_run_that_cannot_fit_downloads_no_weights(tmp_path):
     to_hf(random_model(num_layers=1), tmp_path / "model")
     with serving(tmp_path / "cache") as hub:
         hub.push(tmp_path / "model")
-        with pytest.raises(UsageError, match="cannot fit"):
+        with pytest.raises(UsageError, match=r"cannot fit\. The estimate is for the CPU"):
             check(load_config(None, {"init": NAME, "memory": "1kB", "data.path": "absent.txt"}))
         assert hub.sent == ["config.json"]

@@ -139,8 +139,9 @@ def test_what_is_not_batches_is_refused(batches, message):
         CustomBatches(batches)
 
 
-def test_keys_that_own_parts_replace_get_a_warning(tmp_path):
-    idle = config(router={"k": 1}, loss={"z_coef": 1}, data={"holdout": 0.5}, memory=1)
+def test_keys_that_own_parts_replace_get_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxmoe.experiments.run.preflight.device_memory", lambda _: 1)
+    idle = config(router={"k": 1}, loss={"z_coef": 1}, data={"holdout": 0.5})
     parts = {"loss_fn": squared_error, "model": linear, "batches": points}
     with pytest.warns(UserWarning) as heard, pytest.raises(UsageError, match="cannot fit"):
         train(idle, tmp_path, cpu_devices=4, **parts)
