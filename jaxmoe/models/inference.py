@@ -15,7 +15,8 @@ from jaxtyping import Array
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Stack
-from jaxmoe.layers.state import Path, split_params
+from jaxmoe.layers.params import stacked_axes
+from jaxmoe.layers.state import Path, entries, split_params
 from jaxmoe.layers.weight_gather import WeightGather
 from jaxmoe.mesh import Grid, MeshShape, make_mesh
 from jaxmoe.models.transformer import Transformer
@@ -75,8 +76,13 @@ class InferenceModel:
             return [whole[name] for name in names]
 
         stored = {str(n): x for n, x in enumerate(arrays)}
+        # Weights outside the stacks are gathered together, as in training. The head's gather would
+        # otherwise be free to run beside a block's, and Gloo can then mix up their messages.
+        found = entries(jax.tree.unflatten(self.structure, arrays))
+        outside = [str(n) for n, _ in self.shards if not stacked_axes(found[n])]  # type: ignore[arg-type]
+        whole = dict(zip(outside, load(outside, {n: stored[n] for n in outside}), strict=True))
         # One by one, so that the compiler can remove the gathers of whole stacks.
-        weights = [load([name], {name: x})[0] for name, x in stored.items()]
+        weights = [whole[n] if n in whole else load([n], {n: x})[0] for n, x in stored.items()]
         model = nnx.merge(self.graph, jax.tree.unflatten(self.structure, weights), copy=True)
         name_of = dict(zip(map(id, weights), stored, strict=True))
         for _, stack in nnx.iter_modules(model) if self.shards else ():
