@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from jaxmoe.experiments.trained.completion import Prompt
+    from jaxmoe.experiments.trained.evaluation import Evaluation
+    from jaxmoe.experiments.trained.preferences import PairEvaluation
 
 RunOrModel = Annotated[
     str, Argument(metavar="RUN|MODEL", help="A run's folder, a Hugging Face folder or a hub name.")
@@ -36,6 +38,18 @@ MeshSizes = Annotated[
 CpuDevices = Annotated[
     int | None, Option(metavar="N", help="Simulate N CPU devices, and use no accelerator.")
 ]
+DataPaths = Annotated[
+    list[str], Option(metavar="PATH", help="A data file, a folder or a glob. May be repeated.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="precision, kernel, lora.quantize, lora.offload, or a key like data.seq_len.",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def say(line: str) -> None:
@@ -79,48 +93,50 @@ def _refuse_unused_axes(mesh: str, splits_rows: bool) -> None:
 
 def eval_command(
     model: RunOrModel,
-    data: Annotated[
-        list[str], Option(metavar="PATH", help="A data file, a folder or a glob. May be repeated.")
-    ],
+    data: DataPaths,
     step: Step = None,
     revision: Revision = None,
     mesh: MeshSizes = None,
     cpu_devices: CpuDevices = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="precision, kernel, lora.quantize, lora.offload, or a key like data.seq_len.",
-        ),
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Measure a model's cross-entropy on text or conversations.
+    """Measure a model's cross-entropy on text or conversations, for each --data and overall.
 
     Conversations are scored whole, and text in sequences of up to 1,024 tokens.
     """
     from jaxmoe.experiments.config import parse_override
-    from jaxmoe.experiments.trained.evaluation import evaluate_model
-    from jaxmoe.experiments.trained.preferences import PairEvaluation
+    from jaxmoe.experiments.trained.evaluation import combine, evaluate_sources
+    from jaxmoe.experiments.trained.sources import read_sources
 
     overrides = dict(map(parse_override, settings or ()))
     devices, commit = start(model, step, revision, mesh, cpu_devices, splits_rows=True)
-    result = evaluate_model(
+    sources = read_sources(
         model, data, mesh=devices, step=step, revision=commit, overrides=overrides, say=say
     )
+    results = evaluate_sources(sources, say)
+    overall, several = combine(results.values()), len(results) > 1
     if as_json:
-        print(json.dumps(result._asdict()))
-    else:
+        each = {"sources": {name: result._asdict() for name, result in results.items()}}
+        print(json.dumps(overall._asdict() | (each if several else {})))
+        return
+    for name, result in results.items() if several else ():
+        _print_evaluation(result, f"{name}: loss")
+    _print_evaluation(overall, "Loss")
+
+
+def _print_evaluation(result: "Evaluation | PairEvaluation", label: str) -> None:
+    from jaxmoe.experiments.trained.preferences import PairEvaluation
+
+    print(
+        f"{printable(label)} {result.loss:.4f}, perplexity {result.perplexity:,.2f}, "
+        f"over {result.tokens:,} tokens."
+    )
+    if isinstance(result, PairEvaluation):
         print(
-            f"Loss {result.loss:.4f}, perplexity {result.perplexity:,.2f}, "
-            f"over {result.tokens:,} tokens."
+            f"The chosen answer, which that scores, is the likelier in {result.accuracy:.1%} "
+            f"of {result.pairs:,} pairs."
         )
-        if isinstance(result, PairEvaluation):
-            print(
-                f"The chosen answer, which that scores, is the likelier in {result.accuracy:.1%} "
-                f"of {result.pairs:,} pairs."
-            )
 
 
 def generate_command(

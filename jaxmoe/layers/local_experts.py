@@ -1,4 +1,4 @@
-"""Build a dispatcher's arguments: the routed tokens, and the local experts as a pure function."""
+"""Call a dispatcher: build its routed tokens, and the local experts as a pure function."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmoe.dispatch import LocalExperts, RoutedTokens
+from jaxmoe.dispatch import Dispatcher, LocalExperts, RoutedTokens
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers.adapter import is_adapter
@@ -55,6 +55,33 @@ def routed_tokens(
         jnp.where(kept, chosen, -1).astype(jnp.int32),
         jnp.where(kept, routing.weights, 0).astype(wide(tokens.dtype)),
     )
+
+
+def dispatch_tokens(
+    dispatch: Dispatcher, tokens: RoutedTokens, local: LocalExperts
+) -> tuple[Float[Array, "T D"], Int[Array, ""]]:
+    """Return each token's weighted sum of its experts' outputs, and the rounds taken."""
+    y, rounds = dispatch(tokens, local)
+    if y.shape != tokens.x.shape:
+        raise UsageError(f"The dispatcher turned tokens {tokens.x.shape} into {y.shape}.")
+    return y, jnp.asarray(rounds)
+
+
+def dispatch_choices(
+    dispatch: Dispatcher, tokens: RoutedTokens, local: LocalExperts
+) -> tuple[Float[Array, "T D"], Int[Array, ""], Float[Array, "T K"]]:
+    """Return `dispatch_tokens`, and the norm of each term of its sums, or -1 for no choice.
+
+    Dispatchers and fused kernels return only the sums. So each choice is sent as a token of its
+    own, whose sum has one term. The experts do the same work.
+    """
+    count, k = tokens.experts.shape
+    columns = tokens.experts.reshape(-1, 1), tokens.weights.reshape(-1, 1)
+    choices = RoutedTokens(jnp.repeat(tokens.x, k, axis=0), *columns)
+    y, rounds = dispatch_tokens(dispatch, choices, local)
+    terms = y.reshape(count, k, -1).astype(wide(y.dtype))
+    norms = jnp.where(tokens.experts < 0, -1, jnp.linalg.norm(terms, axis=-1))
+    return terms.sum(1).astype(y.dtype), rounds, norms
 
 
 def _slots_of(chosen: Int[Array, "T K"], slots: Int[Array, "..."]) -> Int[Array, "T K"]:

@@ -17,7 +17,13 @@ from jaxmoe.kernels import KernelChoice
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers.experts import MLP, FeedForward
 from jaxmoe.layers.linear import project_in_fp32
-from jaxmoe.layers.local_experts import check_experts, local_experts, routed_tokens
+from jaxmoe.layers.local_experts import (
+    check_experts,
+    dispatch_choices,
+    dispatch_tokens,
+    local_experts,
+    routed_tokens,
+)
 from jaxmoe.layers.moe_parallel import SplitRows, call_on_mesh
 from jaxmoe.layers.packed import PACKED_OUTPUT, is_packed
 from jaxmoe.layers.params import ExpertSlots, Fp32Param, RouterBias, RouterLoad, role_of
@@ -147,6 +153,7 @@ class MoE(nnx.Module):
         *,
         dropless: bool = False,
         dispatch: Dispatcher | None = None,
+        measure: bool = False,
     ) -> tuple[Float[Array, "*batch D"], Stats]:
         """Return the layer's output and its routing statistics.
 
@@ -157,6 +164,8 @@ class MoE(nnx.Module):
             dropless: Ignore the router's capacity, as generation does.
             dispatch: Replaces the layer's dispatcher for this call. With `split="hidden"` it must
                 send every token to every peer, as `AllGather` does.
+            measure: Add the `norms` of the experts' weighted outputs to the statistics. They must
+                not depend on the batch, so this implies `dropless`.
         """
         x = jnp.asarray(x)
         self._check_shapes(x, mask, routes)
@@ -164,21 +173,24 @@ class MoE(nnx.Module):
         mesh = jax.sharding.get_abstract_mesh()
         # `mesh_sizes` refuses unknown axes, along which tokens would be counted twice.
         if math.prod(mesh_sizes(mesh)) > 1 and not mesh.manual_axes:
-            return call_on_mesh(self, mesh, x, real, routes, dropless=dropless, dispatch=dispatch)
+            options = {"dropless": dropless, "dispatch": dispatch, "measure": measure}
+            return call_on_mesh(self, mesh, x, real, routes, **options)
 
         tokens, real = varying((x.reshape(-1, self.d_model), real.ravel()))
         if mask is not None:
             tokens = jnp.where(real[:, None], tokens, 0)
-        context = self._context(tokens, real, routes, x.shape[-2] if x.ndim > 2 else None, dropless)
+        length = x.shape[-2] if x.ndim > 2 else None
+        context = self._context(tokens, real, routes, length, dropless or measure)
         logits, routing = self._route(tokens, context, SplitRows(x.shape[:-1]))
         kept = real[:, None] & (routing.weights != 0 if routing.kept is None else routing.kept)
         kept &= (routing.experts >= 0) & (routing.experts < self.num_experts)
-        y, rounds = self._run_experts(tokens, routing, kept, dispatch)
+        y, rounds, norms = self._run_experts(tokens, routing, kept, dispatch, measure)
         y = self._add_dense(tokens, y)
         if mask is not None:
             y = jnp.where(real[:, None], y, 0)
         stats = layer_stats(logits, routing, real, kept, rounds, x.shape[:-1])
-        stats = dataclasses.replace(stats, origin=LayerPath(self.origin))
+        norms = None if norms is None else norms.reshape(*x.shape[:-1], -1)
+        stats = dataclasses.replace(stats, origin=LayerPath(self.origin), norms=norms)
         if self.step_load is not None and self.counts_load and not self.deterministic:
             self.step_load[...] += stats.load
         return y.astype(x.dtype).reshape(x.shape), Stats((stats,))
@@ -250,21 +262,21 @@ class MoE(nnx.Module):
         routing: Routing,
         kept: Bool[Array, "T K"],
         dispatch: Dispatcher | None,
-    ) -> tuple[Float[Array, "T D"], Int[Array, ""]]:
+        measure: bool,
+    ) -> tuple[Float[Array, "T D"], Int[Array, ""], Float[Array, "T K"] | None]:
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
         routed = routed_tokens(
             tokens, routing, kept, self.experts, local, self.num_experts, self.expert_slots
         )
-        y, rounds = (dispatch or self.dispatch or Auto())(routed, local)
-        if y.shape != tokens.shape:
-            raise UsageError(f"The dispatcher turned tokens {tokens.shape} into {y.shape}.")
+        call = dispatch or self.dispatch or Auto(), routed, local
+        y, rounds, norms = dispatch_choices(*call) if measure else (*dispatch_tokens(*call), None)
         if variables(self.experts, is_packed):
             y = checkpoint_name(y, PACKED_OUTPUT)
         if not self.deterministic:
             for count in variables(self.experts, nnx.RngCount).values():
                 count[...] += 1
-        return y, jnp.asarray(rounds)
+        return y, rounds, norms
 
     def _add_dense(self, x: Float[Array, "T D"], y: Float[Array, "T D"]) -> Float[Array, "T D"]:
         if self.shared is not None:

@@ -44,7 +44,8 @@ def call_on_mesh(
         local: Any = nnx.merge(graph, jax.tree.unflatten(structure, values), copy=True)
         before = snapshot(local)
         y, stats = local(*batch, **options)
-        return y, stats.routes[0], stats.with_routes(lambda _: None), changes(local, before)
+        by_token = {name: getattr(stats.layers[0], name) for name in ("routes", "norms")}
+        return y, by_token, _with(stats, dict.fromkeys(by_token)), changes(local, before)
 
     def run(values: list, batch: tuple) -> tuple:
         # The user's mesh cannot be factored inside their `jit`, so experts that are fewer than
@@ -57,15 +58,19 @@ def call_on_mesh(
         spare = -len(x) % mesh.size
         batch = jax.tree.map(lambda v: jnp.pad(v, [(0, spare)] + [(0, 0)] * (v.ndim - 1)), batch)
         sharded = jax.shard_map(on_device, in_specs=(specs, rows), out_specs=(rows, rows, P(), P()))
-        y, chosen, stats, changed = sharded(values, batch)
-        return y[: len(x)], chosen[: len(x)], stats, changed
+        y, by_token, stats, changed = sharded(values, batch)
+        return *jax.tree.map(lambda v: v[: len(x)], (y, by_token)), stats, changed
 
     if mesh.explicit_axes:
         spec = jax.typeof(x).sharding.spec
         run = jax.sharding.auto_axes(run, out_sharding=(spec, P(*spec[:-1]), P(), P()))
-    y, chosen, stats, changed = jax.jit(run)(values, (x, mask, routes))
+    y, by_token, stats, changed = jax.jit(run)(values, (x, mask, routes))
     assign(layer, changed)
-    return y, stats.with_routes(lambda _: chosen)
+    return y, _with(stats, by_token)
+
+
+def _with(stats: Stats, fields: dict[str, Any]) -> Stats:
+    return stats.map(lambda layer: dataclasses.replace(layer, **fields))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The language-model objective, and the log-probabilities that other objectives start from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import cross_entropy, summed_cross_entropy
 from jaxmoe.mesh import Grid, join_sequence, split_sequence, total
-from jaxmoe.models.transformer import Transformer
+from jaxmoe.models.transformer import Hidden, Transformer
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
 
@@ -137,7 +137,21 @@ def scored_features(
 def _mtp_nll(
     model: Transformer, x: Float[Array, "batch part d"], batch: Mapping[str, Array]
 ) -> tuple[Float[Array, ""], Stats]:
-    """Return the prediction layers' summed cross-entropy, averaged over them, and their stats.
+    """Return the prediction layers' summed cross-entropy, averaged over them, and their stats."""
+    nll, stats, scale = jnp.zeros(()), Stats(), model.config.logit_scale
+    for features, targets, more in predictions(model, x, batch):
+        nll += summed_cross_entropy(features, model.head_matrix, *targets, logit_scale=scale)
+        stats += more
+    return nll / len(model.mtp), stats
+
+
+def predictions(
+    model: Transformer,
+    x: Float[Array, "batch part d"],
+    batch: Mapping[str, Array],
+    measure: bool = False,
+) -> Iterator[tuple[Hidden, tuple[Array, Array], Stats]]:
+    """Run the prediction layers. Yield each one's features, labels and loss mask, and stats.
 
     Each layer sees the batch shifted by one more token. A position that is shifted out of its
     document, or onto padding, counts as padding from then on.
@@ -146,18 +160,15 @@ def _mtp_nll(
     mask, segments = batch.get("mask"), batch.get("segments")
     real = jnp.broadcast_to(True if mask is None else jnp.asarray(mask, bool), tokens.shape)
     continues = True if segments is None else segments == _shift_left(segments)
-    nll, stats, scale = jnp.zeros(()), Stats(), model.config.logit_scale
     for predictor in model.mtp:
         tokens, labels, real = (
             _shift_left(tokens),
             _shift_left(labels),
             real & _shift_left(real) & continues,
         )
-        x, more = predictor(x, *model.inputs(tokens, real, segments, batch.get("positions")))
-        targets = split_sequence((labels, real & (labels >= 0)))
-        nll += summed_cross_entropy(x, model.head_matrix, *targets, logit_scale=scale)
-        stats += more
-    return nll / len(model.mtp), stats
+        inputs = model.inputs(tokens, real, segments, batch.get("positions"))
+        x, stats = predictor(x, *inputs, measure)
+        yield x, split_sequence((labels, real & (labels >= 0))), stats
 
 
 def _shift_left(rows: Shaped[Array, "_batch seq"]) -> Shaped[Array, "_batch seq"]:

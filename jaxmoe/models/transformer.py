@@ -62,6 +62,7 @@ class Layer(nnx.Module):
         layout: TokenLayout,
         routes: Integer[Array, "batch seq k"] | None = None,
         cache: LayerCache | None = None,
+        measure: bool = False,
     ) -> tuple[Hidden, Stats]:
         past, dispatch = cache or (None, None)
         y = self.attention(self.attention_norm(x), layout.angles, layout.segments, past)
@@ -69,7 +70,7 @@ class Layer(nnx.Module):
         if self.sparse:
             # With a capacity, a generated token would depend on other rows and on later tokens.
             options: dict[str, Any] = {"dropless": cache is not None, "dispatch": dispatch}
-            y, stats = self.moe(self.mlp_norm(x), layout.mask, routes, **options)
+            y, stats = self.moe(self.mlp_norm(x), layout.mask, routes, **options, measure=measure)
         else:
             y, stats = self.mlp(self.mlp_norm(x)), Stats()
         return x + _scaled(y, self.branch_scale), stats
@@ -119,10 +120,14 @@ class LayerGroup(nnx.Module):
     ) -> None:
         self.layers = nnx.List([Layer(config, kind, rngs=rngs) for kind in kinds])
 
-    def __call__(self, x: Hidden, layout: TokenLayout, routes: Replay = ()) -> tuple[Hidden, Stats]:
+    def __call__(
+        self, x: Hidden, layout: TokenLayout, routes: Replay = (), measure: bool = False
+    ) -> tuple[Hidden, Stats]:
         stats, replay = Stats(), iter(routes)
         for layer in self.layers:
-            x, more = layer(x, layout, next(replay, None) if layer.sparse else None)
+            x, more = layer(
+                x, layout, next(replay, None) if layer.sparse else None, measure=measure
+            )
             stats += more
         return x, stats
 
@@ -141,9 +146,11 @@ class PredictionLayer(nnx.Module):
         self.layer = Layer(config, kind, rngs=rngs)
         self.out_norm = rms_norm(config, d, rngs)
 
-    def __call__(self, x: Hidden, embedded: Hidden, layout: TokenLayout) -> tuple[Hidden, Stats]:
+    def __call__(
+        self, x: Hidden, embedded: Hidden, layout: TokenLayout, measure: bool = False
+    ) -> tuple[Hidden, Stats]:
         both = jnp.concatenate([self.embed_norm(embedded), self.hidden_norm(x)], axis=-1)
-        y, stats = self.layer(self.join(both), layout)
+        y, stats = self.layer(self.join(both), layout, measure=measure)
         return self.out_norm(y), stats
 
 
@@ -268,9 +275,9 @@ class Transformer(nnx.Module):
         return self.logits(x), stats
 
     def features(
-        self, x: Hidden, layout: TokenLayout, routes: Replay | None = None
+        self, x: Hidden, layout: TokenLayout, routes: Replay | None = None, measure: bool = False
     ) -> tuple[Hidden, Stats]:
-        """Run every layer and the final norm on the result of `inputs`."""
+        """Run every layer and the final norm on the result of `inputs`. `MoE` takes `measure`."""
         sparse = sum(kind.num_experts > 0 for kind in self.config.layers)
         if routes is not None and len(routes) != sparse:
             raise UsageError(f"Got routes for {len(routes)} layers; the model has {sparse} MoEs.")
@@ -281,7 +288,7 @@ class Transformer(nnx.Module):
             period = sum(kind.num_experts > 0 for kind in spec.kinds)
             mine, left = left[: period * spec.depth], left[period * spec.depth :]
             replay = [jnp.stack(mine[i::period]) for i in range(period)] if mine else []
-            x, more = stack(x, layout, PerBlock(replay))
+            x, more = stack(x, layout, PerBlock(replay), measure)
             stats += more
         return self.norm(x), stats
 

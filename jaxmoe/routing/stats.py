@@ -41,6 +41,8 @@ class LayerStats:
         rounds: The rounds that the dispatcher took.
         routes: The experts that this device's tokens chose. A step's metrics leave them out.
         origin: Tells `Trainer.rebalance` which layer this is.
+        norms: For each of `routes`, its weight times the norm of its expert's output, or -1 if no
+            expert served it. Only a call with `measure=True` has them.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -62,6 +64,7 @@ class LayerStats:
     rounds: Int[Array, "*depth"]
     routes: Integer[Array, "... K"] | None = None
     origin: LayerPath = field(default=LayerPath(), repr=False, metadata={"static": True})
+    norms: Float[Array, "... K"] | None = None
 
 
 @jax.tree_util.register_dataclass

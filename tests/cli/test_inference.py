@@ -18,8 +18,8 @@ from jaxmoe.cli import main
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.run import evaluate_model, train
 from jaxmoe.experiments.trained.completion import Prompt, PromptReader, text_pieces
-from jaxmoe.experiments.trained.evaluation import describe_overlap
 from jaxmoe.experiments.trained.export import export_run
+from jaxmoe.experiments.trained.overlap import describe_overlap
 from jaxmoe.experiments.trained.saved_run import saved_run
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import Source, read_source, to_hf

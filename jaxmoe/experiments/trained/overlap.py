@@ -1,0 +1,97 @@
+"""How much of some data a run was trained on."""
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxmoe.data.batches import Dataset, Rows
+from jaxmoe.data.config import as_tuple
+from jaxmoe.data.files import find_files
+from jaxmoe.data.holdout import digest_of, digests_of
+from jaxmoe.data.packing import PackedCorpus
+from jaxmoe.data.store import CACHE_FROM_BYTES
+from jaxmoe.errors import RunError, UsageError
+from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.dataset import load_data, tokenizer_files
+from jaxmoe.experiments.trained.saved_run import SavedRun
+
+
+def describe_overlap(run: SavedRun, files: Sequence[Path], text_key: str = "text") -> str | None:
+    """Say how many of the documents in `files` the run's training data holds, if it holds any.
+
+    The run's data is read again, so large data is searched only for one of its own files.
+    """
+    training = _training_files(run)
+    shared = {*map(os.path.realpath, training)} & {*map(os.path.realpath, files)}
+    if not (
+        training and (shared or sum(file.stat().st_size for file in training) < CACHE_FROM_BYTES)
+    ):
+        return None
+    # Both sides are read as the run reads, so that equal records give equal tokens.
+    paths = {"path": [*map(str, files)], "sources": None, "eval_path": None, "text_key": text_key}
+    alone = {**paths, "holdout": 0, "batch_size": 1, "too_long": run.config.data.too_long or "drop"}
+    trained, found = (
+        _read_as_run(run, run.config),
+        _read_as_run(run, run.config.replace({"data": alone})),
+    )
+    if not trained or trained.fingerprint != run.folder.read_info()["data"].get("fingerprint"):
+        changed = "The run was trained on this data, which has changed since"
+        return f"{changed}, so it is not known how much of it is new." if shared else None
+    if not found:
+        return None
+    corpus, digests = found.train, _digests(found)
+    count, total = int(np.isin(digests, _digests(trained)).sum()), len(digests)
+    noun, how = "documents", ", in whole or in part"
+    if isinstance(corpus, PackedCorpus):
+        noun, how = "examples", ""
+        dropped = corpus.tokens.notes["too_long"] * (corpus.config.too_long == "drop")
+        noun, total = "answers" if corpus.paired else noun, total + dropped * (1 + corpus.paired)
+    if not (count or shared):
+        return None
+    return (
+        f"The run's training data holds {count:,} of these {total:,} {noun} ({count / total:.0%})"
+        f"{how}.{' The loss on new data may be higher.' * bool(count)}"
+    )
+
+
+def _training_files(run: SavedRun) -> list[Path]:
+    """List the files that the run trains on, or none if they are gone."""
+    data, version = run.config.data, run.folder.read_info()["data"].get("reading", 1)
+    given = [data.path, *(source.path for source in data.sources or ())]
+    paths = [path for each in given for path in as_tuple(each)]
+    if not paths or "batches" in run.folder.own_parts():
+        return []
+    try:
+        return find_files(paths, data.exclude, as_tuple(data.eval_path), version).train
+    except UsageError:
+        return [Path(path) for path in paths if os.path.isfile(path)]
+
+
+def _read_as_run(run: SavedRun, config: Config) -> Dataset | None:
+    """Read data as the run would, or return None if that fails."""
+    origin = tokenizer_files(config, run.init, run.folder)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return load_data(config, run.model.vocab_size, origin, run.folder, lambda _: None)[0]
+    except (UsageError, RunError):
+        return None
+
+
+def _digests(dataset: Dataset) -> np.ndarray:
+    return np.array(
+        [d for source in dataset.sources for d in _trained_digests(source.train)], np.int64
+    )
+
+
+def _trained_digests(rows: Rows) -> Iterator[int]:
+    """Yield the digest of each document that has a part in `rows`."""
+    corpus = rows.corpus
+    if isinstance(corpus, PackedCorpus):
+        for row in rows.numbers(np.arange(rows.count)).tolist():
+            yield from (digest_of(example.tokens) for example in corpus.examples(row))
+    else:
+        yield from digests_of(corpus).tolist()
+        yield from corpus.tokens.notes.get("shortened", ())

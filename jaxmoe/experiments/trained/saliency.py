@@ -1,0 +1,130 @@
+"""Each expert's load and saliency on some data, and their sampling noise.
+
+Saliency is from REAP (arXiv:2510.13999): the mean, over the tokens that an expert serves, of the
+routing weight times the norm of the expert's output.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from jaxmoe.data.batches import Rows
+from jaxmoe.errors import RunError, UsageError
+from jaxmoe.mesh import split_sequence, total
+from jaxmoe.models import Transformer, TransformerConfig
+from jaxmoe.models.inference import InferenceModel
+from jaxmoe.models.loss import predictions
+from jaxmoe.routing import LayerStats
+
+# Neighbouring tokens route alike, so noise is estimated between this many stretches of the data.
+PARTS = 16
+
+_Sums = tuple[Int[Array, "parts E"], Float[Array, "parts E"]]
+
+
+@dataclass(frozen=True)
+class ExpertUsage:
+    """Sums over `PARTS` consecutive, equal stretches of some data. `a + b` pools two by token.
+
+    Each list has an entry for each MoE layer.
+
+    Attributes:
+        layers: The layers' numbers in the model. Prediction layers are numbered after the last.
+        sizes: The tokens of each stretch.
+        counts: The tokens that each expert served.
+        norms: Those tokens' routing weights times the norms of the expert's outputs.
+    """
+
+    layers: tuple[int, ...]
+    sizes: Int[np.ndarray, " parts"]
+    counts: list[Int[np.ndarray, "parts _E"]]
+    norms: list[Float[np.ndarray, "parts _E"]]
+
+    def __add__(self, other: "ExpertUsage") -> "ExpertUsage":
+        sums = (self.sizes, self.counts, self.norms), (other.sizes, other.counts, other.norms)
+        return ExpertUsage(self.layers, *jax.tree.map(np.add, *sums))
+
+    @property
+    def tokens(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def load(self) -> list[Int[np.ndarray, " _E"]]:
+        """Count the tokens that each expert served."""
+        return [counts.sum(0) for counts in self.counts]
+
+    @property
+    def saliency(self) -> list[Float[np.ndarray, " _E"]]:
+        """Return each expert's saliency, which is 0 if it served no token."""
+        pairs = zip(self.norms, self.load, strict=True)
+        return [norms.sum(0) / np.maximum(load, 1) for norms, load in pairs]
+
+
+def check_has_experts(config: TransformerConfig) -> None:
+    """Refuse a dense model."""
+    if not any(kind.num_experts for kind in config.layers):
+        raise UsageError("This model is dense: it has no experts. `jaxmoe upcycle` would add some.")
+
+
+def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
+    """Run a model on `rows`, and sum what its experts do on every token that is not padding."""
+    tokens = sum(np.count_nonzero(batch["mask"]) for batch in rows.batches())
+    if not tokens:
+        raise UsageError(f"{rows.corpus.name} has no token to route. Give a file with some text.")
+    seen, sizes = 0, np.zeros(PARTS, np.int64)
+    sums: Any = None
+    with jax.set_mesh(placed.mesh):
+        for batch in rows.batches():
+            arrays = {name: np.asarray(batch[name]) for name in batch}
+            real = arrays["mask"]
+            before = seen + np.cumsum(real).reshape(real.shape) - real
+            arrays["parts"] = (before * PARTS // tokens * real).astype(np.int32)
+            seen += np.count_nonzero(real)
+            sizes += np.bincount(arrays["parts"][real], minlength=PARTS)
+            more = jax.tree.map(_widened, _sums(placed, placed.place_batch(arrays)))
+            sums = jax.tree.map(np.add, sums, more) if sums else more
+            if not all(np.isfinite(norms).all() for _, norms in sums.values()):
+                raise RunError(
+                    "Some experts' outputs are not finite. In fp16, set precision to bf16 or "
+                    "fp32; otherwise the model's weights have diverged."
+                )
+    counts, norms = zip(*sums.values(), strict=True)
+    return ExpertUsage(tuple(sums), sizes, list(counts), list(norms))
+
+
+def _widened(array: Array) -> np.ndarray:
+    return np.asarray(array, np.int64 if jnp.issubdtype(array.dtype, jnp.integer) else np.float64)
+
+
+@jax.jit
+def _sums(placed: InferenceModel, batch: dict[str, Array]) -> dict[int, _Sums]:
+    """Return a batch's counts and summed norms, by the number of the layer."""
+
+    def on_device(model: Transformer, batch: dict[str, Array]) -> dict[int, _Sums]:
+        config, parts = model.config, split_sequence(batch["parts"])
+        inputs = model.inputs(batch["tokens"], batch["mask"], batch.get("segments"))
+        x, stats = model.features(*inputs, measure=True)
+        for *_, more in predictions(model, x, batch, measure=True) if config.mtp_layers else ():
+            stats += more
+        kinds = (*config.layers, *config.prediction_layers)
+        numbers = [number for number, kind in enumerate(kinds) if kind.num_experts]
+        layers = zip(numbers, stats.layers, strict=True)
+        return total({number: _layer_sums(layer, parts) for number, layer in layers})
+
+    return placed.on_devices(on_device, (placed.rows,), P())(batch)
+
+
+def _layer_sums(layer: LayerStats, parts: Int[Array, "batch seq"]) -> _Sums:
+    assert layer.norms is not None
+    served = layer.norms != -1  # true of NaN, which must show
+    shape, where = (PARTS, len(layer.load)), (parts[..., None], layer.routes)
+    counts, norms = (
+        jnp.zeros(shape, x.dtype).at[where].add(x, mode="drop")
+        for x in (served.astype(jnp.int32), jnp.where(served, layer.norms, 0))
+    )
+    return counts, norms
