@@ -1,9 +1,10 @@
-"""Each expert's load and saliency on some data, and their sampling noise.
+"""Each expert's load and saliency on some data.
 
 Saliency is from REAP (arXiv:2510.13999): the mean, over the tokens that an expert serves, of the
 routing weight times the norm of the expert's output.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ _Sums = tuple[Int[Array, "parts E"], Float[Array, "parts E"]]
 
 @dataclass(frozen=True)
 class ExpertUsage:
-    """Sums over `PARTS` consecutive, equal stretches of some data. `a + b` pools two by token.
+    """Sums over `PARTS` consecutive, equal stretches of some data.
 
     Each list has an entry for each MoE layer.
 
@@ -45,10 +46,6 @@ class ExpertUsage:
     counts: list[Int[np.ndarray, "parts _E"]]
     norms: list[Float[np.ndarray, "parts _E"]]
 
-    def __add__(self, other: "ExpertUsage") -> "ExpertUsage":
-        sums = (self.sizes, self.counts, self.norms), (other.sizes, other.counts, other.norms)
-        return ExpertUsage(self.layers, *jax.tree.map(np.add, *sums))
-
     @property
     def tokens(self) -> int:
         return int(self.sizes.sum())
@@ -63,6 +60,17 @@ class ExpertUsage:
         """Return each expert's saliency, which is 0 if it served no token."""
         pairs = zip(self.norms, self.load, strict=True)
         return [norms.sum(0) / np.maximum(load, 1) for norms, load in pairs]
+
+
+def equal_saliency(usages: Collection[ExpertUsage]) -> list[Float[np.ndarray, " _E"]]:
+    """Return the saliencies on a mixture with equally many tokens of each source."""
+
+    def of_layer(i: int) -> np.ndarray:
+        norms = sum(usage.norms[i].sum(0) / usage.tokens for usage in usages)
+        load = sum(usage.counts[i].sum(0) / usage.tokens for usage in usages)
+        return norms / np.where(load, load, 1)
+
+    return [of_layer(i) for i, _ in enumerate(next(iter(usages)).layers)]
 
 
 def check_has_experts(config: TransformerConfig) -> None:

@@ -33,7 +33,7 @@ from jaxmoe.utils.dtypes import DTYPES
 from jaxmoe.utils.units import format_bytes
 
 BATCH_SIZE = 4  # rows, for a model that is not a run
-_READING_KEYS = ("text_key", "prompt_key", "answer_key", "eos_id", "exclude", "isolate_documents")
+READING_KEYS = ("text_key", "prompt_key", "answer_key", "eos_id", "exclude", "isolate_documents")
 _UNUSED_DATA_KEYS = ("data.path", "data.sources", "data.eval_path", "data.holdout")
 _HOLDING_KEYS = ("lora.quantize", "lora.offload")
 
@@ -114,7 +114,7 @@ def read_sources(
         if "data.batch_size" not in given:
             rows = max(trained.data.seq_len * rows // trained.microbatches // length, 1)
         rows += -rows % (mesh.size // context)
-        _check_memory(config, model, rows, length, mesh)
+        check_memory(config, model, rows, length, mesh)
         table = table.model_copy(update={"seq_len": length, "batch_size": rows})
         corpus = loader.lay_out(parsed, table)
         return Rows(corpus, 0, corpus.rows)
@@ -187,7 +187,7 @@ def _length(parsed: Tokenized, limit: int | None, context: int, shortens: bool, 
     return length + -length % context
 
 
-def _check_memory(
+def check_memory(
     config: Config, model: TransformerConfig, rows: int, length: int, mesh: Mesh
 ) -> None:
     """Refuse a batch for which even one layer's activations do not fit."""
@@ -208,6 +208,6 @@ def _say_differences(
     """Name the run's data settings that the evaluation of another model would not share."""
     if trained.train_on not in (None, "assistant") and "data.train_on" not in overrides:
         say(f"The run trained with data.train_on = {trained.train_on}. To score that, --set it.")
-    kept = used.model_dump(include={*_READING_KEYS}, exclude_defaults=True)
+    kept = used.model_dump(include={*READING_KEYS}, exclude_defaults=True)
     if keys := [f"data.{key} = {kept[key]}" for key in kept if f"data.{key}" not in overrides]:
         say(f"As in the run, {' and '.join(keys)}. Set the same for a model that you compare.")
