@@ -1,20 +1,18 @@
 """The `Config` class, and its loading from a TOML file with dotted-key overrides."""
 
-import difflib
-import json
 import os
 import re
-import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import tomli_w
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, ValidationError
 
-from jaxmoe.data.config import DataConfig, anchored
+from jaxmoe.data.config import DataConfig
 from jaxmoe.data.text import read_text
-from jaxmoe.errors import UsageError, either
+from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config.keys import Keys
 from jaxmoe.experiments.config.model import LossConfig, ModelConfig
 from jaxmoe.experiments.config.objectives import ObjectiveConfig, SftConfig
 from jaxmoe.experiments.config.optimizer import (
@@ -24,27 +22,15 @@ from jaxmoe.experiments.config.optimizer import (
     ScheduleConfig,
 )
 from jaxmoe.experiments.config.routing import AutoConfig, DispatcherConfig, RouterConfig, TopKConfig
+from jaxmoe.experiments.config.syntax import anchor, locate, parse_toml
 from jaxmoe.experiments.config.training import LoraConfig, LossScaleConfig, ZeroConfig
-from jaxmoe.utils.schema import Count, Kind, Natural, Patterns, Positive, Section, Text
+from jaxmoe.utils.schema import Count, Natural, NonNegative, Patterns, Positive, Section, Text
 from jaxmoe.utils.units import format_mesh, parse_memory, parse_mesh_sizes
 
 MAX_CONFIG_BYTES = 1 << 20
-# tomllib's time and memory grow with the square of a key's parts. Our keys have up to three.
-MAX_KEY_PARTS, MAX_DOTS = 32, 1 << 16
-_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
-_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_KEY_PARTS}}}")
-_OBJECTIVE_PATHS = [f"objective.{k}" for c in ObjectiveConfig.kinds().values() for k in c.paths]
-_PATHS = ("init", "data.path", "data.eval_path", "data.tokenizer", *_OBJECTIVE_PATHS)
 _MTP_LAYERS = "model.mtp_layers"  # With `init`, how many of its MTP layers are trained.
 # Data defaults with `init`. A run replaces the first two once it has read its data.
 _FINE_TUNING = {"batch_size": 8, "seq_len": 128, "holdout_rows": 64}
-# Replacements for pydantic's messages that do not fit the sentence in `_explain`.
-_RULES = {
-    "int_parsing_size": f"should be a whole number that is not negative and below {2**31:,}",
-    "too_short": "should have at least one entry",
-    "tuple_type": "should be a list",
-}
-_OFF = ("none", "null", "false", "off")
 
 
 class Config(Section):
@@ -68,6 +54,8 @@ class Config(Section):
     lora: LoraConfig | None = None
     objective: SerializeAsAny[ObjectiveConfig] = SftConfig()
     eval_every: Natural = 100
+    early_stopping_patience: Count | None = None
+    early_stopping_threshold: NonNegative | None = None
     save_every: Natural = 250
     keep_checkpoints: Count = 3
     rebalance_every: Natural | None = None
@@ -119,6 +107,9 @@ class Config(Section):
         return _validate(dict(dotted_items(self.model_dump(exclude_unset=True))), overrides)
 
 
+KEYS = Keys(Config)
+
+
 def load_config(
     path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None
 ) -> Config:
@@ -140,49 +131,6 @@ def load_config(
     return _validate(values, overrides or {}, file, text)
 
 
-def parse_toml(text: str) -> dict[str, Any]:
-    """Parse TOML within the limits on dots and nesting. Raise `ValueError` for any fault."""
-    if text.count(".") > MAX_DOTS:
-        raise ValueError(f"it has more than {MAX_DOTS:,} dots")
-    if _DEEP_KEY.search(text):
-        raise ValueError(f"a dotted key has more than {MAX_KEY_PARTS} parts")
-    try:
-        return tomllib.loads(text)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def parse_override(text: str) -> tuple[str, Any]:
-    """Parse `router.k=1` as a key and a value. A value that is not valid TOML is a string."""
-    key, equals, value = (part.strip() for part in text.partition("="))
-    if not (key and equals):
-        raise UsageError(f"Cannot read {text!r}. Write KEY=VALUE, such as router.k=1.")
-    if (key in _PATHS or key.endswith("revision")) and not value.startswith(('"', "'", '["', "['")):
-        return key, value or None
-    try:
-        return key, parse_toml(f"value = {value}")["value"]
-    except ValueError:
-        return key, value or None
-
-
-def format_override(key: str, value: Any) -> str:
-    """Return the text that `parse_override` reads as this key and value."""
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    bare = f"{key}={'' if value is None else value}"
-    exact = parse_override(bare) == (key, value)
-    return bare if exact else f"{key}={_inline(value)}"
-
-
-def _inline(value: Any) -> str:
-    """Format a TOML value on one line. Apart from tables, that is the same as JSON."""
-    if isinstance(value, Mapping):
-        pairs = (f"{key} = {_inline(entry)}" for key, entry in value.items() if entry is not None)
-        return f"{{{', '.join(pairs)}}}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_inline, value))}]"
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _validate(
     values: dict[str, Any], overrides: Mapping[str, Any], file: Path | None = None, text: str = ""
 ) -> Config:
@@ -190,15 +138,15 @@ def _validate(
     in_file: dict[str, str | None] = {}  # a key as the file spells it
 
     def where(key: str) -> str:
-        return _locate(written, file, text) if (written := in_file.get(key)) else ""
+        return locate(written, file, text) if (written := in_file.get(key)) else ""
 
     for source, folder in ((values, file and file.parent), (dict(dotted_items(overrides)), None)):
         for written, value in source.items():
             try:
-                key = _full_key(written, table=isinstance(value, Mapping | None))
-                value = _anchor(key, value, folder)
+                key = KEYS.expand(written, table=isinstance(value, Mapping | None))
+                value = anchor(key, value, folder)
             except UsageError as error:
-                place = _locate(written, file, text) if folder else ""
+                place = locate(written, file, text) if folder else ""
                 raise UsageError(f"{place}{error}") from None
             if value is None:
                 flat = {k: v for k, v in flat.items() if not f"{k}.".startswith(f"{key}.")}
@@ -224,7 +172,7 @@ def _validate(
     except ValidationError as errors:
         # pydantic also reports a list as too short when all its entries are invalid.
         found = [e for e in errors.errors() if not (e["type"] == "too_short" and e["input"])]
-        raise UsageError("\n".join(_explain(e, where) for e in found[:5])) from None
+        raise UsageError("\n".join(KEYS.explain(e, where) for e in found[:5])) from None
     if config.init:
         given = config.data.model_fields_set
         defaults = {key: value for key, value in _FINE_TUNING.items() if key not in given}
@@ -239,120 +187,9 @@ def dotted_items(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
     for key, value in tree.items():
         name = f"{prefix}{key}"
         # An empty table is kept if it turns a feature on, or if its name is a mistake.
-        if isinstance(value, Mapping) and (value or (KEYS.get(name) and not _is_optional(name))):
+        if isinstance(value, Mapping) and (
+            value or (KEYS.get(name) and not KEYS.is_optional(name))
+        ):
             yield from dotted_items(value, f"{name}.")
         else:
             yield name, value
-
-
-def _is_optional(table: str) -> bool:
-    """Return whether a table, such as `lora`, is off unless it is given."""
-    parent, _, name = table.rpartition(".")
-    field = (KEYS.get(parent) or Config).model_fields.get(name)
-    return field is not None and field.default is None
-
-
-def _keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, type[Section] | None]]:
-    """Yield every dotted key, with its class if it is a table."""
-    classes = section.kinds().values() if issubclass(section, Kind) else [section]
-    fields = {name: field for each in classes for name, field in each.model_fields.items()}
-    for name, field in fields.items():
-        table = _table_in(field.annotation)
-        yield prefix + name, table
-        if table:
-            yield from _keys(table, f"{prefix}{name}.")
-
-
-def _table_in(annotation: Any) -> type[Section] | None:
-    if type(annotation) is type(Section):
-        return annotation
-    return next(filter(None, map(_table_in, get_args(annotation))), None)
-
-
-KEYS = dict(_keys(Config))
-
-
-def _full_key(key: str, table: bool) -> str:
-    """Check a key, and expand a table's name to its main key: `zero` becomes `zero.stage`."""
-    if key not in KEYS:
-        raise UsageError(f"Unknown key {key!r:.100}. {_suggest(key[:100])}")
-    if table or (section := KEYS[key]) is None:
-        return key
-    if section.main is None:
-        example = next(iter(section.model_fields))
-        raise UsageError(f"{key} is a table. Set a key in it, such as {key}.{example}.")
-    return f"{key}.{section.main}"
-
-
-def _suggest(key: str) -> str:
-    table, _, name = key.lower().replace("-", "_").rpartition(".")
-    name = {"lr": "learning_rate", "name": "kind", "type": "kind", "top_k": "k"}.get(name, name)
-    siblings = {k.rpartition(".")[2]: k for k in KEYS if k.rpartition(".")[0] == table}
-    close = (
-        [siblings[name]]
-        if name in siblings
-        else [k for k in KEYS if k.rpartition(".")[2] == name][:3]
-        or [siblings[n] for n in difflib.get_close_matches(name, siblings, 1)]
-        or difflib.get_close_matches(key, KEYS, 1, 0.7)
-    )
-    if close:
-        return f"Did you mean {either(close)}?"
-    return f"Use {either(siblings or Config.model_fields)}."
-
-
-def _locate(key: str, file: Path | None, text: str) -> str:
-    """Return `file, line N: ` for a key, by searching the text, as tomllib keeps no positions."""
-    table, key = "", f"{key}."
-    for number, line in enumerate(re.sub(r"[ \t\"']", "", text).split("\n"), 1):
-        if header := re.match(r"\[([\w.-]{1,100})\]", line):
-            table = f"{header[1]}."
-        elif "=" in line and key.startswith(f"{table}{line.partition('=')[0]}."):
-            return f"{file}, line {number}: "
-    return f"{file}: "
-
-
-def _anchor(key: str, value: Any, folder: Path | None) -> Any:
-    """Make a path absolute, looking in the config's folder first and then in the current one."""
-    if key in _PATHS and isinstance(value, str | os.PathLike) and "\0" in str(value):
-        raise UsageError(f"{key} holds a NUL character, which no path can. Remove it.")
-    if key in ("data.path", "data.eval_path", "data.sources"):
-        return anchored(value, folder)
-    if key in _OBJECTIVE_PATHS and isinstance(value, list | tuple):
-        return [_anchor(key, entry, folder) for entry in value]
-    if key in _OBJECTIVE_PATHS and isinstance(value, str) and ".py:" in value:
-        file, _, function = value.rpartition(":")
-        return f"{_anchor(key, file, folder)}:{function}"
-    if key not in _PATHS or not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        return value
-    if (key, value) == ("data.tokenizer", "bytes"):
-        return value
-    path = os.path.expanduser(value)
-    for candidate in (os.path.join(folder or "", path), path):
-        if os.path.lexists(candidate):
-            return os.path.abspath(candidate)
-    return path  # a hub name, or a mistake that is reported when it is read
-
-
-def _explain(error: Mapping[str, Any], where: Callable[[str], str]) -> str:
-    key = ".".join(part for part in error["loc"] if isinstance(part, str))
-    if error["type"] == "missing":
-        return f"{key} is missing, and its table needs it."
-    unset = _how_to_unset(key, error["input"])
-    if error["type"] == "value_error":
-        return f"{where(key)}{key}: {error['ctx']['error']}{unset}"
-    rule = error["msg"].partition(", unable")[0].partition(", got")[0].partition(" ")[2]
-    try:
-        given = f"{error['input']!r:.60}"
-    except (ValueError, RecursionError):  # more digits or brackets than Python prints
-        given = "a value of that size"
-    return f"{where(key)}{key} {_RULES.get(error['type'], rule)}, not {given}.{unset}"
-
-
-def _how_to_unset(key: str, value: Any) -> str:
-    """Say how to remove a key, if its refused value was meant to turn it off."""
-    if not (isinstance(value, str | bool) and str(value).lower() in _OFF and key in KEYS):
-        return ""
-    table, _, name = key.rpartition(".")
-    if (section := KEYS.get(table)) and section.main == name and _is_optional(table):
-        key = table
-    return f" To unset {key}, leave it out, or give it no value: --set {key}="
