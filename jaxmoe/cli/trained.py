@@ -26,7 +26,7 @@ Step = Annotated[
     Option(
         metavar="N|best",
         parser=lambda text: text if text == "best" else int(text),
-        help="A run's checkpoint. By default the newest.",
+        help="A run's checkpoint. By default the newest, or the best if the run stopped early.",
     ),
 ]
 Revision = Annotated[

@@ -86,6 +86,9 @@ def _rules(
     yield all_kept and not config.init, groups, "router.top_groups keeps every group"
     yield config.lora, ["router.bias_rate"], "LoRA leaves the selection biases as they are"
 
+    impatient = not config.early_stopping_patience
+    yield impatient, ["early_stopping_threshold"], "early_stopping_patience is not set"
+
     share = ["data.holdout", "data.holdout_rows"]
     yield data.eval_path, share, "data.eval_path is the held-out data"
     evaluation = ["eval_every", "data.holdout_rows", "router.capacity.eval_factor"]

@@ -7,30 +7,40 @@ from pydantic import BaseModel, ValidationError
 from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config, load_config
-from jaxmoe.experiments.config.loading import parse_toml
+from jaxmoe.experiments.config.syntax import parse_toml
 from jaxmoe.experiments.folder.files import RunFolder
 
 
 class Scores(BaseModel, frozen=True):
     """A fine-tune's held-out loss before its first step, and the best of any saved step.
 
-    A figure that should rise, such as a reward, is stored negated.
+    A figure that should rise, such as a reward, is stored negated. Under early stopping, `stale`
+    counts the evaluations since the last one that improved.
     """
 
     initial: float | None = None
     best: float | None = None
     best_step: int | None = None
+    stale: int = 0
 
     @property
     def never_fell(self) -> bool:
         """Tell whether no saved step has a lower held-out loss than the base model."""
         return self.initial is not None and (self.best is None or self.best >= self.initial)
 
-    def is_beaten_by(self, loss: float) -> bool:
-        return loss < (math.inf if self.best is None else self.best)
+    def stops(self, config: Config) -> bool:
+        """Tell whether a run with these scores has run out of patience."""
+        return self.stale >= (config.early_stopping_patience or math.inf)
 
-    def with_best(self, loss: float, step: int) -> "Scores":
-        return Scores(initial=self.initial, best=loss, best_step=step)
+    def after(self, loss: float, step: int, config: Config) -> "Scores":
+        """Add the held-out loss of a step that is saved if it is the best. NaN never is."""
+        best, stale = math.inf if self.best is None else self.best, 0
+        if config.early_stopping_patience:
+            improved = loss < best - (config.early_stopping_threshold or 0)
+            # A last step between two regular evaluations does not count: a longer run has none.
+            stale = 0 if improved else self.stale + (step % config.eval_every == 0)
+        new_best = {"best": loss, "best_step": step} if loss < best else {}
+        return self.model_copy(update=new_best | {"stale": stale})
 
 
 def saved_scores(checkpoints: Checkpoints, step: int) -> Scores:

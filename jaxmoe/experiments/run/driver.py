@@ -24,6 +24,7 @@ from jaxmoe.experiments.folder.files import RUNS, new_folder
 from jaxmoe.experiments.folder.logs import Callback, Record, Say, open_log
 from jaxmoe.experiments.folder.replacing import delete_run, keep_history, protect_inputs
 from jaxmoe.experiments.run.display import Display
+from jaxmoe.experiments.run.ending import conclude, how_to_continue
 from jaxmoe.experiments.run.job import Job, find_run_devices, prepare
 from jaxmoe.experiments.run.kernels import choose_kernels, compile_step, with_kernels
 from jaxmoe.experiments.run.loop import Recorder, run_steps
@@ -31,7 +32,6 @@ from jaxmoe.experiments.run.preflight import check_memory
 from jaxmoe.experiments.run.rebalancing import Rebalancer
 from jaxmoe.experiments.run.resuming import Position, find_position, restore
 from jaxmoe.experiments.run.speed import Profiler, steps_to_trace
-from jaxmoe.experiments.tasks.choices import TRIAL_STEPS
 from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.hf.assets import write_files
@@ -45,7 +45,11 @@ from jaxmoe.utils.files import is_run
 
 @dataclass(frozen=True)
 class Result:
-    """A run's folder and final state. `signal` is the signal that stopped it early, or 0.
+    """A run's folder and final state.
+
+    Attributes:
+        signal: The signal that interrupted the run, or 0.
+        stopped_early: Whether it finished before `steps`, by `early_stopping_patience`.
 
     Examples:
         >>> import tempfile, numpy as np
@@ -68,6 +72,7 @@ class Result:
     trainer: Trainer
     state: TrainState
     signal: int = 0
+    stopped_early: bool = False
 
 
 def train(
@@ -136,12 +141,12 @@ def train(
         position = find_position(job, earlier, display.say) if earlier else Position()
         if folder and resume and not earlier:
             display.say(_nothing_to_resume(folder))
-        if earlier and position.step == job.config.steps and not position.unevaluated:
+        if earlier and position.is_end(job.config):
             # Leave the folder as it is: it describes the run that was trained, not this config.
             trainer = job.trainer()
             state = restore(job, trainer, earlier, position.step)
-            display.say("The run is finished. To continue, raise --steps.")
-            return Result(earlier.path, trainer, state)
+            display.say(how_to_continue(job, position))
+            return Result(earlier.path, trainer, state, 0, position.step < job.config.steps)
         job, trainer, state = _start(job, earlier, position.step, display.say)
         with together():
             job.task.start(trainer, state, job.load_weights)
@@ -176,7 +181,8 @@ def train(
                 job, trainer, state, position, folder, record, poll, profiler, rebalancer
             )
         conclude(job, folder, position, signal, display.say)
-        return Result(folder.path, trainer, state, signal)
+        stopped_early = not signal and position.step < job.config.steps
+        return Result(folder.path, trainer, state, signal, stopped_early)
 
 
 def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None = None) -> Config:
@@ -321,33 +327,3 @@ def _write_folder(folder: RunFolder, job: Job, resumed: bool, overwrite: bool, s
         source.save(folder.source)
     if job.tokenizer:
         write_files(folder.tokenizer, dict(job.tokenizer.assets))
-
-
-def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) -> None:
-    """Report how the run ended. Fail a fine-tune whose held-out loss never beat its base's."""
-    custom, scores = job.info.get("own", ()), end.scores
-    figure = f"held-out {job.task.ranked_by.replace('_', ' ')}"
-    sign, beat = (-1, "rose above") if job.task.higher_is_better else (1, "fell below")
-    if skipped := end.step - end.updates:
-        say(f"{skipped} of {end.step} steps were skipped: non-finite gradients.")
-    if signal:
-        resume = "resume=True" if custom else "--resume"
-        say(f"Stopped and saved at step {end.step}. Continue with {resume}.")
-        return
-    if scores.initial is not None and scores.never_fell:
-        fact = f"The {figure} never {beat} the {sign * scores.initial:.3f} that it began at"
-        if job.task.must_improve and end.step >= TRIAL_STEPS:
-            raise UsageError(
-                f"{fact}, so the run learned nothing that carries over. Step {end.step} is saved "
-                f"in {folder.path}. Check the data with --check. If the training loss fell, give "
-                "more data or train less; if it rose, lower optimizer.learning_rate from "
-                f"{job.config.optimizer.learning_rate:g}; if it stood still, raise that."
-            )
-        say(f"{fact}.")
-    line = f"Finished, and saved step {end.step} in {folder.path}."
-    if scores.best is not None and not scores.never_fell and scores.best_step != end.step:
-        line += (
-            f" Step {scores.best_step} is kept too, as its {figure} of {sign * scores.best:.3f} is "
-            "the best: give --step best to export, eval or generate."
-        )
-    say(line)

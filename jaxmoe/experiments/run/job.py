@@ -21,6 +21,7 @@ from jaxmoe.experiments.run.preflight import (
     balance_notice,
     check_batch,
     check_config,
+    check_early_stopping,
     check_memory,
     check_mesh,
     warn_about_export,
@@ -168,6 +169,7 @@ def prepare(
 
     # The final config.
     config, transformer = choices.resolved, choices.transformer
+    check_early_stopping(config, task.evaluates)
     if source:
         trained_on = {"data.seq_len": task.info.get("positions", config.data.seq_len)}
         warn_about_export(config.replace(trained_on), transformer, source)

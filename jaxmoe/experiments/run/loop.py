@@ -59,12 +59,17 @@ def run_steps(
     def due(step: int, every: int) -> bool:
         return step == config.steps or bool(every and step % every == 0)
 
-    saves_best = config.save_every and (config.init or task.repeats_data)  # it may overfit
+    may_overfit = config.init or task.repeats_data
+    saves_best = config.early_stopping_patience or (config.save_every and may_overfit)
 
-    def is_best(step: int, held_out: Record) -> bool:
+    def rank(step: int, held_out: Record) -> Record:
+        """Add an evaluation to the scores. Return it, marked if the run stops early there."""
+        nonlocal scores
         # A save that only an interruption causes does not count, as an unbroken run has none.
-        is_kept = bool(saves_best) or due(step, config.save_every)
-        return is_kept and scores.is_beaten_by(task.score(held_out))
+        if saves_best or due(step, config.save_every):
+            scores = scores.after(task.score(held_out), step, config)
+        stops = scores.stops(config) and step < config.steps
+        return held_out | ({"stopped_early": True} if stops else {})
 
     def save(reached: Position, unevaluated: Record | None = None) -> Position:
         reached = dataclasses.replace(reached, scores=scores, unevaluated=unevaluated)
@@ -86,13 +91,13 @@ def run_steps(
     if position.unevaluated:
         held_out: Record = {}
         try:
-            held_out = task.evaluate(trainer, state) if task.evaluates else {}
+            held_out = rank(position.step, task.evaluate(trainer, state)) if task.evaluates else {}
         finally:
             record(_joined(position.unevaluated, held_out), True)
-        if is_best(position.step, held_out):
-            scores = scores.with_best(task.score(held_out), position.step)
         position = save(position)
         trainer.wait()  # the first batch may fail
+        if scores.stops(config):
+            return state, position, 0
 
     with _thread("jaxmoe_batches") as reader, _thread("jaxmoe_metrics") as fetcher:
         request = functools.partial(_request_batch, job, trainer, reader)
@@ -118,26 +123,26 @@ def run_steps(
                 owed = task.evaluates and due(step, config.eval_every)
                 try:
                     if owed:
-                        held_out |= task.evaluate(trainer, state)
+                        held_out |= rank(step, task.evaluate(trainer, state))
                         owed = False
-                    batch = upcoming(state)
+                    if not scores.stops(config):
+                        batch = upcoming(state)
                 except (UsageError, RunError) as error:
                     if jax.process_count() > 1 and not isinstance(error, StopRun):
                         raise  # the others may not have failed, and would not save
                     failure = error  # the data is at fault, so the state is saved first
                 if log.skips >= _MOST_SKIPS:
                     failure = failure or _not_learning(f"The last {log.skips} steps")
-                signal = stop_signal() if step < config.steps and not step % task.stop_every else 0
-                best = is_best(step, held_out)
-                saving = due(step, config.save_every) or bool(best or signal or failure)
-                if best:
-                    scores = scores.with_best(task.score(held_out), step)
+                finished = step == config.steps or scores.stops(config)
+                signal = 0 if finished or step % task.stop_every else stop_signal()
+                ends = bool(finished or signal or failure)
+                saving = ends or due(step, config.save_every) or scores.best_step == step
                 if saving or held_out or moved:
                     row = log.flush(held_out | moved, sync=saving)
                     if saving:
                         position = save(log.position, row if owed else None)
                     log.restart_clock()
-                if signal or failure:
+                if ends:
                     break
         finally:
             # Hold the folder's lock until the save ends. With several processes, a dead one would

@@ -41,6 +41,28 @@ def check_config(
         prediction_tensors(source, transformer, str(config.init))
 
 
+def check_early_stopping(config: Config, evaluates: bool) -> None:
+    """Refuse early stopping without evaluations, and warn if there are too few for it."""
+    if not (patience := config.early_stopping_patience):
+        return
+    if not evaluates:
+        raise UsageError(
+            "early_stopping_patience needs held-out data, and this run has none. Give "
+            "data.eval_path, a data.holdout above 0 or eval_batches, or remove the key."
+        )
+    if not config.eval_every:
+        raise UsageError(
+            "early_stopping_patience counts evaluations, and eval_every = 0 leaves only the last "
+            "step's. Raise eval_every, or remove the key."
+        )
+    if (earliest := (patience + 1) * config.eval_every) >= config.steps:
+        warnings.warn(
+            f"early_stopping_patience = {patience} changes nothing: it can first stop the run at "
+            f"step {earliest:,}, and there are {config.steps:,}. Lower it or eval_every.",
+            stacklevel=3,
+        )
+
+
 def check_mesh(config: Config, model: Architecture, mesh: Mesh) -> None:
     """Refuse a mesh that the model cannot run on."""
     shape = MeshShape.of(mesh)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import build
+from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.folder.saved import Scores, saved_config, saved_scores, with_old_defaults
@@ -34,6 +34,10 @@ class Position:
     updates: int = 0
     scores: Scores = field(default_factory=Scores)
     unevaluated: Record | None = None
+
+    def is_end(self, config: Config) -> bool:
+        """Tell whether a run has nothing left to do."""
+        return (self.step == config.steps or self.scores.stops(config)) and not self.unevaluated
 
     def extra(self, job: Job) -> dict[str, object]:
         """Return the JSON that a checkpoint stores beside the trainer's state."""

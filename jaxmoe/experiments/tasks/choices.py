@@ -131,7 +131,8 @@ class Choices:
             "schedule.warmup_steps": min(math.ceil(_WARMUP_SHARE * config.steps), _MAX_WARMUP),
         }
         if evaluates:
-            values["eval_every"] = min(math.ceil(config.steps / _EVALUATIONS), _MAX_EVAL_EVERY)
+            evaluations = _EVALUATIONS * (config.early_stopping_patience or 1)
+            values["eval_every"] = min(math.ceil(config.steps / evaluations), _MAX_EVAL_EVERY)
         trained = "LoRA" if config.lora else "a full fine-tune"
         self.choose(values, f"for {config.steps:,} steps of {trained}")
 

@@ -190,6 +190,8 @@ def saved_run(
 ) -> SavedRun:
     """Read the checkpoint of `step` in the run folder `run`, by default the newest intact one.
 
+    The default of a run that has stopped early is its best step.
+
     A live run deletes old checkpoints. So all that is needed is read at once, and the reading
     starts again if the checkpoint goes meanwhile.
     """
@@ -224,7 +226,11 @@ def _read_step(
         )
     if step is not None and step not in steps:
         raise UsageError(f"{run} has no checkpoint of step {step}, only of {either(steps)}.")
-    step = checkpoints.newest() if step is None else step
+    if step is None:
+        step = checkpoints.newest()
+        scores = saved_scores(checkpoints, step)
+        if scores.best_step in steps and scores.stops(saved_config(checkpoints, step)):
+            step = scores.best_step
     config = saved_config(checkpoints, step)
     arrays = checkpoints.read(step, ("params", "state", "base")) if weights else {}
     return SavedRun(folder, step, *open_run(run, config), arrays, saved_scores(checkpoints, step))

@@ -16,7 +16,7 @@ from jaxmoe.experiments.config import build, load_config, parse_override
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.saved import Scores
 from jaxmoe.experiments.run import check, train
-from jaxmoe.experiments.run.driver import conclude
+from jaxmoe.experiments.run.ending import conclude
 from jaxmoe.experiments.run.job import prepare
 from jaxmoe.experiments.run.resuming import Position
 from jaxmoe.experiments.tasks.choices import Choices
