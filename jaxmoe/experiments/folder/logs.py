@@ -27,7 +27,7 @@ Say = Callable[[str], None]  # shows the user a line
 # If the loss reports a metric under one of these names, it is logged as `loss/NAME`.
 _RUN_KEYS = {"step", "tokens", "load", "imbalance", "learning_rate", "eval_loss"}
 _RUN_KEYS |= {"initial_eval_loss", "tokens_per_second", "steps_per_second", "tflops", "mfu"}
-_RUN_KEYS |= {"busiest_share", "busiest_share_in_order", "placement", "stopped_early"}
+_RUN_KEYS |= {"busiest_share", "busiest_share_in_order", "placement", "stopped_early", "flops"}
 _NOT_SCALARS = ("step", "load", "placement")
 
 

@@ -19,7 +19,7 @@ def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) 
         resume = "resume=True" if custom else "--resume"
         say(f"Stopped and saved at step {end.step}. Continue with {resume}.")
         return
-    if end.step < job.config.steps:
+    if scores.stops(job.config) and end.step < job.config.steps:
         reason = _lack_of_progress(job, end)
         say(f"Stopped early, at step {end.step} of {job.config.steps}: {reason}.")
     if scores.initial is not None and scores.never_fell:

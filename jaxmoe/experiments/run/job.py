@@ -102,8 +102,9 @@ def prepare(
     # The config, and the `init` model's files.
     if as_written and given.objective.kind != "sft":
         raise UsageError(
-            f'A sweep times next-token prediction, not objective = "{given.objective.kind}". '
-            "Add --set objective= and give it text or conversations."
+            "A sweep of layouts times next-token prediction, not objective = "
+            f'"{given.objective.kind}". Add --set objective= and give it text or conversations, or '
+            "sweep a key that changes the result, such as optimizer.learning_rate."
         )
     kind = task_class(given, custom)
     if given.init and is_hub_name(given.init) and not (earlier or as_written or custom.names):

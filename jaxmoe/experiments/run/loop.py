@@ -238,6 +238,8 @@ class _DelayedLog:
         seconds = self._last_end - start
         if "tokens" not in row:
             return row | {"steps_per_second": 1 / seconds}
+        if batch.flops_per_token is not None:
+            row["flops"] = row["tokens"] * batch.flops_per_token
         rate = row["tokens"] / seconds
         return row | throughput(
             rate, batch.flops_per_token, self._job.mesh, build.products(self._job.config)

@@ -21,6 +21,7 @@ from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.dataset import load_data
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import token_rows
+from jaxmoe.experiments.tasks.held_out import held_out_digest
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
 from jaxmoe.mesh import split_sequence
 from jaxmoe.models import TransformerConfig
@@ -72,6 +73,7 @@ class LanguageModel(NextToken):
 
     def __init__(self, setup: Setup, data: tuple[Dataset, dict[str, Any]]) -> None:
         dataset, self.info = data
+        self.info["held_out"] = held_out_digest(dataset)
         choices, files = setup.choices, setup.tokenizer or setup.source
         if setup.source:
             dataset = dataset.padded(choices.config.microbatches, setup.mesh.row_shards)

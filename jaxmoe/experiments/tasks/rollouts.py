@@ -18,6 +18,7 @@ from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.dataset import template_date
 from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.plan.floor import weight_bytes
+from jaxmoe.experiments.tasks.held_out import held_out_digest
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Sample, TransformerConfig, sample
@@ -126,6 +127,7 @@ class SamplingTask(Task):
         sparse = sum(layer.num_experts > 0 for layer in model.layers)
         self._route_widths = [getattr(model.router, "k", 0)] * sparse
         self.info = {
+            "held_out": held_out_digest(self.prompts),
             "name": self.prompts.name,
             "fingerprint": self.prompts.fingerprint,
             "tokenizer": "tokenizer.json",
