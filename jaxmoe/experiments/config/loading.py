@@ -58,6 +58,7 @@ class Config(Section):
     early_stopping_threshold: NonNegative | None = None
     save_every: Natural = 250
     keep_checkpoints: Count = 3
+    tracker: Literal["wandb", "mlflow"] | None = None
     rebalance_every: Natural | None = None
     mesh: Annotated[str, AfterValidator(lambda s: format_mesh(*parse_mesh_sizes(s)))] | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
