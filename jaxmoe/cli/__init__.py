@@ -12,6 +12,8 @@ from pathlib import Path
 from jaxmoe.errors import RUN_FAILURE_STATUS, UsageError, error_line, is_run_failure, printable
 from jaxmoe.workarounds.huge_pages import use_huge_pages, will_use_cpus
 
+_RUN_A_MODEL = ("train", "sweep", "eval", "generate", "experts", "prune")
+
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. Bad input exits with 2, and a failure at run time with 3."""
@@ -39,7 +41,7 @@ def _is_the_program() -> bool:
 
 def _computes_on_cpus(words: list[str]) -> bool:
     asks_for_cpus = any(word.partition("=")[0] == "--cpu-devices" for word in words)
-    runs_a_model = words[:1] in (["train"], ["sweep"], ["eval"], ["generate"])
+    runs_a_model = bool(words) and words[0] in _RUN_A_MODEL
     return runs_a_model and (asks_for_cpus or will_use_cpus())
 
 

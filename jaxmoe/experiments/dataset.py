@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -146,7 +147,8 @@ def _stop_ids(dataset: Dataset) -> dict[str, int | None]:
 def template_date(run: RunFolder | None) -> str:
     """Return the date for chat templates that print one. A run keeps its first day's."""
     kept = run.read_info()["data"].get("date") if run else None
-    return kept or datetime.date.today().isoformat()
+    # A sweep sets the variable, so that all its runs read the same tokens.
+    return kept or os.environ.get("JAXMOE_TEMPLATE_DATE") or datetime.date.today().isoformat()
 
 
 def _tokenizer_name(files: Source | None) -> str:
