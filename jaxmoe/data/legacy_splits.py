@@ -11,8 +11,8 @@ import numpy as np
 import yaml
 
 from jaxmoe.data.corpus import Corpus, shuffled
+from jaxmoe.data.formats import named_format, plain_name
 from jaxmoe.data.holdout import MAX_DOCUMENTS, TokenSpan
-from jaxmoe.data.readers import named_format, plain_name
 from jaxmoe.data.splits import METADATA_FILES, Splits, card_header
 from jaxmoe.data.store import BLOCK, BOUNDARY, Tokens
 

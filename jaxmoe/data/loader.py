@@ -16,8 +16,9 @@ from jaxmoe.data.config import DATA_VERSION, DataConfig, as_tuple
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.documents import Document, builtin_documents, id_tokens, text_tokens
 from jaxmoe.data.files import Files, find_files
+from jaxmoe.data.formats import TOKEN_FORMATS, format_of
 from jaxmoe.data.packing import Examples, PackedCorpus, check_lengths, example_tokens
-from jaxmoe.data.readers import READERS, TOKEN_FORMATS, format_of, read_entries
+from jaxmoe.data.readers import READERS, read_entries
 from jaxmoe.data.splits import of_one_split
 from jaxmoe.data.store import BOUNDARY
 from jaxmoe.data.token_files import ends_its_documents, file_tokens, header_of

@@ -27,8 +27,9 @@ from jaxmoe.data.chat.prompting import (
 from jaxmoe.data.config import DataConfig, as_tuple
 from jaxmoe.data.corpus import shuffled
 from jaxmoe.data.files import find_files
+from jaxmoe.data.formats import DATA_KEYS
 from jaxmoe.data.holdout import digest_of
-from jaxmoe.data.readers import DATA_KEYS, read_records
+from jaxmoe.data.readers import read_records
 from jaxmoe.data.records import CHAT, kind_of
 from jaxmoe.data.splits import of_one_split
 from jaxmoe.data.tokenizer import load_tokenizer

@@ -12,7 +12,7 @@ from jaxmoe.data.chat.dialects import PREFERENCE_KEYS, QUESTION_KEYS, has_skip_f
 from jaxmoe.data.chat.preferences import is_preference, pair_examples
 from jaxmoe.data.config import DATA_VERSION, DataConfig
 from jaxmoe.data.documents import Document
-from jaxmoe.data.readers import DATA_KEYS, MASK_KEYS, Record
+from jaxmoe.data.formats import DATA_KEYS, MASK_KEYS, Record
 from jaxmoe.data.token_files import check_ids
 from jaxmoe.data.vocabulary import Vocabulary
 from jaxmoe.errors import UsageError, either

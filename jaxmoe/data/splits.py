@@ -12,7 +12,7 @@ from typing import Any
 import pydantic
 import yaml
 
-from jaxmoe.data.readers import SPLIT_KEY, Entry, named_format, plain_name
+from jaxmoe.data.formats import SPLIT_KEY, Entry, named_format, plain_name
 from jaxmoe.data.text import read_chunks
 from jaxmoe.errors import UsageError, either
 

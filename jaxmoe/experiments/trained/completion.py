@@ -14,8 +14,9 @@ from jaxmoe.data.chat import Chat
 from jaxmoe.data.chat.preferences import Turns
 from jaxmoe.data.chat.prompting import conversation_for, is_answered, prompt_of
 from jaxmoe.data.config import DataConfig
+from jaxmoe.data.formats import named_format
 from jaxmoe.data.prompts import Found, find_prompts, has_chats, naming
-from jaxmoe.data.readers import named_format, read_records
+from jaxmoe.data.readers import read_records
 from jaxmoe.data.text import read_lines
 from jaxmoe.errors import UsageError
 from jaxmoe.models import Source, Transformer, sample
