@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
-from matplotlib.colors import TwoSlopeNorm, to_hex
+from matplotlib.colors import ListedColormap, TwoSlopeNorm, to_hex
 from matplotlib.figure import Figure
 
 from jaxmoe.mesh import Placement
@@ -69,11 +69,13 @@ def loads(
     *,
     rows: Sequence[int] | None = None,
     span: tuple[int, int] | None = None,
+    label: str = "load / even share",
+    most: float | None = None,
 ) -> bytes:
-    """Draw a heatmap of loads as multiples of an even share. `rows` and `span` label its axes."""
+    """Draw a heatmap of multiples of a typical value, up to `most`. `rows` and `span` label it."""
     axes = _axes(x, y)
     height, columns = share.shape
-    most = np.nanmax(share, initial=2)
+    most = most or np.nanmax(share, initial=2)
     left, right = span or (0, columns - 1)
     image = axes.imshow(
         share,
@@ -88,12 +90,27 @@ def loads(
             ink = "white" if not 0.4 < value < 0.4 + 0.6 * most else "black"
             if np.isfinite(value):
                 axes.text(column, row, f"{value:.1f}", ha="center", va="center", color=ink, size=9)
-    axes.figure.colorbar(image, label="load / even share")
+    axes.figure.colorbar(image, label=label, extend="max" if (share > most).any() else "neither")
     _whole_ticks(axes, x_bins=6 if span or columns > 12 else 16)
     if rows is not None:
-        shown = range(0, height, -(-height // 10))
-        axes.set_yticks(shown, [str(rows[i]) for i in shown])
+        _name_rows(axes, rows)
     return _svg(axes)
+
+
+def marked_experts(marks: np.ndarray, colours: Sequence[str], layers: Sequence[int]) -> bytes:
+    """Draw a cell for each layer and expert. A mark is an index into `colours`, or -1 for none."""
+    axes = _axes("expert", "layer")
+    palette = ListedColormap(["0.94", *colours]).with_extremes(bad="0.6")
+    limits = -1.5, len(colours) - 0.5
+    axes.imshow(marks, cmap=palette, clim=limits, aspect="auto", interpolation="none")
+    _whole_ticks(axes, x_bins=6 if marks.shape[1] > 12 else 16)
+    _name_rows(axes, layers)
+    return _svg(axes)
+
+
+def _name_rows(axes: Axes, rows: Sequence[int]) -> None:
+    shown = range(0, len(rows), -(-len(rows) // 10))
+    axes.set_yticks(shown, [str(rows[i]) for i in shown])
 
 
 def devices(where: Placement, data: int, expert: int) -> bytes:

@@ -55,10 +55,8 @@ def paragraph(text: str) -> str:
 
 
 def verdict(finding: str, evidence: str, advice: str) -> str:
-    return (
-        f'<div class="verdict"><p><b>{escape(finding)}</b> {escape(evidence)}</p>'
-        f"<p><i>Try:</i> {escape(advice)}</p></div>"
-    )
+    action = f"<p><i>Try:</i> {escape(advice)}</p>" if advice else ""
+    return f'<div class="verdict"><p><b>{escape(finding)}</b> {escape(evidence)}</p>{action}</div>'
 
 
 def command(text: str) -> str:

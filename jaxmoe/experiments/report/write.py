@@ -70,14 +70,24 @@ def write(contents: Contents, out: str | os.PathLike[str] | None) -> Path:
     for name, sweep in sweeps.items():
         parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1) + list(sweep_parts(sweep))
     title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
-    target = Path(os.path.expanduser(out or contents.folder))
+    return write_page(page_path(out or contents.folder, REPORT_FILE), title, parts)
+
+
+def page_path(out: str | os.PathLike[str], name: str) -> Path:
+    """Return the file `out`, or `name` in the folder `out`. Refuse one that is not ours."""
+    target = Path(os.path.expanduser(out))
     refuse_url(target)
     if target.is_dir():
-        target /= REPORT_FILE
+        target /= name
     elif target.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{target} is neither a folder nor an .html file. Name one of those.")
     if target.exists() and not _is_replaceable(target):
         raise UsageError(f"{target} is not a report of jaxmoe's. Move it, or choose another --out.")
+    return target
+
+
+def write_page(target: Path, title: str, parts: Iterable[str]) -> Path:
+    """Write a page to a path from `page_path`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(target, page.page(f"jaxmoe: {title}", parts))
     return target
