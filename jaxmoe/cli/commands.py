@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from jaxmoe.cli import exit_on_interrupt, plan, report, sweep, train, trained, upcycle
+from jaxmoe.cli import exit_on_interrupt, experts, plan, report, sweep, train, trained, upcycle
 from jaxmoe.errors import UsageError
 
 # Flags of `generate` that are config keys in the commands that take a config.
@@ -18,7 +18,7 @@ _AS_KEYS = {"--quantize": "lora.quantize=nf4", "--offload": "lora.offload=true"}
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         for flag in (word.partition("=")[0] for word in args):
-            if flag in _AS_KEYS and self.name in ("train", "plan", "eval"):
+            if flag in _AS_KEYS and self.name in ("train", "plan", "eval", "experts", "prune"):
                 raise UsageError(f"{self.name} has no {flag}. Use --set {_AS_KEYS[flag]}.")
         for flag, values in self._repeated(ctx, args).items():
             given = f"{flag} is given as {' and as '.join(values)}"
@@ -56,6 +56,7 @@ app = typer.Typer(
 app.command("train", cls=_Command)(train.command)
 app.command("eval", cls=_Command)(trained.eval_command)
 app.command("generate", cls=_Command)(trained.generate_command)
+app.command("experts", cls=_Command)(experts.command)
 app.command("upcycle", cls=_Command)(upcycle.command)
 app.command("export", cls=_Command)(trained.export_command)
 app.command("plan", cls=_Command)(plan.command)

@@ -1,4 +1,4 @@
-"""`jaxmoe eval`, `jaxmoe generate` and `load`, on runs and on models."""
+"""`jaxmoe eval`, `jaxmoe experts`, `jaxmoe generate` and `load`, on runs and on models."""
 
 import itertools
 import json
@@ -121,6 +121,51 @@ def test_eval_weights_batches_by_their_tokens(model, folder, tmp_path):
     sizes = {"data.seq_len": 8, "data.batch_size": 2}
     found = evaluate_model(folder, tmp_path / "ids.npy", overrides=sizes)
     assert (found.loss, found.tokens) == (pytest.approx(expected.mean(), rel=1e-5), 19)
+
+
+@pytest.fixture
+def two_sources(tmp_path):
+    """Write a text and a conversation under one file name, and return their flags."""
+    for name, record in (("text", {"text": "a b c a"}), ("chat", conversation("a b", "c"))):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data.jsonl").write_text(json_lines([record]))
+    paths = "text/data.jsonl", "chat/data.jsonl", "./text/data.jsonl"
+    return "--set=data.seq_len=8", "--set=data.batch_size=2", *(f"--data={path}" for path in paths)
+
+
+def test_eval_gives_each_sources_loss(jaxmoe, model, folder, two_sources):
+    expected = {
+        "text/data.jsonl": losses(model, ids("</s> a b c a </s>")),
+        "chat/data.jsonl": losses(model, ids("<user> a b <end> <bot> c <end>"))[-2:],
+    }
+    found = json.loads(jaxmoe("eval", folder, *two_sources, "--json")[1])
+    means = {name: pytest.approx(each.mean(), rel=1e-5) for name, each in expected.items()}
+    assert {name: source["loss"] for name, source in found["sources"].items()} == means
+    assert found["loss"] == pytest.approx(np.concatenate([*expected.values()]).mean(), rel=1e-5)
+    lines = jaxmoe("eval", folder, *two_sources)[1].splitlines()
+    assert [line.split()[0] for line in lines] == [*(f"{name}:" for name in expected), "Loss"]
+
+
+def test_experts_prints_json_or_findings_and_writes_a_page(jaxmoe, model, folder, two_sources):
+    status, out, _ = jaxmoe("experts", folder, *two_sources, "--json")
+    found = json.loads(out, parse_constant=pytest.fail)
+    assert (status, found["layers"], Path("experts.html").exists()) == (0, [0], False)
+    read = {"text/data.jsonl": "</s> a b c a", "chat/data.jsonl": "<user> a b <end> <bot> c"}
+    for name, source in found["sources"].items():
+        tokens = ids(read.pop(name))
+        load = run(model, np.array([tokens]))[1].load.tolist()
+        assert (source["tokens"], source["load"]) == (len(tokens), [load])
+        assert [*map(bool, source["saliency"][0])] == [*map(bool, load)]
+    assert not read
+
+    status, out, _ = jaxmoe("experts", folder, two_sources[2], *two_sources[:2])
+    assert status == 0 and out.startswith("data.jsonl is too little data")
+    assert out.partition(". ")[0] in Path("experts.html").read_text()
+
+
+def test_experts_refuses_a_dense_model(jaxmoe, scripted):
+    status, _, error = jaxmoe("experts", scripted, "--data", "missing.txt")
+    assert status == 2 and "is dense" in error
 
 
 @pytest.mark.slow
@@ -263,6 +308,10 @@ def test_a_run_and_its_export_load_score_and_write_alike(jaxmoe, unbroken, tiny,
         ("eval --data chat.jsonl --set data.seq_len=4", "data.too_long=drop"),
         ("eval --data a.txt --step 2", "not a run's folder"),
         ("eval --data a.txt --mesh 2x2,context=2,pipeline=2", "--mesh data=2,expert=2,context=2."),
+        ("experts --data missing.txt", "missing.txt"),
+        ("experts --data a.txt --out a.txt", "nor an .html file"),
+        ("experts --data a.txt --out a.txt/page.html", "a.txt"),
+        ("experts --data a.txt --quantize nf4", "--set lora.quantize=nf4"),
         ("generate a --mesh 2x2,context=2", "no context can split"),
         ("generate a --top-p 0.9", "temperature 0"),
         ("generate a --max-new-tokens 0", "max_new_tokens"),

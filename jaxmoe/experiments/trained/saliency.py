@@ -84,15 +84,14 @@ def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
     tokens = sum(np.count_nonzero(batch["mask"]) for batch in rows.batches())
     if not tokens:
         raise UsageError(f"{rows.corpus.name} has no token to route. Give a file with some text.")
-    seen, sizes = 0, np.zeros(PARTS, np.int64)
+    sizes = np.zeros(PARTS, np.int64)
     sums: Any = None
     with jax.set_mesh(placed.mesh):
         for batch in rows.batches():
             arrays = {name: np.asarray(batch[name]) for name in batch}
             real = arrays["mask"]
-            before = seen + np.cumsum(real).reshape(real.shape) - real
+            before = sizes.sum() + np.cumsum(real).reshape(real.shape) - real
             arrays["parts"] = (before * PARTS // tokens * real).astype(np.int32)
-            seen += np.count_nonzero(real)
             sizes += np.bincount(arrays["parts"][real], minlength=PARTS)
             more = jax.tree.map(_widened, _sums(placed, placed.place_batch(arrays)))
             sums = jax.tree.map(np.add, sums, more) if sums else more

@@ -1,15 +1,20 @@
 """Experts' loads and saliencies, against transformers and across ways of running a model."""
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxmoe
 from jaxmoe.data.batches import Rows
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.documents import id_tokens
-from jaxmoe.experiments.trained.saliency import PARTS, measure_experts
+from jaxmoe.experiments.trained.saliency import PARTS, ExpertUsage, equal_saliency, measure_experts
 from jaxmoe.experiments.trained.sources import read_sources
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.params import ExpertParam, ExpertSlots
+from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models.inference import shard_for_inference
 from tests.data.corpora import json_lines
@@ -102,3 +107,51 @@ def test_neither_mesh_nor_batch_nor_capacity_changes_them(on_one_device, mesh, o
     np.testing.assert_equal(usage.counts, on_one_device.counts)
     for found, expected in zip(usage.norms, on_one_device.norms, strict=True):
         np.testing.assert_allclose(found, expected, rtol=2e-5)
+
+
+@pytest.mark.slow
+def test_adapters_on_a_packed_and_offloaded_base_score_as_the_merged_model(tmp_path):
+    jaxmoe.to_hf(random_model(num_layers=2), tmp_path)
+    mesh, rng = make_mesh(2, 2), np.random.default_rng(0)
+    base = jaxmoe.from_hf(tmp_path, mesh, quantize="nf4", offload=True)
+    model = jaxmoe.add_lora(base, rank=2, rngs=nnx.Rngs(0))
+    for factor in variables(model, is_adapter).values():
+        factor.set_value(0.2 * rng.standard_normal(factor.shape, np.float32))
+    found, expected = measured(model, mesh, batch_size=4), measured(jaxmoe.merge_lora(model))
+    np.testing.assert_array_equal(found.load, expected.load)
+    np.testing.assert_allclose(found.saliency, expected.saliency, rtol=2e-5)
+
+
+@pytest.mark.slow
+def test_moved_experts_in_the_fused_kernel_give_each_choice_its_norm():
+    layer = nnx.eval_shape(
+        lambda: jaxmoe.MoE(16, 16, 4, activation="relu", kernel="triton", rngs=nnx.Rngs(0))
+    )
+    rng, slots = np.random.default_rng(0), np.array([2, 0, 3, 1])
+    for weight in variables(layer, nnx.Param).values():
+        weight.set_value(0.3 * rng.standard_normal(weight.shape, np.float32))
+    x, mask = rng.standard_normal((3, 5, 16), np.float32), rng.random((3, 5)) < 0.8
+    gate, up, down = (w.get_value() for w in (layer.gate, layer.experts.w_up, layer.experts.w_down))
+    routes = np.argsort(-x @ gate)[..., :2]
+    weights = jax.nn.softmax(np.take_along_axis(x @ gate, routes, -1)) * mask[..., None]
+    hidden = np.maximum(np.einsum("bsd,bskdh->bskh", x, up[routes]), 0)
+    terms = np.einsum("bsk,bskh,bskhd->bskd", weights, hidden, down[routes])
+
+    for weight in variables(layer, ExpertParam).values():
+        weight.set_value(weight.get_value()[np.argsort(slots)])
+    layer.expert_slots = nnx.data(ExpertSlots(slots))
+    with jax.set_mesh(make_mesh(2, 2)):
+        y, stats = jax.jit(lambda layer: layer(x, mask, measure=True))(layer)
+    norms = np.where(mask[..., None], np.linalg.norm(terms, axis=-1), -1)
+    np.testing.assert_allclose(stats.layers[0].norms, norms, rtol=2e-5)
+    np.testing.assert_allclose(y, terms.sum(2), atol=1e-5)
+
+
+def test_sources_count_equally_whatever_their_size():
+    def usage(counts, saliency):
+        counts = np.array([counts])
+        return ExpertUsage((0,), counts.sum(1), [counts], [counts * saliency])
+
+    small, large = usage([1, 1, 0], [1, 5, 0]), usage([250, 750, 0], [4, 10, 0])
+    expected = [(1 / 2 + 4 / 4) / (1 / 2 + 1 / 4), (5 / 2 + 30 / 4) / (1 / 2 + 3 / 4), 0]
+    np.testing.assert_allclose(equal_saliency([small, large]), [expected])
