@@ -1,6 +1,11 @@
 """`jaxmoe sweep`."""
 
 import re
+import shlex
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,15 +16,25 @@ from jaxmoe.cli.terminal import show
 from jaxmoe.errors import UsageError, printable
 
 Values = list[str] | None
+Grid = dict[str, list[Any]]
+
+
+class By(StrEnum):
+    loss = "loss"
+    speed = "speed"
 
 
 def command(
     config: Annotated[
-        Path | None, Argument(metavar="[CONFIG.toml]", help="The config to measure.")
+        Path | None, Argument(metavar="[CONFIG.toml]", help="The config to vary.")
     ] = None,
     out: Annotated[
         Path, Option(metavar="DIR", help="The output folder. An earlier sweep in it resumes.")
     ] = Path("runs/sweep"),
+    data: Annotated[
+        Values, Option(metavar="PATH", help="A data file, a folder or a glob. May be repeated.")
+    ] = None,
+    init: Annotated[str | None, Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     mesh: Annotated[
         Values,
         Option(
@@ -39,42 +54,126 @@ def command(
     cpu_devices: Annotated[
         int | None, Option(metavar="N", help="Simulate N CPU devices, and use no accelerator.")
     ] = None,
-    steps: Annotated[int, Option(metavar="N", help="Steps to time at each point.")] = 5,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="Time limit per point.")] = 600,
+    by: Annotated[
+        By | None,
+        Option(
+            metavar="loss|speed",
+            help="Train and rank runs, or time layouts. By default the keys that vary decide.",
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None, Option(metavar="N", help="Steps to train, or to time (default 5), per point.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="Time limit per point. Default: none, or 600 when timing."),
+    ] = None,
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Skip points that need more memory per device.")
     ] = None,
     retry: Annotated[bool, Option("--retry", help="Rerun the points that gave no result.")] = False,
 ) -> None:
-    """Measure a grid of layouts, check each against one device, and pick the one to use.
+    """Find the best settings, or the fastest layout.
 
-    Exits with 1 if a layout's result differs from one device's, or if no layout ran.
+    Over keys that change the result, such as --set optimizer.learning_rate=1e-3,3e-3, it trains a
+    run for each point and ranks them by held-out loss. Over layouts it times each, and checks it
+    against one device.
+
+    Exits with 1 if no point gave a result, or if a layout's differs from one device's.
     """
-    from jaxmoe.experiments.sweep import Row, sweep
-
     flags = {"zero": zero, "precision": precision, "transport": transport, "routing": routing}
     texts = [f"{key}={text}" for key, given in flags.items() for text in given or ()]
     texts += [f"mesh={text}" for text in mesh or ()] + (settings or [])
-    grid: dict[str, list[Any]] = {}
+    grid: Grid = {"data.path": [data[0] if len(data) == 1 else data]} if data else {}
+    grid |= {"init": [init]} if init else {}
     for key, values in map(parse_values, texts):
         grid.setdefault(key, []).extend(values)
+
+    options = _given(cpu_devices=cpu_devices, timeout=timeout, retry=retry)
+    with _resumable():
+        if (by or _compared_by(grid, out.expanduser())) == By.speed:
+            _time_layouts(config, out, grid, options | _given(steps=steps, memory=memory))
+            return
+        for key, value in _given(steps=steps, memory=memory).items():
+            grid.setdefault(key, []).append(value)
+        _rank_runs(config, out, grid, options)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, so that the run in progress saves before the sweep ends."""
+    number = signal.SIGINT
+
+    def interrupt(*_: Any) -> None:
+        nonlocal number
+        number = signal.SIGTERM
+        signal.signal(number, signal.SIG_IGN)  # launchers may repeat it
+        raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        typer.echo("Interrupted. The same command resumes the sweep.", err=True)
+        raise typer.Exit(128 + number) from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _compared_by(grid: Grid, out: Path) -> By:
+    """Choose the kind of sweep from the keys that vary, and from any sweep that it resumes."""
+    from jaxmoe.experiments.sweep.keys import is_about_speed, trained_keys
+    from jaxmoe.experiments.sweep.results import JSON_FILE
+    from jaxmoe.experiments.sweep.runs import RunSweep, load_sweep
+
+    if is_about_speed(grid):
+        return By.speed
+    earlier = load_sweep(out) if (out / JSON_FILE).exists() else None
+    if isinstance(earlier, RunSweep):
+        return By.loss
+    timed = {key for row in earlier.rows for key in row.settings} if earlier else set()
+    return By.speed if timed.issuperset(trained_keys(grid)) else By.loss
+
+
+def _rank_runs(config: Path | None, out: Path, grid: Grid, options: dict[str, Any]) -> None:
+    from jaxmoe.experiments.sweep import sweep_runs
+    from jaxmoe.utils.units import format_table
+
+    def say(line: str) -> None:
+        typer.echo(printable(line), err=True)
+
+    result = sweep_runs(config, out, grid, say=say, **options)
+    ranking, best = result.ranking, result.best
+    show("\n".join([format_table(ranking.table()), "", *ranking.notes(), *result.conclusions()]))
+    if not best:
+        raise typer.Exit(1)
+    lines = ["", f"The best setting's run is {out / best.run}. To train it again, or for longer:"]
+    lines += [
+        f"  {best.command}",
+        "To draw the curves:",
+        f"  jaxmoe report {shlex.quote(str(out))}",
+    ]
+    show("\n".join(lines))
+
+
+def _time_layouts(config: Path | None, out: Path, grid: Grid, options: dict[str, Any]) -> None:
+    from jaxmoe.experiments.sweep import Row, sweep
 
     def progress(row: Row, number: int, count: int) -> None:
         point = " ".join(f"{key}={value}" for key, value in row.settings.items())
         typer.echo(printable(f"[{number}/{count}] {point}: {row.status}"), err=True)
 
-    options: dict[str, Any] = {"steps": steps, "timeout": timeout, "memory": memory, "retry": retry}
-    try:
-        result = sweep(config, out, grid, cpu_devices=cpu_devices, on_row=progress, **options)
-    except KeyboardInterrupt:
-        typer.echo("Interrupted. The same command resumes the sweep.", err=True)
-        raise typer.Exit(130) from None
+    result = sweep(config, out, grid, on_row=progress, **options)
     lines = [_table(result.table()), "", result.KEY, *result.reasons(), ""]
     lines += [f"Measured on {result.hardware}.", result.verdict]
     lines += [f"Wrote sweep.csv and sweep.json in {out}."]
     for pick in result.picks:
         lines += ["", pick.text, *([f"  {pick.command}"] if pick.command else [])]
-    show("\n".join(lines))
+    show("\n".join(lines + (["", result.caveat] if result.caveat else [])))
     if result.differing or all(row.step_seconds is None for row in result.rows):
         raise typer.Exit(1)
 

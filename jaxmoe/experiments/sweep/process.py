@@ -1,5 +1,6 @@
 """Function calls in a fresh process, with a time limit and a report of how the process ended."""
 
+import math
 import os
 import pickle
 import signal
@@ -7,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +24,10 @@ from jaxmoe.experiments.sweep.results import Status
 
 # The child copies sys.path first, so that it finds the modules that the caller found.
 _CHILD = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from jaxmoe.experiments.sweep.process import serve; serve(*sys.argv[1:3])"
+    "import sys; sys.path[:] = sys.argv[4:]; "
+    "from jaxmoe.experiments.sweep.process import serve; serve(*sys.argv[1:4])"
 )
+_POLL_SECONDS = 0.5
 
 
 class Failure(Exception):
@@ -35,11 +39,22 @@ class Failure(Exception):
 
 
 def call(
-    function: Callable[[], Any], timeout: float, log: Path, cpu_devices: int | None = None
+    function: Callable[[], Any],
+    timeout: float | None,
+    log: Path,
+    cpu_devices: int | None = None,
+    *,
+    mesh: str | None = None,
+    # By default no compile is cached, as a hit would hide the real compile time.
+    variables: Mapping[str, str] = {"JAX_ENABLE_COMPILATION_CACHE": "false"},
+    relay: Callable[[str], None] = lambda _: None,
+    grace: float = 0,
 ) -> Any:
     """Return `function()` from a child process, or raise `Failure`.
 
-    The child's output goes to `log`, and its warnings are raised again here.
+    The child has the environment `variables`, and without accelerators the simulated devices that
+    `mesh` needs. Its output goes to `log` and, a line at a time, to `relay`. Its warnings are
+    raised again here. On Ctrl-C or at `timeout`, it gets `grace` seconds to save its work.
     """
     try:
         task = cloudpickle.dumps(function)
@@ -48,26 +63,21 @@ def call(
             f"The workload cannot be sent to another process: {error}. Have its functions refer "
             "to no open file, lock, mesh or device."
         ) from None
-    # A cache hit would hide the real compile time.
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     # Unpickling runs code, so pickles stay in a private folder and out of the sweep's.
     with tempfile.TemporaryDirectory() as folder, log.open("wb") as output:
         Path(folder, "task").write_bytes(task)
         with subprocess.Popen(
-            [sys.executable, "-c", _CHILD, folder, str(cpu_devices or ""), *sys.path],
+            [sys.executable, "-c", _CHILD, folder, str(cpu_devices or ""), mesh or "", *sys.path],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=environment,
+            env={**os.environ, **variables, "PYTHONUNBUFFERED": "1"},
             start_new_session=True,  # Ctrl-C must end the sweep, not become a failed row
         ) as child:
             try:
-                code = child.wait(timeout)
-            except subprocess.TimeoutExpired:
-                raise Failure("timed out", f"no result in {timeout:g} s") from None
+                code = _wait(child, timeout or math.inf, log, relay)
             finally:
-                child.kill()
-                child.wait()
+                _stop(child, grace)
         answer = Path(folder, "answer")
         if code or not answer.exists():
             raise _died(code, log)
@@ -79,7 +89,34 @@ def call(
     return result
 
 
-def serve(folder: str, cpu_devices: str) -> None:
+def _wait(
+    child: subprocess.Popen[bytes], timeout: float, log: Path, relay: Callable[[str], None]
+) -> int:
+    """Pass on the log's lines until the child ends, and return its status."""
+    deadline, begun = time.monotonic() + timeout, b""
+    with log.open("rb") as output:
+        while child.returncode is None:
+            if time.monotonic() > deadline:
+                raise Failure("timed out", f"no result in {timeout:g} s")
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+            *lines, begun = (begun + output.read()).split(b"\n")
+            for line in lines:
+                relay(line.decode(errors="replace"))
+    return child.returncode
+
+
+def _stop(child: subprocess.Popen[bytes], grace: float) -> None:
+    try:
+        child.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(grace)
+    finally:  # a second Ctrl-C ends it at once
+        child.kill()
+        child.wait()
+
+
+def serve(folder: str, cpu_devices: str, mesh: str) -> None:
     """Run the function that `call` left in `folder`, and write its result there."""
     threading.Thread(target=_end_with_parent, daemon=True).start()
     messages: list[str] = []
@@ -90,26 +127,36 @@ def serve(folder: str, cpu_devices: str) -> None:
             messages.append(str(message))
         show(message, category, *where, **more)
 
-    warnings.showwarning = keep
-    try:
+    def run() -> Any:
         # First, because unpickling an array starts JAX.
         use_whole_gpus()
-        request_devices(int(cpu_devices) if cpu_devices else None)
-        result = pickle.loads(Path(folder, "task").read_bytes())()
+        request_devices(int(cpu_devices) if cpu_devices else None, mesh or None)
+        return pickle.loads(Path(folder, "task").read_bytes())()
+
+    warnings.showwarning = keep
+    result = attempt(run)
+    Path(folder, "answer").write_bytes(pickle.dumps((result, messages)))
+    sys.stdout.flush()
+    os._exit(0)  # a normal exit could hang on a stuck device thread
+
+
+def attempt(function: Callable[[], Any]) -> Any:
+    """Return `function()`, or a `Failure` that says why there is no result."""
+    try:
+        return function()
     except Failure as failure:
-        result = failure
+        return failure
     except RunError as error:
-        result = Failure("failed", str(error))
+        return Failure(
+            "out of memory" if "RESOURCE_EXHAUSTED" in str(error) else "failed", str(error)
+        )
     except UsageError as error:
-        result = Failure("invalid", str(error))
+        return Failure("invalid", str(error))
     except Exception as error:
         traceback.print_exc()
         full = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:300]
-        result = Failure("out of memory" if full else "failed", reason)
-    Path(folder, "answer").write_bytes(pickle.dumps((result, messages)))
-    sys.stdout.flush()
-    os._exit(0)  # a normal exit could hang on a stuck device thread
+        return Failure("out of memory" if full else "failed", reason)
 
 
 def _end_with_parent() -> None:

@@ -5,8 +5,9 @@ import hashlib
 import io
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import pydantic
 
@@ -24,6 +25,7 @@ MAX_ROWS, MAX_KEYS, MAX_CHARACTERS = 30_000, 256, 1 << 25
 # covers differences between processes, which the spread within a process does not show.
 _LEAST_STEPS, _LEAST_LEAD = 4, 1.01
 
+Stored = TypeVar("Stored")
 Size = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 Sizes = Annotated[dict[str, Size], pydantic.Field(max_length=16)]
 Seconds = Annotated[float, pydantic.Field(ge=0, le=1e9)]
@@ -192,6 +194,16 @@ class Sweep(pydantic.BaseModel, frozen=True):
             ", and give its loss and gradients." if checked else "."
         )
 
+    @property
+    def caveat(self) -> str:
+        """Warn that the picks for several settings of a config do not rank those settings."""
+        keys = varied_keys([pick.row.work for pick in self.picks]) if self.commands else []
+        keys = [key for key in keys if key not in ("routing", "microbatches")]
+        return (
+            f"Each pick is only the fastest layout for its {' and '.join(keys)}. To find which "
+            "value trains best, sweep again with one layout, --by loss and another --out."
+        ) * bool(keys)
+
     def reasons(self) -> list[str]:
         """Return a line for each row that has a reason for its status."""
         numbered = enumerate(self.rows, 1)
@@ -209,30 +221,35 @@ class Sweep(pydantic.BaseModel, frozen=True):
 
     def save(self, folder: Path) -> None:
         """Write sweep.json and sweep.csv, each atomically."""
-        write_atomically(folder / JSON_FILE, self.model_dump_json(indent=1))
-        write_atomically(folder / CSV_FILE, self._csv())
+        write_sweep(folder, self, [_flatten(row) for row in self.rows])
 
     @staticmethod
     def load(folder: Path) -> "Sweep":
-        path = folder / JSON_FILE
-        try:
-            return Sweep.model_validate_json(read_text(path, MAX_CHARACTERS, "Restore it."))
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"])) or "the file"
-            raise UsageError(
-                f"{path} is damaged or from a newer jaxmoe ({where:.100}: {first['msg']}). "
-                "Upgrade jaxmoe, or run the sweep into another folder."
-            ) from None
+        return read_sweep(folder, pydantic.TypeAdapter(Sweep))
 
-    def _csv(self) -> str:
-        records = [_flatten(row) for row in self.rows]
-        columns = list(dict.fromkeys(key for record in records for key in record))
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(map(_defuse, columns))
-        writer.writerows([_defuse(record.get(key)) for key in columns] for record in records)
-        return text.getvalue()
+
+def write_sweep(folder: Path, sweep: pydantic.BaseModel, records: Sequence[dict[str, Any]]) -> None:
+    """Write `sweep` to sweep.json, and its `records` to sweep.csv."""
+    columns = list(dict.fromkeys(key for record in records for key in record))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_defuse, columns))
+    writer.writerows([_defuse(record.get(key)) for key in columns] for record in records)
+    write_atomically(folder / JSON_FILE, sweep.model_dump_json(indent=1))
+    write_atomically(folder / CSV_FILE, text.getvalue())
+
+
+def read_sweep(folder: Path, kind: pydantic.TypeAdapter[Stored]) -> Stored:
+    path = folder / JSON_FILE
+    try:
+        return kind.validate_json(read_text(path, MAX_CHARACTERS, "Restore it."))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the file"
+        raise UsageError(
+            f"{path} is damaged or from a newer jaxmoe ({where:.100}: {first['msg']}). "
+            "Upgrade jaxmoe, or run the sweep into another folder."
+        ) from None
 
 
 def _steps(row: Row) -> int:

@@ -1,30 +1,20 @@
-"""The sweep's main loop: one process for each grid point, and each row saved as it arrives."""
+"""The sweep of layouts: one process for each grid point, and each row saved as it arrives."""
 
 import functools
-import itertools
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
-
 from jaxmoe.errors import RunError, UsageError, check_choice, check_count, check_positive
 from jaxmoe.experiments.config import Config, load_config
+from jaxmoe.experiments.sweep.grid import check_inputs, claim, combinations, values_of
 from jaxmoe.experiments.sweep.layer_overrides import ROUTINGS
 from jaxmoe.experiments.sweep.measure import SIMULATED, Bench, Survey, survey
 from jaxmoe.experiments.sweep.process import Failure, call
-from jaxmoe.experiments.sweep.results import (
-    CSV_FILE,
-    JSON_FILE,
-    MAX_ROWS,
-    Row,
-    Sweep,
-    key_of,
-    work_of,
-)
+from jaxmoe.experiments.sweep.results import JSON_FILE, MAX_ROWS, Row, Sweep, key_of, work_of
+from jaxmoe.experiments.sweep.runs import RunSweep, load_sweep
 from jaxmoe.experiments.sweep.targets import (
     CONFIG_KEYS,
     ConfigTarget,
@@ -34,7 +24,7 @@ from jaxmoe.experiments.sweep.targets import (
 )
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.mesh import parse_mesh_shape
-from jaxmoe.utils.files import TrackedFile, refuse_url
+from jaxmoe.utils.files import TrackedFile
 from jaxmoe.utils.units import parse_memory
 
 MAX_POINTS = 10_000
@@ -53,7 +43,9 @@ def sweep(
     retry: bool = False,
     on_row: Callable[[Row, int, int], None] | None = None,
 ) -> Sweep:
-    """Measure every combination in `grid`, and compare each with the result on one device.
+    """Time every combination in `grid`, and compare each with the result on one device.
+
+    To find which learning rate or router trains best, use `sweep_runs`.
 
     Args:
         what: A config, its path, None for the default config, or a custom model's `Workload`.
@@ -84,8 +76,13 @@ def sweep(
     if bench.memory is not None:
         check_count("memory", bench.memory)
     folder = Path(os.path.expanduser(out))
-    with _claim(folder):
-        earlier = Sweep.load(folder) if (folder / JSON_FILE).exists() else None
+    with claim(folder):
+        earlier = load_sweep(folder) if (folder / JSON_FILE).exists() else None
+        if isinstance(earlier, RunSweep):
+            raise UsageError(
+                f"{folder} holds a sweep that trains runs, and this one times layouts. Choose "
+                "another --out."
+            )
         log = folder / "logs" / "sweep-survey.log"
         try:
             found = call(
@@ -96,8 +93,8 @@ def sweep(
                 raise UsageError(failure.reason) from None
             raise RunError(f"{failure.reason} See {log}.") from None
         result = _resume(folder, earlier, found)
-        combinations = _combinations({"mesh": []} | axes | {"mesh": found.meshes})
-        points = _points(_for_pipeline(each, target, grid or {}) for each in combinations)
+        wanted_points = combinations({"mesh": []} | axes | {"mesh": found.meshes})
+        points = _points(_for_pipeline(each, target, grid or {}) for each in wanted_points)
         rows = {key_of(row.settings): row for row in result.rows}
         if len(rows.keys() | points.keys()) > MAX_ROWS:
             raise UsageError(f"The sweep would have over {MAX_ROWS:,} rows. Try fewer values.")
@@ -170,32 +167,12 @@ def _run(
     return row
 
 
-def _claim(folder: Path) -> AcquireReturnProxy:
-    """Lock the folder. Refuse one in which the sweep would overwrite another file."""
-    refuse_url(folder)
-    if folder.is_file():
-        raise UsageError(f"{folder} is a file. Give the sweep a folder.")
-    if (folder / CSV_FILE).exists() and not (folder / JSON_FILE).exists():
-        raise UsageError(f"{folder / CSV_FILE} is not from a sweep. Choose another folder.")
-    (folder / "logs").mkdir(parents=True, exist_ok=True)
-    try:
-        return FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UsageError(f"Something else is writing to {folder}. Choose another folder.") from None
-
-
 def _axes(grid: Mapping[str, Any], target: Target) -> dict[str, list[Any]]:
     """Check and normalise the grid, and add a default for each key that every row must have."""
     axes = {key: [value] for key, value in (target.defaults() | {"routing": "real"}).items()}
     swept: dict[str, list[Any]] = {}
     for key, given in grid.items():
-        values = list(given) if isinstance(given, list | tuple | range) else [given]
-        if not values:
-            raise UsageError(f"The grid gives {key} no values. Give some, or leave it out.")
-        try:
-            values = json.loads(json.dumps(values, allow_nan=False))
-        except (TypeError, ValueError):
-            raise UsageError(f"The values of {key} must be numbers or text: {values}.") from None
+        values = values_of(key, given)
         key = {full: short for short, full in CONFIG_KEYS.items()}.get(key, key)
         for value in values:
             if key == "mesh":
@@ -211,11 +188,6 @@ def _axes(grid: Mapping[str, Any], target: Target) -> dict[str, list[Any]]:
     return axes
 
 
-def _combinations(axes: dict[str, list[Any]]) -> Iterator[Settings]:
-    for values in itertools.product(*axes.values()):
-        yield dict(zip(axes, values, strict=True))
-
-
 def _for_pipeline(settings: Settings, target: Target, grid: Mapping[str, Any]) -> Settings:
     """Give a pipeline ZeRO-3 and a microbatch for each stage, unless the grid sets those."""
     stages = parse_mesh_shape(settings["mesh"]).pipeline
@@ -226,9 +198,9 @@ def _for_pipeline(settings: Settings, target: Target, grid: Mapping[str, Any]) -
     return settings
 
 
-def _points(combinations: Iterator[Settings]) -> dict[str, Settings]:
+def _points(grid: Iterator[Settings]) -> dict[str, Settings]:
     """Return the points by key, each after the one-device point that it is compared with."""
-    pairs = ((_reference_for(settings), settings) for settings in combinations)
+    pairs = ((_reference_for(settings), settings) for settings in grid)
     return {key_of(settings): settings for pair in pairs for settings in pair}
 
 
@@ -248,12 +220,7 @@ def _resume(folder: Path, earlier: Sweep | None, found: Survey) -> Sweep:
     digests = found.inputs.digests
     if earlier is None:
         return Sweep(fingerprint=found.fingerprint, hardware=found.hardware, inputs=digests)
-    for name, digest in digests.items():
-        if earlier.inputs.get(name, digest) != digest:
-            raise UsageError(
-                f"Cannot resume the sweep in {folder}: {name} has changed since it began. "
-                "Restore that, or choose another folder."
-            )
+    check_inputs(folder, earlier.inputs, digests)
     if earlier.fingerprint != found.fingerprint:
         raise UsageError(
             f"{folder} holds a sweep of another config, model, batch or hardware. Repeat that "

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +50,29 @@ class InputFiles(NamedTuple):
     digests: dict[str, str]
     files: list[TrackedFile]
 
+    @staticmethod
+    def of(groups: dict[str, Sequence[TrackedFile]]) -> "InputFiles":
+        digests = {name: key_of([file.digest for file in files]) for name, files in groups.items()}
+        return InputFiles(digests, [file for files in groups.values() for file in files])
+
+
+def add_input_files(job: Job, groups: dict[str, Sequence[TrackedFile]]) -> None:
+    """Add the files that a run reads to `groups`, by name. A model is hashed only once."""
+    groups |= {corpus.name: corpus.tokens.files for corpus in job.task.corpora}
+    init, tokenizer = job.config.init, job.config.data.tokenizer
+    if init and (name := f"the model {init}") not in groups:
+        folder = locate(init, job.config.revision).fetch_weights()
+        weights = sorted({tensor.file for tensor in list_tensors(folder).values()})
+        beside = [weights[0].with_name(f"{stem}.json") for stem in ("config", "tokenizer")]
+        groups[name] = _tracked(weights + beside)
+    if tokenizer and job.tokenizer:
+        paths = [Path(tokenizer), Path(tokenizer, "tokenizer.json")]
+        groups[f"the tokenizer {tokenizer}"] = _tracked(paths)
+
+
+def _tracked(paths: Iterable[Path]) -> list[TrackedFile]:
+    return [TrackedFile.now(path) for path in paths if path.is_file()]
+
 
 @dataclass(frozen=True)
 class ConfigTarget:
@@ -90,23 +113,8 @@ class ConfigTarget:
         """Find the input files of the config, and of any `variants` that name other files."""
         groups: dict[str, Sequence[TrackedFile]] = {}
         for settings in [{}, *(variant for variant in variants if variant.keys() & _PATH_KEYS)]:
-            job = self._job(settings, plain=True)
-            groups |= {corpus.name: corpus.tokens.files for corpus in job.task.corpora}
-            init, tokenizer = job.config.init, job.config.data.tokenizer
-            if init and (name := f"the model {init}") not in groups:
-                folder = locate(init, job.config.revision).fetch_weights()
-                weights = sorted({tensor.file for tensor in list_tensors(folder).values()})
-                beside = [weights[0].with_name(f"{stem}.json") for stem in ("config", "tokenizer")]
-                groups[name] = [
-                    TrackedFile.now(path) for path in weights + beside if path.is_file()
-                ]
-            if tokenizer and job.tokenizer:
-                paths = Path(tokenizer), Path(tokenizer, "tokenizer.json")
-                groups[f"the tokenizer {tokenizer}"] = [
-                    TrackedFile.now(p) for p in paths if p.is_file()
-                ]
-        digests = {name: key_of([file.digest for file in files]) for name, files in groups.items()}
-        return InputFiles(digests, [file for files in groups.values() for file in files])
+            add_input_files(self._job(settings, plain=True), groups)
+        return InputFiles.of(groups)
 
     def workload(self, settings: Settings, plain: bool) -> tuple[Workload, int]:
         """Return a point's workload and seed. `plain` drops the ZeRO and transport options."""

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 import warnings
 
@@ -25,6 +26,25 @@ def test_how_a_process_ended_is_told(tmp_path, function, timeout, status, reason
     with pytest.raises(Failure) as failure:
         call(function, timeout, tmp_path / "log")
     assert failure.value.status == status and reason in failure.value.reason
+
+
+@pytest.mark.slow
+def test_an_interrupted_process_gets_time_to_save(tmp_path):
+    def work():
+        stopped = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+        print(os.environ["GREETING"])
+        stopped.wait(600)
+        (tmp_path / "saved").touch()
+
+    def interrupt(line):
+        if line == "ready":
+            raise KeyboardInterrupt
+
+    options = {"variables": {"GREETING": "ready"}, "relay": interrupt, "grace": 600}
+    with pytest.raises(KeyboardInterrupt):
+        call(work, None, tmp_path / "log", **options)
+    assert (tmp_path / "saved").exists()
 
 
 @pytest.mark.slow
