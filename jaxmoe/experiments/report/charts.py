@@ -62,6 +62,24 @@ def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
     return _svg(axes)
 
 
+def by_cost(curves: Sequence[Curve], unit: str, focus: Sequence[Curve]) -> bytes:
+    """Draw curves whose `steps` are tokens or FLOPs. The range suits those in `focus`."""
+    axes = _axes(unit, "", grid=True, width=6)
+    for curve in reversed(curves):  # so that the first lie on top
+        marker = "o" if curve.marked or len(curve.steps) == 1 else ""
+        axes.plot(curve.steps, curve.values, marker=marker, color=curve.colour, lw=1.2, ms=3.5)
+    # A loss falls so far at first that it would hide the differences at the end.
+    late = np.concatenate([c.values[c.marked or c.steps >= c.steps[-1] / 20] for c in focus], None)
+    late = late[np.isfinite(late)]
+    if late.size and (margin := np.ptp(late) / 20) > 1e-9 * abs(late).max() + 1e-100:
+        axes.set_ylim(late.min() - margin, late.max() + margin)
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    ends = [curve.steps[-1] for curve in curves]
+    if 0 < 10 * min(ends) < max(ends):
+        axes.set_xscale("log", nonpositive="mask")
+    return _svg(axes)
+
+
 def loads(
     share: np.ndarray,
     x: str,

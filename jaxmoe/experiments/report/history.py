@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config.loading import MAX_CONFIG_BYTES
 from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.sweep.outcome import read_rows
 from jaxmoe.mesh import AnyMesh, MeshShape
 from jaxmoe.routing import imbalance
 
@@ -94,6 +95,7 @@ class History:
     layers: list[int] | None = None  # the number of each MoE layer, where dense ones lie between
     sliced: bool = False
     moves: list[int] = field(default_factory=list)  # the steps after which experts were placed
+    path: Path | None = None
     config: str = ""
     is_fine_tune: bool = False
     teacher: str | None = None
@@ -133,6 +135,12 @@ class History:
         steps, values = self.curves.get(key, (np.zeros(0, int), np.zeros(0)))
         return steps[np.isfinite(values)], values[np.isfinite(values)]
 
+    def spent(self, cost: str, steps: Int[np.ndarray, " n"]) -> Float[np.ndarray, " n"] | None:
+        """Return the "tokens" or "flops" of the run up to each of `steps`, if it logs them."""
+        logged, amounts = self.finite(cost)
+        totals = np.r_[0, amounts.cumsum()]
+        return totals[np.searchsorted(logged, steps, "right")] if totals[-1] > 0 else None
+
     def recent(self, key: str) -> Float[np.ndarray, " _n"]:
         steps, values = self.finite(key)
         return values[steps >= self.recent_steps[0]]
@@ -156,9 +164,8 @@ class History:
 
 def from_folder(path: Path, name: str) -> History:
     folder = RunFolder(path)
-    rows = folder.read_metrics() if folder.metrics.is_file() else ()
-    history = _collect(name, rows, str(folder.metrics))
-    history.is_fine_tune = folder.source.is_dir()
+    history = _collect(name, read_rows(folder), str(folder.metrics))
+    history.path, history.is_fine_tune = path, folder.source.is_dir()
     samples = folder.read_samples()
     history.samples = [*islice(samples, _FIRST_SAMPLES), *deque(samples, _LAST_SAMPLES)]
     if folder.info.is_file():

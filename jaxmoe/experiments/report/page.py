@@ -9,6 +9,7 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff;
        max-width: 1180px; margin: 0 auto; padding: 8px 20px 40px; overflow-wrap: anywhere; }
 h1 { font-size: 1.6em; margin-bottom: .2em; }
 h2 { font-size: 1.2em; margin-top: 1.6em; border-bottom: 1px solid #d9dee5; }
+h3 { font-size: 1em; margin-bottom: 0; }
 .grid { display: grid; gap: 14px 24px;
         grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); }
 .grid.wide { grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)); }
@@ -20,7 +21,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { text-align: left; padding: 4px 16px 4px 0; border-bottom: 1px solid #e8ebf0;
          white-space: nowrap; }
 .swatch { display: inline-block; width: 1.4em; height: .35em; margin: 0 .4em .2em 0; }
-.legend span { margin-right: 1.4em; }
+.legend span { display: inline-block; margin-right: 1.4em; }
 .verdict { border-left: 4px solid #c8501e; background: #fdf4ef; padding: 8px 14px; margin: 8px 0; }
 .verdict p { margin: .2em 0; }
 pre { background: #f4f6f9; padding: 12px; overflow-x: auto; }
@@ -44,6 +45,10 @@ def page(title: str, parts: Iterable[str]) -> str:
 
 def heading(text: str) -> str:
     return f"<h2>{escape(text)}</h2>"
+
+
+def subheading(text: str) -> str:
+    return f"<h3>{escape(text)}</h3>"
 
 
 def note(text: str) -> str:

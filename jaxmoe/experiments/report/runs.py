@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxmoe.errors import UsageError, printable
+from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.report import charts, page
+from jaxmoe.experiments.report.comparison import Comparison
 from jaxmoe.experiments.report.history import DEAD_SHARE, History, shares
 from jaxmoe.experiments.report.verdicts import NOTHING_WRONG, verdicts
+from jaxmoe.experiments.sweep.outcome import read_outcome
 from jaxmoe.mesh import MeshShape, placement
 from jaxmoe.utils.units import format_mesh
 
+_MAX_DETAILED = 4  # runs, whose samples and experts are shown
 _MAX_LAYERS = 4
 _MAX_PLACEMENTS = 8
 _MAX_OWN_CURVES = 36
@@ -58,7 +62,9 @@ _DASHED = {"busiest_share": "busiest_share_in_order"}
 _KNOWN = {
     *_DASHED.values(),
     "skipped",
+    "stopped_early",
     "tokens",
+    "flops",
     "weight",
     "dropped",
     *_TRAINING,
@@ -68,13 +74,14 @@ _KNOWN = {
 }
 
 
-def run_parts(runs: Sequence[History]) -> Iterator[str]:
-    for run in runs:
-        found = verdicts(run)
-        yield page.heading("Verdicts" if len(runs) == 1 else f"Verdicts on {run.name}")
-        yield "".join(page.verdict(*each) for each in found) or page.paragraph(NOTHING_WRONG)
+def run_parts(comparison: Comparison) -> Iterator[str]:
+    yield from comparison.parts()
+    if not (runs := comparison.runs):
+        return
+    yield from _verdicts(runs)
     yield page.heading("Summary")
     yield page.table([_summary(run) for run in runs])
+    yield from map(page.note, filter(None, map(early_stop, runs)))
     own = dict.fromkeys(key for run in runs for key in run.curves if key not in run.sources)
     held_out = {f"eval_{key}" for key in own}  # drawn with the training curve
     others = [key for key in own if key not in _KNOWN and key not in held_out]
@@ -82,21 +89,23 @@ def run_parts(runs: Sequence[History]) -> Iterator[str]:
     rewards = dict(list(rewards.items())[:_MAX_OWN_CURVES])
     others = [key for key in others if key not in rewards]
     sections = {
-        "Post-training": [*_curves(runs, _POST_TRAINING | rewards)],
-        "Training": [*_curves(runs, _TRAINING), *_sources(runs)],
-        "Routing": [*_curves(runs, _ROUTING)],
-        "Throughput": [*_curves(runs, _THROUGHPUT)],
-        "Other metrics": [*_curves(runs, {key: (key, "") for key in others[:_MAX_OWN_CURVES]})],
+        "Post-training": [*_curves(comparison, _POST_TRAINING | rewards)],
+        "Training": [*_curves(comparison, _TRAINING), *_sources(runs[:_MAX_DETAILED])],
+        "Routing": [*_curves(comparison, _ROUTING)],
+        "Throughput": [*_curves(comparison, _THROUGHPUT)],
+        "Other metrics": [
+            *_curves(comparison, {key: (key, "") for key in others[:_MAX_OWN_CURVES]})
+        ],
     }
     for title, figures in sections.items():
         if figures:
             yield page.heading(title)
             if len(runs) > 1:
-                yield page.legend({run.name: charts.colour(i) for i, run in enumerate(runs)})
+                yield page.legend(comparison.legend)
             yield page.grid(figures)
     if left_out := others[_MAX_OWN_CURVES:]:
         yield page.note(f"Metrics with no chart here: {', '.join(left_out)}.")
-    for run in runs:
+    for run in runs[:_MAX_DETAILED]:
         if run.samples:
             yield page.heading("Samples" if len(runs) == 1 else f"Samples of {run.name}")
             yield page.note("The first and the last few. samples.jsonl has more, and in full.")
@@ -104,8 +113,32 @@ def run_parts(runs: Sequence[History]) -> Iterator[str]:
         if run.loads.seen:
             yield page.heading("Experts" if len(runs) == 1 else f"Experts of {run.name}")
             yield from _experts(run)
-        if run.config:
-            yield page.folded(f"Settings of {run.name}", run.config)
+    if len(runs) > _MAX_DETAILED:
+        yield page.note(
+            f"Only the first {_MAX_DETAILED} of the {len(runs)} runs are shown one by one. "
+            "A report on any other has its experts, sources and samples."
+        )
+    yield from (page.folded(f"Settings of {run.name}", run.config) for run in runs if run.config)
+
+
+def early_stop(run: History) -> str:
+    """Say where a run stopped, if it stopped early."""
+    if not (run.path and "stopped_early" in run.curves):
+        return ""
+    end = read_outcome(RunFolder(run.path))
+    where = f"at step {end.last_step} of {end.config.get('steps')}; the best is step {end.step}"
+    return f"{run.name} stopped early {where}." * end.stopped_early
+
+
+def _verdicts(runs: Sequence[History]) -> Iterator[str]:
+    found = {run.name: "".join(page.verdict(*each) for each in verdicts(run)) for run in runs}
+    yield page.heading("Verdicts")
+    if len(runs) == 1:
+        yield found[runs[0].name] or page.paragraph(NOTHING_WRONG)
+        return
+    if healthy := [name for name, text in found.items() if not text]:
+        yield page.paragraph(f"{', '.join(healthy)}: {NOTHING_WRONG}")
+    yield from (page.subheading(name) + text for name, text in found.items() if text)
 
 
 def _summary(run: History) -> dict[str, str]:
@@ -130,11 +163,13 @@ def _summary(run: History) -> dict[str, str]:
     }
 
 
-def _curves(runs: Sequence[History], labels: dict[str, tuple[str, str]]) -> Iterator[str]:
+def _curves(comparison: Comparison, labels: dict[str, tuple[str, str]]) -> Iterator[str]:
     for key, (title, caption) in labels.items():
         curves = [
-            charts.Curve(*run.curves[name], charts.colour(i), name == f"eval_{key}", name != key)
-            for i, run in enumerate(runs)
+            charts.Curve(
+                *run.curves[name], comparison.colour(run), name == f"eval_{key}", name != key
+            )
+            for run in comparison.runs
             for name in (key, f"eval_{key}", _DASHED.get(key))
             if name in run.curves
         ]

@@ -1,4 +1,4 @@
-"""The report's section on a sweep."""
+"""The report's section on a sweep of layouts."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,8 @@ def sweep_parts(sweep: Sweep) -> Iterator[str]:
     picks = sweep.picks
     for pick in picks:
         yield page.paragraph(pick.text) + (page.command(pick.command) if pick.command else "")
+    if sweep.caveat:
+        yield page.paragraph(sweep.caveat)
     yield page.note(f"Measured on {sweep.hardware}. {sweep.verdict}")
     measured = {i: row for i, row in enumerate(sweep.rows, 1) if row.step_seconds is not None}
     picked = {pick.number for pick in picks}

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.report import page
-from jaxmoe.experiments.report.history import History, from_folder, from_metrics
+from jaxmoe.experiments.report.comparison import Comparison, compare, compare_sweep
+from jaxmoe.experiments.report.history import from_folder, from_metrics
 from jaxmoe.experiments.report.runs import run_parts
 from jaxmoe.experiments.report.sweeps import sweep_parts
 from jaxmoe.experiments.sweep.results import JSON_FILE, Sweep
+from jaxmoe.experiments.sweep.runs import load_sweep
 from jaxmoe.mesh import AnyMesh
 from jaxmoe.utils.files import is_run, refuse_url, write_atomically
 
@@ -21,8 +23,8 @@ REPORT_FILE = "report.html"
 
 
 class Contents(NamedTuple):
-    runs: list[History]
-    sweeps: dict[str, Sweep]
+    runs: Comparison
+    sweeps: dict[str, Sweep | Comparison]
     folder: Path  # where the page goes by default
 
 
@@ -50,7 +52,7 @@ def gather(sources: Sequence[Reportable], mesh: AnyMesh | None = None) -> Conten
     names = [path.name for path in found]
     distinct = len(set(names)) == len(names)
     folders = {full.name if distinct else str(path): path for full, path in found.items()}
-    sweeps = {name: Sweep.load(path) for name, path in folders.items() if _is_sweep(path)}
+    sweeps = {name: _read_sweep(path) for name, path in folders.items() if _is_sweep(path)}
     runs = [from_folder(path, name) for name, path in folders.items() if _has_metrics(path)]
     for source in sources:
         if not isinstance(source, str | os.PathLike):
@@ -59,16 +61,22 @@ def gather(sources: Sequence[Reportable], mesh: AnyMesh | None = None) -> Conten
                 if not isinstance(steps, Iterable) or getattr(steps, "ndim", 1) == 0:
                     raise UsageError("Give report a list of metrics, one for each step.")
                 runs.append(from_metrics(steps, str(name), mesh))
-    return Contents(runs, sweeps, given[0] if given else Path())
+    return Contents(compare(runs), sweeps, given[0] if given else Path())
+
+
+def _read_sweep(folder: Path) -> Sweep | Comparison:
+    sweep = load_sweep(folder)
+    return sweep if isinstance(sweep, Sweep) else compare_sweep(sweep, folder)
 
 
 def write(contents: Contents, out: str | os.PathLike[str] | None) -> Path:
     """Write the page. It may replace an earlier report, but no other file."""
     runs, sweeps = contents.runs, contents.sweeps
-    parts = list(run_parts(runs)) if runs else []
-    shown = [run.name for run in runs] + list(sweeps)
+    parts = list(run_parts(runs))
+    shown = [run.name for run in runs.runs] + list(sweeps)
     for name, sweep in sweeps.items():
-        parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1) + list(sweep_parts(sweep))
+        parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1)
+        parts += sweep_parts(sweep) if isinstance(sweep, Sweep) else run_parts(sweep)
     title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
     return write_page(page_path(out or contents.folder, REPORT_FILE), title, parts)
 
