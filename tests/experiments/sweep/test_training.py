@@ -173,7 +173,11 @@ def test_unequal_tokens_are_refused_with_a_fix_that_works(
         ({}, {RATE: [1, 2], "zero": [0, 3]}, "No value of zero changes the result"),
         ({}, {RATE: [1, -1]}, "greater than 0"),
         ({}, {RATE: range(1, 99), "seed": range(99)}, "more than 1,000 runs"),
-        ({"data.eval_path": None, "data.holdout": 0, "eval_every": 0}, {RATE: [1, 2]}, "none is held out"),
+        (
+            {"data.eval_path": None, "data.holdout": 0, "eval_every": 0},
+            {RATE: [1, 2]},
+            "none is held out",
+        ),
         ({}, {"router.k": [3, 4]}, "experts"),
     ],
 )
