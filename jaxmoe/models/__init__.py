@@ -1,4 +1,4 @@
-"""The transformer, its Hugging Face import and export, and upcycling."""
+"""The transformer, its Hugging Face import and export, upcycling and pruning."""
 
 from jaxmoe.models.config import DeltaNet, Latent, TransformerConfig
 from jaxmoe.models.generation import Sample, generate, sample, stream
@@ -8,6 +8,7 @@ from jaxmoe.models.hf.load import from_hf
 from jaxmoe.models.hf.save import to_hf
 from jaxmoe.models.hf.source import Source, read_config, read_source
 from jaxmoe.models.loss import lm_loss, token_logprobs
+from jaxmoe.models.pruning import prune
 from jaxmoe.models.rope import Rope
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.upcycling import upcycle
@@ -25,6 +26,7 @@ __all__ = [
     "from_hf",
     "generate",
     "lm_loss",
+    "prune",
     "read_config",
     "read_source",
     "register_family",

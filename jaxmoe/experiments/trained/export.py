@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -19,7 +19,7 @@ from jaxmoe.models.hf.destination import check_destination
 from jaxmoe.models.hf.files import CONFIG, read_json
 from jaxmoe.models.hf.peft import ADAPTER_CONFIG, LAYOUTS, to_peft
 from jaxmoe.models.hf.quantised import QUANTISATION, dequantised_notice, stated_dtype
-from jaxmoe.models.hf.save import exported_config, write_merged
+from jaxmoe.models.hf.save import Rewrite, exported_config, write_merged
 from jaxmoe.models.hf.serving import LLAMA_CPP, adapter_notices, serving_notices
 from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.utils.dtypes import DTYPES
@@ -59,7 +59,7 @@ def export_run(
     check_destination(out)
     saved = saved_run(run, step)
     settings = saved.source.settings
-    to_settings(exported_config(saved.model, settings), settings)  # fails early if no family fits
+    check_exportable(saved)
     if base:
         _export_base(saved, out, dtype)
         return saved.step, settings["model_type"]
@@ -68,12 +68,33 @@ def export_run(
     if adapter:
         _export_adapter(saved, out, dtype, layout or "peft", say)
         return saved.step, settings["model_type"]
+    return saved.step, export_model(saved, out, dtype, say)
+
+
+def check_exportable(saved: SavedRun) -> None:
+    """Refuse a run whose model fits no family."""
+    settings = saved.source.settings
+    to_settings(exported_config(saved.model, settings), settings)
+
+
+def export_model(
+    saved: SavedRun,
+    out: Path,
+    dtype: str | None,
+    say: Say,
+    rewrite: Rewrite | None = None,
+    describe: Callable[[Source], Source] = lambda source: source,
+) -> str:
+    """Write a run's model with any adapters merged, and return the family that it became.
+
+    `rewrite` changes the model on its way to the files, and `describe` says so on its card.
+    """
     custom, balance_coef = saved.folder.own_parts(), _balance_coef(saved)
     dtype = dtype or _served_dtype(saved.init)
     with jax.default_device("cpu"):  # the host's memory is larger than a device's
         model = _trained_model(saved)
-        model.source = _with_card(model, saved)
-        write_merged(model, out, dtype, balance_coef)
+        model.source = describe(_with_card(model, saved))
+        write_merged(model, out, dtype, balance_coef, rewrite)
     if custom:
         say(f"The run had its own {' and '.join(custom)}, of which the export records nothing.")
     if saved.config.lora and saved.config.lora.quantize:
@@ -85,7 +106,7 @@ def export_run(
         say(line)
     if saved.folder.read_info()["data"]["tokenizer"] == "bytes":
         say(f"{LLAMA_CPP} cannot convert this model: it knows only the tokenizers of releases.")
-    return saved.step, exported.settings["model_type"]
+    return exported.settings["model_type"]
 
 
 def _balance_coef(saved: SavedRun) -> float | None:

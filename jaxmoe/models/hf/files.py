@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmoe.errors import UsageError
@@ -25,7 +26,8 @@ SHARD_BYTES = 2 * 10**9
 MAX_FILE_BYTES, MAX_SETTINGS_BYTES = 256 << 20, 16 << 20
 MAX_JSON_DEPTH = 64
 _SAFETENSORS_DTYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
-_ELEMENTS = DTYPES | {"I32": np.dtype("<i4")}  # the others that we read take one byte
+_ELEMENTS = DTYPES | {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}  # the others take one byte
+_FP8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
 
 
 class TensorReader(Protocol):
@@ -132,6 +134,12 @@ def list_tensors(folder: Path) -> StoredTensors:
             if (first := tensors.setdefault(stored.name, stored)) is not stored:
                 raise UsageError(f"{stored.name} is in both {first.file} and {file}.")
     return tensors
+
+
+def read_stored(tensor: StoredTensor) -> np.ndarray:
+    """Read one of `list_tensors` in the dtype under which `write_tensors` stores it unchanged."""
+    values = tensor.read()
+    return values.view(_FP8.get(tensor.dtype, values.dtype))
 
 
 def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:

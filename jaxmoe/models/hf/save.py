@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -19,7 +20,16 @@ from jaxmoe.models.hf.assets import TOKENIZER, TOKENIZER_CONFIG
 from jaxmoe.models.hf.destination import check_destination, wait_for_all, write_folder
 from jaxmoe.models.hf.families import FAMILIES, Settings, find_family
 from jaxmoe.models.hf.families.common import has_experts
-from jaxmoe.models.hf.files import CONFIG, PathOrName, StoredTensors, dump_json, parse_json
+from jaxmoe.models.hf.files import (
+    CONFIG,
+    PathOrName,
+    StoredTensors,
+    dump_json,
+    list_tensors,
+    parse_json,
+    read_json,
+    read_stored,
+)
 from jaxmoe.models.hf.naming import EMBED, HEAD, Link
 from jaxmoe.models.hf.serving import NEEDS_HEAD
 from jaxmoe.models.hf.settings import release_settings, to_settings, with_defaults
@@ -29,6 +39,10 @@ from jaxmoe.models.merging import merged_reader, merged_shapes
 from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, checked_config, weight_shapes
 from jaxmoe.utils.dtypes import DTYPES, round_stochastically
+
+Tensors = Iterator[tuple[str, np.ndarray]]
+# Changes config.json's settings and the tensors on their way to the files.
+Rewrite = Callable[[Settings, Tensors], tuple[Settings, Tensors]]
 
 # The class that reads tokenizer.json unchanged. Other classes add their own rules.
 PLAIN_TOKENIZER = {"tokenizer_class": "PreTrainedTokenizerFast"}
@@ -67,7 +81,11 @@ def to_hf(
 
 
 def write_merged(
-    model: Transformer, path: PathOrName, dtype: str | None, balance_coef: float | None
+    model: Transformer,
+    path: PathOrName,
+    dtype: str | None,
+    balance_coef: float | None,
+    rewrite: Rewrite | None = None,
 ) -> None:
     """Do as `to_hf`, and merge any adapters as each weight is written."""
     check_choice("dtype", dtype, (None, *DTYPES))
@@ -91,7 +109,7 @@ def write_merged(
     if {settings.get(key) for key in _DTYPE_KEYS} - {None} != {DTYPES[default_dtype].name}:
         settings |= dict.fromkeys(_DTYPE_KEYS, DTYPES[default_dtype].name)
 
-    def tensors() -> Iterator[tuple[str, np.ndarray]]:
+    def tensors() -> Tensors:
         for name, tensor in hf_tensors(model, *layout, interleaved=interleaved):
             kind = imported.get(name, default_dtype)
             if name in keep_fp32 and (dtype or not _is_exact_in(kind, tensor)):
@@ -107,10 +125,20 @@ def write_merged(
     if jax.process_index() == 0:
         cast = itertools.chain(cast, _copied_tensors(untrained, dtype))
         settings, cast = _with_other_parts(source, settings, cast, dtype)
+        if rewrite:
+            settings, cast = rewrite(settings, cast)
         write_folder(folder, _assets(source, family) | {CONFIG: dump_json(settings)}, cast)
     else:
         deque(cast, maxlen=0)
     wait_for_all("to_hf written")
+
+
+def write_rewritten(original: Path, source: Source, path: PathOrName, rewrite: Rewrite) -> None:
+    """Copy the checkpoint in `original` as stored, through `rewrite`, with `source`'s files."""
+    stored = ((name, read_stored(tensor)) for name, tensor in list_tensors(original).items())
+    settings, tensors = rewrite(read_json(original / CONFIG), stored)
+    files = _assets(source, str(_exported_type(source))) | {CONFIG: dump_json(settings)}
+    write_folder(check_destination(path), files, tensors)
 
 
 def tied_tables(source: Source, family: str) -> tuple[str, ...]:
@@ -125,7 +153,7 @@ def hf_tensors(
     prediction_fused: bool = True,
     *,
     interleaved: bool = False,
-) -> Iterator[tuple[str, np.ndarray]]:
+) -> Tensors:
     """Yield the model's weights as the fp32 tensors of `family`. `interleaved` reorders RoPE."""
     config = _exportable_config(model.config, family)
     grouped: dict[str, list[Link]] = {}
@@ -146,7 +174,7 @@ def hf_tensors(
         yield name, np.zeros(shape, np.float32)
 
 
-def _copied_tensors(tensors: StoredTensors, dtype: str | None) -> Iterator[tuple[str, np.ndarray]]:
+def _copied_tensors(tensors: StoredTensors, dtype: str | None) -> Tensors:
     """Yield tensors that are copied from the source's files, cast only if `dtype` is given."""
     for name, tensor in tensors.items():
         if not tensor.file.is_file():
@@ -159,8 +187,8 @@ def _copied_tensors(tensors: StoredTensors, dtype: str | None) -> Iterator[tuple
 
 
 def _with_other_parts(
-    source: Source, settings: Settings, tensors: Iterator[tuple[str, np.ndarray]], dtype: str | None
-) -> tuple[Settings, Iterator[tuple[str, np.ndarray]]]:
+    source: Source, settings: Settings, tensors: Tensors, dtype: str | None
+) -> tuple[Settings, Tensors]:
     """Put a text model back into the multimodal release that it came from, if there was one."""
     if not (others := source.other_parts):
         return settings, tensors

@@ -9,6 +9,7 @@ from jaxmoe.routing import TopK
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 AUX_LOSS = {"router_aux_loss_coef": 0.001}
+EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 
 def has_experts(c: TransformerConfig) -> bool:
@@ -46,7 +47,7 @@ def read_biases(s: Settings) -> Settings:
 
 def expert_count(s: Settings) -> int:
     """Read the number of experts, under any of its names."""
-    for key in ("n_routed_experts", "num_experts", "num_local_experts"):
+    for key in EXPERT_COUNTS:
         if s.get(key) is not None:
             return s[key]
     raise KeyError("num_local_experts (or num_experts)")
