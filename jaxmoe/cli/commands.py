@@ -8,7 +8,17 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from jaxmoe.cli import exit_on_interrupt, experts, plan, report, sweep, train, trained, upcycle
+from jaxmoe.cli import (
+    exit_on_interrupt,
+    experts,
+    plan,
+    prune,
+    report,
+    sweep,
+    train,
+    trained,
+    upcycle,
+)
 from jaxmoe.errors import UsageError
 
 # Flags of `generate` that are config keys in the commands that take a config.
@@ -58,6 +68,7 @@ app.command("eval", cls=_Command)(trained.eval_command)
 app.command("generate", cls=_Command)(trained.generate_command)
 app.command("experts", cls=_Command)(experts.command)
 app.command("upcycle", cls=_Command)(upcycle.command)
+app.command("prune", cls=_Command)(prune.command)
 app.command("export", cls=_Command)(trained.export_command)
 app.command("plan", cls=_Command)(plan.command)
 app.command("sweep", cls=_Command)(sweep.command)

@@ -1,0 +1,311 @@
+"""Pruning a finished model to the experts that are most salient on some data (REAP)."""
+
+import dataclasses
+import functools
+import gc
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxmoe.data.batches import Rows
+from jaxmoe.errors import UsageError, check_count
+from jaxmoe.experiments.architecture import check_length, describe
+from jaxmoe.experiments.command import train_command
+from jaxmoe.experiments.config import load_config
+from jaxmoe.experiments.config.loading import dotted_items
+from jaxmoe.experiments.dataset import load_data, tokenizer_files
+from jaxmoe.experiments.folder.logs import Say
+from jaxmoe.experiments.trained.evaluation import score
+from jaxmoe.experiments.trained.export import check_exportable, export_model
+from jaxmoe.experiments.trained.loading import as_run, default_precision
+from jaxmoe.experiments.trained.saliency import ExpertUsage, equal_saliency, measure_experts
+from jaxmoe.experiments.trained.saved_run import Step, saved_run
+from jaxmoe.experiments.trained.sources import READING_KEYS, check_memory
+from jaxmoe.mesh import MeshShape
+from jaxmoe.models import TransformerConfig, from_hf, read_config, read_source
+from jaxmoe.models.hf.assets import copied_notice
+from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
+from jaxmoe.models.hf.destination import check_destination
+from jaxmoe.models.hf.families import Settings
+from jaxmoe.models.hf.files import CONFIG, PathOrName, list_tensors, read_json
+from jaxmoe.models.hf.hub import locate
+from jaxmoe.models.hf.pruning import Kept, check_tensors, pruned_checkpoint, pruned_settings
+from jaxmoe.models.hf.save import Tensors, write_rewritten
+from jaxmoe.models.hf.serving import serving_notices
+from jaxmoe.models.inference import InferenceModel, default_mesh, shard_for_inference
+from jaxmoe.models.pruning import choose_experts, mask_experts, pruned_config
+from jaxmoe.models.weights import abstract_model, weight_shapes
+
+TOKENS = 2**18  # of each source, for the scores. The loss takes up to a quarter as many.
+_BATCH_TOKENS = 4096
+_LEAST_LOAD = 64  # tokens that the average expert must serve, from each source
+_SETTINGS = ("precision", "kernel", "lora.quantize", "lora.offload")
+# The forward KL, since the pruned model should again predict all that the original does.
+_HEALING = {"objective": "distill", "objective.beta": 0, "lora.rank": 16}
+
+
+class Pruned(NamedTuple):
+    """The result of `jaxmoe prune`. Each pair is before and after.
+
+    Attributes:
+        kept: The original numbers of the experts that each layer keeps.
+        losses: The cross-entropy on the held-out part of each source.
+        parameters: The model's, without prediction layers.
+        sizes: The bytes of all the tensors in the files.
+        healing: The shell command that distils the original into the pruned model.
+    """
+
+    kept: Kept
+    losses: dict[str, tuple[float, float]]
+    parameters: tuple[int, int]
+    sizes: tuple[int, int]
+    healing: str
+
+
+def prune_model(
+    run_or_model: PathOrName,
+    out: PathOrName,
+    data: Sequence[PathOrName],
+    experts: int,
+    **options: Any,
+) -> Pruned:
+    """Write a model that keeps each layer's most salient `experts`. `options` go to `Pruner`."""
+    check_destination(out)
+    pruner = Pruner(run_or_model, data, experts, **options)
+    usages = pruner.measure()
+    kept = choose_experts(pruner.model, equal_saliency(usages), experts)
+    for line in _unused_notices(usages, kept):
+        pruner.say(line)
+    before, after = pruner.losses({}), pruner.losses(kept)
+    losses = {name: (before[name], after[name]) for name in before}
+    parameters = _parameters(pruner.model), _parameters(pruned_config(pruner.model, experts))
+    return Pruned(kept, losses, parameters, pruner.write(out, kept), pruner.healing_command(out))
+
+
+class Pruner:
+    """A model with the data to prune it for. Its weights are read at their first use.
+
+    Args:
+        run_or_model: As in `load`.
+        data: Each path is a source. They are read and split as `jaxmoe train` would.
+        experts: How many a layer is to keep. It is checked before any weight is downloaded.
+        tokens: The most tokens of each source that are measured.
+        mesh: By default the one that is set, or else one device.
+        step: A run's checkpoint, or "best". By default the newest.
+        revision: A hub model's branch, tag or commit.
+        overrides: `precision`, `kernel`, `lora.quantize`, `lora.offload` and keys of `[data]`.
+        say: Gets lines on what is read, measured and written.
+
+    Attributes:
+        model: The architecture, with the prediction layers that can be measured.
+        measured: A random sample of each source's training rows.
+        held_out: A sample of each source's held-out rows, which are from other documents.
+    """
+
+    def __init__(
+        self,
+        run_or_model: PathOrName,
+        data: Sequence[PathOrName],
+        experts: int,
+        *,
+        tokens: int = TOKENS,
+        mesh: Mesh | None = None,
+        step: Step | None = None,
+        revision: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+        say: Say = lambda _: None,
+    ) -> None:
+        check_count("tokens", tokens)
+        self.name, self.mesh, self.say = os.fspath(run_or_model), mesh or default_mesh(), say
+        self._paths = [*{os.path.realpath(path): os.fspath(path) for path in data}.values()]
+        self._given = _checked(overrides or {}) | _data_keys(self._paths)
+        if run := as_run(run_or_model, step, revision):
+            self._open_run(run, step, experts)
+        else:
+            self._open_model(revision, experts)
+        describe(self.model).check_context(MeshShape.of(self.mesh).context)
+        precision = default_precision(run_or_model, self._run and self._run.step, self.mesh)
+        usual = {"init": self.name, "precision": precision}
+        self._config = load_config(None, usual | self._given)
+        self.measured, self.held_out = self._read_data(tokens)
+
+    def measure(self) -> list[ExpertUsage]:
+        """Measure the experts on each source."""
+        self.say(f"Measuring the experts on {_tokens(*self.measured.values()):,} tokens.")
+        return [measure_experts(self._placed, rows) for rows in self.measured.values()]
+
+    def losses(self, kept: Kept, rows: Mapping[str, Rows] | None = None) -> dict[str, float]:
+        """Return the loss on each source's held-out rows, or on `rows`, with the `kept` experts."""
+        placed = self._placed
+        model = nnx.merge(placed.graph, jax.tree.unflatten(placed.structure, placed.arrays))
+        arrays = jax.tree.leaves(nnx.state(mask_experts(model, kept)))
+        arrays = jax.device_put(arrays, [array.sharding for array in placed.arrays])
+        masked = dataclasses.replace(placed, arrays=arrays)
+        return {name: score(masked, part).loss for name, part in (rows or self.held_out).items()}
+
+    def write(self, out: PathOrName, kept: Kept) -> tuple[int, int]:
+        """Free the weights, and write the pruned model. Return its bytes before and after."""
+        vars(self).pop("_placed", None)
+        gc.collect()  # Flax's filters leave cycles, which would keep the weights
+        sizes: Counter[str] = Counter()
+
+        def counted(tensors: Tensors, when: str) -> Tensors:
+            for name, tensor in tensors:
+                sizes[when] += tensor.nbytes
+                yield name, tensor
+
+        def rewrite(settings: Settings, tensors: Tensors) -> tuple[Settings, Tensors]:
+            settings, tensors = pruned_checkpoint(settings, counted(tensors, "before"), kept)
+            return settings, counted(tensors, "after")
+
+        facts = {
+            "method": "REAP",
+            "data": ", ".join(map(file_name, self._paths)),
+            "tokens": _tokens(*self.measured.values()),
+            **{f"experts kept in layer {layer}": rows.tolist() for layer, rows in kept.items()},
+        }
+        carded = functools.partial(with_card, base=self.name, made="Pruned", facts=facts)
+        if self._run:
+            export_model(self._run, Path(out), None, self.say, rewrite, carded)
+            if len(read_source(out).prediction_layers) > self.model.mtp_layers:
+                self.say(
+                    "The run only carries its base's prediction layers, so they kept their first "
+                    "experts. To have those measured too, export the run and prune the export."
+                )
+        else:
+            write_rewritten(self._folder, carded(self._source), out, rewrite)
+            copied = copied_notice(name for name, _ in self._source.assets if name != CARD)
+            notices = copied, card_notice(self._source), *serving_notices(read_source(out))
+            for line in filter(None, notices):
+                self.say(line)
+        return sizes["before"], sizes["after"]
+
+    def healing_command(self, out: PathOrName) -> str:
+        """Return the command that trains adapters on `out` to predict as the original does."""
+        teacher = {"objective.teacher": self.name, **self._version}
+        if quantize := self._given.get("lora.quantize"):
+            teacher["objective.teacher_quantize"] = quantize
+        lora = self._run and self._run.config.lora
+        held = {"lora.quantize": lora.quantize} if lora and lora.quantize else {}
+        keys = {"init": os.fspath(out), **self._given, **_HEALING, **held, **teacher}
+        return train_command(None, keys, None)
+
+    def _open_run(self, run: Path, step: Step | None, experts: int) -> None:
+        unread = saved_run(run, step, weights=False)
+        pruned_config(unread.model, experts)
+        check_exportable(unread)
+        self._run: Any = saved_run(run, unread.step)
+        self.model, self._source, self._load = self._run.model, self._run.source, self._run.load
+        self._version: dict[str, Any] = {"objective.teacher_step": self._run.step}
+        read = self._run.config.data.model_dump(include={*READING_KEYS}, exclude_defaults=True)
+        self._given = {f"data.{key}": value for key, value in read.items()} | self._given
+
+    def _open_model(self, revision: str | None, experts: int) -> None:
+        _, self._folder, commit = locate(self.name, revision)
+        pruned_config(read_config(self.name, revision=commit), experts)
+        settings = read_json(self._folder / CONFIG)
+        pruned_settings(settings, experts)
+        self._run, self._source = None, read_source(self.name, revision=commit)
+        check_tensors(settings, list_tensors(self._folder))
+        predicting = {"mtp_layers": len(self._source.prediction_layers)}
+        self.model = dataclasses.replace(self._source.config, **predicting)
+        self._load = functools.partial(from_hf, self.name, revision=commit, **predicting)
+        self._version = {"objective.teacher_revision": commit} if commit else {}
+
+    def _read_data(self, tokens: int) -> tuple[dict[str, Rows], dict[str, Rows]]:
+        config, context = self._config, MeshShape.of(self.mesh).context
+        files, fit = tokenizer_files(config, self._source, None), "data.seq_len" not in self._given
+        one_row = config.replace({"data.batch_size": 1})
+        dataset = load_data(one_row, self.model.vocab_size, files, None, self.say, fit)[0]
+        length = dataset.train.config.seq_len
+        check_length(length, context)
+        size = self._given.get("data.batch_size") or max(_BATCH_TOKENS // length, 1)
+        size += -size % (self.mesh.size // context)
+        check_memory(config, self.model, size, length, self.mesh)
+
+        def sample(rows: Rows, tokens: int) -> Rows:
+            table = rows.corpus.config.model_copy(update={"batch_size": size})
+            corpus = dataclasses.replace(rows.corpus, config=table)
+            return Rows(corpus, rows.start, min(rows.count, math.ceil(tokens / length)))
+
+        sources = dict(zip(self._paths, dataset.sources, strict=True))
+        measured = {path: sample(source.train, tokens) for path, source in sources.items()}
+        held = {path: source.held_out for path, source in sources.items()}
+        held = {"data.eval_path": dataset.held_out} if dataset.held_out else held
+        for path, rows in measured.items():
+            _check_enough(path, rows, self.model)
+        if missing := [path for path, rows in held.items() if not rows]:
+            raise UsageError(
+                f"Nothing of {missing[0]} is held out, so the pruned model cannot be checked. Give "
+                "more data, or other data to check it on with --set data.eval_path=PATH."
+            )
+        return measured, {path: sample(r, math.ceil(tokens / 4)) for path, r in held.items() if r}
+
+    @functools.cached_property
+    def _placed(self) -> InferenceModel:
+        config = self._config
+        options = config.lora.given("rank") if config.lora else {}
+        router: Any = self.model.router
+        if getattr(router, "capacity", None):  # the pruned model, like any export, has none
+            options["router"] = dataclasses.replace(router, capacity=None)
+        options |= {"dtype": config.precision, "kernel": config.kernel, "packed": True}
+        model = mask_experts(self._load(self.mesh, **options), {})
+        return shard_for_inference(model, self.mesh, splits_rows=True)
+
+
+def _checked(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    given = dict(dotted_items(overrides))
+    for key in given:
+        reads_data = key.startswith("data.") and key not in ("data.path", "data.sources")
+        if not (reads_data or key in _SETTINGS):
+            raise UsageError(
+                f"{key} cannot be set in pruning. It takes {', '.join(_SETTINGS)} and the keys "
+                "that say how --data is read, such as data.seq_len."
+            )
+    return given
+
+
+def _data_keys(paths: list[str]) -> dict[str, Any]:
+    """Return the config keys that mix these paths in equal shares."""
+    if not paths:
+        raise UsageError("There is no data to prune for. Give it with --data.")
+    if len(paths) == 1:
+        return {"data.path": paths[0]}
+    return {"data.sources": [{"path": path} for path in paths]}
+
+
+def _tokens(*parts: Rows) -> int:
+    return sum(int(np.count_nonzero(batch["mask"])) for rows in parts for batch in rows.batches())
+
+
+def _check_enough(path: str, rows: Rows, model: TransformerConfig) -> None:
+    """Refuse a source that is too small for its scores to be more than noise."""
+    router: Any = model.router
+    experts = max(kind.num_experts for kind in model.layers)
+    if (found := _tokens(rows)) < (needed := math.ceil(_LEAST_LOAD * experts / router.k)):
+        fix = "Raise --tokens" if rows.count < rows.corpus.rows else "Give more data"
+        raise UsageError(
+            f"{found:,} tokens of {path} are too few to rank {experts} experts. It takes "
+            f"{needed:,} for the average expert to serve {_LEAST_LOAD}. {fix}."
+        )
+
+
+def _unused_notices(usages: Sequence[ExpertUsage], kept: Kept) -> Iterator[str]:
+    unused = np.sum([usage.load for usage in usages], axis=0) == 0
+    if unused.any():
+        yield f"No token chose {unused.sum():,} of the {unused.size:,} experts, so those go first."
+    if staying := np.take_along_axis(unused, np.stack([*kept.values()]), axis=1).sum():
+        yield f"{staying:,} of them stay, with no evidence. Give more varied data, or keep fewer."
+
+
+def _parameters(config: TransformerConfig) -> int:
+    shapes = weight_shapes(abstract_model(dataclasses.replace(config, mtp_layers=0)))
+    return sum(map(math.prod, shapes.values()))
