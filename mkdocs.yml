@@ -47,6 +47,7 @@ nav:
       - docs/chat.md
       - docs/lora.md
       - docs/generation.md
+      - docs/pruning.md
       - docs/models.md
       - docs/hub.md
       - docs/serving.md

@@ -172,6 +172,14 @@ def test_a_pruned_model_exports_as_its_checkpoint_is_pruned(tmp_path):
     assert model.config.layers[0].num_experts == 9
 
 
+def test_a_model_that_came_from_a_dense_one_is_pruned_too(tmp_path):
+    to_hf(random_model(num_layers=1, num_experts=0), tmp_path / "dense")
+    model = random_model(num_layers=1)
+    model.source = read_source(tmp_path / "dense")
+    to_hf(prune(model, [[4, 1, 2, 3]], 2), tmp_path / "out")
+    assert read_config(tmp_path / "out").layers[0].num_experts == 2
+
+
 @slow
 def test_adapters_and_packed_offloaded_weights_follow_their_experts_on_a_mesh(tmp_path):
     to_hf(random_model(**GPT_OSS, num_experts=6), tmp_path)

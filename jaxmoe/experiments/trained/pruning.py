@@ -17,19 +17,17 @@ from jax.sharding import Mesh
 
 from jaxmoe.data.batches import Rows
 from jaxmoe.errors import UsageError, check_count
-from jaxmoe.experiments.architecture import check_length, describe
 from jaxmoe.experiments.command import train_command
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.config.loading import dotted_items
-from jaxmoe.experiments.dataset import load_data, tokenizer_files
 from jaxmoe.experiments.folder.logs import Say
+from jaxmoe.experiments.trained.calibration import calibration_rows, count_tokens, equal_mixture
 from jaxmoe.experiments.trained.evaluation import score
 from jaxmoe.experiments.trained.export import check_exportable, export_model
 from jaxmoe.experiments.trained.loading import as_run, default_precision
 from jaxmoe.experiments.trained.saliency import ExpertUsage, equal_saliency, measure_experts
 from jaxmoe.experiments.trained.saved_run import Step, saved_run
-from jaxmoe.experiments.trained.sources import READING_KEYS, check_memory
-from jaxmoe.mesh import MeshShape
+from jaxmoe.experiments.trained.sources import READING_KEYS
 from jaxmoe.models import TransformerConfig, from_hf, read_config, read_source
 from jaxmoe.models.hf.assets import copied_notice
 from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
@@ -45,8 +43,6 @@ from jaxmoe.models.pruning import choose_experts, mask_experts, pruned_config
 from jaxmoe.models.weights import abstract_model, weight_shapes
 
 TOKENS = 2**18  # of each source, for the scores. The loss takes up to a quarter as many.
-_BATCH_TOKENS = 4096
-_LEAST_LOAD = 64  # tokens that the average expert must serve, from each source
 _SETTINGS = ("precision", "kernel", "lora.quantize", "lora.offload")
 # The forward KL, since the pruned model should again predict all that the original does.
 _HEALING = {"objective": "distill", "objective.beta": 0, "lora.rank": 16}
@@ -126,20 +122,21 @@ class Pruner:
         check_count("tokens", tokens)
         self.name, self.mesh, self.say = os.fspath(run_or_model), mesh or default_mesh(), say
         self._paths = [*{os.path.realpath(path): os.fspath(path) for path in data}.values()]
-        self._given = _checked(overrides or {}) | _data_keys(self._paths)
+        self._given = _checked(overrides or {}) | equal_mixture(self._paths)
         if run := as_run(run_or_model, step, revision):
             self._open_run(run, step, experts)
         else:
             self._open_model(revision, experts)
-        describe(self.model).check_context(MeshShape.of(self.mesh).context)
         precision = default_precision(run_or_model, self._run and self._run.step, self.mesh)
         usual = {"init": self.name, "precision": precision}
         self._config = load_config(None, usual | self._given)
-        self.measured, self.held_out = self._read_data(tokens)
+        self.measured, self.held_out = calibration_rows(
+            self._config, self._paths, self.model, self._source, self.mesh, tokens, say
+        )
 
     def measure(self) -> list[ExpertUsage]:
         """Measure the experts on each source."""
-        self.say(f"Measuring the experts on {_tokens(*self.measured.values()):,} tokens.")
+        self.say(f"Measuring the experts on {count_tokens(*self.measured.values()):,} tokens.")
         return [measure_experts(self._placed, rows) for rows in self.measured.values()]
 
     def losses(self, kept: Kept, rows: Mapping[str, Rows] | None = None) -> dict[str, float]:
@@ -169,7 +166,7 @@ class Pruner:
         facts = {
             "method": "REAP",
             "data": ", ".join(map(file_name, self._paths)),
-            "tokens": _tokens(*self.measured.values()),
+            "tokens": count_tokens(*self.measured.values()),
             **{f"experts kept in layer {layer}": rows.tolist() for layer, rows in kept.items()},
         }
         carded = functools.partial(with_card, base=self.name, made="Pruned", facts=facts)
@@ -220,35 +217,6 @@ class Pruner:
         self._load = functools.partial(from_hf, self.name, revision=commit, **predicting)
         self._version = {"objective.teacher_revision": commit} if commit else {}
 
-    def _read_data(self, tokens: int) -> tuple[dict[str, Rows], dict[str, Rows]]:
-        config, context = self._config, MeshShape.of(self.mesh).context
-        files, fit = tokenizer_files(config, self._source, None), "data.seq_len" not in self._given
-        one_row = config.replace({"data.batch_size": 1})
-        dataset = load_data(one_row, self.model.vocab_size, files, None, self.say, fit)[0]
-        length = dataset.train.config.seq_len
-        check_length(length, context)
-        size = self._given.get("data.batch_size") or max(_BATCH_TOKENS // length, 1)
-        size += -size % (self.mesh.size // context)
-        check_memory(config, self.model, size, length, self.mesh)
-
-        def sample(rows: Rows, tokens: int) -> Rows:
-            table = rows.corpus.config.model_copy(update={"batch_size": size})
-            corpus = dataclasses.replace(rows.corpus, config=table)
-            return Rows(corpus, rows.start, min(rows.count, math.ceil(tokens / length)))
-
-        sources = dict(zip(self._paths, dataset.sources, strict=True))
-        measured = {path: sample(source.train, tokens) for path, source in sources.items()}
-        held = {path: source.held_out for path, source in sources.items()}
-        held = {"data.eval_path": dataset.held_out} if dataset.held_out else held
-        for path, rows in measured.items():
-            _check_enough(path, rows, self.model)
-        if missing := [path for path, rows in held.items() if not rows]:
-            raise UsageError(
-                f"Nothing of {missing[0]} is held out, so the pruned model cannot be checked. Give "
-                "more data, or other data to check it on with --set data.eval_path=PATH."
-            )
-        return measured, {path: sample(r, math.ceil(tokens / 4)) for path, r in held.items() if r}
-
     @functools.cached_property
     def _placed(self) -> InferenceModel:
         config = self._config
@@ -271,31 +239,6 @@ def _checked(overrides: Mapping[str, Any]) -> dict[str, Any]:
                 "that say how --data is read, such as data.seq_len."
             )
     return given
-
-
-def _data_keys(paths: list[str]) -> dict[str, Any]:
-    """Return the config keys that mix these paths in equal shares."""
-    if not paths:
-        raise UsageError("There is no data to prune for. Give it with --data.")
-    if len(paths) == 1:
-        return {"data.path": paths[0]}
-    return {"data.sources": [{"path": path} for path in paths]}
-
-
-def _tokens(*parts: Rows) -> int:
-    return sum(int(np.count_nonzero(batch["mask"])) for rows in parts for batch in rows.batches())
-
-
-def _check_enough(path: str, rows: Rows, model: TransformerConfig) -> None:
-    """Refuse a source that is too small for its scores to be more than noise."""
-    router: Any = model.router
-    experts = max(kind.num_experts for kind in model.layers)
-    if (found := _tokens(rows)) < (needed := math.ceil(_LEAST_LOAD * experts / router.k)):
-        fix = "Raise --tokens" if rows.count < rows.corpus.rows else "Give more data"
-        raise UsageError(
-            f"{found:,} tokens of {path} are too few to rank {experts} experts. It takes "
-            f"{needed:,} for the average expert to serve {_LEAST_LOAD}. {fix}."
-        )
 
 
 def _unused_notices(usages: Sequence[ExpertUsage], kept: Kept) -> Iterator[str]:

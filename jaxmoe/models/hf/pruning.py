@@ -17,7 +17,7 @@ from jaxtyping import Int
 from jaxmoe.errors import UsageError, some
 from jaxmoe.models.hf import naming
 from jaxmoe.models.hf.families import FAMILIES, Settings
-from jaxmoe.models.hf.families.common import EXPERT_COUNTS
+from jaxmoe.models.hf.families.common import EXPERT_COUNTS, has_experts
 from jaxmoe.models.hf.families.family import Tensor
 from jaxmoe.models.hf.files import CONFIG, StoredTensor, dump_json
 from jaxmoe.models.hf.quantised import QUANTISATION
@@ -84,7 +84,7 @@ def pruned_settings(settings: Settings, experts: int) -> Settings:
 
 def pruned_source(source: Source, kept: Kept) -> Source:
     """Return the files of a model with the `kept` experts, and the tensors that it only carries."""
-    if "model_type" not in source.settings:
+    if "model_type" not in source.settings or not has_experts(source.config):  # as after `upcycle`
         return source
     edits = _edits(source.settings, kept)
 
