@@ -72,7 +72,7 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
             show(experts, name, pruner.losses(kept, rows).values())
     for experts in args.heal:
         pruned = folder / f"pruned-{experts}"
-        pruner.write(pruned, choose_experts(pruner.model, usage.saliency, experts))
+        pruner.write(pruned, choose_experts(pruner.model, usage.saliency, experts), "saliency")
         run = heal(pruner.healing_command(pruned), args.steps, folder / f"healed-{experts}")
         show(experts, f"REAP, healed for {args.steps} steps", losses(run, rows.values()))
 

@@ -27,6 +27,9 @@ def command(
         Option(metavar="PATH", help="The data to prune for. Several count equally."),
     ],
     experts: Annotated[int, Option(metavar="N", min=1, help="How many to keep in each layer.")],
+    by: Annotated[
+        str, Option(metavar="SCORE", help="Rank the experts by saliency (REAP) or by load.")
+    ] = "saliency",
     tokens: Annotated[
         int, Option(metavar="N", min=1, help="The most tokens of each --data to measure on.")
     ] = 2**18,
@@ -43,7 +46,7 @@ def command(
     overrides = dict(map(parse_override, settings or ()))
     devices, commit = start(model, step, revision, mesh, cpu_devices, splits_rows=True)
     options = {"mesh": devices, "step": step, "revision": commit, "overrides": overrides}
-    result = prune_model(model, out, data, experts, tokens=tokens, say=say, **options)
+    result = prune_model(model, out, data, experts, by=by, tokens=tokens, say=say, **options)
     counts, sizes = map(format_count, result.parameters), map(format_bytes, result.sizes)
     lines = [
         f"Wrote {out}, with {experts} experts in each of {len(result.kept)} layers.",

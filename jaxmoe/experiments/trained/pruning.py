@@ -6,7 +6,7 @@ import gc
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmoe.data.batches import Rows
-from jaxmoe.errors import UsageError, check_count
+from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.experiments.command import train_command
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.config.loading import dotted_items
@@ -48,6 +48,17 @@ _SETTINGS = ("precision", "kernel", "lora.quantize", "lora.offload")
 _HEALING = {"objective": "distill", "objective.beta": 0, "lora.rank": 16}
 
 
+def _equal_load(usages: Sequence[ExpertUsage]) -> list[np.ndarray]:
+    """Return the share of the tokens that each expert serves, averaged over the sources."""
+    return [*np.mean([np.divide(usage.load, usage.tokens) for usage in usages], axis=0)]
+
+
+SCORES: dict[str, Callable[[Sequence[ExpertUsage]], list[np.ndarray]]] = {
+    "saliency": equal_saliency,
+    "load": _equal_load,
+}
+
+
 class Pruned(NamedTuple):
     """The result of `jaxmoe prune`. Each pair is before and after.
 
@@ -71,19 +82,26 @@ def prune_model(
     out: PathOrName,
     data: Sequence[PathOrName],
     experts: int,
+    *,
+    by: str = "saliency",
     **options: Any,
 ) -> Pruned:
-    """Write a model that keeps each layer's most salient `experts`. `options` go to `Pruner`."""
+    """Write a model with each layer's best `experts`, `by` their saliency (REAP) or their load.
+
+    `options` are those of `Pruner`.
+    """
+    check_choice("--by", by, SCORES)
     check_destination(out)
     pruner = Pruner(run_or_model, data, experts, **options)
     usages = pruner.measure()
-    kept = choose_experts(pruner.model, equal_saliency(usages), experts)
+    kept = choose_experts(pruner.model, SCORES[by](usages), experts)
     for line in _unused_notices(usages, kept):
         pruner.say(line)
     before, after = pruner.losses({}), pruner.losses(kept)
     losses = {name: (before[name], after[name]) for name in before}
     parameters = _parameters(pruner.model), _parameters(pruned_config(pruner.model, experts))
-    return Pruned(kept, losses, parameters, pruner.write(out, kept), pruner.healing_command(out))
+    sizes = pruner.write(out, kept, by)
+    return Pruned(kept, losses, parameters, sizes, pruner.healing_command(out))
 
 
 class Pruner:
@@ -148,7 +166,7 @@ class Pruner:
         masked = dataclasses.replace(placed, arrays=arrays)
         return {name: score(masked, part).loss for name, part in (rows or self.held_out).items()}
 
-    def write(self, out: PathOrName, kept: Kept) -> tuple[int, int]:
+    def write(self, out: PathOrName, kept: Kept, by: str) -> tuple[int, int]:
         """Free the weights, and write the pruned model. Return its bytes before and after."""
         vars(self).pop("_placed", None)
         gc.collect()  # Flax's filters leave cycles, which would keep the weights
@@ -164,7 +182,7 @@ class Pruner:
             return settings, counted(tensors, "after")
 
         facts = {
-            "method": "REAP",
+            "chosen by": by,
             "data": ", ".join(map(file_name, self._paths)),
             "tokens": count_tokens(*self.measured.values()),
             **{f"experts kept in layer {layer}": rows.tolist() for layer, rows in kept.items()},
@@ -212,7 +230,7 @@ class Pruner:
         pruned_settings(settings, experts)
         self._run, self._source = None, read_source(self.name, revision=commit)
         check_tensors(settings, list_tensors(self._folder))
-        predicting = {"mtp_layers": len(self._source.prediction_layers)}
+        predicting: dict[str, Any] = {"mtp_layers": len(self._source.prediction_layers)}
         self.model = dataclasses.replace(self._source.config, **predicting)
         self._load = functools.partial(from_hf, self.name, revision=commit, **predicting)
         self._version = {"objective.teacher_revision": commit} if commit else {}

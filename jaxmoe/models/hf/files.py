@@ -26,7 +26,8 @@ SHARD_BYTES = 2 * 10**9
 MAX_FILE_BYTES, MAX_SETTINGS_BYTES = 256 << 20, 16 << 20
 MAX_JSON_DEPTH = 64
 _SAFETENSORS_DTYPES = {"F32": "fp32", "BF16": "bf16", "F16": "fp16"}
-_ELEMENTS = DTYPES | {"I32": np.dtype("<i4"), "I64": np.dtype("<i8")}  # the others take one byte
+# The other dtypes that we read take one byte.
+_ELEMENTS: dict[str, np.dtype] = {**DTYPES, "I32": np.dtype("<i4"), "I64": np.dtype("<i8")}
 _FP8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
 
 

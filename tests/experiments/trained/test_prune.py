@@ -14,7 +14,6 @@ from jaxmoe import UsageError, load, make_mesh
 from jaxmoe.experiments.trained.evaluation import evaluate_model
 from jaxmoe.experiments.trained.export import export_run
 from jaxmoe.experiments.trained.pruning import Pruner, prune_model
-from jaxmoe.experiments.trained.saliency import equal_saliency
 from jaxmoe.models import read_config, read_source
 from tests.experiments.run.test_distill import WORDS, save
 from tests.models.checkpoints import bits, edit_tensors, tensors
@@ -60,7 +59,8 @@ def command(capsys, monkeypatch, tmp_path):
 
 
 def kept_of(folder):
-    listed = re.findall(r"layer (\d+)`: `(.*)`", (folder / "README.md").read_text())
+    card = (folder / "README.md").read_text().partition("The base model's card")[0]
+    listed = re.findall(r"layer (\d+)`: `(.*)`", card)
     return {int(layer): json.loads(experts) for layer, experts in listed}
 
 
@@ -115,9 +115,12 @@ def test_the_losses_and_sizes_are_those_of_the_folders_on_a_mesh_that_the_result
     assert result.losses == {"data.eval_path": pytest.approx(expected, rel=1e-5)}
     assert expected[0] != pytest.approx(expected[1], rel=1e-3)
     assert [*result.sizes] == [sum(len(t[2]) for t in bits(folder).values()) for folder in folders]
-    saliency = equal_saliency(Pruner(folders[0], data, 3, mesh=one, **options).measure())
-    for layer, scores in enumerate(saliency):
-        assert {*range(4)} - {*result.kept[layer].tolist()} == {scores.argmin()}
+    (usage,) = Pruner(folders[0], data, 3, mesh=one, **options).measure()
+    by_load = prune_model(folders[0], tmp_path / "load", data, 3, by="load", mesh=one, **options)
+    assert str(result.kept) != str(by_load.kept)
+    for kept, scores in ((result.kept, usage.saliency), (by_load.kept, usage.load)):
+        dropped = [{*range(4)} - {*experts.tolist()} for experts in kept.values()]
+        assert dropped == [{layer.argmin()} for layer in scores]
 
 
 @slow
