@@ -48,6 +48,7 @@ nav:
       - docs/lora.md
       - docs/generation.md
       - docs/pruning.md
+      - docs/experts.md
       - docs/models.md
       - docs/hub.md
       - docs/serving.md
