@@ -139,8 +139,9 @@ class Findings:
         counts = [f"{len(each):,} in {name}" for name, each in found.items()]
         name = max(found, key=lambda name: _lead(found[name][0]))
         best, total = found[name][0], sum(map(len, found.values()))
+        where = f": {_listed(counts)}" if len(found) > 1 else f" in {name}"
         return Verdict(
-            f"{self._of_all(total)} specialise{'s' * (total == 1)}: {_listed(counts)}.",
+            f"{self._of_all(total)} specialise{'s' * (total == 1)}{where}.",
             f"Each serves {rule}. The clearest is expert {best.expert} of layer {best.layer}, "
             f"which serves {best.share:.0%} of {name} and {best.elsewhere:.0%} of the rest.",
             "",
@@ -260,4 +261,4 @@ def _lead(specialist: Specialist) -> float:
 def _listed(items: list[str]) -> str:
     more = ["more in other sources"] * (len(items) > _MAX_LISTED)
     *first, last = items[:_MAX_LISTED] + more
-    return f"{', '.join(first)} and {last}" if first else last
+    return f"{', '.join(first)} and {last}"
