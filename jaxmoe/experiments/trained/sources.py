@@ -135,6 +135,8 @@ def _named(data: Data) -> dict[str, str]:
     parts = {path: Path(path).parts or (path,) for path in paths}
 
     def name(path: str) -> str:
+        if not os.path.isabs(path):  # a hub name
+            return path
         own, others = parts[path], [parts[other] for other in parts if other != path]
         least = 2 if "*" in own[-1] else 1  # `*.jsonl` says little without its folder
         for size in range(least, len(own)):
