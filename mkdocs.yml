@@ -47,8 +47,8 @@ nav:
       - docs/chat.md
       - docs/lora.md
       - docs/generation.md
-      - docs/pruning.md
       - docs/experts.md
+      - docs/pruning.md
       - docs/models.md
       - docs/hub.md
       - docs/serving.md
