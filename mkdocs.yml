@@ -53,6 +53,7 @@ nav:
       - docs/hub.md
       - docs/serving.md
   - Post-training:
+      - docs/stages.md
       - docs/post-training.md
       - docs/distillation.md
       - docs/grpo.md

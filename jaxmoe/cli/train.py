@@ -23,7 +23,10 @@ def command(
         list[str] | None, _text("PATH", "A data file, a folder or a glob. May be repeated.")
     ] = None,
     init: Annotated[
-        str | None, _text("MODEL", "Fine-tune a Hugging Face model: a folder or a hub name.")
+        str | None, _text("MODEL|RUN", "Start from a Hugging Face folder, a hub name or a run.")
+    ] = None,
+    step: Annotated[
+        str | None, _text("N|best", "The checkpoint of --init RUN to start from.")
     ] = None,
     revision: Annotated[
         str | None, _text("REV", "The branch, tag or commit of a hub model. By default main.")
@@ -81,6 +84,7 @@ def command(
     paths = data[0] if data and len(data) == 1 else data or None
     flags = {"data.path": paths, "init": init, "steps": steps, "mesh": mesh, "zero.stage": zero}
     flags |= {"precision": precision, "save_every": save_every, "revision": revision}
+    flags["init_step"] = int(step) if step and step.isdecimal() else step
     flagged = [(key, value) for key, value in flags.items() if value is not None]
     overrides = _last_values([*map(parse_override, settings or ()), *flagged])
     # --data replaces the config's data.sources, and --steps its epochs.

@@ -94,7 +94,14 @@ def stored_like(model: Transformer, config: TransformerConfig) -> Transformer:
 
 def copying_reader(model: Transformer, target: Transformer) -> Reader:
     """Return a reader of `model` that fills `target`, which may hold plain experts in NF4."""
-    read, have, want = weight_reader(model), formats_by_key(model), formats_by_key(target)
+    return filling_reader(weight_reader(model), target, formats_by_key(model))
+
+
+def filling_reader(
+    read: Callable[[Key], np.ndarray], target: Transformer, held: dict[Key, Format] | None = None
+) -> Reader:
+    """Do as `copying_reader`, from whole weights. `held` has the formats of any packed ones."""
+    have, want = held or {}, formats_by_key(target)
     if have.keys() - want.keys():
         raise UsageError("stack_breaks would put packed and plain layers in one stack. Drop it.")
     if have == want:

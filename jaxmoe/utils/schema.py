@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -43,6 +44,16 @@ Text = Annotated[str, Field(min_length=1)]
 Patterns = Annotated[tuple[Text, ...], BeforeValidator(listed)]
 PerLayer = Annotated[tuple[Natural, ...], Field(min_length=1), BeforeValidator(listed)]
 SomeLayers = Annotated[tuple[bool, ...], Field(min_length=1), BeforeValidator(listed)]
+
+
+def _step(value: Any) -> Any:
+    try:
+        return value if value == "best" else TypeAdapter(Count).validate_python(value)
+    except ValidationError:
+        raise UsageError(f'It must be a saved step or "best", not {value!r:.60}.') from None
+
+
+SavedStep = Annotated[int | Literal["best"], BeforeValidator(_step)]
 
 
 class Section(BaseModel):

@@ -24,11 +24,25 @@ from jaxmoe.experiments.config.optimizer import (
 from jaxmoe.experiments.config.routing import AutoConfig, DispatcherConfig, RouterConfig, TopKConfig
 from jaxmoe.experiments.config.syntax import anchor, locate, parse_toml
 from jaxmoe.experiments.config.training import LoraConfig, LossScaleConfig, ZeroConfig
-from jaxmoe.utils.schema import Count, Natural, NonNegative, Patterns, Positive, Section, Text
+from jaxmoe.utils.schema import (
+    Count,
+    Natural,
+    NonNegative,
+    Patterns,
+    Positive,
+    SavedStep,
+    Section,
+    Text,
+)
 from jaxmoe.utils.units import format_mesh, parse_memory, parse_mesh_sizes
 
 MAX_CONFIG_BYTES = 1 << 20
 _MTP_LAYERS = "model.mtp_layers"  # With `init`, how many of its MTP layers are trained.
+_NEED_INIT = {
+    "revision": "a model's name on the hub",
+    "init_step": "a run to start from. --step sets it; --steps sets how long to train",
+    "init_adapters": "a LoRA run to start from",
+}
 # Data defaults with `init`. A run replaces the first two once it has read its data.
 _FINE_TUNING = {"batch_size": 8, "seq_len": 128, "holdout_rows": 64}
 
@@ -50,6 +64,8 @@ class Config(Section):
     seed: Natural = 0
     init: Text | None = None
     revision: Text | None = None
+    init_step: SavedStep | None = None
+    init_adapters: Literal["continue", "merge"] | None = None
     frozen: Patterns = ()
     lora: LoraConfig | None = None
     objective: SerializeAsAny[ObjectiveConfig] = SftConfig()
@@ -153,8 +169,9 @@ def _validate(
                 flat = {k: v for k, v in flat.items() if not f"{k}.".startswith(f"{key}.")}
             else:
                 flat[key], in_file[key] = value, written if folder else None
-    if "revision" in flat and "init" not in flat:
-        raise UsageError(f"{where('revision')}revision needs init, a model's name on the hub.")
+    for key, what in _NEED_INIT.items():
+        if key in flat and "init" not in flat:
+            raise UsageError(f"{where(key)}{key} needs init, {what}.")
     fixed = [key for key in flat if key.startswith("model.") and key != _MTP_LAYERS]
     if "init" in flat and fixed:
         raise UsageError(

@@ -79,7 +79,7 @@ class TopKConfig(RouterConfig):
     bias_rate: NonNegative | None = None
 
     def build(self, imported: Any = None) -> Any:
-        inherited = {} if imported is None else vars(imported)
+        inherited = vars(imported) if isinstance(imported, jaxmoe.routing.TopK) else {}
         return jaxmoe.routing.TopK(**inherited | self.arguments(imported))
 
 

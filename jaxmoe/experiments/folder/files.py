@@ -111,6 +111,20 @@ class RunFolder:
         return self.path / "source"
 
     @property
+    def lineage(self) -> Path:
+        """Return the file that describes the earlier runs, if `init` is a run."""
+        return self.source / "stage.json"
+
+    @property
+    def first_weights(self) -> Path:
+        """Return the folder with the weights that came from that run."""
+        return self.source / "weights"
+
+    @property
+    def first_adapters(self) -> Path:
+        return self.source / "adapters"
+
+    @property
     def tokenizer(self) -> Path:
         """Return the folder with a copy of the files that `data.tokenizer` names."""
         return self.path / "tokenizer"
@@ -288,6 +302,11 @@ def _row(path: Path, line: bytes, number: int) -> dict[str, Any] | None:
                 f"{path}, line {number}: not a row of {path.stem}. Delete that line."
             ) from None
         return None
+
+
+def names_run(init: str | None) -> bool:
+    """Tell whether `init` is a run. A model's folder stays a model if a run is written into it."""
+    return init is not None and is_run(Path(init)) and not Path(init, "config.json").is_file()
 
 
 def new_folder() -> RunFolder:

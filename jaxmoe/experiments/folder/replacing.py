@@ -10,10 +10,10 @@ from jaxmoe.checkpoint import Checkpoints
 from jaxmoe.checkpoint.removal import set_aside
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config
-from jaxmoe.experiments.folder.files import EVENT_FILES, RunFolder, numbered_folder
+from jaxmoe.experiments.folder.files import EVENT_FILES, RunFolder, names_run, numbered_folder
 
 _TRACES = "steps-*/plugins/profile/*/*"
-_STORAGE, _CARRIED = "source/storage.json", "source/carried/model*.safetensors*"
+_STORAGE, _TENSORS = "source/storage.json", "model*.safetensors*"
 # The files that a run may have copied, if its run.json predates the key `copies`.
 _UNLISTED_COPIES = (
     "config.json",
@@ -32,16 +32,15 @@ _UNLISTED_COPIES = (
 
 
 def protect_inputs(config: Config, folder: RunFolder) -> None:
-    """Refuse a folder in which the objective would replace a user's file, or its own teacher."""
+    """Refuse a folder in which the run would replace a user's file, or a run that it reads."""
     is_new = config.objective.kind != "sft" and not folder.objective_files()
     for file in filter(os.path.lexists, (folder.samples, folder.reference) if is_new else ()):
         raise UsageError(f"This run could replace {file}. Move it, or choose another --out.")
-    for key in config.objective.paths:
-        path = getattr(config.objective, key)
+    inputs = {f"objective.{key}": getattr(config.objective, key) for key in config.objective.paths}
+    for key, path in (inputs | {"init": names_run(config.init) and config.init}).items():
         if isinstance(path, str) and os.path.realpath(path) == os.path.realpath(folder.path):
             raise UsageError(
-                f"objective.{key} is {folder.path}, which this run would replace. Choose another "
-                "--out."
+                f"{key} is {folder.path}, which this run would replace. Choose another --out."
             )
 
 
@@ -93,7 +92,9 @@ def _copies(folder: RunFolder) -> list[Path]:
         return any(fnmatchcase(name.partition("/")[2], known) for known in _UNLISTED_COPIES)
 
     found = [*folder.source.rglob("*"), *folder.tokenizer.rglob("*")]
-    return [*filter(is_copy, found), folder.path / _STORAGE, *folder.path.glob(_CARRIED)]
+    holders = folder.source / "carried", folder.first_weights, folder.first_adapters
+    tensors = [path for holder in holders for path in holder.glob(_TENSORS)]
+    return [*filter(is_copy, found), folder.path / _STORAGE, folder.lineage, *tensors]
 
 
 def _set_links_aside(paths: list[Path]) -> None:

@@ -33,6 +33,7 @@ from jaxmoe.experiments.run.rebalancing import Rebalancer
 from jaxmoe.experiments.run.resuming import Position, find_position, restore
 from jaxmoe.experiments.run.speed import Profiler, steps_to_trace
 from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts
+from jaxmoe.experiments.trained.new_stage import NewStage
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.hf.assets import write_files
 from jaxmoe.models.hf.files import check_writable
@@ -163,6 +164,8 @@ def train(
                 _write_folder(folder, job, bool(earlier), overwrite and not resume, display.say)
                 job.task.save(folder)
                 write = open_log(folder, position.step - bool(position.unevaluated))
+        if isinstance(job.stage, NewStage):
+            job.stage.close()
         display.say(f"Run folder: {folder.path}")
 
         traced = steps_to_trace(position.step, job.config.steps) if profile and leader else range(0)
@@ -321,7 +324,9 @@ def _write_folder(folder: RunFolder, job: Job, resumed: bool, overwrite: bool, s
             set_aside(path)  # so that leftover files are not read as the model's
             copies += [f"{path.name}/{name}" for name, _ in origin.assets]
     folder.describe(text, job.info | {"copies": copies})
-    if job.source:
+    if isinstance(job.stage, NewStage):
+        job.stage.save(folder, job.config, job.task.rereads_init)
+    elif job.source:
         # LoRA's export rereads its base, so the tensors that are not trained need no copy.
         source = dataclasses.replace(job.source, carried=()) if job.config.lora else job.source
         source.save(folder.source)

@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from jaxmoe.data.batches import padded_rows
-from jaxmoe.distributed.devices import choose_mesh, device_memory, host_memory
+from jaxmoe.distributed.devices import device_memory, host_memory
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.architecture import describe
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.hardware import Hardware, hardware_of
 from jaxmoe.experiments.plan import advice
@@ -20,11 +18,10 @@ from jaxmoe.experiments.plan.floor import leanest_bytes, least_bytes
 from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.plan.request import Request, traceable, without_offload
 from jaxmoe.experiments.run.preflight import CPU_ESTIMATE
-from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import LAYOUT_KEYS, Choices, sums_over_rows
-from jaxmoe.experiments.tasks.task import BUILT_IN, Task
+from jaxmoe.experiments.tasks.task import Task
 from jaxmoe.mesh import MeshShape, divisors
-from jaxmoe.models import TransformerConfig, read_config
+from jaxmoe.models import TransformerConfig
 from jaxmoe.utils.units import format_bytes
 
 _AMPLE = 4  # with this many times its lower bound, a run fits without planning
@@ -218,17 +215,6 @@ class Fitter:
 
     def _model(self, config: Config) -> TransformerConfig:
         return build.model_config(config, self.imported)
-
-
-def check_before_download(config: Config, devices: list[jax.Device]) -> None:
-    """Refuse a new fine-tune that cannot fit, from its model's config.json alone."""
-    assert config.init
-    choices = Choices(config, read_config(config.init, revision=config.revision))
-    kind = task_class(config, BUILT_IN)
-    choices.choose(kind.defaults(choices), "")
-    choices.precision(devices[0])
-    mesh = choose_mesh(config.mesh, devices, describe(choices.transformer).splittable)
-    Fitter.of(choices, mesh, kind).check_floor(choices.config)
 
 
 def _settings(row: Estimate) -> dict[str, Any]:

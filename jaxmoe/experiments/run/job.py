@@ -1,6 +1,5 @@
 """Start-up: check a config against the model, the devices and the data, cheapest checks first."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +10,13 @@ from jaxmoe import __version__
 from jaxmoe.distributed.devices import choose_mesh, find_devices, request_devices
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import Architecture, describe
-from jaxmoe.experiments.config import Config, build, load_config
-from jaxmoe.experiments.dataset import check_assets, read_tokenizer
+from jaxmoe.experiments.config import Config, build
+from jaxmoe.experiments.dataset import read_tokenizer
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.plan.floor import least_bytes
-from jaxmoe.experiments.run.fitting import Fitter, check_before_download
+from jaxmoe.experiments.run.fitting import Fitter
+from jaxmoe.experiments.run.init_model import InitModel, check_is_model, read_init
 from jaxmoe.experiments.run.preflight import (
     balance_notice,
     check_batch,
@@ -29,11 +29,15 @@ from jaxmoe.experiments.run.preflight import (
 from jaxmoe.experiments.tasks import task_class
 from jaxmoe.experiments.tasks.choices import Choices, sums_over_rows, with_stored_choices
 from jaxmoe.experiments.tasks.custom import batch_keys
+from jaxmoe.experiments.tasks.language_model import LanguageModel
 from jaxmoe.experiments.tasks.task import BUILT_IN, CustomParts, Setup, Task
-from jaxmoe.experiments.trained.saved_run import load_base, with_base_storage
+from jaxmoe.experiments.trained.base import load_base
+from jaxmoe.experiments.trained.new_stage import NewStage
+from jaxmoe.experiments.trained.overlap import describe_held_out
+from jaxmoe.experiments.trained.stage import Stage
 from jaxmoe.mesh import MeshShape
-from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
-from jaxmoe.models.hf.hub import is_commit, is_hub_name
+from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_config
+from jaxmoe.models.hf.hub import is_hub_name
 from jaxmoe.training import Trainer
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.utils.units import format_mesh
@@ -50,6 +54,7 @@ class Job:
         tokenizer: The files that `data.tokenizer` names.
         info: The content of `run.json`.
         fitter: For a fine-tune, finds the settings that fit in the devices' memory.
+        stage: Loads the weights, if `init` is a run.
     """
 
     config: Config
@@ -60,17 +65,20 @@ class Job:
     tokenizer: Source | None
     info: dict[str, Any]
     fitter: Fitter | None = None
+    stage: Stage | None = None
 
     def trainer(self) -> Trainer:
         arguments = build.trainer_arguments(self.config, self.model)
         arguments["loss_fn"] = self.task.loss_fn
         return Trainer(**arguments, mesh=self.mesh)
 
-    def load_weights(self) -> Transformer | None:
-        """Read the `init` model onto the mesh, if the run has one."""
+    def load_weights(self, adapters: bool = True) -> Transformer | None:
+        """Read the `init` model onto the mesh, with any `adapters` that come from another run."""
         config = self.config
         if not (config.init and self.source):
             return None
+        if self.stage:
+            return self.stage.load(config, self.mesh, "Pass its new folder with --init.", adapters)
         options = build.model_options(config, self.source.config)
         if config.lora:
             fix = "Pass the model that the run started from with --init."
@@ -106,59 +114,28 @@ def prepare(
             f'"{given.objective.kind}". Add --set objective= and give it text or conversations, or '
             "sweep a key that changes the result, such as optimizer.learning_rate."
         )
+    if given.init and custom.model is not None:
+        raise UsageError("init and model both give the model. Leave one out.")
     kind = task_class(given, custom)
-    if given.init and is_hub_name(given.init) and not (earlier or as_written or custom.names):
-        devices = devices or find_run_devices(given, cpu_devices, earlier)
-        check_before_download(given, devices)
-    source = _read_init(given, custom, earlier)
-    if source and source.commit:
-        given = _at_commit(given, source.commit)
-        kept = ", as when the run began" if earlier else ""
-        say(f"Files: the hub's, at commit {source.commit}{kept}")
-    choices = Choices(
-        given,
-        source.config if source else None,
-        _imported_coef(source, earlier),
-        automatic=bool(source) and not (earlier or as_written),
-    )
-    defaults = kind.defaults(choices)
-    if earlier:
-        choices.config = with_stored_choices(given, earlier, defaults)
-    choices.choose(defaults, f"to suit objective={given.objective.kind}")
-    check_config(given, choices, custom, source, resumed=bool(earlier))
-
-    # The model, and the mesh.
-    built_in = custom.model is None
-    model = describe(choices.transformer if custom.model is None else custom.model)
     devices = devices or find_run_devices(given, cpu_devices, earlier)
-    if devices[0].platform == "cpu" and not cpu_devices:
-        devices = _simulated_devices(given, devices, earlier, say)
-    mesh = choose_mesh(given.mesh or _last_mesh(earlier, devices), devices, model.splittable, say)
-    shape, layers = MeshShape.of(mesh), model.placed_layers(mesh)
-    choices.set({"mesh": format_mesh(*shape)})
-    check_mesh(choices.config, model, mesh)
-    if choices.automatic:
-        choices.precision(devices[0])
+    start = _Start(kind, custom, devices, not cpu_devices, earlier, as_written)
+    if given.init and is_hub_name(given.init) and not (earlier or as_written or custom.names):
+        # A run that cannot fit is refused from config.json alone, before the weights are fetched.
+        check_is_model(given)
+        unfetched = InitModel(read_config(given.init, revision=given.revision))
+        start.lay_out(start.choices(given, unfetched), lambda _: None)
+    given, init = read_init(given, earlier, say)
+    source, stage, choices = init.source, init.stage, start.choices(given, init)
+    check_config(given, choices, custom, None if earlier or stage else source)
 
-    # The batch, if it does not depend on the data, and a lower bound on memory.
-    if custom.data:
-        choices.set(batch_keys(custom.data.first))
-    elif not source:
-        _choose_layout(choices, model, shape, custom)
-    fitter = None
-    if source and not (custom.names or as_written):
-        fitter = Fitter.of(choices, mesh, kind)
-        fitter.check_floor(choices.config)
-    elif built_in:
-        need = least_bytes(choices.resolved, choices.transformer, *shape)
-        check_memory(
-            need + kind.reserved_bytes(choices.config, choices.transformer, mesh), given, mesh
-        )
+    # The model, the mesh, and a lower bound on memory.
+    model, mesh, devices, fitter = start.lay_out(choices, say)
+    built_in, shape, layers = custom.model is None, MeshShape.of(mesh), model.placed_layers(mesh)
     parameters, trained = model.count_parameters(choices.config)
 
     # The data, and the settings that follow from it.
     tokenizer = read_tokenizer(given, earlier)
-    setup = Setup(choices, model, shape, mesh, custom, source, tokenizer, earlier, say)
+    setup = Setup(choices, model, shape, mesh, custom, source, tokenizer, earlier, say, stage)
     data = kind.read_data(setup)
     if choices.config.epochs is not None:
         raise UsageError("epochs needs the config's data, which this run does not read. Set steps.")
@@ -167,6 +144,9 @@ def prepare(
     for line in choices.report():
         say(line)
     task = kind(setup, data)
+    if isinstance(stage, NewStage) and isinstance(task, LanguageModel):
+        for line in describe_held_out(stage.earlier, task.dataset):
+            say(line)
 
     # The final config.
     config, transformer = choices.resolved, choices.transformer
@@ -175,7 +155,7 @@ def prepare(
         trained_on = {"data.seq_len": task.info.get("positions", config.data.seq_len)}
         warn_about_export(config.replace(trained_on), transformer, source)
     if layers and custom.loss_fn is None:
-        say(balance_notice(config, source))
+        say(balance_notice(config, None if stage else source))
     if not built_in and given.optimizer.learning_rate is None:
         rate = config.optimizer.learning_rate
         say(f"Learning rate: {rate}, the built-in model's. Set optimizer.learning_rate for yours.")
@@ -194,7 +174,58 @@ def prepare(
         **({"own": custom.names} if custom.names else {}),
     }
     trainable = transformer if custom.model is None else custom.model
-    return Job(config, trainable, task, mesh, source, tokenizer, info, fitter)
+    return Job(config, trainable, task, mesh, source, tokenizer, info, fitter, stage)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """The part of start-up that needs neither the data nor the weights."""
+
+    kind: type[Task]
+    custom: CustomParts
+    devices: list[jax.Device]
+    chooses_devices: bool
+    earlier: RunFolder | None
+    as_written: bool
+
+    def choices(self, given: Config, init: InitModel) -> Choices:
+        """Fill in the objective's defaults, and what a resumed run chose when it began."""
+        automatic = bool(given.init) and not (self.earlier or self.as_written)
+        choices = Choices(given, init.model, init.balance_coef, automatic)
+        defaults = self.kind.defaults(choices)
+        if self.earlier:
+            choices.config = with_stored_choices(given, self.earlier, defaults)
+        choices.choose(defaults, f"to suit objective={given.objective.kind}")
+        return choices
+
+    def lay_out(
+        self, choices: Choices, say: Say
+    ) -> tuple[Architecture, Mesh, list[jax.Device], Fitter | None]:
+        """Choose the devices, the mesh and the precision. Refuse a run that no layout can fit."""
+        custom, devices, given = self.custom, self.devices, choices.config
+        model = describe(choices.transformer if custom.model is None else custom.model)
+        if devices[0].platform == "cpu" and self.chooses_devices:
+            devices = _simulated_devices(given, devices, self.earlier, say)
+        sizes = given.mesh or _last_mesh(self.earlier, devices)
+        mesh = choose_mesh(sizes, devices, model.splittable, say)
+        shape, fitter = MeshShape.of(mesh), None
+        choices.set({"mesh": format_mesh(*shape)})
+        check_mesh(choices.config, model, mesh)
+        if choices.automatic:
+            choices.precision(devices[0])
+
+        if custom.data:
+            choices.set(batch_keys(custom.data.first))
+        elif not given.init:  # a fine-tune's batch depends on its data
+            _choose_layout(choices, model, shape, custom)
+        if given.init and not (custom.names or self.as_written):
+            fitter = Fitter.of(choices, mesh, self.kind)
+            fitter.check_floor(choices.config)
+        elif custom.model is None:
+            need = least_bytes(choices.resolved, choices.transformer, *shape)
+            need += self.kind.reserved_bytes(choices.config, choices.transformer, mesh)
+            check_memory(need, given, mesh)
+        return model, mesh, devices, fitter
 
 
 def _choose_layout(
@@ -214,30 +245,6 @@ def _choose_layout(
     if fitter:
         fitter.choose(choices)
     choices.choose(stages, "one per pipeline stage; the loss is unchanged")
-
-
-def _read_init(config: Config, custom: CustomParts, earlier: RunFolder | None) -> Source | None:
-    """Read the `init` model's config and tokenizer. A resumed run reads its own copies."""
-    if not config.init:
-        return None
-    if custom.model is not None:
-        raise UsageError("init and model both give the model. Leave one out.")
-    if earlier and earlier.source.is_dir():
-        return with_base_storage(read_source(earlier.source), config)
-    source = read_source(config.init, revision=config.revision)
-    if not earlier:
-        check_assets(source)
-    return source
-
-
-def _at_commit(config: Config, commit: str) -> Config:
-    """Record the commit that the run starts from, since a branch or a tag may move."""
-    if is_commit(config.revision) and config.revision != commit:
-        raise UsageError(
-            f"The run began at commit {commit} of {config.init}, not at {config.revision}. "
-            "Leave out the revision, or start a new run with another --out."
-        )
-    return config.replace({"revision": commit})
 
 
 def find_run_devices(
@@ -279,12 +286,3 @@ def _describe_devices(mesh: Mesh, found: list[jax.Device]) -> dict[str, Any]:
         "devices": [{"id": d.id, "process": d.process_index} for d in mesh.devices.flat],
         "devices_found": len(found),
     }
-
-
-def _imported_coef(source: Source | None, earlier: RunFolder | None) -> float | None:
-    """Return the `init` model's balance coefficient, or the one that a resumed run has used."""
-    if source and earlier:
-        with suppress(UsageError):  # config.toml may be unusable, if another file resumes the run
-            if (kept := load_config(earlier.config).loss.balance_coef) is not None:
-                return kept
-    return source.training_balance_coef if source else None

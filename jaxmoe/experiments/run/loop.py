@@ -54,6 +54,7 @@ def run_steps(
 ) -> tuple[TrainState, Position, int]:
     """Train from `position`. Return the last state and position, and any stopping signal or 0."""
     config, task, signal = job.config, job.task, 0
+    scores = position.scores
     failure: Exception | None = None
 
     def due(step: int, every: int) -> bool:
@@ -82,7 +83,7 @@ def run_steps(
         )
         return reached
 
-    scores, before = position.scores, {}
+    before: Record = {}
     if config.init and task.evaluates and not position.step:
         first = task.evaluate(trainer, state)
         totals = (name for name in first if name.startswith("eval_") and "/" not in name)

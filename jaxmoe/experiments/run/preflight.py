@@ -27,18 +27,18 @@ CPU_ESTIMATE = (
 
 
 def check_config(
-    given: Config, choices: Choices, custom: CustomParts, source: Source | None, resumed: bool
+    given: Config, choices: Choices, custom: CustomParts, checkpoint: Source | None
 ) -> None:
-    """Refuse settings that contradict each other, and warn of those that have no effect."""
+    """Refuse settings that contradict each other or the `checkpoint`. Warn of unused ones."""
     config = choices.resolved
-    if config.lora and not source and custom.model is None:
+    if config.lora and not config.init and custom.model is None:
         raise UsageError("LoRA adapts a trained model. Give one with --init, or leave out lora.")
     transformer = choices.transformer
     build.trainer_arguments(config, transformer)  # each table checks its keys as it is built
     for message in unused_keys(given, transformer, config.loss.balance_coef, custom.names):
         warnings.warn(message, stacklevel=3)
-    if source and not resumed:
-        prediction_tensors(source, transformer, str(config.init))
+    if checkpoint:
+        prediction_tensors(checkpoint, transformer, str(config.init))
 
 
 def check_early_stopping(config: Config, evaluates: bool) -> None:
@@ -136,7 +136,9 @@ def balance_notice(config: Config, source: Source | None) -> str:
 
 def warn_about_export(config: Config, model: TransformerConfig, source: Source) -> None:
     """Warn before training if the export will have a longer context, or will be refused."""
-    limit, length = with_defaults(source.settings)["max_position_embeddings"], config.data.seq_len
+    settings, length = source.settings, config.data.seq_len
+    # The model of an earlier run may fit no family.
+    limit = "model_type" in settings and with_defaults(settings)["max_position_embeddings"]
     if limit and length > limit:
         warnings.warn(
             f"data.seq_len = {length} is above the model's max_position_embeddings of {limit}. "

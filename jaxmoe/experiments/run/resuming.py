@@ -17,6 +17,7 @@ from jaxmoe.training import Trainer, TrainState
 # A resume cannot change these: a checkpoint's arrays and its position in the data depend on them.
 _FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
 _FIXED |= {"optimizer.moments", "optimizer.whole_stacks", "lora.", "objective."}
+_FIXED |= {"init_step", "init_adapters"}
 _FIXED |= {"data.seq_len", "data.batch_size", "data.holdout", "data.holdout_rows"}
 # Nor these, but the run has copies of their files, so the originals may be moved or deleted.
 _COPIED = {"init", "data.tokenizer"}
@@ -62,7 +63,7 @@ def find_position(job: Job, folder: RunFolder, say: Say) -> Position:
         if old.get(key) != new.get(key)
         and not (key in _COPIED and _moved(old.get(key, ""), new.get(key, "")))
     }
-    if job.config.lora and job.config.init and "init" in old:
+    if job.config.lora and job.config.init and "init" in old and _init_is_base(job):
         changes.pop("init", None)  # the checkpoint's fingerprints prove the base, whatever its name
     free = {f"objective.{key}" for key in job.config.objective.may_change} | {"lora.offload"}
     for key, change in changes.items():
@@ -99,12 +100,18 @@ def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainSt
         step,
         reset_loss_scale=old != new,
         seed=job.config.seed,
-        weights=job.load_weights() if job.config.lora else None,
+        weights=job.load_weights(adapters=False) if job.config.lora else None,
         placed=False,
     )
     if job.config.rebalance_every == 0:
         return state
     return trainer.rebalance(state, trainer.placement().from_json(checkpoints.placement(step)))
+
+
+def _init_is_base(job: Job) -> bool:
+    """Tell whether LoRA's base is read from `init`. A stage's is only if that names a model."""
+    stage = job.stage
+    return not stage or bool(stage.lineage.base and stage.base_config(job.config) == job.config)
 
 
 def _moved(old: str, new: str) -> bool:

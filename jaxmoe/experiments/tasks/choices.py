@@ -8,23 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import numpy as np
-from jaxtyping import Float
 
 from jaxmoe.data.batches import Dataset
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.packing import PackedCorpus
 from jaxmoe.distributed.devices import has_bf16
-from jaxmoe.errors import UsageError, some
+from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config, build, format_override, load_config
 from jaxmoe.experiments.folder import RunFolder
-from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.folder.saved import with_old_defaults
 from jaxmoe.mesh import parse_mesh_shape
-from jaxmoe.models import Source, TransformerConfig
-from jaxmoe.models.hf.assets import TOKENIZER
-from jaxmoe.models.hf.naming import EMBED, HEAD
-from jaxmoe.models.hf.source import open_checkpoint
+from jaxmoe.models import TransformerConfig
 from jaxmoe.routing import TopK
 
 MAX_STEP_TOKENS = 2**19
@@ -37,10 +31,6 @@ CHOSEN_KEYS = (
     *("optimizer.learning_rate", "schedule.kind", "schedule.warmup_steps"),
     *("router.balance", "loss.row_tokens", *LAYOUT_KEYS),
 )
-# Rows closer than this share of a typical row's distance from the mean count as equal.
-# benchmarks/figures.md has the distances in real models.
-_NEAR = 0.1
-_SAMPLED_TOKENS, _SAMPLED_ROWS, _BLOCK_ROWS = 1 << 22, 4096, 8192
 
 
 @dataclass
@@ -195,71 +185,7 @@ def with_stored_choices(config: Config, earlier: RunFolder, also: Collection[str
     with suppress(UsageError):  # the config that resumes it may be another file
         stored = with_old_defaults(load_config(earlier.config), earlier).flat()
         kept = (applies.keys() & stored.keys()) - config.given_keys()
+        if config.init_adapters == "continue":  # it may have added to the tokens that it inherited
+            kept |= {"lora.tokens"} & stored.keys()
         return config.replace({key: stored[key] for key in kept if applies[key]})
     return config
-
-
-def token_rows(config: Config, files: Source, dataset: Dataset, say: Say) -> dict[str, list[int]]:
-    """Return `lora.tokens` as an override, if the data has tokens that the base never learnt.
-
-    A base model's template tokens often share one row. They are then equally likely whatever the
-    adapters do, so the model cannot learn to stop.
-    """
-    if not (config.lora and config.lora.tokens is None and config.init):
-        return {}
-    if not (names := _added_tokens(files)):
-        return {}
-    read, scored = _tokens_in(dataset)
-    tensors = open_checkpoint(config.init, config.revision)[1]
-    embed = (tensors.get(EMBED) or tensors[HEAD]).read()
-    # Embeddings are compared among the data's tokens, and the head's rows among all tokens.
-    inputs = untrained_rows(embed, read & names.keys(), among=read)
-    head = tensors[HEAD].read() if HEAD in tensors else embed
-    if not (ids := sorted(inputs | untrained_rows(head, scored & names.keys()))):
-        return {}
-    say(
-        f"The base has not learnt {some([f'{names[token]:.40}' for token in ids])}, so their rows "
-        f"of the embedding and the head train too: lora.tokens = {ids}."
-    )
-    return {"lora.tokens": ids}
-
-
-def untrained_rows(
-    table: Float[np.ndarray, "vocab d"], ids: Collection[int], among: Collection[int] | None = None
-) -> set[int]:
-    """Return the `ids` whose row is near zero, near the mean, or near another row in `among`."""
-    wanted = np.array(sorted(ids), int)
-    others = np.arange(len(table)) if among is None else np.array(sorted(among), int)
-    mean = table.mean(0, dtype=np.float64).astype(np.float32)
-    sample = table[:: math.ceil(len(table) / _SAMPLED_ROWS)].astype(np.float32) - mean
-    limit = np.median(np.square(sample).sum(1)) * _NEAR**2
-    rows = table[wanted].astype(np.float32) - mean
-    squares = np.square(rows).sum(1)
-    nearest = np.minimum(squares, np.square(rows + mean).sum(1))
-    for start in range(0, len(others), _BLOCK_ROWS):
-        numbers = others[start : start + _BLOCK_ROWS]
-        block = table[numbers].astype(np.float32) - mean
-        distances = squares[:, None] + np.square(block).sum(1) - 2 * rows @ block.T
-        distances[wanted[:, None] == numbers] = np.inf
-        nearest = np.minimum(nearest, distances.min(1))
-    return set(wanted[nearest <= limit].tolist())
-
-
-def _added_tokens(origin: Source) -> dict[int, str]:
-    """Return the text of the tokens that were added to the tokenizer, as a template's are."""
-    if TOKENIZER not in dict(origin.assets):
-        return {}
-    return {i: token.content for i, token in origin.tokenizer().get_added_tokens_decoder().items()}
-
-
-def _tokens_in(dataset: Dataset) -> tuple[set[int], set[int]]:
-    """Return the inputs and the scored labels of one epoch, or of its first millions of tokens."""
-    read: set[int] = set()
-    scored: set[int] = set()
-    rows, length = dataset.batch_size, dataset.train.config.seq_len
-    for step in range(math.ceil(min(dataset.train_rows, _SAMPLED_TOKENS / length) / rows)):
-        batch = dataset.batch(step)
-        tokens, labels, mask = (np.asarray(batch[name]) for name in ("tokens", "labels", "mask"))
-        read.update(tokens[mask].tolist())
-        scored.update(labels[mask & (labels >= 0)].tolist())
-    return read, scored

@@ -31,6 +31,7 @@ class Dpo(LanguageModel):
     """Trains on the preference pairs of the `[data]` table."""
 
     shown = ("reward_margin", "reward_accuracy")
+    rereads_init = True
 
     @classmethod
     def defaults(cls, choices: Choices) -> dict[str, Any]:

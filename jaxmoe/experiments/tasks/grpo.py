@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int32
@@ -21,7 +19,7 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record
 from jaxmoe.experiments.plan.floor import weight_bytes
 from jaxmoe.experiments.tasks.choices import Choices
-from jaxmoe.experiments.tasks.reference import weights_fingerprint
+from jaxmoe.experiments.tasks.reference import kept_on_host, rewound, weights_fingerprint
 from jaxmoe.experiments.tasks.rewards import Rewards, Scored, TrainerState
 from jaxmoe.experiments.tasks.rollouts import (
     PromptData,
@@ -31,8 +29,7 @@ from jaxmoe.experiments.tasks.rollouts import (
     refuse_unread_keys,
 )
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup
-from jaxmoe.layers.adapter import is_adapter
-from jaxmoe.layers.state import variables
+from jaxmoe.experiments.trained.base import Adapters
 from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.models.generation.sampling import Sampling
 from jaxmoe.models.grpo import group_advantages, grpo_loss, policy_logprobs
@@ -90,12 +87,16 @@ class Grpo(SamplingTask):
         )
         self._turns = microbatches_per_stage(setup.mesh, self.config.microbatches)
         self._initial: Callable[[], Transformer] | None = None
-        self._reference_mark = ""
+        self._reference_mark, self.rereads_init = "", bool(self._keys.beta)
+        self._stage = setup.stage
+        self._first_adapters: Adapters = {}
         self._drawn: tuple[int, AnyBatch, Record] = -1, None, {}
 
     def start(
         self, trainer: Trainer, state: TrainState, load_init: Callable[[], Transformer | None]
     ) -> None:
+        if self._stage and self._keys.beta:
+            self._first_adapters = self._stage.adapters(self.config)
         if not _keeps_reference(self.config):
             return
         model = load_init()
@@ -106,7 +107,7 @@ class Grpo(SamplingTask):
                 "started from, which are its reference. Pass that model with --init, or start a "
                 "new run with another --out."
             )
-        self._initial, self._reference_mark = _kept_on_host(model, trainer.view(state)), mark
+        self._initial, self._reference_mark = kept_on_host(model, trainer.view(state)), mark
 
     def fingerprint(self, step: int) -> str:
         return f"{super().fingerprint(step)} {self._reference_mark}".strip()
@@ -125,7 +126,8 @@ class Grpo(SamplingTask):
             if self._keys.num_iterations > 1:
                 batch["old_logprobs"] = self._logprobs(policy, batch, self.sharded)
             if self._keys.beta:  # The reference routes by itself.
-                reference = self._initial() if self._initial else _without_adapters(policy)
+                first = self._first_adapters
+                reference = self._initial() if self._initial else rewound(policy, first)
                 unrouted, sharded = batch | {"routes": None}, self.sharded or bool(self._initial)
                 batch["reference_logprobs"] = self._logprobs(reference, unrouted, sharded)
             self._drawn = number, batch, self._describe(rollouts, scored)
@@ -159,6 +161,8 @@ class Grpo(SamplingTask):
         yield from super().summary()
         if self._keys.beta:
             kept = "without its adapters" if self.config.lora else "as loaded, kept in host memory"
+            if self.config.init_adapters == "continue":
+                kept = "with the adapters that the run starts from"
             yield f"Reference: the model {kept}"
 
     def _score(self, rollouts: Rollouts, step: int) -> Scored:
@@ -223,7 +227,7 @@ def _objective(config: Config) -> GrpoConfig:
 
 
 def _keeps_reference(config: Config) -> bool:
-    """Tell whether the reference is a second model. LoRA's is its base."""
+    """Tell whether the reference is a second model. LoRA's shares the policy's base."""
     return bool(_objective(config).beta and not config.lora)
 
 
@@ -285,31 +289,3 @@ def _forward(placed: InferenceModel, batch: Any, sampling: Sampling) -> Float[Ar
 
     logprobs = placed.on_devices(on_device, (placed.rows,), placed.rows)(batch)
     return jax.lax.with_sharding_constraint(logprobs, NamedSharding(placed.mesh, P()))
-
-
-def _without_adapters(policy: Transformer) -> Transformer:
-    """Return LoRA's base, which shares its arrays with `policy`."""
-    base = nnx.clone(policy)
-    for adapter in variables(base, is_adapter).values():
-        adapter.set_value(jnp.zeros_like(adapter.get_value()))
-    return base
-
-
-def _kept_on_host(model: Any, like: Transformer) -> Callable[[], Transformer]:
-    """Move `model` to host memory, in the dtypes of `like`. Return a function that fetches it.
-
-    It visits the devices only between steps, when they hold no gradients.
-    """
-    dtypes = {path: variable.dtype for path, variable in variables(like).items()}
-    graph, state = nnx.split(model)
-
-    def stow(path: tuple, variable: nnx.Variable) -> nnx.Variable:
-        x = variable.get_value()
-        host = x.sharding.with_memory_kind("pinned_host")
-        return variable.replace(jax.device_put(x.astype(dtypes[path]), host))
-
-    def fetch(x: Array) -> Array:
-        return jax.device_put(x, x.sharding.with_memory_kind("device"))
-
-    stowed = nnx.map_state(stow, state)
-    return lambda: nnx.merge(graph, jax.tree.map(fetch, stowed))

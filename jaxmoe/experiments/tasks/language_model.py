@@ -20,9 +20,9 @@ from jaxmoe.experiments.architecture import Architecture
 from jaxmoe.experiments.config import Config, build
 from jaxmoe.experiments.dataset import load_data
 from jaxmoe.experiments.folder.logs import Record, Say
-from jaxmoe.experiments.tasks.choices import token_rows
 from jaxmoe.experiments.tasks.held_out import held_out_digest
 from jaxmoe.experiments.tasks.task import AnyBatch, Setup, Task
+from jaxmoe.experiments.tasks.token_rows import token_rows
 from jaxmoe.mesh import split_sequence
 from jaxmoe.models import TransformerConfig
 from jaxmoe.models.flops import EVERY_WEIGHT, TrainedWeights, document_lengths, flops_per_token
@@ -78,7 +78,7 @@ class LanguageModel(NextToken):
         if setup.source:
             dataset = dataset.padded(choices.config.microbatches, setup.mesh.row_shards)
         if choices.automatic and files:
-            choices.set(token_rows(choices.config, files, dataset, setup.say))
+            choices.set(token_rows(choices.config, files, setup.stage, dataset, setup.say))
         super().__init__(setup)
         self.dataset, self.corpora = dataset, dataset.corpora
         self.batch_rows, self.evaluates = dataset.batch_rows, bool(dataset.eval_rows)

@@ -1,7 +1,8 @@
-"""DPO's reference: the log-probabilities that the `init` model gave each pair's answers.
+"""The reference of DPO and GRPO: the model that a run started from.
 
-They are computed once, from the run's first state, and kept in the run's folder. So the devices
-never hold a second model, and a resumed run compares with the same numbers.
+DPO's is the log-probabilities that it gave each pair's answers. They are computed once, from the
+run's first state, and kept in the run's folder. So the devices never hold a second model, and a
+resumed run compares with the same numbers. GRPO's must score new samples, so it is a model.
 """
 
 import time
@@ -9,21 +10,29 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxmoe.data.corpus import Arrays
 from jaxmoe.data.holdout import digest_of
 from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
+from jaxmoe.experiments.trained.base import Adapters
+from jaxmoe.layers.adapter import is_adapter
+from jaxmoe.layers.params import ExpertParam, ExpertSlots
+from jaxmoe.layers.state import path_name, variables
+from jaxmoe.models import Transformer
 from jaxmoe.models.inference import default_mesh
 from jaxmoe.models.preference import answer_logprobs
 from jaxmoe.models.weights import WEIGHT
 from jaxmoe.training import Trainer, TrainState
+from jaxmoe.training.batch import put
 from jaxmoe.training.state.base import fingerprint
 from jaxmoe.utils.files import atomic_file
 
@@ -117,3 +126,40 @@ def weights_fingerprint(model: nnx.Module) -> int:
     with jax.set_mesh(default_mesh(weights[0])):
         marks = jax.jit(lambda weights: [fingerprint(x) for x in weights])(weights)
     return digest_of(np.array(jax.device_get(marks)))
+
+
+def rewound(policy: Transformer, first: Adapters) -> Transformer:
+    """Return a LoRA `policy` with its `first` adapters, or with none. It shares the base."""
+    model = nnx.clone(policy)
+    slots = {path[:-1]: x.get_value() for path, x in variables(model, ExpertSlots).items()}
+    for path, adapter in variables(model, is_adapter).items():
+        live = adapter.get_value()
+        if not first:
+            adapter.set_value(jnp.zeros_like(live))
+            continue
+        value = first[path_name(path)]
+        if isinstance(adapter, ExpertParam) and path[:-3] in slots:  # moe/experts/w_lora/a
+            order = np.argsort(np.asarray(slots[path[:-3]]))
+            value = np.take_along_axis(value, order[..., None, None], -3)
+        adapter.set_value(put(value.astype(live.dtype), live.sharding))
+    return model
+
+
+def kept_on_host(model: Any, like: Transformer) -> Callable[[], Transformer]:
+    """Move `model` to host memory, in the dtypes of `like`. Return a function that fetches it.
+
+    It visits the devices only between steps, when they hold no gradients.
+    """
+    dtypes = {path: variable.dtype for path, variable in variables(like).items()}
+    graph, state = nnx.split(model)
+
+    def stow(path: tuple, variable: nnx.Variable) -> nnx.Variable:
+        x = variable.get_value()
+        host = x.sharding.with_memory_kind("pinned_host")
+        return variable.replace(jax.device_put(x.astype(dtypes[path]), host))
+
+    def fetch(x: Array) -> Array:
+        return jax.device_put(x, x.sharding.with_memory_kind("device"))
+
+    stowed = nnx.map_state(stow, state)
+    return lambda: nnx.merge(graph, jax.tree.map(fetch, stowed))

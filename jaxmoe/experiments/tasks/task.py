@@ -20,6 +20,7 @@ from jaxmoe.experiments.config import Config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.tasks.choices import Choices
+from jaxmoe.experiments.trained.stage import Stage
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import Source, Transformer, TransformerConfig
 from jaxmoe.training import Trainer, TrainState
@@ -87,6 +88,7 @@ class Setup:
         source: The `init` model's config and tokenizer files.
         tokenizer: The files that `data.tokenizer` names.
         earlier: The run that is being resumed.
+        stage: The model to start from, if `init` is a run.
     """
 
     choices: Choices
@@ -98,6 +100,7 @@ class Setup:
     tokenizer: Source | None
     earlier: RunFolder | None
     say: Say
+    stage: Stage | None = None
 
     @property
     def tokenizer_files(self) -> Source | None:
@@ -126,6 +129,7 @@ class Task(ABC):
         evaluates: Whether there is held-out data.
         repeats_data: Whether the run is known to take more than one epoch.
         must_improve: Whether a fine-tune fails if its held-out loss never falls.
+        rereads_init: Whether a resume may need the model that the run started from, as a reference.
         corpora: The tokenized files behind the batches.
     """
 
@@ -141,6 +145,7 @@ class Task(ABC):
     evaluates: bool
     repeats_data: bool = False
     must_improve: bool = False
+    rereads_init: bool = False
     corpora: Sequence[Corpus] = ()
 
     @classmethod

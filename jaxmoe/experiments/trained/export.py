@@ -10,8 +10,8 @@ import jax
 from jaxmoe.data.config import as_tuple
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.folder.logs import Say
-from jaxmoe.experiments.trained.saved_run import SavedRun, Step, base_model, saved_run
-from jaxmoe.layers.packed import widening_to
+from jaxmoe.experiments.trained.base import base_model
+from jaxmoe.experiments.trained.saved_run import SavedRun, Step, saved_run
 from jaxmoe.models import Source, Transformer, read_source, to_hf
 from jaxmoe.models.hf.assets import GENERATION, copied_notice
 from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
@@ -27,9 +27,9 @@ from jaxmoe.utils.dtypes import DTYPES
 # Prefixes of the config keys that the model card lists. None holds a path, which would leak.
 _ON_THE_CARD = (
     *("steps", "epochs", "seed", "precision", "frozen", "objective.kind", "lora.", "router."),
+    *("init_step", "init_adapters"),
     *("loss.", "optimizer.", "schedule.", "data.seq_len", "data.batch_size", "data.train_on"),
 )
-_ALWAYS_FP32 = ("e_score_correction_bias", "A_log", "dt_bias")  # in a model of any dtype
 
 
 def export_run(
@@ -90,9 +90,9 @@ def export_model(
     `rewrite` changes the model on its way to the files, and `describe` says so on its card.
     """
     custom, balance_coef = saved.folder.own_parts(), _balance_coef(saved)
-    dtype = dtype or _served_dtype(saved.init)
+    dtype = dtype or _served_dtype(saved.original)
     with jax.default_device("cpu"):  # the host's memory is larger than a device's
-        model = _trained_model(saved)
+        model = saved.exact_model()
         model.source = describe(_with_card(model, saved))
         write_merged(model, out, dtype, balance_coef, rewrite)
     if custom:
@@ -124,16 +124,6 @@ def _served_dtype(base: Source | None) -> str | None:
     return stated_dtype(base.settings)
 
 
-def _trained_model(saved: SavedRun) -> Transformer:
-    """Return the run's model. LoRA's base stays packed, and widens to the run's precision."""
-    if not saved.config.lora:
-        return saved.stored_model()
-    # The narrowest dtype that holds the weights which are not packed.
-    mixed = any(not name.endswith(_ALWAYS_FP32) for name, _ in saved.source.other_dtypes)
-    exact = "fp32" if mixed else saved.source.dtype
-    return widening_to(saved.load(dtype=exact, offload=False), DTYPES[saved.config.precision])
-
-
 def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> Source:
     """Return the model's files with a card that lists the settings that decided the weights."""
     config, data = saved.config, saved.config.data
@@ -153,14 +143,16 @@ def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> So
 
 def _needed_base(saved: SavedRun) -> str | None:
     """Say how the base of a run's adapters differs from its files, if it does."""
-    assert saved.config.lora and saved.init
+    if saved.keeps_base:
+        return "the earlier run's model, which `jaxmoe export --base` writes from this run"
+    assert saved.config.lora and saved.original
     if quantize := saved.config.lora.quantize:
         dtype = saved.config.precision
         return (
             "the base with its experts in NF4, which jaxmoe writes with to_hf(from_hf(BASE, "
             f"dtype={dtype!r}, quantize={quantize!r}), FOLDER, dtype={dtype!r})"
         )
-    return "the dequantised base" if saved.init.settings.get(QUANTISATION) else None
+    return "the dequantised base" if saved.original.settings.get(QUANTISATION) else None
 
 
 def _check_lora(saved: SavedRun, flag: str) -> None:
@@ -175,38 +167,45 @@ def _export_base(saved: SavedRun, out: Path, dtype: str | None) -> None:
     with jax.default_device("cpu"):
         model = saved.checked_base(None, saved.config.precision, {"offload": False})
         facts = {key: value for key, value in config.flat().items() if key == "lora.quantize"}
-        model.source = with_card(model.source or Source(), config.init, "Dequantised", facts)
+        made = "Copied" if saved.keeps_base and not facts else "Dequantised"
+        model.source = with_card(model.source or Source(), config.init, made, facts)
         to_hf(model, out, dtype=dtype or saved.config.precision)
 
 
 def _export_adapter(saved: SavedRun, out: Path, dtype: str | None, layout: str, say: Say) -> None:
     _check_lora(saved, "--adapter")
-    assert saved.config.lora and saved.init
+    original = saved.init if saved.keeps_base else saved.original  # the files of the base
+    assert saved.config.lora and original
     name, revision = base_model(saved.base_config())
     base, folder = name, f"{out.absolute()}-base"
     write_base = shlex.join(["jaxmoe", "export", str(saved.folder.path), folder, "--base"])
-    if saved.config.lora.quantize:  # with the original's name, PEFT would load other values
+    if saved.config.lora.quantize or saved.keeps_base:  # PEFT could not load these values by name
         base, revision = folder, None
     model = saved.stored_model()
     model.source = tuned = _with_card(model, saved, adapter=True)
     to_peft(model, out, base=base, revision=revision, dtype=dtype, layout=layout)
     for line in _file_changes(saved.init, tuned):
         say(line)
-    if saved.config.lora.quantize:
+    if saved.keeps_base:
+        say(
+            f"The adapters were trained on step {saved.config.init_step} of {name}. "
+            f"{ADAPTER_CONFIG} names {folder} as their base. Write it with: {write_base}"
+        )
+    elif saved.config.lora.quantize:
         say(
             f"The adapters were trained on {name} with its experts in NF4, which transformers "
             f"cannot rebuild: its bitsandbytes path skips fused experts. {ADAPTER_CONFIG} names "
             f"{folder} as their base. Write it with: {write_base}"
         )
-    elif saved.init.settings.get(QUANTISATION):
+    elif original.settings.get(QUANTISATION):
         say(
             f"The adapters were trained on the dequantised {name}, and PEFT would add an expert's "
             "to its quantised values. Load the base with dequantize=True in its "
             f"quantization_config, or write it with: {write_base}"
         )
-    if changed := _changed_settings(saved.init, tuned):
+    if changed := _changed_settings(original, tuned):
         say(f"An adapter has no {CONFIG}, so set these when you load its base: {changed}.")
-    if set(stops := _stop_tokens(tuned)) - set(_stop_tokens(saved.init)):
+    if set(stops := _stop_tokens(tuned)) - set(_stop_tokens(original)):
         say(
             "The base does not stop where the adapter learnt to, and loading an adapter does not "
             f"change that. Pass eos_token_id={stops} to transformers' generate, or "

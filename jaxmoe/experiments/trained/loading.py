@@ -36,7 +36,8 @@ def load(
         run_or_model: A run's folder, or what `from_hf` takes. LoRA's adapters stay unmerged:
             `merge_lora` gives a plain model.
         mesh: Spread the weights over these devices as they are read.
-        step: A run's checkpoint, or "best". By default the newest.
+        step: A run's checkpoint, or "best". By default the newest, or the best if the run
+            stopped early.
         dtype: "fp32", "bf16" or "fp16".
         revision: A hub model's branch, tag or commit.
         packed: As in `from_hf`. A LoRA run's base is always held as it was in training.

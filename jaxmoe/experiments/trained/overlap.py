@@ -25,10 +25,8 @@ def describe_overlap(run: SavedRun, files: Sequence[Path], text_key: str = "text
     The run's data is read again, so large data is searched only for one of its own files.
     """
     training = _training_files(run)
-    shared = {*map(os.path.realpath, training)} & {*map(os.path.realpath, files)}
-    if not (
-        training and (shared or sum(file.stat().st_size for file in training) < CACHE_FROM_BYTES)
-    ):
+    shared = _share_a_file(training, files)
+    if not (shared or _is_small(training)):
         return None
     # Both sides are read as the run reads, so that equal records give equal tokens.
     paths = {"path": [*map(str, files)], "sources": None, "eval_path": None, "text_key": text_key}
@@ -55,6 +53,40 @@ def describe_overlap(run: SavedRun, files: Sequence[Path], text_key: str = "text
         f"The run's training data holds {count:,} of these {total:,} {noun} ({count / total:.0%})"
         f"{how}.{' The loss on new data may be higher.' * bool(count)}"
     )
+
+
+def describe_held_out(run: SavedRun, dataset: Dataset) -> Iterator[str]:
+    """Yield a line if `run` trained on documents that a later stage's `dataset` holds out."""
+    held_out = [dataset.held_out, *(source.held_out for source in dataset.sources)]
+    digests = [digest for rows in held_out if rows for digest in _trained_digests(rows)]
+    files = [file.path for corpus in dataset.corpora for file in corpus.tokens.files]
+    training = _training_files(run)
+    if not (digests and (_share_a_file(training, files) or _is_small(training))):
+        return
+    if not (trained := _read_as_run(run, run.config)):
+        return
+    # A long document's end is held out, and the run trained on that unless it held it out too.
+    ends = _shortened(dataset) - _shortened(trained)
+    if count := min(int(np.isin([*digests, *ends], _digests(trained)).sum()), len(digests)):
+        yield (
+            f"The training data of {run.folder.path} holds {count:,} of this run's "
+            f"{len(digests):,} held-out documents, so the held-out loss may be too low. Give new "
+            "ones with data.eval_path."
+        )
+
+
+def _shortened(dataset: Dataset) -> set[int]:
+    """Return the digests of the training documents whose ends are held out."""
+    notes = (source.train.corpus.tokens.notes for source in dataset.sources)
+    return {digest for each in notes for digest in each.get("shortened", ())}
+
+
+def _share_a_file(first: Sequence[Path], second: Sequence[Path]) -> bool:
+    return not {*map(os.path.realpath, first)}.isdisjoint(map(os.path.realpath, second))
+
+
+def _is_small(files: Sequence[Path]) -> bool:
+    return bool(files) and sum(file.stat().st_size for file in files) < CACHE_FROM_BYTES
 
 
 def _training_files(run: SavedRun) -> list[Path]:

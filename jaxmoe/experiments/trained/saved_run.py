@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,23 +17,25 @@ from jaxmoe.errors import RunError, UsageError, check_choice, either, some
 from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.saved import Scores, saved_config, saved_scores
+from jaxmoe.experiments.trained.base import load_base, with_adapters
 from jaxmoe.experiments.trained.export_files import trained_source
+from jaxmoe.experiments.trained.stage import Stage
 from jaxmoe.layers import Fp32Param
-from jaxmoe.layers.adapter import is_adapter, is_base
+from jaxmoe.layers.adapter import is_base
 from jaxmoe.layers.offload import offload_base
+from jaxmoe.layers.packed import widening_to
 from jaxmoe.layers.state import path_name, variables
-from jaxmoe.models import Source, Transformer, TransformerConfig, from_hf, read_source
+from jaxmoe.models import Source, Transformer, TransformerConfig, read_source
 from jaxmoe.models.config import Storage
-from jaxmoe.models.hf.hub import is_hub_name
 from jaxmoe.models.hf.load import check_options
 from jaxmoe.models.storage import QUANTIZE, copying_reader, stored_like, with_packed_shapes
 from jaxmoe.models.weights import WEIGHT, abstract_model, assemble, weight_shapes
-from jaxmoe.sharding.layout import param_shardings
 from jaxmoe.training.precision import is_float
 from jaxmoe.training.state.base import check_fingerprints, fingerprints
 from jaxmoe.utils.dtypes import DTYPES
 
 _MAX_READS = 50  # attempts, while a live run keeps replacing its checkpoint
+_ALWAYS_FP32 = ("e_score_correction_bias", "A_log", "dt_bias")  # in a model of any dtype
 
 Step = int | Literal["best"]
 
@@ -63,6 +64,39 @@ class SavedRun:
     def source(self) -> Source:
         """Return the tokenizer and config files, updated for what the run changed."""
         return trained_source(self.init, self.model, self.folder, self.config)
+
+    @functools.cached_property
+    def stage(self) -> Stage | None:
+        """Return what the run keeps of the run that it started from, if there was one."""
+        return Stage.of(self.folder)
+
+    @property
+    def original(self) -> Source | None:
+        """Return `init`, but with the config files of the model that the first stage began with."""
+        return self.stage.original if self.stage else self.init
+
+    @property
+    def keeps_base(self) -> bool:
+        """Tell whether LoRA's base is in the run's folder, as it came from another run."""
+        return bool(self.config.lora and self.stage and not self.stage.lineage.base)
+
+    @property
+    def base_fix(self) -> str:
+        """Say what to do about a base that is missing, or is another."""
+        if self.keeps_base:
+            return f"Restore {self.folder.first_weights}."
+        model = "the base's folder" if self.stage else "the model that the run started from"
+        return f"Set init in {self.folder.config} to {model}."
+
+    def exact_model(self) -> Transformer:
+        """Return the model with no weight rounded, for merging. LoRA's base stays packed."""
+        if not self.config.lora:
+            return self.stored_model()
+        # The narrowest dtype that holds the weights which are not packed.
+        mixed = any(not name.endswith(_ALWAYS_FP32) for name, _ in self.source.other_dtypes)
+        exact = "fp32" if mixed else self.source.dtype
+        exact = self.stage.dtype if self.stage and self.keeps_base else exact
+        return widening_to(self.load(dtype=exact, offload=False), DTYPES[self.config.precision])
 
     def stored_model(self) -> Transformer:
         """Return the model with the checkpoint's NumPy arrays. LoRA's base has only shapes."""
@@ -111,8 +145,7 @@ class SavedRun:
         model = self._with_options(options)
         # The base's fingerprints hold only for the run's rounding and its stacks. For others, it is
         # loaded and checked in fp32 first, and then converted.
-        rounds_alike = "fp16" not in {dtype} ^ {self.config.precision}
-        if self.config.lora and rounds_alike and "stack_breaks" not in options:
+        if self.config.lora and self._rounds_alike(dtype) and "stack_breaks" not in options:
             return self._load_lora(mesh, dtype, options)
         if self.config.lora:
             exact = self._load_lora(mesh, "fp32", {})
@@ -127,7 +160,10 @@ class SavedRun:
     def base_config(self) -> Config:
         """Return the config that names LoRA's base: the folder's, in case the base has moved."""
         latest = load_config(self.folder.config)
-        return latest.model_copy(update={"lora": self.config.lora}) if latest.init else self.config
+        config = (
+            latest.model_copy(update={"lora": self.config.lora}) if latest.init else self.config
+        )
+        return self.stage.base_config(config) if self.stage else config
 
     def _check_quantize(self, quantize: str | None) -> None:
         check_choice("quantize", quantize, QUANTIZE)
@@ -153,22 +189,29 @@ class SavedRun:
     def checked_base(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
         """Read LoRA's base, and check that it is the one on which the adapters were trained."""
         assert self.init
-        options = build.model_options(self.config, self.init.config) | options
-        fix = f"Set init in {self.folder.config} to the model that the run started from."
-        base = load_base(self.base_config(), self.init, mesh, dtype, options, fix)
-        self._check_base(base, fix)
+        own = build.model_options(self.config, self.model)
+        stacking = {"stack_breaks": self.model.stack_breaks, "mtp_layers": self.model.mtp_layers}
+        same_stacks = all(options.get(key, value) == value for key, value in stacking.items())
+        if not (checkable := same_stacks and (dtype == "fp32" or self._rounds_alike(dtype))):
+            self.checked_base(mesh, "fp32", {})
+        read = mesh, dtype, own | options, self.base_fix
+        if self.stage:
+            base = self.stage.load_base(self.base_config(), *read)
+        else:
+            base = load_base(self.base_config(), self.init, *read)
+        if checkable:
+            self._check_base(base, self.base_fix)
         return base
+
+    def _rounds_alike(self, dtype: str) -> bool:
+        return "fp16" not in {dtype} ^ {self.config.precision}
 
     def _load_lora(self, mesh: Mesh | None, dtype: str, options: dict[str, Any]) -> Transformer:
         """Read LoRA's base, and add the checkpoint's adapters in float32."""
-        assert self.config.lora
-        adapters = variables(self.stored_model(), is_adapter)
+        self.stored_model()  # checks the adapters' names and shapes
         base = self.checked_base(mesh, dtype, options)
-        model = self.config.lora.adapt(base, self.config.seed)
-        shardings = {} if mesh is None else param_shardings(model, mesh)
-        for path, factor in variables(model, is_adapter).items():
-            factor.set_value(jax.device_put(adapters[path].get_value(), shardings.get(path)))
-        model.source = dataclasses.replace(self.source, carried=base.source.carried)
+        model = with_adapters(base, self.config, self.arrays["params"], mesh)
+        model.source = dataclasses.replace(self.source, carried=(base.source or Source()).carried)
         return model
 
     def _check_base(self, base: Transformer, fix: str) -> None:
@@ -248,40 +291,12 @@ def open_run(
             "train(..., resume=True)."
         )
     config = config or load_config(folder.config)
-    source = read_source(folder.source) if config.init else None
-    model = build.model_config(config, source.config if source else None)
+    source = imported = None
+    if config.init and (stage := Stage.of(folder)):
+        source, imported = stage.source, stage.model
+    elif config.init:
+        source = read_source(folder.source)
+        imported = source.config
+    model = build.model_config(config, imported)
     # Without LoRA, the weights are the checkpoint's, however those of `init` were stored.
     return config, model if config.lora else dataclasses.replace(model, storage=Storage()), source
-
-
-def base_model(config: Config) -> tuple[str, str | None]:
-    """Return the name and revision of LoRA's base. A local copy may replace a hub model."""
-    assert config.init
-    return config.init, config.revision if is_hub_name(config.init) else None
-
-
-def with_base_storage(saved: Source, config: Config) -> Source:
-    """Add to a run's own copy of its `init` files how the weights of LoRA's base are stored."""
-    if config.lora:
-        name, revision = base_model(config)
-        revision = (saved.commit or revision) if is_hub_name(name) else None
-        with suppress(UsageError, RunError):  # `load_base` says what is wrong, and the fix
-            return dataclasses.replace(saved, storage=read_source(name, revision=revision).storage)
-    return saved
-
-
-def load_base(
-    config: Config, saved: Source, mesh: Mesh | None, dtype: str, options: dict[str, Any], fix: str
-) -> Transformer:
-    """Load LoRA's base packed, as no checkpoint holds it. It must have the `saved` architecture."""
-    assert config.lora
-    name, revision = base_model(config)
-    try:
-        source = read_source(name, revision=revision)
-        if source.config != saved.config:
-            raise UsageError(f"The config.json of {name} has changed since the run began.")
-    except (UsageError, RunError) as error:
-        raise type(error)(f"A LoRA run needs its base model. {error} {fix}") from None
-    held = {"packed": True, "quantize": config.lora.quantize, "offload": bool(config.lora.offload)}
-    options = held | options
-    return from_hf(name, mesh, dtype=dtype, revision=source.commit, **options)

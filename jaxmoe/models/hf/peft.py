@@ -20,7 +20,7 @@ from jaxmoe.models.hf.destination import check_destination, wait_for_all, write_
 from jaxmoe.models.hf.families import FAMILIES
 from jaxmoe.models.hf.files import CONFIG, PathOrName, dump_json
 from jaxmoe.models.hf.naming import EMBED, links
-from jaxmoe.models.hf.save import cast_tensor
+from jaxmoe.models.hf.save import cast_tensor, exported_config, interleave
 from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.models.hf.source import Source
 from jaxmoe.models.storage import plain_shapes
@@ -116,8 +116,12 @@ def peft_adapter(model: Transformer, layout: str = "peft") -> tuple[dict[str, An
     adapters = [module for _, module in nnx.iter_modules(model) if isinstance(module, Adapter)]
     if not (isinstance(model, Transformer) and adapters):
         raise UsageError("to_peft takes a jaxmoe.Transformer with the adapters of add_lora.")
-    family = to_settings(model.config, (model.source or Source()).settings)["model_type"]
+    original = (model.source or Source()).settings
+    config = exported_config(model.config, original)
+    family = to_settings(config, original)["model_type"]
     updates = dict(_updates(model)) | dict(_token_updates(model))
+    if config != model.config:  # the base's export reorders RoPE's features
+        updates = {key: _Factors(a, interleave(key, b, config)) for key, (a, b) in updates.items()}
     rank, scale = max(update.a.shape[-1] for update in updates.values()), adapters[0].scale
     updates = {key: update.padded(rank) for key, update in updates.items()}
     experts = {key: updates.pop(key) for key in list(updates) if key.name in _EXPERTS}

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.run.job import prepare
-from jaxmoe.experiments.tasks.choices import untrained_rows
+from jaxmoe.experiments.tasks.token_rows import untrained_rows
 from tests.cli.test_stored_runs import stored  # noqa: F401
 
 USER, BOT, END = 21, 22, 23  # in the stored base they share one row of each table

@@ -1,26 +1,16 @@
 """The `[objective]` keys of distillation."""
 
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, TypeAdapter, ValidationError
-
-from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config.objectives.objective import ObjectiveConfig
-from jaxmoe.utils.schema import Count, Positive, Share, Text
-
-
-def _step(value: Any) -> Any:
-    try:
-        return value if value == "best" else TypeAdapter(Count).validate_python(value)
-    except ValidationError:
-        raise UsageError(f'It must be a saved step or "best", not {value!r:.60}.') from None
+from jaxmoe.utils.schema import Count, Positive, SavedStep, Share, Text
 
 
 class DistillConfig(ObjectiveConfig):
     kind: Literal["distill"] = "distill"
     teacher: Text | None = None
     teacher_revision: Text | None = None
-    teacher_step: Annotated[int | Literal["best"], BeforeValidator(_step)] | None = None
+    teacher_step: SavedStep | None = None
     teacher_quantize: Literal["nf4"] | None = None
     beta: Share = 1.0
     temperature: Positive = 1.0
