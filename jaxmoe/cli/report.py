@@ -28,6 +28,8 @@ def command(
     path = write(contents, out)
     sweeps = {f"{name}/": s for name, s in contents.sweeps.items() if isinstance(s, Comparison)}
     for prefix, comparison in ({"": contents.runs} | sweeps).items():
+        if prefix:
+            show(f"\nSweep {prefix.removesuffix('/')}")
         for run in comparison.runs:
             found = [f"{v.finding} {v.evidence}\n  Try: {v.advice}" for v in verdicts(run)]
             for line in found or [NOTHING_WRONG] * (not prefix):

@@ -151,7 +151,7 @@ def _rank_runs(config: Path | None, out: Path, grid: Grid, options: dict[str, An
     show("\n".join([format_table(ranking.table()), "", *ranking.notes(), *result.conclusions()]))
     if not best:
         raise typer.Exit(1)
-    lines = ["", f"The best setting's run is {out / best.run}. To train it again, or for longer:"]
+    lines = ["", f"The best setting's run is {out / best.run}. To train it again:"]
     lines += [
         f"  {best.command}",
         "To draw the curves:",

@@ -24,6 +24,7 @@ class Curve(NamedTuple):
     colour: str
     marked: bool = False
     dashed: bool = False
+    diverged: bool = False  # then it may leave the chart, so as not to flatten the others
 
 
 class Point(NamedTuple):
@@ -40,6 +41,7 @@ def colour(index: int) -> str:
 
 
 def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
+    """Draw curves by step."""
     axes = _axes("step", "", grid=True)
     for curve in curves:
         steps, values = _envelope(curve.steps, curve.values)
@@ -58,26 +60,37 @@ def lines(curves: Sequence[Curve], *, log_base: int | None = None) -> bytes:
         axes.set_ylim(-0.04, 1)
     elif np.all(everything % 1 == 0):
         axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
+    elif any(curve.diverged for curve in curves):
+        _fit_height(axes, [curve.values for curve in curves if not curve.diverged])
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     return _svg(axes)
 
 
-def by_cost(curves: Sequence[Curve], unit: str, focus: Sequence[Curve]) -> bytes:
-    """Draw curves whose `steps` are tokens or FLOPs. The range suits those in `focus`."""
-    axes = _axes(unit, "", grid=True, width=6)
+def by_cost(curves: Sequence[Curve], unit: str) -> bytes:
+    """Draw curves whose `steps` are tokens or FLOPs."""
+    axes = _axes(unit, "", grid=True, width=5.2)
     for curve in reversed(curves):  # so that the first lie on top
         marker = "o" if curve.marked or len(curve.steps) == 1 else ""
         axes.plot(curve.steps, curve.values, marker=marker, color=curve.colour, lw=1.2, ms=3.5)
-    # A loss falls so far at first that it would hide the differences at the end.
-    late = np.concatenate([c.values[c.marked or c.steps >= c.steps[-1] / 20] for c in focus], None)
-    late = late[np.isfinite(late)]
-    if late.size and (margin := np.ptp(late) / 20) > 1e-9 * abs(late).max() + 1e-100:
-        axes.set_ylim(late.min() - margin, late.max() + margin)
-    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    # A training loss falls so far at first that it would hide the differences at the end.
+    late = [c.values[c.marked | (c.steps >= c.steps[-1] / 20)] for c in curves if not c.diverged]
+    _fit_height(axes, late)
     ends = [curve.steps[-1] for curve in curves]
     if 0 < 10 * min(ends) < max(ends):
         axes.set_xscale("log", nonpositive="mask")
+    else:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(6))
+        axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return _svg(axes)
+
+
+def _fit_height(axes: Axes, parts: Sequence[np.ndarray]) -> None:
+    values = np.concatenate([[], *parts])
+    values = values[np.isfinite(values)]
+    if values.size and (size := abs(values).max()) > 1e-100:
+        margin = max(np.ptp(values), size / 1000) / 20
+        axes.set_ylim(values.min() - margin, values.max() + margin)
 
 
 def loads(

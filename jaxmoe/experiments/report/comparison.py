@@ -51,12 +51,12 @@ class Comparison:
     def __post_init__(self) -> None:
         # A setting's seeds share a label, and so a colour.
         self._labels = {run.name: run.name for run in self.runs}
-        self._faulty, order = set(), []
+        self._diverged, order = set(), []
         for ranking, _ in self.rankings:
             for standing in ranking.standings:
                 label = ": ".join(dict.fromkeys([standing.names, ranking.label(standing)]))
                 self._labels |= {entry.name: label for entry in standing.entries}
-                self._faulty |= {entry.name for entry in standing.entries if entry.fault}
+                self._diverged |= {e.name for e in standing.entries if e.outcome.divergence}
                 order += [entry.name for entry in standing.entries]
         self.runs = sorted(self.runs, key=lambda run: [*order, run.name].index(run.name))
         labels = dict.fromkeys(self._labels[run.name] for run in self.runs)
@@ -64,6 +64,11 @@ class Comparison:
 
     def colour(self, run: History) -> str:
         return self.legend[self._labels[run.name]]
+
+    def curve(
+        self, run: History, x: np.ndarray, y: np.ndarray, marked: bool, dashed: bool = False
+    ) -> charts.Curve:
+        return charts.Curve(x, y, self.colour(run), marked, dashed, run.name in self._diverged)
 
     def text(self) -> Iterator[str]:
         """Yield the paragraphs for a terminal."""
@@ -89,6 +94,8 @@ class Comparison:
         if figures := list(self._figures()):
             yield page.heading("By tokens and by FLOPs")
             yield page.legend(self.legend) + page.grid(figures, wide=True)
+            if self._diverged:
+                yield page.note("A run that diverged may lie outside the charts.")
         if self.settings:
             yield page.heading("Settings that differ") + page.table(self.settings)
 
@@ -96,11 +103,10 @@ class Comparison:
         if len(self.runs) < 2:
             return
         names = dict.fromkeys(ranking.figure for ranking, _ in self.rankings) or ["loss"]
-        unlike = " Not all of these can be compared." * bool(self.caveats)
-        metrics = {FIGURES[name].metric: name for name in names}
-        for metric, name in metrics.items():
-            name = "loss" if metric == "eval_loss" else name  # a student's is its divergence
-            yield from self._by_cost(f"Held-out {name}", unlike.strip(), [metric])
+        caption = "Dots are evaluations." + " Not all runs can be compared." * bool(self.caveats)
+        for metric, name in {FIGURES[name].metric: name for name in names}.items():
+            name = "loss" if metric == "eval_loss" else name  # whichever the objective logs
+            yield from self._by_cost(f"Held-out {name}", caption, [metric])
         rewarded = all(run.has_rewards for run in self.runs)
         keys = ["reward"] if rewarded else ["nll", "divergence", "preference_loss", "loss"]
         title = "Training reward" if rewarded else "Training loss"
@@ -109,19 +115,17 @@ class Comparison:
     def _by_cost(self, title: str, caption: str, keys: list[str]) -> Iterator[str]:
         """Draw the first of `keys` that each run has, against its tokens and against its FLOPs."""
         for cost, unit in _COSTS.items():
-            curves, healthy, missing = [], [], []
+            curves, missing = [], []
             for run in self.runs:
                 key = next((key for key in keys if key in run.curves), None)
                 if key and (spent := run.spent(cost, run.curves[key][0])) is not None:
                     x, y = _smoothed(spent, run.curves[key][1])
-                    curves.append(charts.Curve(x, y, self.colour(run), key.startswith("eval_")))
-                    healthy += curves[-1:] * (run.name not in self._faulty)
+                    curves.append(self.curve(run, x, y, marked=key.startswith("eval_")))
                 else:
                     missing.append(run.name)
             if curves:
                 note = f"{caption} Not logged by {some(missing)}." if missing else caption
-                svg = charts.by_cost(curves, unit, focus=healthy or curves)
-                yield page.figure(f"{title} by {unit}", note, svg)
+                yield page.figure(f"{title} by {unit}", note, charts.by_cost(curves, unit))
 
 
 def compare(runs: list[History]) -> Comparison:
@@ -141,7 +145,8 @@ def compare(runs: list[History]) -> Comparison:
     caveats *= bool(unscored)
     sets = _by_tokens(entries)
     if len(sets) > 1:
-        caveats.append(f"{_apart(sets)} are scored on different held-out tokens. {_EVALUATE}")
+        why = "their held-out tokens differ"
+        caveats.append(f"{_apart(sets)} are not ranked together, as {why}. {_EVALUATE}")
     rankings = []
     for same_tokens in sets:
         if len(alike := _by_figure(same_tokens)) > 1:

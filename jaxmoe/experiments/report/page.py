@@ -21,7 +21,8 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size
 th, td { text-align: left; padding: 4px 16px 4px 0; border-bottom: 1px solid #e8ebf0;
          white-space: nowrap; }
 .swatch { display: inline-block; width: 1.4em; height: .35em; margin: 0 .4em .2em 0; }
-.legend span { display: inline-block; margin-right: 1.4em; }
+.legend span { display: inline-block; margin-right: 1.4em; padding-left: 1.8em;
+               text-indent: -1.8em; }
 .verdict { border-left: 4px solid #c8501e; background: #fdf4ef; padding: 8px 14px; margin: 8px 0; }
 .verdict p { margin: .2em 0; }
 pre { background: #f4f6f9; padding: 12px; overflow-x: auto; }

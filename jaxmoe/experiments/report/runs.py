@@ -166,9 +166,7 @@ def _summary(run: History) -> dict[str, str]:
 def _curves(comparison: Comparison, labels: dict[str, tuple[str, str]]) -> Iterator[str]:
     for key, (title, caption) in labels.items():
         curves = [
-            charts.Curve(
-                *run.curves[name], comparison.colour(run), name == f"eval_{key}", name != key
-            )
+            comparison.curve(run, *run.curves[name], name == f"eval_{key}", name != key)
             for run in comparison.runs
             for name in (key, f"eval_{key}", _DASHED.get(key))
             if name in run.curves

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxmoe.errors import some
 from jaxmoe.experiments.sweep.noise import LEVEL, lead_p_value
 from jaxmoe.experiments.sweep.outcome import FIGURES, Outcome
 from jaxmoe.experiments.sweep.results import as_text, key_of, varied_keys
@@ -117,8 +116,8 @@ class Ranking:
         faults = dict.fromkeys(e.fault.partition(":")[0] for e in standing.entries if e.fault)
         return {
             "#": str(place),
-            **{key: setting_text(standing.settings, key) for key in self.keys},
             f"held-out {self.figure}": f"{standing.mean:.4f}" if values else ", ".join(faults),
+            **{key: setting_text(standing.settings, key) for key in self.keys},
             "sd": f"{statistics.stdev(values):.4f}" if len(values) > 1 else "",
             "gap": f"{standing.mean - best.mean:+.4f}" if best and values and place > 1 else "",
             "p": "" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}",
@@ -138,16 +137,18 @@ class Ranking:
             return f"{text} No other setting has a result to compare."
         if all(len(standing.values) == 1 for standing in self.ranked):
             if others[0].mean == best.mean:
-                text += f" It ties with {self.label(others[0])}."
+                text += " It ties with #2."
             return f"{text} One seed cannot tell whether a lead is beyond the noise. {more_seeds}"
         if self.is_clear:
             return f"{text} Its lead over every other setting is beyond the noise."
-        untested = [self.label(s) for s in others if s.p_value is None]
-        close = [self.label(s) for s in others if s.p_value is not None and not s.is_beaten]
+        places = {f"#{place}": standing for place, standing in enumerate(others, 2)}
+        untested = [place for place, s in places.items() if s.p_value is None]
+        close = [place for place, s in places.items() if not (place in untested or s.is_beaten)]
         if close:
-            text += f" Its lead over {some(close)} is within the noise."
+            text += f" Its lead over {', '.join(close)} is within the noise."
         if untested:
-            text += f" Too few shared seeds, or equal gaps, cannot tell it from {some(untested)}."
+            text += f" The seeds cannot tell it from {', '.join(untested)}: too few are shared, or "
+            text += "their gaps are all equal."
         return f"{text} {more_seeds}"
 
     def notes(self) -> Iterator[str]:

@@ -97,8 +97,10 @@ class RunSweep(pydantic.BaseModel, frozen=True):
         seeds = sorted({point.outcome.seed for point in self.points}) or [0]
         more = ",".join(map(str, [*seeds, seeds[-1] + 1, seeds[-1] + 2]))
         yield ranking.verdict(f"Repeat the command with --set seed={more} to train more seeds.")
-        if len(ranking.standings) > 1:
-            yield from _edges(ranking)
+        means = [standing.mean for standing in ranking.ranked]
+        if means and means[0] not in means[1:]:
+            matched = {key for point in self.points for key in point.matched}
+            yield from _edges(ranking, [key for key in ranking.keys if key not in matched])
         if pending := sum(point.status == "pending" for point in self.points):
             yield f"{pending} of {len(self.points)} runs are unfinished, and are not ranked."
 
@@ -125,13 +127,12 @@ _EITHER: pydantic.TypeAdapter[Sweep | RunSweep] = pydantic.TypeAdapter(
 )
 
 
-def _edges(ranking: Ranking) -> Iterator[str]:
+def _edges(ranking: Ranking, keys: list[str]) -> Iterator[str]:
     """Yield a line for each key whose best value is the highest or the lowest that was tried."""
-    for key in ranking.keys if ranking.best else ():
+    for key in keys:
         tried = [standing.settings[key] for standing in ranking.standings]
         numbers, best = {x for x in tried if type(x) in _FLOORS}, tried[0]
-        # `steps` also varies where it only makes up for the batch size.
-        if key == "steps" or type(best) not in _FLOORS or len(numbers) < 2:
+        if type(best) not in _FLOORS or len(numbers) < 2:
             continue
         if best == max(numbers) or _FLOORS[type(best)] < best == min(numbers):
             end, side = ("highest", "above") if best == max(numbers) else ("lowest", "below")

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxmoe.cli import main
-from jaxmoe.experiments.report import charts
+from jaxmoe.experiments.report import charts, report
 from jaxmoe.experiments.report.write import gather
 from tests.experiments.report.test_report import MARKUP, Page
 from tests.experiments.sweep.logged import logged_run
@@ -54,8 +54,18 @@ def test_runs_that_are_scored_differently_are_not_ranked_together(tmp_path):
     assert ranked(comparison) == [["b", "a"]]
     unscored, tokens, figures = comparison.caveats
     assert unscored.endswith(": own.")
-    assert tokens.startswith("(a, b, pairs) and other are scored on different held-out tokens.")
+    assert tokens.startswith("(a, b, pairs) and other are not ranked together, as their held-out")
     assert figures.startswith("(a, b) and pairs are not ranked together")
+
+
+def test_a_run_that_diverged_ranks_last_and_flattens_no_chart(tmp_path):
+    logged_run(tmp_path / "a", [3, 900], {RATE: 9}, loss=900.5)
+    logged_run(tmp_path / "b", [3, 2], {RATE: 0.1})
+    page = Page(report(tmp_path))
+    assert f"Best: {RATE}=0.1" in page.text
+    assert "a: diverged: its loss rose from 4 to 900" in page.text
+    for chart in ("Held-out loss by tokens", "Loss"):
+        assert {2, 3} <= {float(label) for label in page.labels(chart) if "." in label}
 
 
 def test_a_run_that_stopped_early_says_so(tmp_path, capsys):

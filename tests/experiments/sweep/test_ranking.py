@@ -74,11 +74,11 @@ def test_pairing_finds_a_lead_that_is_smaller_than_the_spread_of_the_seeds():
     ("losses", "said"),
     [
         ({0.1: [2], 0.2: [9]}, "One seed cannot tell whether a lead is beyond the noise"),
-        ({0.1: [2], 0.2: [2]}, f"It ties with {RATE}=0.2"),
-        ({0.1: [2, 3], 0.2: [2.9, 2.8]}, f"Its lead over {RATE}=0.2 is within the noise"),
+        ({0.1: [2], 0.2: [2]}, "It ties with #2"),
+        ({0.1: [2, 3], 0.2: [2.9, 2.8]}, "Its lead over #2 is within the noise"),
         ({0.1: [2, 3], 0.2: [2.9, 2.8]}, "--set seed=0,1,2,3"),
-        ({0.1: [2, 3], 0.2: [9]}, f"cannot tell it from {RATE}=0.2"),
-        ({0.1: [0.2, 0.3], 0.2: [0.3, 0.4]}, f"cannot tell it from {RATE}=0.2"),
+        ({0.1: [2, 3], 0.2: [9]}, "cannot tell it from #2"),
+        ({0.1: [0.2, 0.3], 0.2: [0.3, 0.4]}, "cannot tell it from #2"),
         ({0.1: [2], 0.2: [None]}, "No other setting has a result"),
         ({0.1: [None], 0.2: [None]}, "No setting has a held-out loss"),
         ({0.1: [2], 0.2: [3], 0.4: [4]}, f"{RATE}=0.1 is the lowest value tried"),
@@ -91,9 +91,15 @@ def test_what_is_concluded(losses, said):
 
 
 @pytest.mark.parametrize(
-    "losses", [{0.1: [3], 0.2: [2], 0.4: [None]}, {0.0: [2], 0.1: [3]}, {1: [2], 2: [3]}]
+    "losses",
+    [
+        {0.1: [3], 0.2: [2], 0.4: [None]},
+        {0.0: [2], 0.1: [3]},
+        {1: [2], 2: [3]},
+        {0.1: [2], 0.2: [2]},
+    ],
 )
-def test_no_edge_is_named_where_nothing_untried_lies_beyond(losses):
+def test_no_edge_is_named_in_a_tie_or_with_nothing_untried_beyond(losses):
     assert len(list(swept(losses).conclusions())) == 1
 
 
