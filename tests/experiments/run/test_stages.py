@@ -10,8 +10,10 @@ import pytest
 from jaxmoe import TopK, UsageError
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.folder.replacing import delete_run
 from jaxmoe.experiments.run import load, train
 from jaxmoe.experiments.run.job import prepare
+from jaxmoe.experiments.run.resuming import find_position
 from jaxmoe.experiments.tasks.reference import rewound
 from jaxmoe.experiments.trained.loading import load_source
 from jaxmoe.experiments.trained.stage import Stage
@@ -111,9 +113,23 @@ def test_a_stage_resumes_by_its_first_command_once_the_earlier_run_is_gone(
     train(given, copy, resume=True)
     assert column(copy, "grad_norm") == column(merged.folder, "grad_norm")
 
-    shutil.rmtree(copy / "source" / "weights")
+    shutil.move(copy / "source" / "weights", tmp_path)
     with pytest.raises(UsageError, match="weights is missing"):
         load(copy)
+    shutil.move(tmp_path / "weights", copy / "source")
+    delete_run(RunFolder(copy))
+    assert not (copy / "source").exists()
+
+
+def test_continued_adapters_follow_their_base_and_refuse_another(inputs, continued, tmp_path):
+    run, base = (shutil.copytree(x, tmp_path / x.name) for x in (continued.folder, inputs / "base"))
+    moved = load_config(run / "config.toml", {"init": base})
+    job = prepare(moved, earlier=RunFolder(run))
+    assert find_position(job, RunFolder(run), print).step == 2
+    (run / "config.toml").write_text(moved.to_toml())
+    (base / "config.json").write_text((base / "config.json").read_text().replace("1e-05", "1e-04"))
+    with pytest.raises(UsageError, match="has changed since the run began"):
+        load(run)
 
 
 @pytest.mark.parametrize("name", ["continued", "merged"])
