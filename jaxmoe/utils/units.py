@@ -1,4 +1,4 @@
-"""Parsing and formatting mesh shapes, byte sizes, counts and tables for the terminal."""
+"""Parsing and formatting mesh shapes, byte sizes, counts, times and tables for the terminal."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -98,6 +98,16 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {prefix}B"
         size /= 1000
     return f"{size:.3g} PB"
+
+
+def format_duration(seconds: float) -> str:
+    """Format a time in at most two units, such as `45 s`, `12 min` or `3 h 20 min`."""
+    if seconds < 99.5:
+        return f"{seconds:.0f} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours >= 48:
+        return f"{hours // 24} d {hours % 24} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
 
 
 def format_table(rows: Sequence[Mapping[str, str]]) -> str:

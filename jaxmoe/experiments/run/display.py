@@ -16,9 +16,9 @@ from jaxmoe.experiments.folder.logs import Callback, Record
 from jaxmoe.experiments.tasks.task import Task
 from jaxmoe.mesh import Placement
 from jaxmoe.routing import imbalance
+from jaxmoe.utils.progress import line_interval, time_left
 from jaxmoe.utils.units import format_bytes
 
-LINE_SECONDS = 10
 SHOWN_GROUPS = 8
 _SPEEDS = {
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -126,21 +126,27 @@ class Display:
             refresh_per_second=2,
         )
         task = bar.add_task("", total=steps, completed=start)
-        last_line = -float("inf")
+        next_line = -float("inf")
+        first: tuple[int, float] | None = None  # the pace is timed from here, after any warm-up
 
         def show(row: Record) -> None:
-            nonlocal last_line
+            nonlocal next_line, first
+            step, now = row["step"], time.monotonic()
+            first = first or (step, now)
             status = _status(row, shown)
-            bar.update(task, completed=row["step"], description=status)
+            bar.update(task, completed=step, description=status)
             if _figures(row, "initial_eval_", shown):
                 self.say(f"step 0/{steps}  {_held_out(row, 'initial_eval_', shown)}")
             if evaluated := _figures(row, "eval_", shown):
                 status += f"  {_held_out(row, 'eval_', shown)}"
                 for key in filter(lambda key: key.startswith("eval_loss/"), row):
                     status += f", {key.partition('/')[2]} {row[key]:.3f}"
-            if evaluated or (not live and time.monotonic() - last_line > LINE_SECONDS):
-                self.say(f"step {row['step']}/{steps}  {status}")
-                last_line = time.monotonic()
+            if evaluated or (not live and now >= next_line):
+                seconds = now - first[1]
+                if not live and (left := time_left(step - first[0], steps - first[0], seconds)):
+                    status += f"  {left}"
+                self.say(f"step {step}/{steps}  {status}")
+                next_line = now + line_interval(seconds)
 
         if not live:
             yield show

@@ -20,12 +20,14 @@ from jaxmoe.tuning.race import first_line
 from jaxmoe.tuning.sizing import Step
 from jaxmoe.tuning.tune import Tuner, Tuning, has_choice
 from jaxmoe.utils.collectives import peak_bytes
+from jaxmoe.utils.progress import heartbeat
 from jaxmoe.utils.units import format_bytes
 
 # A step that needs more of the card than this may fail on fragmentation alone.
 _TIGHT = 0.97
 
 
+@heartbeat("timing the kernels")
 def choose_kernels(job: Job, earlier: RunFolder | None, step: int, say: Say) -> Tuning | None:
     """Tune or check the built-in model's kernels. A custom model keeps the ones that it has."""
     model, config = job.model, job.config
@@ -51,6 +53,7 @@ def with_kernels(job: Job, tuning: Tuning | None) -> Job:
     return dataclasses.replace(job, model=model, info=info)
 
 
+@heartbeat("compiling")
 def compile_step(
     job: Job, trainer: Trainer, tuning: Tuning | None, shapes: Any, placed: bool, say: Say
 ) -> tuple[Job, Trainer, int]:

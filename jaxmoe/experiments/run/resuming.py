@@ -13,6 +13,7 @@ from jaxmoe.experiments.folder.logs import Record, Say
 from jaxmoe.experiments.folder.saved import Scores, saved_config, saved_scores, with_old_defaults
 from jaxmoe.experiments.run.job import Job
 from jaxmoe.training import Trainer, TrainState
+from jaxmoe.utils.progress import heartbeat
 
 # A resume cannot change these: a checkpoint's arrays and its position in the data depend on them.
 _FIXED = {"seed", "frozen", "model.", "router.kind", "router.k", "optimizer.kind"}
@@ -89,6 +90,7 @@ def find_position(job: Job, folder: RunFolder, say: Say) -> Position:
     return Position(step, extra["updates"], scores, json.loads(extra.get("unevaluated", "null")))
 
 
+@heartbeat("reading the checkpoint")
 def restore(job: Job, trainer: Trainer, folder: RunFolder, step: int) -> TrainState:
     """Read the state at `step`. A loss scale that the config adds or changes starts afresh."""
     checkpoints = Checkpoints(folder.checkpoints)

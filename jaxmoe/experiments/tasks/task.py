@@ -26,6 +26,7 @@ from jaxmoe.models import Source, Transformer, TransformerConfig
 from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.training.forward_backward import LossFn
+from jaxmoe.utils.progress import heartbeat
 
 AnyBatch = Any  # a pytree of global arrays
 
@@ -213,6 +214,7 @@ class Task(ABC):
     def evaluate(self, trainer: Trainer, state: TrainState) -> Record:
         """Measure the held-out figures, each as `eval_NAME`. It may add "samples"."""
 
+    @heartbeat("evaluating")
     def held_out_loss(
         self, trainer: Trainer, state: TrainState, batches: Iterable[AnyBatch]
     ) -> float:

@@ -21,6 +21,7 @@ from jaxmoe.mesh import total
 from jaxmoe.models import Transformer, lm_loss
 from jaxmoe.models.hf.files import PathOrName
 from jaxmoe.models.inference import InferenceModel
+from jaxmoe.utils.progress import progress
 
 _LARGEST_EXPONENT = 709  # `exp` overflows above it
 
@@ -90,10 +91,11 @@ def score(placed: InferenceModel, rows: Rows) -> Evaluation | PairEvaluation:
     """Measure a model's mean cross-entropy on `rows`."""
     paired = isinstance(rows.corpus, PackedCorpus) and rows.corpus.paired
     sums = np.zeros(4 if paired else 2)
-    with jax.set_mesh(placed.mesh):
+    with jax.set_mesh(placed.mesh), progress("evaluating", rows.count, "rows") as advance:
         for batch in rows.batches():
             arrays = placed.place_batch({name: np.asarray(batch[name]) for name in batch})
             sums += jax.device_get((pair_sums if paired else _sums)(placed, arrays))
+            advance(rows.corpus.config.batch_size)
     if not sums[1]:
         name = rows.corpus.name
         raise UsageError(f"{name} has no token to score. Give a file with some text or answers.")

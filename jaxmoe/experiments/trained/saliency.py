@@ -21,6 +21,7 @@ from jaxmoe.models import Transformer, TransformerConfig
 from jaxmoe.models.inference import InferenceModel
 from jaxmoe.models.loss import predictions
 from jaxmoe.routing import LayerStats
+from jaxmoe.utils.progress import progress
 
 # Neighbouring tokens route alike, so noise is estimated between this many stretches of the data.
 PARTS = 16
@@ -86,7 +87,7 @@ def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
         raise UsageError(f"{rows.corpus.name} has no token to route. Give a file with some text.")
     sizes = np.zeros(PARTS, np.int64)
     sums: Any = None
-    with jax.set_mesh(placed.mesh):
+    with jax.set_mesh(placed.mesh), progress("measuring experts", tokens, "tokens") as advance:
         for batch in rows.batches():
             arrays = {name: np.asarray(batch[name]) for name in batch}
             real = arrays["mask"]
@@ -95,6 +96,7 @@ def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
             sizes += np.bincount(arrays["parts"][real], minlength=PARTS)
             more = jax.tree.map(_widened, _sums(placed, placed.place_batch(arrays)))
             sums = jax.tree.map(np.add, sums, more) if sums else more
+            advance(np.count_nonzero(real))
             if not all(np.isfinite(norms).all() for _, norms in sums.values()):
                 raise RunError(
                     "Some experts' outputs are not finite. In fp16, set precision to bf16 or "

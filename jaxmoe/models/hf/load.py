@@ -6,10 +6,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from jaxmoe.errors import UsageError, check_choice, some
 from jaxmoe.layers.offload import offload_base
@@ -26,10 +24,10 @@ from jaxmoe.models.transformer import Transformer
 from jaxmoe.models.weights import Key, abstract_model, assemble, weight_shapes
 from jaxmoe.routing.protocol import hooks_of
 from jaxmoe.utils.dtypes import DTYPES
+from jaxmoe.utils.progress import progress
 
 _OPTIONS = ("router", "remat", "kernel", "dispatch", "split", "stack_breaks", "mtp_layers")
 _MAX_MISSING = 10_000  # with more tensors missing, stop early and list none
-QUIET_SECONDS = 2  # a shorter load shows no progress bar
 
 
 def from_hf(
@@ -97,13 +95,14 @@ def from_hf(
 
     def read(key: Key, rows: slice) -> np.ndarray:
         if key in parts:
-            bar.update(math.prod(shapes[key]))
+            advance(math.prod(shapes[key]))
         elif key in shapes:  # a selection bias that the new router adds
             return np.zeros(shapes[key], np.float32)[rows]
         return stored(key, rows)
 
     model.source = source
-    with _progress_bar(sum(math.prod(shapes[key]) for key in parts)) as bar:
+    total = sum(math.prod(shapes[key]) for key in parts)
+    with progress("loading weights", total, "parameters") as advance:
         return assemble(model, read, mesh, DTYPES[dtype])
 
 
@@ -130,19 +129,6 @@ def _warn_of_widened(
             "if all the layers and experts that share its array are stored in one format.",
             stacklevel=3,
         )
-
-
-def _progress_bar(parameters: int) -> tqdm:
-    """Return a progress bar that only the first process shows, and only on a terminal."""
-    return tqdm(
-        desc="Loading weights",
-        total=parameters,
-        unit=" parameters",
-        unit_scale=True,
-        delay=QUIET_SECONDS,
-        leave=False,
-        disable=True if jax.process_index() else None,
-    )
 
 
 def prediction_tensors(

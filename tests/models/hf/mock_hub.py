@@ -13,24 +13,28 @@ from huggingface_hub import constants
 
 NAME = "owner/model"
 _ROUTES = (
-    r"/api/models/(?P<name>[^/]+/[^/]+)(?:/(?P<kind>revision|tree)/(?P<revision>[^/]+))?",
-    r"/(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)",
+    r"/api/(?:models|datasets)/(?P<name>[^/]+/[^/]+)(?:/(?P<kind>revision|tree)/(?P<revision>[^/]+))?",
+    r"/(?:datasets/)?(?P<name>[^/]+/[^/]+)/(?P<kind>resolve)/(?P<revision>[^/]+)/(?P<file>.+)",
 )
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves one repository, `NAME`. `sent` lists the files that were downloaded."""
+    """Serves one repository, `NAME`: a model, or a data set if `is_dataset`.
+
+    `sent` lists the files that were downloaded, and `asked` counts all requests.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.refs, self.sent = {}, {}, []
-        self.gated = self.down = self.silent = False
-        self.unanswered = 0
+        self.gated = self.down = self.silent = self.is_dataset = False
+        self.unanswered = self.asked = 0
         self.on_download = lambda: None
 
     def push(self, folder, ref="main"):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
-        self.commits[commit] = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = [file for file in folder.rglob("*") if file.is_file()]
+        self.commits[commit] = {f.relative_to(folder).as_posix(): f.read_bytes() for f in files}
         self.refs[ref] = commit
         return commit
 
@@ -38,13 +42,14 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
+        hub.asked += 1
         if hub.silent:
             hub.unanswered += 1
             return self.rfile.read()  # until the client gives up
         if hub.down:
             return None  # the connection closes with no answer
         asked = next(filter(None, (re.fullmatch(route, path) for route in _ROUTES)), None)
-        if not asked or asked["name"] != NAME:
+        if not asked or asked["name"] != NAME or ("/datasets/" in path) != hub.is_dataset:
             return self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
         revision = unquote(asked["revision"] or "main")
         if (commit := hub.refs.get(revision, revision)) not in hub.commits:
@@ -56,11 +61,12 @@ class _Handler(BaseHTTPRequestHandler):
         if asked["kind"] != "resolve":
             info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             return self.answer(200, json.dumps(info).encode())
-        if hub.gated:
+        name = unquote(asked["file"])
+        if hub.gated and name != "README.md":
             return self.answer(403, headers={"X-Error-Code": "GatedRepo"})
-        data = files[asked["file"]]
+        data = files[name]
         if self.command == "GET":
-            hub.sent.append(asked["file"])
+            hub.sent.append(name)
             hub.on_download()
         return self.answer(
             200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}

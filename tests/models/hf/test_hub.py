@@ -13,7 +13,7 @@ from jaxmoe.errors import RunError, UsageError
 from jaxmoe.experiments.config import load_config, parse_override
 from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.models import from_hf, read_config, read_source, to_hf
-from jaxmoe.models.hf import files, load
+from jaxmoe.models.hf import files
 from tests.models.checkpoints import edit_settings
 from tests.models.hf.mock_hub import NAME, serving
 from tests.models.tiny import random_model, weights
@@ -110,7 +110,7 @@ def test_a_hub_that_never_answers_is_waited_for_once(hub, releases, monkeypatch)
     source = read_source(NAME)
     hub.silent = True
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.3)
-    monkeypatch.setattr("jaxmoe.models.hf.hub._silent_until", {})
+    monkeypatch.setattr("jaxmoe.models.hf.repository._silent_until", {})
     with pytest.warns(UserWarning, match="did not answer in 0.3 s"):
         assert read_source(NAME) == read_source(NAME, revision=source.commit) == source
     assert hub.unanswered <= 1
@@ -155,7 +155,7 @@ def test_a_refusal_says_what_to_do(hub, releases, tmp_path):
 @pytest.mark.parametrize(("terminal", "seconds"), [(True, 0), (True, 3600), (False, 0)])
 def test_a_long_load_shows_its_progress_on_a_terminal(terminal, seconds, releases, monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
-    monkeypatch.setattr(load, "QUIET_SECONDS", seconds)
+    monkeypatch.setattr("jaxmoe.utils.progress.BAR_SECONDS", seconds)
     stream.isatty = lambda: terminal
     from_hf(releases[0])
     assert ("Loading weights" in stream.getvalue()) == (terminal and not seconds)
