@@ -20,7 +20,7 @@ def command(
         Path | None, Argument(metavar="CONFIG.toml", help="Settings, which flags override.")
     ] = None,
     data: Annotated[
-        list[str] | None, _text("PATH", "A data file, a folder or a glob. May be repeated.")
+        list[str] | None, _text("PATH", "A file, a folder, a glob or a hub name. May be repeated.")
     ] = None,
     init: Annotated[
         str | None, _text("MODEL|RUN", "Start from a Hugging Face folder, a hub name or a run.")

@@ -39,7 +39,8 @@ CpuDevices = Annotated[
     int | None, Option(metavar="N", help="Simulate N CPU devices, and use no accelerator.")
 ]
 DataPaths = Annotated[
-    list[str], Option(metavar="PATH", help="A data file, a folder or a glob. May be repeated.")
+    list[str],
+    Option(metavar="PATH", help="A file, a folder, a glob or a hub name. May be repeated."),
 ]
 Settings = Annotated[
     list[str] | None,

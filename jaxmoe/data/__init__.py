@@ -2,7 +2,7 @@
 
 The stages are finding files (files, hub, splits), parsing them (formats, readers, records,
 token_files), tokenizing (documents, chat), holding out (holdout), and making rows (corpus, packing,
-batches).
+batches). `sources` joins them.
 
 Nothing is imported here, so that a config's `[data]` table is checked before JAX loads.
 """

@@ -3,6 +3,7 @@
 import codecs
 import glob
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,7 +17,8 @@ from jaxmoe.utils.schema import BelowOne, Count, Natural, Patterns, Positive, Se
 #   1: Every file in a folder is data, unknown formats are text, and special tokens are ordinary.
 #   2: Recognises more formats, splits and special tokens. See legacy_splits.py and chat/legacy.py.
 #   3: Holds out whole documents by hash, removes their duplicates, and refuses ambiguous data.
-DATA_VERSION = 3
+#   4: If some records of a source need the chat template, its plain prompts get it too.
+DATA_VERSION = 4
 
 
 def _text_encoding(name: str) -> str:
@@ -102,4 +104,6 @@ def anchored(value: Any, folder: Path | None) -> Any:
         pattern = os.path.normpath(os.path.join(glob.escape(start), path))
         if any(glob.iglob(pattern, recursive=True)):
             return pattern
-    return path  # not found, which `find_files` reports
+    if folder and re.fullmatch("[^/:@]+/[^/:@]+", path) and (folder / path).parent.is_dir():
+        return os.path.abspath(folder / path)  # mistyped, and not to be taken for a hub name
+    return path  # a hub name, or a mistake that `find_files` reports

@@ -1,14 +1,18 @@
-"""Expanding paths, globs and data set folders into the files of each split."""
+"""Expanding paths, globs, data set folders and hub names into the files of each split."""
 
+import difflib
 import glob
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
 from jaxmoe.data.config import DATA_VERSION
+from jaxmoe.data.hub import PREFIX, data_name, hub_data, hub_splits
 from jaxmoe.data.legacy_splits import legacy_folder_splits
 from jaxmoe.data.splits import (
     TEST,
@@ -41,11 +45,13 @@ def find_files(
     held_out: Sequence[str] = (),
     version: int = DATA_VERSION,
     evaluating: bool = False,
+    fetch: Collection[str] = (),
 ) -> Files:
     """List the files of `paths` by split, without repeats. Folders and globs are sorted by name.
 
     Files in `held_out` are skipped where a folder or a glob includes them. A file that `paths`
-    names directly is always read. With `evaluating`, so is one that a glob matches.
+    names directly is always read. With `evaluating`, so is one that a glob matches. Of data on
+    the hub, the splits in `fetch` are downloaded. With none, only the cache is read.
     """
     held = {os.path.realpath(match) for path in held_out for match in matches_of(path)}
     named = {os.path.realpath(path) for path in paths if os.path.isfile(path)}
@@ -64,10 +70,19 @@ def find_files(
         skipped.extend(file for file in files if file not in used)
         return splits
 
+    def is_excluded(name: str) -> bool:
+        folders = map(str, Path(name).parents[:-1])
+        return _excluded([name, *Path(name).parts, *folders], exclude)
+
     found: Splits = {TRAIN: [], VALIDATION: [], TEST: []}
     for given in paths:
         if not (matches := matches_of(given)):
-            raise UsageError(f"The data {given} does not exist. Give a file, a folder or a glob.")
+            if not (remote := hub_data(given)):
+                raise _not_found(given)
+            splits, unused = hub_splits(remote, is_excluded, evaluating, fetch)
+            found = {split: files + splits.get(split, []) for split, files in found.items()}
+            skipped.extend(unused)
+            continue
         is_glob, parts = not os.path.exists(given), []
         for path in matches:
             if is_glob and (os.path.realpath(path) in held or _excluded([path.name], exclude)):
@@ -84,8 +99,22 @@ def find_files(
         fix = "Put data files in it."
         if others:
             fix = f"{others[0]} is a held-out split. To train on it, name the file with --data."
-        raise UsageError(f"{', '.join(paths)} holds no data to train on. {fix}")
+        raise UsageError(f"{data_name(paths)} holds no data to train on. {fix}")
     return Files(_unique(found[TRAIN]), _unique(found[VALIDATION]), _unique(found[TEST]), skipped)
+
+
+def _not_found(given: str) -> UsageError:
+    """Build the error for a missing path, with the likeliest correction."""
+    fix = "Give a file, a folder, a glob, or a data set's hub name as OWNER/NAME."
+    path = Path(given)
+    with suppress(OSError):
+        for close in difflib.get_close_matches(path.name, os.listdir(path.parent), 1):
+            fix = f"Did you mean {path.with_name(close)}?"
+    if page := re.match(r"(?:https?|hf)://(?:[^/]+/)?datasets/([^/]+/[^/?#]+)", given):
+        fix = f"Give the data set's name, {page[1]}, or some of its files, as {page[1]}:FILES."
+    elif hub_data(f"{PREFIX}{given}") and not path.suffix:
+        fix += f" For the hub's data set of that name, give {PREFIX}{given}."
+    return UsageError(f"The data {given} does not exist. {fix}")
 
 
 def _hold_out_matches(pattern: str, splits: Splits, named: set[str]) -> None:

@@ -1,12 +1,14 @@
 """Loading files into a corpus, and reporting what was read and what was left out."""
 
-import itertools
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from jaxmoe.data import records
 from jaxmoe.data.chat import is_conversation
@@ -17,16 +19,17 @@ from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.documents import Document, builtin_documents, id_tokens, text_tokens
 from jaxmoe.data.files import Files, find_files
 from jaxmoe.data.formats import TOKEN_FORMATS, format_of
-from jaxmoe.data.packing import Examples, PackedCorpus, check_lengths, example_tokens
+from jaxmoe.data.packing import Examples, check_lengths, example_tokens
 from jaxmoe.data.readers import READERS, read_entries
-from jaxmoe.data.splits import of_one_split
-from jaxmoe.data.store import BOUNDARY
+from jaxmoe.data.splits import SPLITS, of_one_split
+from jaxmoe.data.store import BOUNDARY, stored_tokens
+from jaxmoe.data.summary import counted, file_names, noun_of, report_rows
 from jaxmoe.data.token_files import ends_its_documents, file_tokens, header_of
 from jaxmoe.data.vocabulary import Vocabulary
 from jaxmoe.errors import UsageError
+from jaxmoe.utils.progress import heartbeat
 
 BUILTIN = "Python's documentation and source"
-LISTED = 8  # files named in a message
 
 _TEXT_FILES = {"text", "jsonl", "json", "csv", "tsv"}
 # For each config key, what the data must contain for it to have an effect, and a name for that.
@@ -57,6 +60,7 @@ class CorpusLoader:
     version: int = DATA_VERSION
     pairs: bool | None = False
     seen: set[str] = field(default_factory=set)  # formats and kinds of record
+    place: list[str] = field(default_factory=lambda: [""])  # of the record that was read last
 
     @property
     def verbatim(self) -> bool:
@@ -65,21 +69,21 @@ class CorpusLoader:
 
     def find(self, paths: Sequence[str], config: DataConfig, evaluating: bool = False) -> Files:
         held_out = [path for path in as_tuple(config.eval_path) if path not in paths]
-        found = find_files(paths, config.exclude, held_out, self.version, evaluating)
+        found = find_files(paths, config.exclude, held_out, self.version, evaluating, SPLITS)
         if not all(Path(path).is_file() for path in paths):
             self.seen.add("folder")
         return found
 
     def report_unused(self, name: str, unused: Sequence[Path]) -> None:
         if unused:
-            self.say(f"Skipped {_count(len(unused), 'file')} of {name}: {_names(unused)}")
+            self.say(f"Skipped {counted(len(unused), 'file')} of {name}: {file_names(unused)}")
 
     def report_held_out(self, data: Corpus | Examples, held: int, copies: int) -> None:
         noun = noun_of(data)
         if held:
-            self.say(f"Holding out {_count(held, noun)} of {data.name}.")
+            self.say(f"Holding out {counted(held, noun)} of {data.name}.")
         if copies:
-            self.say(f"Left out {_count(copies, noun)} of {data.name} duplicating held-out data.")
+            self.say(f"Left out {counted(copies, noun)} of {data.name} duplicating held-out data.")
 
     def warn_of_unused_keys(self, config: DataConfig) -> None:
         for key, (needs, kind) in _KEY_NEEDS.items():
@@ -99,7 +103,7 @@ class CorpusLoader:
         else:
             corpus = parsed.packed(config)
         if needed or corpus.rows:
-            self._report(corpus)
+            report_rows(corpus, self.say)
         else:
             self.say(f"Every example of {corpus.name} is too long, so there is no held-out loss.")
         return corpus
@@ -109,8 +113,13 @@ class CorpusLoader:
         if isinstance(parsed, Examples) and self.version >= 3:
             check_lengths(parsed, config, self.vocabulary.max_length)
 
-    def parse(self, name: str, files: list[Path], config: DataConfig) -> Corpus | Examples:
-        """Tokenize the files. The result does not depend on `seq_len`."""
+    def parse(
+        self, name: str, files: list[Path], config: DataConfig, alike: Sequence[Path] = ()
+    ) -> Corpus | Examples:
+        """Tokenize the files. The result does not depend on `seq_len`.
+
+        If the files `alike`, such as another split, need the chat template, these get it too.
+        """
         formats = {file: format_of(file, config, self.verbatim) for file in files}
         self.seen.update(formats.values())
         arrays = {format in TOKEN_FORMATS: file for file, format in formats.items()}
@@ -125,14 +134,19 @@ class CorpusLoader:
         # Without EOS tokens, only Megatron's index says where a document ends.
         indexed = {*formats.values()} == {"megatron"}
         by_index = indexed and not all(ends_its_documents(f, config.eos_id) for f in files)
-        read = self._token_files if True in arrays and not by_index else self._records
-        parsed = read(name, formats, config)
+        parsed: Corpus | Examples
+        if True in arrays and not by_index:
+            with heartbeat(f"reading {name}"):
+                parsed = self._token_files(name, formats, config)
+        else:
+            with heartbeat(f"tokenizing {name}", lambda _: os.path.basename(self.place[0])):
+                parsed = self._records(name, formats, config, alike)
         kinds = Counter(self._describe(file, format, config) for file, format in formats.items())
-        described = " and ".join(_count(n, f"{kind} file") for kind, n in kinds.items())
-        self.say(f"Read {described}: {_names(files)}")
+        described = " and ".join(counted(n, f"{kind} file") for kind, n in kinds.items())
+        self.say(f"Read {described}: {file_names(files)}")
         if split := parsed.tokens.notes.get("split"):
             self.say(
-                f"Split {_count(split, 'conversation')} into several examples, because the chat "
+                f"Split {counted(split, 'conversation')} into several examples, because the chat "
                 "template shortens or changes some answers unless they are the last turn."
             )
         return parsed
@@ -158,24 +172,23 @@ class CorpusLoader:
         return replace(corpus, end_ids=others) if self.version >= 3 else corpus
 
     def _records(
-        self, name: str, formats: dict[Path, str], config: DataConfig
+        self,
+        name: str,
+        formats: dict[Path, str],
+        config: DataConfig,
+        alike: Sequence[Path],
     ) -> Corpus | Examples:
         """Tokenize records. The first that is not null decides the kind, which all must share."""
         vocabulary, files, eos_id = self.vocabulary, list(formats), config.eos_id
 
-        def entries() -> Iterator[tuple[str | None, str, Any]]:
-            for file, format in formats.items():
-                found = read_entries(file, format, config, self.version)
-                for where, record in of_one_split(found) if self.version >= 3 else found:
-                    yield self._kind_of(where, record, config), where, record
-
-        kind, first_place, first = next((e for e in entries() if e[0]), (records.TEXT, name, None))
+        known = (entry for entry in self._entries(formats, config) if entry[0])
+        kind, first_place, first = next(known, (records.TEXT, name, None))
         self.seen.add(kind or "")
         if kind == records.PAIR and not config.isolate_documents:
             raise UsageError("The answers of a pair share a row. Set data.isolate_documents=true.")
 
         def each(convert: Callable[[str, Any], Any], null: Any) -> Iterator[Any]:
-            for found, where, record in entries():
+            for found, where, record in self._entries(formats, config):
                 if found not in (kind, None):
                     raise UsageError(
                         f"{where} holds {found}, but {first_place} holds {kind}. Give each kind "
@@ -215,12 +228,55 @@ class CorpusLoader:
         chat, tokenizer = vocabulary.chat(), vocabulary.tokenizer()
         paired = kind == records.PAIR
         read = records.pair_of if paired else records.conversation_of
-        examples = each(lambda at, record: read(at, record, chat, config), [])
+        templated = self.version >= 4 and self._templates_plain_text(name, files, alike, config)
+        examples = each(lambda at, record: read(at, record, chat, config, templated), [])
         settings += [chat.identity, tokenizer.identity, config.prompt_key, config.answer_key]
-        settings += [kind] * paired
+        settings += [kind] * paired + ["templated"] * templated
         tokens = example_tokens(examples, files, settings, paired)
         self._check_largest(name, tokens.notes["largest"], tokenizer.vocab_size)
         return Examples(name, tokens, settings, tokenizer.bos_id, tokenizer.eos_id, chat, paired)
+
+    def _entries(
+        self, formats: dict[Path, str], config: DataConfig
+    ) -> Iterator[tuple[str | None, str, Any]]:
+        """Yield each record's kind, its place, and the record."""
+        for file, format in formats.items():
+            found = read_entries(file, format, config, self.version)
+            for where, record in of_one_split(found) if self.version >= 3 else found:
+                self.place[0] = where
+                yield self._kind_of(where, record, config), where, record
+
+    def _templates_plain_text(
+        self, name: str, files: Sequence[Path], alike: Sequence[Path], config: DataConfig
+    ) -> bool:
+        """Tell whether the files have plain prompts beside records that need the chat template."""
+        plain, chats = self._count_forms(files, config)
+        if not (plain and (chats or (alike and self._count_forms(alike, config)[1]))):
+            return False
+        self.say(
+            f"Using the chat template for {counted(plain, 'plain prompt')} of {name} too, as other "
+            "records of the data need it."
+        )
+        return True
+
+    def _count_forms(self, files: Sequence[Path], config: DataConfig) -> list[int]:
+        """Count the records of plain text, and those that need the template. This is cached."""
+        formats = {file: format_of(file, config, self.verbatim) for file in files}
+
+        def count(_: Any) -> Iterator[list[int]]:
+            forms: Counter[bool | None] = Counter()
+            for kind, _, record in self._entries(formats, config):
+                if kind in (records.CHAT, records.PAIR):
+                    forms[records.needs_template(kind, record, config)] += 1
+                elif kind:
+                    break
+            yield [forms[False], forms[True]]
+
+        if not {*formats.values()}.isdisjoint(TOKEN_FORMATS):
+            return [0, 0]
+        reading = [config.encoding, config.text_key, config.train_on, config.named_keys]
+        settings = ["forms", [*formats.values()], reading, self.pairs, self.version]
+        return stored_tokens(files, settings, np.dtype("<i4"), count).read(0, 2).tolist()
 
     def _kind_of(self, where: str, record: Any, config: DataConfig) -> str | None:
         named = config.answer_key or "text_key" in config.model_fields_set
@@ -252,58 +308,3 @@ class CorpusLoader:
                 f"{name} uses token {largest}, which is outside the vocabulary of "
                 f"{self.vocabulary.size:,}. {self.vocabulary.advice(max(needed, largest + 1))}"
             )
-
-    def _report(self, corpus: Corpus) -> None:
-        """Report what was left out, and refuse a corpus with nothing left."""
-        name, notes, length = corpus.name, Counter(corpus.tokens.notes), corpus.config.seq_len
-        noun = noun_of(corpus)
-        too_long = (
-            f"{_count(notes['too_long'], noun)} of {name}, too long for data.seq_len = {length}. "
-            f"The longest needs {notes['longest']}."
-        )
-        if corpus.rows < 1 and notes["too_long"]:
-            raise UsageError(f"Nothing is left after dropping {too_long} Raise data.seq_len.")
-        useless = "whose answers are missing, the same, or to different prompts"
-        if corpus.rows < 1 and notes["unscored"] and noun == "pair":
-            raise UsageError(f"{name} has only pairs {useless}. Check its records.")
-        if corpus.rows < 1 and notes["unscored"]:
-            raise UsageError(
-                f"{name} has no scored token in its {_count(notes['unscored'], noun)}. Give "
-                'answers or labels that are not -100, or set data.train_on = "all".'
-            )
-        if corpus.rows < 1:
-            nulls = f", with only {_count(notes['empty'], 'empty document')}" * (notes["empty"] > 1)
-            raise UsageError(f"{name} is empty{nulls}. Give a file with text or tokens in it.")
-        if notes["empty"]:
-            self.say(f"Left out {_count(notes['empty'], 'empty document')} of {name}.")
-        if notes["unscored"]:
-            why = useless if noun == "pair" else "with no scored token"
-            self.say(f"Left out {_count(notes['unscored'], noun)} of {name} {why}.")
-        if notes["too_long"]:
-            self.say(f"{'Cut' if corpus.config.too_long == 'cut' else 'Left out'} {too_long}")
-        if isinstance(corpus, PackedCorpus):
-            self.say(
-                f"Packed {_count(notes['documents'], noun)} into {_count(corpus.rows, 'sequence')}"
-                f": {notes['scored']:,} of {notes['tokens']:,} tokens are scored."
-            )
-
-
-def noun_of(data: Corpus | Examples) -> str:
-    """Name what the data consists of, for messages."""
-    if getattr(data, "paired", False):
-        return "pair"
-    if getattr(data, "chat", None):
-        return "conversation"
-    return "example" if isinstance(data, Examples | PackedCorpus) else "document"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _names(files: Sequence[Path]) -> str:
-    """List the first few files. Add their folders if names repeat, as with `save_to_disk`."""
-    repeated = len({file.name for file in files}) < len(files)
-    names = [f"{f.parent.name}/{f.name}" if repeated else f.name for f in files[:LISTED]]
-    more = [f"and {len(files) - LISTED:,} more"] * (len(files) > LISTED)
-    return ", ".join(itertools.chain(names, more))

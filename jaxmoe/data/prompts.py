@@ -29,9 +29,10 @@ from jaxmoe.data.corpus import shuffled
 from jaxmoe.data.files import find_files
 from jaxmoe.data.formats import DATA_KEYS
 from jaxmoe.data.holdout import digest_of
+from jaxmoe.data.hub import data_name
 from jaxmoe.data.readers import read_records
 from jaxmoe.data.records import CHAT, kind_of
-from jaxmoe.data.splits import of_one_split
+from jaxmoe.data.splits import SPLITS, TRAIN, VALIDATION, of_one_split
 from jaxmoe.data.tokenizer import load_tokenizer
 from jaxmoe.errors import UsageError
 from jaxmoe.models import Source
@@ -127,11 +128,12 @@ def load_prompts(
     if config.sources or not config.path:
         raise UsageError("Give the prompts with --data, which takes several files; not as sources.")
     paths, eval_paths = as_tuple(config.path), as_tuple(config.eval_path)
-    name, found = ", ".join(paths), find_files(paths, config.exclude, eval_paths)
+    needed = (TRAIN, VALIDATION) if config.holdout and not eval_paths else (TRAIN,)
+    name, found = data_name(paths), find_files(paths, config.exclude, eval_paths, fetch=needed)
 
     held_files = found.validation if config.holdout else []
     if eval_paths:
-        other = find_files(eval_paths, config.exclude, evaluating=True)
+        other = find_files(eval_paths, config.exclude, evaluating=True, fetch=SPLITS)
         held_files = other.validation or other.test or other.train
     splits = [
         find_prompts(_records(files, config), lambda record: _prompt_of(record, config))
@@ -167,7 +169,8 @@ def holds_prompts(config: DataConfig) -> bool:
         return False
     if config.prompt_key:
         return True
-    files = find_files(as_tuple(config.path), config.exclude, as_tuple(config.eval_path)).train
+    paths, eval_paths = as_tuple(config.path), as_tuple(config.eval_path)
+    files = find_files(paths, config.exclude, eval_paths, fetch=[TRAIN]).train
     asks = False
     try:
         for where, record in _records(files, config):

@@ -7,9 +7,21 @@ from typing import Any
 import numpy as np
 
 from jaxmoe.data.chat import Chat, Example, is_conversation
-from jaxmoe.data.chat.conversation import CHAT_KEYS, is_alpaca, without_nulls
-from jaxmoe.data.chat.dialects import PREFERENCE_KEYS, QUESTION_KEYS, has_skip_flag, key_advice
-from jaxmoe.data.chat.preferences import is_preference, pair_examples
+from jaxmoe.data.chat.conversation import (
+    CHAT_KEYS,
+    as_messages,
+    is_alpaca,
+    is_plain_pair,
+    without_nulls,
+)
+from jaxmoe.data.chat.dialects import (
+    PREFERENCE_KEYS,
+    QUESTION_KEYS,
+    has_skip_flag,
+    key_advice,
+    standard_record,
+)
+from jaxmoe.data.chat.preferences import is_preference, pair_examples, pair_sides
 from jaxmoe.data.config import DATA_VERSION, DataConfig
 from jaxmoe.data.documents import Document
 from jaxmoe.data.formats import DATA_KEYS, MASK_KEYS, Record
@@ -79,9 +91,12 @@ def not_pairs(found: str, prompts: bool = False) -> UsageError:
     )
 
 
-def pair_of(where: str, record: Record, chat: Chat, config: DataConfig) -> list[Example]:
+def pair_of(
+    where: str, record: Record, chat: Chat, config: DataConfig, templated: bool
+) -> list[Example]:
     try:
-        return pair_examples(record, chat, config.train_on or "assistant", config.prompt_key or ())
+        train_on = config.train_on or "assistant"
+        return pair_examples(record, chat, train_on, config.prompt_key or (), templated)
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
 
@@ -128,13 +143,36 @@ def text_of(where: str, record: Record | Iterator[str], key: str) -> Document:
     return text
 
 
-def conversation_of(where: str, record: Record, chat: Chat, config: DataConfig) -> list[Example]:
+def conversation_of(
+    where: str, record: Record, chat: Chat, config: DataConfig, templated: bool
+) -> list[Example]:
+    """Encode a record. With `templated`, even a prompt of plain text is a user's message."""
     try:
-        if config.prompt_key and config.answer_key in record:
-            record = _with_named_keys(record, config.prompt_key, config.answer_key)
+        record = _supervised(record, config)
+        if templated and is_plain_pair(record):
+            record = record | {"prompt": as_messages(record["prompt"], "user")}
         return chat.examples(record, config.train_on or "assistant")
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
+
+
+def needs_template(kind: str, record: Record, config: DataConfig) -> bool | None:
+    """Tell whether a conversation or a pair has more than plain text. None if it is not used."""
+    try:
+        paired = kind == PAIR
+        sides = (
+            pair_sides(record, config.prompt_key or ()) if paired else [_supervised(record, config)]
+        )
+        standard = standard_record(sides[0]) if sides else None
+    except UsageError:  # reported with its place when the record is encoded
+        return None
+    return None if standard is None else not is_plain_pair(standard)
+
+
+def _supervised(record: Record, config: DataConfig) -> Record:
+    if config.prompt_key and config.answer_key in record:
+        return _with_named_keys(record, config.prompt_key, config.answer_key)
+    return record
 
 
 def ids_of(where: str, record: Record, vocabulary: Vocabulary, eos_id: int | None) -> Example:

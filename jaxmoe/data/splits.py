@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from jaxmoe.data.formats import SPLIT_KEY, Entry, named_format, plain_name
 from jaxmoe.data.text import read_chunks
 from jaxmoe.errors import UsageError, either
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
+SPLITS = TRAIN, VALIDATION, TEST = "train", "validation", "test"
 COLLECTION_SIZE = 8  # with this many distinct names, a folder's file names are taken as titles
 
 _WORDS = {
@@ -38,29 +38,44 @@ METADATA_FILES = re.compile(
 Splits = dict[str, list[Path]]
 
 
-class _Listed(pydantic.BaseModel, coerce_numbers_to_str=True):
+class AmbiguousSplits(UsageError):
+    """The files' names or the card do not say which split is meant."""
+
+
+class ListedSplit(pydantic.BaseModel, coerce_numbers_to_str=True):
+    """An entry of a subset's `data_files`."""
+
     split: str
     path: str | list[str]
 
 
-class _Subset(pydantic.BaseModel, coerce_numbers_to_str=True):
+class Subset(pydantic.BaseModel, coerce_numbers_to_str=True):
     """An entry of `configs` in a Hugging Face data set's card."""
 
     config_name: str = "default"
     default: bool = False
     data_dir: str | None = None
-    data_files: str | list[str] | list[_Listed] | None = None
+    data_files: str | list[str] | list[ListedSplit] | None = None
 
 
 def folder_splits(folder: Path, files: list[Path], evaluating: bool) -> Splits:
     """Sort a folder's files into splits. Files that are not data are left out."""
-    subset = _default_subset(folder / "README.md")
-    folder = folder / (subset.data_dir or "")
+    subsets = read_subsets(card := folder / "README.md")
+    if (subset := default_subset(subsets)) is None:
+        raise UsageError(
+            f"{card} lists {len(subsets)} subsets and no default. Give the folder or the files of "
+            f"one, such as {either([subset.config_name[:40] for subset in subsets[:5]])}."
+        )
+    return subset_splits(folder, files, subset, evaluating)
+
+
+def subset_splits(folder: Path, files: list[Path], subset: Subset, evaluating: bool) -> Splits:
+    """Sort the files of one subset of a folder into splits."""
+    listed, folder = listed_splits(folder, files, subset), folder / (subset.data_dir or "")
+    if listed:
+        return _choose(folder, listed, evaluating)
     files = [file for file in files if file.is_relative_to(folder)]
     data = [file for file in files if not METADATA_FILES.fullmatch(file.name.lower())]
-    names = {file: file.relative_to(folder).as_posix() for file in data}
-    if listed := _listed_splits(subset, names):
-        return _choose(folder, listed, evaluating)
     named = named_splits(folder, files)
     held = {*named[VALIDATION], *named[TEST]}
     if not (named[TRAIN] and held):
@@ -166,21 +181,27 @@ def _base_name(name: str) -> str:
 
 
 def _ambiguous(folder: Path, file: Path, doubt: str) -> UsageError:
-    return UsageError(
+    return AmbiguousSplits(
         f"It is not clear which files of {folder} are held out: {file.relative_to(folder)} "
         f"{doubt}. To train on that file, name it with one more --data. Otherwise rename it, give "
         "it as data.eval_path, or leave it out with data.exclude."
     )
 
 
-def _listed_splits(subset: _Subset, names: Mapping[Path, str]) -> Splits:
+def listed_splits(folder: Path, files: list[Path], subset: Subset) -> Splits:
     """Group files by the splits in the card, or else by those in the hub's shard names."""
+    folder = folder / (subset.data_dir or "")
+    names = {
+        file: file.relative_to(folder).as_posix()
+        for file in files
+        if file.is_relative_to(folder) and not METADATA_FILES.fullmatch(file.name.lower())
+    }
     listed: Splits = defaultdict(list)
     entries = subset.data_files or []
     for entry in [entries] if isinstance(entries, str) else entries:
         split, paths = (TRAIN, entry) if isinstance(entry, str) else (entry.split, entry.path)
         for pattern in [paths] if isinstance(paths, str) else paths:
-            listed[split] += [file for file, name in names.items() if _matches(name, pattern)]
+            listed[split] += [file for file in names if matches_pattern(names[file], pattern)]
     if any(listed.values()):
         return listed
     shards: Splits = defaultdict(list)
@@ -188,6 +209,17 @@ def _listed_splits(subset: _Subset, names: Mapping[Path, str]) -> Splits:
         if shard := _SHARD.fullmatch(name):
             shards[shard[1]].append(file)
     return shards if len(shards) > 1 and splits_in(" ".join(shards)) else {}
+
+
+def with_held_out_twins(folder: Path, listed: Splits, split: str) -> Splits:
+    """Train on one listed split, and hold out its counterparts, as `test_sft` for `train_sft`."""
+    held = {name for name in listed if splits_in(name) and TRAIN not in splits_in(name)}
+    if split in held:
+        return {TRAIN: listed[split]}
+    twins = [
+        name for name in listed if name in held and _base_name(name) in ("", _base_name(split))
+    ]
+    return _choose(folder, {name: listed[name] for name in (split, *twins)}, evaluating=False)
 
 
 def _choose(folder: Path, listed: Splits, evaluating: bool) -> Splits:
@@ -205,7 +237,7 @@ def _choose(folder: Path, listed: Splits, evaluating: bool) -> Splits:
     validation, test = ([name for name in called(s) if listed[name]] for s in (VALIDATION, TEST))
     # Beside a single training split, they are parts of one held-out set.
     if evaluating and len(candidates) != 1 and len(scored := validation or test) > 1:
-        raise UsageError(
+        raise AmbiguousSplits(
             f"{folder} has several splits to evaluate on: {either(scored[:8])}. In place of the "
             f'folder, give the files of one, such as "{pattern(scored[0])}".'
         )
@@ -213,7 +245,7 @@ def _choose(folder: Path, listed: Splits, evaluating: bool) -> Splits:
         first = candidates[0]
         twins = [name for name in validation + test if _base_name(name) == _base_name(first)]
         held_out = f' --set data.eval_path="{pattern(twins[0])}"' if twins else ""
-        raise UsageError(
+        raise AmbiguousSplits(
             f"{folder} has several splits to {'evaluate' if evaluating else 'train'} on: "
             f'{either(candidates[:8])}. Give the files of one, as in --data "{pattern(first)}"'
             f"{held_out}."
@@ -227,7 +259,7 @@ def _choose(folder: Path, listed: Splits, evaluating: bool) -> Splits:
     return found | {TRAIN: [file for file in train if file not in held]}
 
 
-def _matches(name: str, pattern: str) -> bool:
+def matches_pattern(name: str, pattern: str) -> bool:
     """Match a path as `datasets` does: `*` stays within a folder, and `**` crosses folders."""
     parts, reached = name.split("/"), {0}
     for piece in posixpath.normpath(pattern).split("/"):
@@ -248,23 +280,23 @@ def card_header(card: Path) -> str:
     return header[1] if header else ""
 
 
-def _default_subset(card: Path) -> _Subset:
+def read_subsets(card: Path) -> list[Subset]:
+    """Read the subsets that a data set's card lists, if any."""
     if not re.search("^configs:", header := card_header(card), re.MULTILINE):
-        return _Subset()
+        return []
     try:
         entries: Any = yaml.safe_load(header)["configs"] or [{}]
         # Older cards list only the subsets' names.
         tables = [e if isinstance(e, dict) else {} for e in entries]
-        subsets = list(map(_Subset.model_validate, tables))
+        return list(map(Subset.model_validate, tables))
     except (yaml.YAMLError, RecursionError, LookupError, TypeError, ValueError):
         raise UsageError(
             f"The configs in the header of {card} cannot be read, so it is not clear which files "
             "are held out. Fix them, or give the files to train on with --data."
         ) from None
+
+
+def default_subset(subsets: list[Subset]) -> Subset | None:
+    """Return the subset to read if none is named, or None if there are several and no default."""
     defaults = [s for s in subsets if s.default or s.config_name == "default"]
-    if len(subsets) > 1 and not defaults:
-        raise UsageError(
-            f"{card} lists {len(subsets)} subsets and no default. Give the folder or the files of "
-            f"one, such as {either([subset.config_name[:40] for subset in subsets[:5]])}."
-        )
-    return (defaults or subsets)[0]
+    return None if len(subsets) > 1 and not defaults else (defaults or subsets or [Subset()])[0]

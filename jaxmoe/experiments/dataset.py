@@ -9,22 +9,25 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from jaxmoe.data.batches import Dataset, load_dataset, parse_whole
+from jaxmoe.data.batches import Dataset
 from jaxmoe.data.chat import Chat
 from jaxmoe.data.chat.legacy import LegacyChat, legacy_source
 from jaxmoe.data.config import DATA_VERSION, DataConfig, as_tuple
 from jaxmoe.data.holdout import Tokenized
+from jaxmoe.data.hub import HubData, hub_data
 from jaxmoe.data.loader import CorpusLoader
 from jaxmoe.data.packing import PackedCorpus
+from jaxmoe.data.sources import load_dataset, parse_whole
 from jaxmoe.data.tokenizer import BYTES, Tokenizer, load_tokenizer, read_tokenizer_files
 from jaxmoe.data.vocabulary import Vocabulary
 from jaxmoe.errors import UsageError
-from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.config import Config, load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.models import Source
 from jaxmoe.models.hf.assets import SETTINGS, TOKENIZER, TOKENIZER_CONFIG
 from jaxmoe.models.hf.files import CONFIG
+from jaxmoe.models.hf.hub import is_commit
 from jaxmoe.models.hf.source import token_text
 
 
@@ -44,6 +47,41 @@ def check_assets(source: Source) -> None:
     for name in SETTINGS:
         source.json(name)
     list(source.end_tokens())
+
+
+def pin_data(config: Config, earlier: RunFolder | None = None, say: Say = lambda _: None) -> Config:
+    """Name the commit of each data set on the hub. A resumed run keeps those that it began with."""
+    began: list[HubData] = []
+    if earlier:
+        with suppress(UsageError):  # the config that resumes it may be another file
+            stored = load_config(earlier.config).data
+            lists = stored.path, stored.eval_path, *(each.path for each in stored.sources or ())
+            began = [*filter(None, (hub_data(p) for paths in lists for p in as_tuple(paths)))]
+
+    def pinned(path: str) -> str:
+        if not (data := hub_data(path)):
+            return path
+        same = [old for old in began if old.name == data.name]
+        if same and not is_commit(data.revision):
+            old = next((old for old in same if old.parts == data.parts), same[0])
+            data = data._replace(revision=old.revision)
+        data = data.pinned()
+        kept = ", as when the run began" * any(old.revision == data.revision for old in same)
+        say(f"Data files: the hub's {data.name}, at commit {data.revision}{kept}")
+        return str(data)
+
+    def with_commits(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(with_commits, value))
+        return (
+            value | {"path": with_commits(value["path"])}
+            if isinstance(value, dict)
+            else pinned(value)
+        )
+
+    given = config.data.model_dump(include={"path", "eval_path", "sources"}, exclude_none=True)
+    changed = {f"data.{k}": new for k, old in given.items() if (new := with_commits(old)) != old}
+    return config.replace(changed) if changed else config
 
 
 def load_data(

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import tokenizers
 
-from jaxmoe.data.batches import load_dataset
 from jaxmoe.data.chat import Chat
 from jaxmoe.data.config import DataConfig
+from jaxmoe.data.sources import load_dataset
 from jaxmoe.data.tokenizer import BYTES, load_tokenizer, read_tokenizer_files
 from jaxmoe.data.vocabulary import Vocabulary
 

@@ -9,10 +9,10 @@ import pyarrow.parquet
 import pytest
 
 from jaxmoe import UsageError
-from jaxmoe.data.batches import load_dataset
 from jaxmoe.data.chat import Chat
 from jaxmoe.data.chat.preferences import pair_examples
 from jaxmoe.data.config import DataConfig
+from jaxmoe.data.sources import load_dataset
 from jaxmoe.data.tokenizer import load_tokenizer
 from jaxmoe.data.vocabulary import Vocabulary
 from tests.data.conversations import SIMPLE, TOOLS, bot, call, files, letters, stock, user, words

@@ -44,15 +44,29 @@ def has_template_column(names: Collection[str]) -> bool:
     return any(name.lower() in (*TEMPLATE_KEYS, *CHAT_KEYS, "history") for name in names)
 
 
-def pair_examples(
-    record: Mapping[str, Any], chat: Chat, train_on: TrainOn, prompt_keys: tuple[str, ...] = ()
-) -> list[Example]:
-    """Return the chosen and the rejected example, or [] if they are not two answers to a prompt."""
-    templated, record = has_template_column(record), without_nulls(record)
+def pair_sides(
+    record: Mapping[str, Any], prompt_keys: tuple[str, ...] = (), templated: bool = False
+) -> list[dict[str, Any]]:
+    """Return the chosen and the rejected answer as supervised records, if they share a prompt.
+
+    With `templated`, even a prompt of plain text is a user's message.
+    """
+    templated, record = templated or has_template_column(record), without_nulls(record)
     text, answers = _prompt_and_answers(record, prompt_keys)
     prompt = as_messages(text, "user") if templated else text
     others = {key: value for key, value in record.items() if key.lower() not in _CONSUMED}
-    sides = [others | {"prompt": prompt, "completion": answer} for answer in answers]
+    return [others | {"prompt": prompt, "completion": answer} for answer in answers]
+
+
+def pair_examples(
+    record: Mapping[str, Any],
+    chat: Chat,
+    train_on: TrainOn,
+    prompt_keys: tuple[str, ...] = (),
+    templated: bool = False,
+) -> list[Example]:
+    """Return the chosen and the rejected example, or [] if they are not two answers to a prompt."""
+    sides = pair_sides(record, prompt_keys, templated)
     examples = [chat.examples(side, train_on) for side in sides]
     if any(len(each) > 1 for each in examples):
         raise UsageError(

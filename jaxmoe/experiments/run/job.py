@@ -11,7 +11,7 @@ from jaxmoe.distributed.devices import choose_mesh, find_devices, request_device
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import Architecture, describe
 from jaxmoe.experiments.config import Config, build
-from jaxmoe.experiments.dataset import read_tokenizer
+from jaxmoe.experiments.dataset import pin_data, read_tokenizer
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.plan.floor import least_bytes
@@ -116,6 +116,7 @@ def prepare(
         )
     if given.init and custom.model is not None:
         raise UsageError("init and model both give the model. Leave one out.")
+    given = given if custom.data else pin_data(given, earlier, say)
     kind = task_class(given, custom)
     devices = devices or find_run_devices(given, cpu_devices, earlier)
     start = _Start(kind, custom, devices, not cpu_devices, earlier, as_written)
