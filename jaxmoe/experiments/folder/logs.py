@@ -1,4 +1,4 @@
-"""Logging each step's metrics to `metrics.jsonl` and TensorBoard.
+"""Logging each step's metrics to `metrics.jsonl`, TensorBoard and any other tracker.
 
 TensorBoard's events, TFRecords of `Event` protos, are a frozen format. They are encoded here, as
 tensorboardX imports any installed PyTorch, which costs seconds and hundreds of megabytes.
@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxmoe.errors import RunError
 from jaxmoe.experiments.folder.files import EVENT_FILES, RunFolder, json_line
-from jaxmoe.routing import imbalance
+from jaxmoe.experiments.folder.trackers import TRACKED_RUN, Tracker, scalars_of
 from jaxmoe.training import ExpertPlacement
 
 Record = dict[str, Any]
@@ -28,7 +28,6 @@ Say = Callable[[str], None]  # shows the user a line
 _RUN_KEYS = {"step", "tokens", "load", "imbalance", "learning_rate", "eval_loss"}
 _RUN_KEYS |= {"initial_eval_loss", "tokens_per_second", "steps_per_second", "tflops", "mfu"}
 _RUN_KEYS |= {"busiest_share", "busiest_share_in_order", "placement", "stopped_early", "flops"}
-_NOT_SCALARS = ("step", "load", "placement")
 
 
 def step_record(
@@ -49,25 +48,44 @@ def step_record(
     return row
 
 
-def open_log(folder: RunFolder, step: int) -> Callable[[Record, bool], None]:
-    """Drop any rows after `step`, and return a function `write(row, sync)` that appends one."""
+def open_log(
+    folder: RunFolder, step: int, tracker: Tracker | None = None, resume: bool = True
+) -> Callable[[Record, bool], None]:
+    """Drop any rows after `step`, and return a function `write(row, sync)` that appends one.
+
+    TensorBoard and `tracker` get the row's scalars. Without `resume`, the tracked run is a new one.
+    """
     folder.rewind(step)
-    folder.tensorboard.mkdir(exist_ok=True)
-    number = len(os.listdir(folder.tensorboard))  # TensorBoard reads files in order of name
-    board = folder.tensorboard / EVENT_FILES.replace("*", f"{number:010}")
-    _append(board, _event_header(step + 1))
+    if not resume:
+        (folder.path / TRACKED_RUN).unlink(missing_ok=True)
+    trackers: list[Tracker] = [TensorBoard(), *filter(None, [tracker])]
+    for each in trackers:
+        each.open(folder, step)
 
     def write(row: Record, sync: bool) -> None:
         row = dict(row)
         if samples := row.pop("samples", None):
             lines = (json_line({"step": row["step"], **sample}) for sample in samples)
             _append(folder.samples, "".join(lines).encode(), sync)
-        scalars = {key: value for key, value in row.items() if key not in _NOT_SCALARS}
-        scalars |= {"imbalance": imbalance(row["load"])} if "load" in row else {}
         _append(folder.metrics, json_line(row).encode(), sync)
-        _append(board, _scalar_event(row["step"], scalars))
+        scalars = scalars_of(row)
+        for each in trackers:
+            each.log(row["step"], scalars)
 
     return write
+
+
+class TensorBoard:
+    """The tracker that every run has. Each start of a run writes one file of events."""
+
+    def open(self, folder: RunFolder, step: int) -> None:
+        folder.tensorboard.mkdir(exist_ok=True)
+        number = len(os.listdir(folder.tensorboard))  # TensorBoard reads files in order of name
+        self._file = folder.tensorboard / EVENT_FILES.replace("*", f"{number:010}")
+        _append(self._file, _event_header(step + 1))
+
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        _append(self._file, _scalar_event(step, scalars))
 
 
 def _append(path: Path, data: bytes, sync: bool = False) -> None:

@@ -23,6 +23,7 @@ from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.files import RUNS, new_folder
 from jaxmoe.experiments.folder.logs import Callback, Record, Say, open_log
 from jaxmoe.experiments.folder.replacing import delete_run, keep_history, protect_inputs
+from jaxmoe.experiments.folder.trackers import Service
 from jaxmoe.experiments.run.display import Display
 from jaxmoe.experiments.run.ending import conclude, how_to_continue
 from jaxmoe.experiments.run.job import Job, find_run_devices, prepare
@@ -42,6 +43,7 @@ from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.training.forward_backward import LossFn
 from jaxmoe.utils.collectives import peak_bytes
 from jaxmoe.utils.files import is_run
+from jaxmoe.utils.progress import heartbeat
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ def train(
         # A folder that exists is claimed before the slow checks, and a new one only after them.
         with together():
             claimed = leader and _claim_existing(folder, stack, reuse=resume or overwrite)
+            name = config.tracker if leader else None
+            tracker = stack.enter_context(Service(name, display.say)) if name else None
         with together():
             earlier = _to_resume(folder, custom) if folder and resume else None
             job = prepare(
@@ -147,9 +151,11 @@ def train(
             trainer = job.trainer()
             state = restore(job, trainer, earlier, position.step)
             display.say(how_to_continue(job, position))
+            if tracker:
+                tracker.open(earlier, position.step)  # sends whatever the service lacks
             return Result(earlier.path, trainer, state, 0, position.step < job.config.steps)
         job, trainer, state = _start(job, earlier, position.step, display.say)
-        with together():
+        with together(), heartbeat("preparing the objective"):
             job.task.start(trainer, state, job.load_weights)
         saved = Checkpoints(earlier.checkpoints).extra(position.step) if earlier else None
         rebalancer = Rebalancer(job, trainer, state, saved, display.say)
@@ -163,7 +169,8 @@ def train(
                     stack.enter_context(folder.claimed(reuse=False))
                 _write_folder(folder, job, bool(earlier), overwrite and not resume, display.say)
                 job.task.save(folder)
-                write = open_log(folder, position.step - bool(position.unevaluated))
+                logged = position.step - bool(position.unevaluated)
+                write = open_log(folder, logged, tracker, resume)
         if isinstance(job.stage, NewStage):
             job.stage.close()
         display.say(f"Run folder: {folder.path}")
@@ -183,6 +190,8 @@ def train(
             state, position, signal = run_steps(
                 job, trainer, state, position, folder, record, poll, profiler, rebalancer
             )
+        if tracker:
+            tracker.interrupted = bool(signal)
         conclude(job, folder, position, signal, display.say)
         stopped_early = not signal and position.step < job.config.steps
         return Result(folder.path, trainer, state, signal, stopped_early)
@@ -194,6 +203,9 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     `resume` is the folder of a run that `config` is to continue. Its checkpoint is read, too.
     """
     display = Display()
+    if config.tracker:
+        with Service(config.tracker, display.say):
+            display.say(f"Tracker: {config.tracker}, to which this check sends no run")
     earlier = _to_resume(RunFolder(resume), BUILT_IN) if resume else None
     job = prepare(config, cpu_devices=cpu_devices, earlier=earlier, say=display.say)
     trainer = job.trainer()
@@ -241,6 +253,7 @@ def _nothing_to_resume(folder: RunFolder) -> str:
     return message
 
 
+@heartbeat("building the state and compiling")
 def _start(
     job: Job, earlier: RunFolder | None, step: int, say: Say
 ) -> tuple[Job, Trainer, TrainState]:
