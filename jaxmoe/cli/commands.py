@@ -3,6 +3,7 @@
 import copy
 import importlib
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import typer
@@ -23,6 +24,8 @@ from jaxmoe.errors import UsageError
 
 # Flags of `generate` that are config keys in the commands that take a config.
 _AS_KEYS = {"--quantize": "lora.quantize=nf4", "--offload": "lora.offload=true"}
+# What these commands are said to be doing, in a long stage that has no progress lines of its own.
+_DOING = {"export": "exporting", "upcycle": "upcycling", "prune": "pruning"}
 
 
 class _Command(TyperCommand):
@@ -40,7 +43,10 @@ class _Command(TyperCommand):
     def invoke(self, ctx: Any) -> Any:
         with exit_on_interrupt():
             importlib.import_module("jaxmoe.models")  # loads JAX, which `--help` does not need
-        return super().invoke(ctx)
+        from jaxmoe.utils.progress import heartbeat
+
+        with heartbeat(_DOING[self.name]) if self.name in _DOING else nullcontext():
+            return super().invoke(ctx)
 
     def _repeated(self, ctx: Any, args: list[str]) -> dict[str, list[str]]:
         """Find single-valued flags that got several values. The parser keeps only the last."""

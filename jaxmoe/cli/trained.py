@@ -180,6 +180,7 @@ def generate_command(
     from jaxmoe.models.generation.api import check_limits, stream
     from jaxmoe.models.generation.sampling import Sampling
     from jaxmoe.utils.dtypes import DTYPES
+    from jaxmoe.utils.progress import heartbeat
 
     # Check every argument before reading the weights.
     if (text is None) == (prompts is None):
@@ -206,7 +207,10 @@ def generate_command(
         columns = stream(loaded, [prompt.tokens], eos_id=prompt.end_ids, **options)  # type: ignore[arg-type]
         if not _print_stream(reader.tokenizer, prompt, columns):
             say(f"{limit}.")
-    elif cut := _print_answers(values, completions(loaded, reader.tokenizer, encoded, **options)):
+        return
+    with heartbeat("generating"):
+        cut = _print_answers(values, completions(loaded, reader.tokenizer, encoded, **options))
+    if cut:
         say(f"{limit}, in {cut:,} of {len(values):,} answers.")
 
 

@@ -31,7 +31,7 @@ from jaxmoe.data.splits import (
     with_held_out_twins,
 )
 from jaxmoe.errors import UsageError, either
-from jaxmoe.models.hf.card import CARD
+from jaxmoe.models.hf.card import CARD, file_name
 from jaxmoe.models.hf.hub import is_commit
 from jaxmoe.models.hf.repository import NAME_PART, Repository
 from jaxmoe.utils.progress import announce
@@ -90,6 +90,11 @@ def hub_data(path: str) -> HubData | None:
 def data_name(paths: Sequence[str]) -> str:
     """Name data for messages, with any commit shortened."""
     return ", ".join(re.sub(r"(@[0-9a-f]{8})[0-9a-f]{32}$", r"\1", path) for path in paths)
+
+
+def public_name(path: str) -> str:
+    """Name data for a model card: a hub name in full, and a path without its folders."""
+    return str(data) if (data := hub_data(path)) else file_name(path)
 
 
 def hub_splits(

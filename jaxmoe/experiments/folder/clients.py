@@ -186,7 +186,7 @@ def main(name: str) -> None:
     # The clients print to standard output too.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    client = {"wandb": Wandb, "mlflow": Mlflow}[name]()
+    client: Wandb | Mlflow = Wandb() if name == "wandb" else Mlflow()
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         try:

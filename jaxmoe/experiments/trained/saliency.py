@@ -82,7 +82,7 @@ def check_has_experts(config: TransformerConfig) -> None:
 
 def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
     """Run a model on `rows`, and sum what its experts do on every token that is not padding."""
-    tokens = sum(np.count_nonzero(batch["mask"]) for batch in rows.batches())
+    tokens = sum(int(np.count_nonzero(batch["mask"])) for batch in rows.batches())
     if not tokens:
         raise UsageError(f"{rows.corpus.name} has no token to route. Give a file with some text.")
     sizes = np.zeros(PARTS, np.int64)
@@ -96,7 +96,7 @@ def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
             sizes += np.bincount(arrays["parts"][real], minlength=PARTS)
             more = jax.tree.map(_widened, _sums(placed, placed.place_batch(arrays)))
             sums = jax.tree.map(np.add, sums, more) if sums else more
-            advance(np.count_nonzero(real))
+            advance(int(real.sum()))
             if not all(np.isfinite(norms).all() for _, norms in sums.values()):
                 raise RunError(
                     "Some experts' outputs are not finite. In fp16, set precision to bf16 or "
