@@ -64,14 +64,17 @@ class Surveyor:
 
     def survey(self, grid: Sequence[Settings]) -> Survey:
         self._groups: dict[str, Sequence[TrackedFile]] = {}
-        checked: dict[str, tuple[Point, int]] = {}
+        # The seed changes neither the held-out tokens nor anything that a run chooses.
+        unseeded = [{key: each[key] for key in each if key != "seed"} for each in grid]
+        # The first to be checked sets the tokens, and a config's steps go with its own batch.
+        own = {key: self.config.flat()[key] for key in _SHAPE_KEYS}
+        ordered = sorted(
+            unseeded, key=lambda each: sum(each.get(k, x) != x for k, x in own.items())
+        )
+        checked = {key: self._check(each) for key, each in {key_of(s): s for s in ordered}.items()}
         points = []
-        for settings in grid:
-            # The seed changes neither the held-out tokens nor anything that a run chooses.
-            unseeded = {key: value for key, value in settings.items() if key != "seed"}
-            if (key := key_of(unseeded)) not in checked:
-                checked[key] = self._check(unseeded)
-            point, size = checked[key]
+        for settings, each in zip(grid, unseeded, strict=True):
+            point, size = checked[key_of(each)]
             config = point.outcome.config | {"seed": self.config.replace(settings).seed}
             outcome = point.outcome.model_copy(update={"config": config})
             points.append(
@@ -93,7 +96,8 @@ class Surveyor:
             )
         if matched := self._matched(settings, job):
             job = self._prepare(given.replace(matched))
-        add_input_files(job, self._groups)
+        version = settings.get("init_step", settings.get("revision"))
+        add_input_files(job, self._groups, "" if version is None else f" at {version}")
         config, info = as_json(job.config.flat()), job.task.info
         # The sweep measures a student's cross-entropy too, which no key of the objective changes.
         figures = figures_in({}, config) | ({"loss": None} if isinstance(job.task, OnText) else {})
@@ -112,12 +116,7 @@ class Surveyor:
         """Return the steps that read the sweep's tokens, and the same schedule over those."""
         given = self.config.replace(settings)
         pace, length = _pace(given, job), as_text([given.steps, _epochs(given)])
-        if length not in self.budgets:
-            # A config's steps go with its own batch, if it has one. Otherwise with the first.
-            own = self.config.given_keys() & settings.keys() & {*_SHAPE_KEYS}
-            usual = self.config.replace({k: v for k, v in settings.items() if k not in own})
-            self.budgets[length] = (_pace(usual, self._prepare(usual)) if own else pace).total
-        if _is_close(pace.total, budget := self.budgets[length]):
+        if _is_close(pace.total, budget := self.budgets.setdefault(length, pace.total)):
             return {}
         if (steps := pace.steps_for(budget)) is None:
             raise _unequal(settings, given, pace, budget)

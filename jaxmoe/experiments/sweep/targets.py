@@ -17,6 +17,7 @@ from flax import nnx
 from jaxmoe.errors import UsageError, check_choice, check_count, either
 from jaxmoe.experiments.command import settings_of, train_command
 from jaxmoe.experiments.config import Config
+from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.run.job import Job, prepare
 from jaxmoe.experiments.sweep.layer_overrides import TRANSPORTS, with_overrides
 from jaxmoe.experiments.sweep.results import key_of
@@ -56,11 +57,15 @@ class InputFiles(NamedTuple):
         return InputFiles(digests, [file for files in groups.values() for file in files])
 
 
-def add_input_files(job: Job, groups: dict[str, Sequence[TrackedFile]]) -> None:
-    """Add the files that a run reads to `groups`, by name. A model is hashed only once."""
+def add_input_files(job: Job, groups: dict[str, Sequence[TrackedFile]], version: str = "") -> None:
+    """Add the files that a run reads to `groups`. Each `version` of a model is hashed once."""
     groups |= {corpus.name: corpus.tokens.files for corpus in job.task.corpora}
     init, tokenizer = job.config.init, job.config.data.tokenizer
-    if init and (name := f"the model {init}") not in groups:
+    name = f"the model {init}{version}"
+    if init and job.stage:
+        step = RunFolder(Path(init)).checkpoints / f"step-{job.config.init_step:08}"
+        groups[name] = _tracked([step / "checkpoint.json"])
+    elif init and name not in groups:
         folder = locate(init, job.config.revision).fetch_weights()
         weights = sorted({tensor.file for tensor in list_tensors(folder).values()})
         beside = [weights[0].with_name(f"{stem}.json") for stem in ("config", "tokenizer")]
@@ -121,7 +126,7 @@ class ConfigTarget:
         job = self._job(settings, plain)
         model: Any = job.model
         if job.source and "mesh" in settings:
-            model = job.load_weights()
+            model = job.load_weights(adapters=False)  # the workload adds its own
         workload = from_config(job.config, model, jax.tree.map(np.asarray, job.task.batch(0)))
         model = with_overrides(workload.model, settings.get("routing", "real"), None)
         return workload.replace(model=model), job.config.seed

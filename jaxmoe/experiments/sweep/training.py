@@ -33,7 +33,8 @@ from jaxmoe.utils.units import format_bytes
 _SHOWN = "| "  # marks the lines of the survey's log that are for the user
 _SAVING_SECONDS = 600
 # A branch on the hub, or a run's newest step, may move while the sweep runs.
-_PINNED = ("revision", "init_step", "data.path", "data.eval_path")
+_PINNED: tuple[str, ...] = ("revision", "init_step", "data.path", "data.eval_path", "data.sources")
+_PINNED += ("objective.teacher_revision", "objective.teacher_step")
 _ENDED = ("ok", "diverged")  # training again would give the same
 
 
@@ -222,7 +223,11 @@ def _run(
         if line.startswith(("step ", "Resuming ")):
             say(f"  {line}")
 
-    pinned = {key: value for key, value in point.outcome.config.items() if key in _PINNED}
+    pinned = {
+        key: [value] if isinstance(value, dict) else value  # a mixture of one source
+        for key, value in point.outcome.config.items()
+        if key in _PINNED
+    }
     config = base.replace(point.settings | point.matched | pinned)
     if "keep_checkpoints" not in config.given_keys():
         config = config.replace({"keep_checkpoints": 1})

@@ -120,11 +120,29 @@ def test_a_folder_keeps_its_kind_of_sweep(inputs, trained, tmp_path):
 
 
 def test_other_batches_and_lengths_get_the_same_tokens_and_schedule(inputs, trained, tmp_path):
-    sweep_runs(inputs / "run.toml", tmp_path, {"data.batch_size": [2, 8], "data.seq_len": [4, 8]})
+    sweep_runs(inputs / "run.toml", tmp_path, {"data.batch_size": [2, 4], "data.seq_len": [4, 8]})
     base = load_config(inputs / "run.toml")
     assert list(map(scored_labels, trained)) == [scored_labels(base)] * 4
     for config in trained:
         assert config.schedule.warmup_steps * 3 == config.eval_every * 2 == config.steps
+
+
+def test_one_batch_size_for_all_leaves_the_steps_as_they_are(inputs, trained, tmp_path):
+    sweep_runs(inputs / "run.toml", tmp_path, {"data.batch_size": 2, "seed": [0, 1]})
+    assert [config.steps for config in trained] == [load_config(inputs / "run.toml").steps] * 2
+
+
+def test_mixtures_are_ranked_on_an_eval_path_and_not_on_their_own_sources(
+    inputs, trained, tmp_path
+):
+    first, second = (str(inputs / name) for name in ("train.txt", "other.txt"))
+    mixtures = [[{"path": first, "weight": weight}, {"path": second}] for weight in (1, 3)]
+    config = load_config(inputs / "run.toml", {"data.path": None})
+    sweep_runs(config, tmp_path, {"data.sources": [*mixtures, [{"path": first}]]})
+    assert [[s.weight for s in c.data.sources] for c in trained] == [[1, 1], [3, 1], [1]]
+    with pytest.raises(UsageError, match="different held-out tokens"):
+        own = config.replace({"data.eval_path": None})
+        sweep_runs(own, tmp_path / "own", {"data.sources": mixtures})
 
 
 def test_a_fine_tune_reads_one_epoch_at_any_batch_size(inputs, trained, tmp_path):
@@ -280,10 +298,18 @@ def test_the_command_ranks_ordinary_runs_and_resumes_one(inputs, tmp_path, monke
 
 
 @slow
-def test_students_of_different_losses_are_ranked_by_cross_entropy(inputs, tmp_path):
+def test_students_of_different_losses_are_ranked_by_cross_entropy(inputs, tmp_path, monkeypatch):
     keys = {"objective": "distill", "objective.teacher": inputs / "base", "optimizer": "sgd"}
     config = fine_tune(inputs, "chats", steps=2, **keys, **{RATE: 0.1})
     result = sweep_runs(config, tmp_path, {"objective.temperature": [1, 4]})
     assert result.ranking.figure == "loss"
     measured = evaluate_model(tmp_path / "002", inputs / "held-chats.jsonl")
     assert result.points[1].outcome.figures["loss"] == pytest.approx(measured.loss, rel=1e-5)
+
+    # A later sweep may start from one of these runs, as long as that stays as it was.
+    monkeypatch.setattr(training, "_train", lambda *_: {})
+    later = fine_tune(inputs, "chats", init=tmp_path / "001")
+    sweep_runs(later, tmp_path / "later", {RATE: 0.1})
+    shutil.copytree(tmp_path / "002/checkpoints", tmp_path / "001/checkpoints", dirs_exist_ok=True)
+    with pytest.raises(UsageError, match="001 has changed since it began"):
+        sweep_runs(later, tmp_path / "later", {RATE: 0.2})
