@@ -12,7 +12,6 @@ import pytest
 from jaxmoe import Checkpoints, UsageError
 from jaxmoe.experiments.config import build, load_config
 from jaxmoe.experiments.run import load, train
-from jaxmoe.experiments.trained import saved_run
 from jaxmoe.experiments.trained.export import export_run
 from jaxmoe.experiments.trained.loading import default_precision
 from jaxmoe.layers.adapter import is_base
@@ -147,7 +146,10 @@ def test_a_run_on_a_widened_release_resumes_packed(tmp_path, monkeypatch):
     settings = config(tmp_path, lora={"rank": 2, "targets": "down"}, precision="bf16")
     with monkeypatch.context() as released:
         released.setattr(build, "_as_base", lambda _, model: model)
-        released.setattr(saved_run, "from_hf", lambda *a, **k: from_hf(*a, **k | {"packed": False}))
+        released.setattr(
+            "jaxmoe.experiments.trained.base.from_hf",
+            lambda *a, **k: from_hf(*a, **k | {"packed": False}),
+        )
         old = train(settings, tmp_path / "run")
     expected = old.trainer.model(old.state)
     assert not formats_by_key(expected)
