@@ -13,7 +13,7 @@ from jaxmoe.cli.trained import Revision
 def command(
     config: Annotated[
         str | None,
-        Argument(metavar="[CONFIG]", help="A TOML config, a model's config.json or a hub name."),
+        Argument(metavar="[CONFIG]", help="A TOML config, a config.json, a hub name or a run."),
     ] = None,
     devices: Annotated[int, Option(metavar="N", help="The number of devices on all hosts.")] = 1,
     memory: Annotated[

@@ -103,6 +103,8 @@ def takes_nf4(config: Config, model: TransformerConfig) -> bool:
     """Tell whether `lora.quantize` would make the run's experts smaller than they are."""
     has_experts = any(layer.num_experts for layer in model.layers)
     has_4_bits = any(held.codes != "e4m3" for held in expert_formats(model))
+    if config.init_adapters == "continue" and model.storage.formats:
+        return False  # it would take a merge, which is never quantised again
     return bool(config.lora and not config.lora.quantize and has_experts and not has_4_bits)
 
 
@@ -131,6 +133,11 @@ def _steps(config: Config, model: TransformerConfig, hardware: Hardware) -> Iter
     yield changes
     if config.precision == "fp32" and not (hardware.name == "cpu" or config.tf32):
         yield (changes := {"precision": "fp16" if hardware.lacks_bf16 else "bf16"})
+    is_packed = config.lora and (config.lora.quantize or model.storage.formats)
+    if is_packed and config.init_adapters == "continue":
+        # Other adapters would need these merged, which widens the packed base.
+        yield from _shorter(config, changes, _MIN_LENGTH)
+        return
     adapted = changes if config.lora else changes | {"lora.rank": _RANKS[0]}
     for rank in _RANKS:
         if not config.lora or rank < config.lora.rank:

@@ -17,9 +17,11 @@ from jaxmoe.experiments.config import Config, build, load_config
 from jaxmoe.experiments.config.freezing import count_parameters, trained_weights
 from jaxmoe.experiments.config.loading import dotted_items
 from jaxmoe.experiments.config.unused import unused_keys
+from jaxmoe.experiments.folder.files import names_run
 from jaxmoe.experiments.hardware import Hardware
 from jaxmoe.experiments.plan.estimate import Estimate
 from jaxmoe.experiments.plan.planner import Choices, Planner
+from jaxmoe.experiments.trained.inheriting import start_stage
 from jaxmoe.experiments.workload import Workload, from_config
 from jaxmoe.models import TransformerConfig, read_config
 from jaxmoe.models.flops import flops_per_token
@@ -112,6 +114,8 @@ def read_request(
         settings = settings_of(what) | settings
     elif _names_hub_model(what):
         file, settings = None, {"init": what, **as_published, **settings}
+    elif file and names_run(str(file)):
+        file, settings = None, {"init": str(file), **as_published, **settings}
     elif file and (file.suffix.lower() == ".json" or (file / "config.json").is_file()):
         published = read_config(file, revision=settings.get("revision"))
         folder = file if file.is_dir() else file.parent
@@ -121,6 +125,9 @@ def read_request(
             notes.append(f"To train, --init needs a folder with the weights beside {CONFIG}.")
         file, settings = None, {"init": str(folder), **as_published, **settings}
     config = what.replace(overrides) if isinstance(what, Config) else load_config(file, settings)
+    if names_run(config.init):
+        config, stage = start_stage(config, weights=False)
+        published = stage.model
     given = config.given_keys()
     if config.init:  # a run would choose these, so the command must name what was planned for
         usual = {key: config.flat()[key] for key in as_published} if cpu else as_published

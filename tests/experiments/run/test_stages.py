@@ -11,6 +11,7 @@ from jaxmoe import TopK, UsageError
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.folder.replacing import delete_run
+from jaxmoe.experiments.plan.request import read_request
 from jaxmoe.experiments.run import load, train
 from jaxmoe.experiments.run.job import prepare
 from jaxmoe.experiments.run.resuming import find_position
@@ -228,6 +229,11 @@ def test_a_packed_base_stays_packed_and_is_never_quantised_again(inputs, tmp_pat
     assert_same_logits(job.load_weights(), expected)
     with pytest.raises(UsageError, match="quantised already"):
         prepare(config(inputs, earlier.folder, lora={"rank": 3, "quantize": "nf4"}))
+
+
+def test_a_plan_for_a_run_has_its_model_and_adapters(first):
+    request = read_request(first.folder, {}, devices=1)
+    assert (request.model.d_model, request.config.lora.rank) == (16, 2)
 
 
 @pytest.mark.parametrize(
