@@ -44,18 +44,17 @@ def jaxmoe(
     profile: bool = False,
 ) -> None:
     """Run the README's command, and print its speed and its peak memory."""
-    import jax
+    import jax  # not at the top: PEFT must have the card to itself
 
-    from jaxmoe.cli.commands import app
+    from jaxmoe.cli.commands import app as commands
+    from jaxmoe.experiments.config import load_config
 
     words = ["--init", model, "--data", data, "--out", run, *["--profile"] * profile]
     words += [f"--set={setting}" for setting in (f"lora.rank={RANK}", *(settings or ()))]
-    if status := app(["train", *map(str, words)], standalone_mode=False):
+    if status := commands(["train", *map(str, words)], standalone_mode=False):
         raise typer.Exit(status)
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     seconds = statistics.median(row["tokens"] / row["tokens_per_second"] for row in rows[_WARM_UP:])
-    from jaxmoe.experiments.config import load_config
-
     batch = load_config(run / "config.toml").data
     peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
     _print(batch.batch_size, batch.seq_len, seconds, peak)
