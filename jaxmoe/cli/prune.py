@@ -24,7 +24,7 @@ def command(
     out: Annotated[Path, Argument(help="A new or empty folder.")],
     data: Annotated[
         list[str],
-        Option(metavar="PATH", help="The data to prune for. Several count equally."),
+        Option(metavar="PATH", help="A file, folder, glob or hub name. Several count equally."),
     ],
     experts: Annotated[int, Option(metavar="N", min=1, help="How many to keep in each layer.")],
     by: Annotated[

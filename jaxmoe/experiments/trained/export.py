@@ -8,13 +8,14 @@ from pathlib import Path
 import jax
 
 from jaxmoe.data.config import as_tuple
+from jaxmoe.data.hub import public_name
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.trained.base import base_model
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, saved_run
 from jaxmoe.models import Source, Transformer, read_source, to_hf
 from jaxmoe.models.hf.assets import GENERATION, copied_notice
-from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
+from jaxmoe.models.hf.card import CARD, card_notice, with_card
 from jaxmoe.models.hf.destination import check_destination
 from jaxmoe.models.hf.files import CONFIG, read_json
 from jaxmoe.models.hf.peft import ADAPTER_CONFIG, LAYOUTS, to_peft
@@ -132,7 +133,7 @@ def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> So
     if custom := saved.folder.own_parts():
         facts["given in Python"] = ", ".join(custom)
     if paths:
-        facts["data"] = ", ".join(map(file_name, paths))
+        facts["data"] = ", ".join(map(public_name, paths))
     facts |= {key: value for key, value in config.flat().items() if key.startswith(_ON_THE_CARD)}
     base = saved.base_config().init if config.lora else config.init
     made = "Fine-tuned" if base else "Trained"

@@ -16,6 +16,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxmoe.data.batches import Rows
+from jaxmoe.data.hub import hub_data, public_name
 from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.experiments.command import train_command
 from jaxmoe.experiments.config import load_config
@@ -30,7 +31,7 @@ from jaxmoe.experiments.trained.saved_run import Step, saved_run
 from jaxmoe.experiments.trained.sources import READING_KEYS
 from jaxmoe.models import TransformerConfig, from_hf, read_config, read_source
 from jaxmoe.models.hf.assets import copied_notice
-from jaxmoe.models.hf.card import CARD, card_notice, file_name, with_card
+from jaxmoe.models.hf.card import CARD, card_notice, with_card
 from jaxmoe.models.hf.destination import check_destination
 from jaxmoe.models.hf.families import Settings
 from jaxmoe.models.hf.files import CONFIG, PathOrName, list_tensors, read_json
@@ -139,7 +140,7 @@ class Pruner:
     ) -> None:
         check_count("tokens", tokens)
         self.name, self.mesh, self.say = os.fspath(run_or_model), mesh or default_mesh(), say
-        self._paths = [*{os.path.realpath(path): os.fspath(path) for path in data}.values()]
+        self._paths = [*{os.path.realpath(path): _pinned(path) for path in data}.values()]
         self._given = _checked(overrides or {}) | equal_mixture(self._paths)
         if run := as_run(run_or_model, step, revision):
             self._open_run(run, step, experts)
@@ -183,7 +184,7 @@ class Pruner:
 
         facts = {
             "chosen by": by,
-            "data": ", ".join(map(file_name, self._paths)),
+            "data": ", ".join(map(public_name, self._paths)),
             "tokens": count_tokens(*self.measured.values()),
             **{f"experts kept in layer {layer}": rows.tolist() for layer, rows in kept.items()},
         }
@@ -245,6 +246,12 @@ class Pruner:
         options |= {"dtype": config.precision, "kernel": config.kernel, "packed": True}
         model = mask_experts(self._load(self.mesh, **options), {})
         return shard_for_inference(model, self.mesh, splits_rows=True)
+
+
+def _pinned(path: PathOrName) -> str:
+    """Name a hub data set's commit, so that healing reads the same files."""
+    data = hub_data(os.fspath(path))
+    return str(data.pinned()) if data else os.fspath(path)
 
 
 def _checked(overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jaxmoe.experiments.trained.evaluation import evaluate_model
 from jaxmoe.experiments.trained.export import export_run
 from jaxmoe.experiments.trained.pruning import Pruner, prune_model
 from jaxmoe.models import read_config, read_source
+from tests.data.test_hub import NAME, hub, publish  # noqa: F401
 from tests.experiments.run.test_distill import WORDS, save
 from tests.models.checkpoints import bits, edit_tensors, tensors
 from tests.models.test_prediction import DEEPSEEK
@@ -142,6 +143,12 @@ def test_the_held_out_documents_are_never_measured_and_tokens_limits_both(files)
     keys = {"data.seq_len": 16, "data.holdout": 0.3}
     few = Pruner(files / "model", [files / "text.jsonl"], 3, tokens=128, overrides=keys)
     assert [rows.count for rows in (*few.measured.values(), *few.held_out.values())] == [8, 2]
+
+
+def test_healing_names_the_commit_of_a_hub_data_set(files, hub):  # noqa: F811
+    publish(hub, {"train.jsonl": (files / "text.jsonl").read_bytes()})
+    healing = Pruner(files / "model", [NAME], 3).healing_command("pruned")
+    assert re.search(f"data.path={NAME}@[0-9a-f]{{40}} ", healing)
 
 
 @pytest.mark.parametrize(
