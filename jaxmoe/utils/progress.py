@@ -77,13 +77,13 @@ def progress(doing: str, total: int, unit: str) -> Iterator[Callable[[int], obje
         with tqdm(desc=doing.capitalize(), total=total, **options) as bar, _innermost(object()):
             yield lambda count: bar.update(min(count, total - bar.n))
         return
-    done = 0
+    done, took, start = 0, 0.0, time.monotonic()
 
     def advance(count: int) -> None:
-        nonlocal done
-        done += count
+        nonlocal done, took
+        done, took = done + count, time.monotonic() - start
 
-    with heartbeat(doing, lambda seconds: share_done(done, total, seconds)):
+    with heartbeat(doing, lambda _: share_done(done, total, took)):
         yield advance
 
 
