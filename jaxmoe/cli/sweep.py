@@ -32,7 +32,8 @@ def command(
         Path, Option(metavar="DIR", help="The output folder. An earlier sweep in it resumes.")
     ] = Path("runs/sweep"),
     data: Annotated[
-        Values, Option(metavar="PATH", help="A data file, a folder or a glob. May be repeated.")
+        Values,
+        Option(metavar="PATH", help="A file, a folder, a glob or a hub name. May be repeated."),
     ] = None,
     init: Annotated[str | None, Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     mesh: Annotated[

@@ -114,8 +114,9 @@ def _points(config: Config, grid: Mapping[str, Any]) -> list[Settings]:
             f"No value of {either(idle)} changes the result, so there is nothing to rank. Give it "
             "one value. To find the fastest layout, use --by speed."
         )
-    if "steps" in axes and config.epochs:  # as with `train --steps`
-        axes.setdefault("epochs", [None])
+    for key, replaced in (("steps", "epochs"), ("data.path", "data.sources")):  # as in `train`
+        if key in axes and replaced in config.given_keys():
+            axes.setdefault(replaced, [None])
     if "seed" in axes:
         axes = {"seed": axes["seed"]} | axes
     points = list(itertools.islice(combinations(axes), MAX_RUNS + 1))

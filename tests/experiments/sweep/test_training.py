@@ -145,6 +145,14 @@ def test_mixtures_are_ranked_on_an_eval_path_and_not_on_their_own_sources(
         sweep_runs(own, tmp_path / "own", {"data.sources": mixtures})
 
 
+def test_steps_and_a_path_replace_the_configs_epochs_and_sources(inputs, trained, tmp_path):
+    own = {"epochs": 1, "data.path": None, "data.sources": [{"path": inputs / "train.txt"}]}
+    grid = {"steps": 3, "data.path": str(inputs / "other.txt")}
+    sweep_runs(load_config(inputs / "run.toml", own), tmp_path, grid)
+    job = prepare(*trained)
+    assert (job.config.steps, job.task.info["name"]) == tuple(grid.values())
+
+
 def test_a_fine_tune_reads_one_epoch_at_any_batch_size(inputs, trained, tmp_path):
     result = sweep_runs(fine_tune(inputs, "chats"), tmp_path, {"data.batch_size": [1, 4]})
     assert list(map(scored_labels, trained)) == [40 * 3] * 2  # an answer is 2 words and its end
