@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxmoe.data.config import as_tuple
 from jaxmoe.data.files import matches_of
+from jaxmoe.data.hub import hub_data
 from jaxmoe.data.tokenizer import BYTES
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.command import settings_of, train_command
@@ -184,7 +185,7 @@ def _unmet_needs(config: Config, model: TransformerConfig) -> Iterator[str]:
     for path in (
         each for paths in (*trained, data.eval_path, tokenizer) for each in as_tuple(paths)
     ):
-        if not matches_of(path):
+        if not (matches_of(path) or hub_data(path)):
             yield f"To train, the command needs {path}, which is not here."
     if config.init and not any(trained):
         yield (
