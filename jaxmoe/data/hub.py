@@ -3,6 +3,7 @@
 Files are chosen from the card and the list of names, so only those that are read are downloaded.
 """
 
+import functools
 import glob
 import os
 import re
@@ -42,6 +43,9 @@ PARQUET_BRANCH = "refs/convert/parquet"  # where the hub keeps its own conversio
 _LISTED = 40  # subsets, splits or files named in a message
 
 _NAME = re.compile(f"({re.escape(PREFIX)})?({NAME_PART}/{NAME_PART})((?::[^:@]+){{0,2}})(?:@(.+))?")
+_SLICE = re.compile(
+    rf"((?:{re.escape(PREFIX)})?{NAME_PART}/{NAME_PART}:[^\[]+)\[[-\d_%]*:[-\d_%]*\]"
+)
 _CONVERTED = re.compile(r"([^/]+)/(?:partial-)?([^/]+?)(?:-part\d+)?/\d{4}\.parquet")
 _TEXT_SUFFIXES = (".txt", ".text", ".raw", ".tokens", ".jl")
 
@@ -78,6 +82,12 @@ class HubData(NamedTuple):
 
 def hub_data(path: str) -> HubData | None:
     """Parse a data set's hub name. Return None for a local path, even a mistyped one."""
+    if (sliced := _SLICE.match(path)) and not os.path.exists(path):
+        raise UsageError(
+            f"{path} is a slice of a split, and slices are not supported. Give {sliced[1]}, and "
+            "train on a part of it with --steps N or --set epochs=0.1. Or name some of its files, "
+            "as in OWNER/NAME:data/train-00000*, or save the rows as a file."
+        )
     if not (found := _NAME.fullmatch(path)) or os.path.exists(path):
         return None
     marked, name, parts, revision = found.groups()
@@ -160,6 +170,7 @@ def _choose(
     subset = by_name[parts.pop(0)] if parts and parts[0] in by_name else default_subset(subsets)
     whole = data._replace(parts=data.parts[: len(data.parts) - len(parts)])
     listed = listed_splits(folder, files, subset) if subset else {}
+    name_one = functools.partial(_name_one, wanted=(VALIDATION, TEST) if evaluating else (TRAIN,))
 
     if len(data.parts) == len(parts) == 1 and parts[0] not in listed:
         patterns = parts[0], f"{parts[0]}/**"
@@ -169,7 +180,7 @@ def _choose(
             subset, files, parts, listed = Subset(), chosen, [], {}
     if subset is None or len(parts) > 1:
         asked = f"no subset {parts[0]!r:.60}" if parts else f"{len(subsets)} subsets and no default"
-        raise _name_one(data._replace(parts=()), asked, "subsets", [*by_name] or ["default"])
+        raise name_one(data._replace(parts=()), asked, "subsets", [*by_name] or ["default"])
     if subset.data_files and not any(listed.values()):
         raise UsageError(
             f"No data file of {data.name} matches its card's subset {subset.config_name!r:.60}."
@@ -181,20 +192,20 @@ def _choose(
         splits = {} if parts and listed else subset_splits(folder, files, subset, evaluating)
     except AmbiguousSplits:
         if len(listed) > 1:
-            raise _name_one(whole, "several splits that could be meant", "splits", listed) from None
+            raise name_one(whole, "several splits that could be meant", "splits", listed) from None
         shown = [names[file] for file in files]
         fault = "names that do not show which files are held out"
-        raise _name_one(data._replace(parts=()), fault, "files", shown) from None
+        raise name_one(data._replace(parts=()), fault, "files", shown) from None
     listed = {name: files for name, files in (listed or splits).items() if files}
     if not parts and listed and not (evaluating or splits[TRAIN]):
-        raise _name_one(whole, "only held-out data", "splits", listed)
+        raise name_one(whole, "only held-out data", "splits", listed)
     if not parts:
         return splits, offered
     if parts[0] not in listed:
         fault = f"no split {parts[0]!r:.60}"
         if len(by_name) > 1 and not whole.parts:
             fault += f", and its subsets are {_some([*by_name])}"
-        raise _name_one(whole, fault, "splits", listed)
+        raise name_one(whole, fault, "splits", listed)
     if evaluating:
         return {TRAIN: listed[parts[0]]}, offered
     return with_held_out_twins(folder, listed, parts[0]), offered
@@ -219,9 +230,12 @@ def _of_main_format(files: list[Path]) -> list[Path]:
     return [file for file in files if _kind(file) == main]
 
 
-def _name_one(data: HubData, fault: str, kind: str, choices: Collection[str]) -> UsageError:
-    """Build an error that lists subsets, splits or files, and shows how to name one."""
-    example = data._replace(parts=(*data.parts, next(iter(choices), "NAME")), revision=None)
+def _name_one(
+    data: HubData, fault: str, kind: str, choices: Collection[str], wanted: Sequence[str]
+) -> UsageError:
+    """Build an error that lists subsets, splits or files, and shows how to name a `wanted` one."""
+    suited = [name for split in wanted for name in choices if splits_in(name) == {split}]
+    example = data._replace(parts=(*data.parts, [*suited, *choices, "NAME"][0]), revision=None)
     if data.revision == PARQUET_BRANCH:
         example = example._replace(revision=data.revision)
     return UsageError(

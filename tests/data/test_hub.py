@@ -132,6 +132,8 @@ def test_prompts_come_from_the_hub_too(hub):
         (MATH, f"{NAME}:main@v9", "has no revision 'v9'.*/datasets/"),
         (MATH, "owner/typo", "not a file or folder, and the .* hub has no such data set"),
         (CHAT, NAME, f"as in {NAME}:train_sft: train_sft, test_sft, train_gen or test_gen"),
+        (CHAT, f"{NAME}:train_sft[:10%]", f"slices are not supported. Give {NAME}:train_sft, "),
+        (MATH, f"{NAME}:main:train[5:-5]@main", f"not supported. Give {NAME}:main:train, "),
         ({"test.jsonl": None}, NAME, f"only held-out data.*{NAME}:test"),
         ({"train_val.jsonl": None}, NAME, f"which files are held out.*{NAME}:train_val.jsonl"),
         ({"model.py": None, "README.md": "# A"}, NAME, "loading script.*@refs/convert/parquet"),
@@ -144,6 +146,16 @@ def test_a_refusal_downloads_no_data_and_says_what_to_type(files, given, message
     with pytest.raises(UsageError, match=message):
         splits(given)
     assert not downloaded(hub)
+
+
+@pytest.mark.parametrize(
+    ("files", "parts", "expected"),
+    [(CHAT, "", "test_sft"), (MATH, ":main:dev", "main:validation")],
+)
+def test_an_evaluation_is_pointed_to_held_out_rows(files, parts, expected, hub):
+    publish(hub, files)
+    with pytest.raises(UsageError, match=f"as in {NAME}:{expected}:"):
+        splits(NAME + parts, evaluating=True)
 
 
 def test_a_gated_data_set_and_one_too_large_for_the_disk_are_refused(hub, monkeypatch):
