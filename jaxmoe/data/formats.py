@@ -1,14 +1,18 @@
 """Detecting a file's format, and the record keys that every format shares."""
 
+import glob
+import json
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxmoe.data.chat.conversation import CHAT_KEYS
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.documents import PIECE
-from jaxmoe.data.text import first_bytes, read_chunks
+from jaxmoe.data.text import BinaryFile, first_bytes, read_chunks
 from jaxmoe.errors import UsageError
 
 TOKEN_FORMATS = ("npy", "bin", "megatron")
@@ -60,9 +64,9 @@ def format_of(path: Path, config: DataConfig, verbatim: bool) -> str:
     if format or suffix == ".py":
         return format or "text"
     if _NOT_DATA.fullmatch(suffix):
-        raise UsageError(
+        raise BinaryFile(
             f"{path} is not text, JSON, CSV, Parquet, Arrow or a token file. Convert it to one of "
-            f'those, or leave it out of a folder with data.exclude = "*{path.suffix}".'
+            "those."
         )
     if first_bytes(path, 5) == b"PAR1\x15":
         return "parquet"
@@ -76,6 +80,32 @@ def format_of(path: Path, config: DataConfig, verbatim: bool) -> str:
             'not say so. Rename it, or set data.format to "json" or "text".'
         )
     return "text"
+
+
+def formats_of(
+    files: Sequence[Path], config: DataConfig, verbatim: bool, others: Sequence[Path] = ()
+) -> dict[Path, str]:
+    """Detect each file's format. One refusal covers all binary files, those of `others` too."""
+    try:
+        return {file: format_of(file, config, verbatim) for file in files}
+    except BinaryFile as error:
+        binary = [file for file in (*files, *others) if _is_binary(file, config, verbatim)]
+        if {*files} <= {*binary}:
+            raise
+        readable = {file.suffix for file in {*files, *others} - {*binary}} | {""}
+        names = (glob.escape(f.name) if f.suffix in readable else f"*{f.suffix}" for f in binary)
+        patterns = json.dumps([*dict.fromkeys([*config.exclude, *names])], ensure_ascii=False)
+        flag = f"--set {shlex.quote(f'data.exclude={patterns}')}"
+        raise UsageError(f"{error} To leave out every binary file, use {flag}") from None
+
+
+def _is_binary(path: Path, config: DataConfig, verbatim: bool) -> bool:
+    with suppress(UsageError):  # another fault is reported once the binary files are gone
+        try:
+            format_of(path, config, verbatim)
+        except BinaryFile:
+            return True
+    return False
 
 
 def _refuse_pointer(path: Path) -> None:

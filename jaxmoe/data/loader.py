@@ -18,7 +18,7 @@ from jaxmoe.data.config import DATA_VERSION, DataConfig, as_tuple
 from jaxmoe.data.corpus import Corpus
 from jaxmoe.data.documents import Document, builtin_documents, id_tokens, text_tokens
 from jaxmoe.data.files import Files, find_files
-from jaxmoe.data.formats import TOKEN_FORMATS, format_of
+from jaxmoe.data.formats import TOKEN_FORMATS, formats_of
 from jaxmoe.data.packing import Examples, check_lengths, example_tokens
 from jaxmoe.data.readers import READERS, read_entries
 from jaxmoe.data.splits import SPLITS, of_one_split
@@ -120,7 +120,7 @@ class CorpusLoader:
 
         If the files `alike`, such as another split, need the chat template, these get it too.
         """
-        formats = {file: format_of(file, config, self.verbatim) for file in files}
+        formats = formats_of(files, config, self.verbatim, alike)
         self.seen.update(formats.values())
         arrays = {format in TOKEN_FORMATS: file for file, format in formats.items()}
         if len(arrays) > 1:
@@ -261,7 +261,7 @@ class CorpusLoader:
 
     def _count_forms(self, files: Sequence[Path], config: DataConfig) -> list[int]:
         """Count the records of plain text, and those that need the template. This is cached."""
-        formats = {file: format_of(file, config, self.verbatim) for file in files}
+        formats = formats_of(files, config, self.verbatim)
 
         def count(_: Any) -> Iterator[list[int]]:
             forms: Counter[bool | None] = Counter()

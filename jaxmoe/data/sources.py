@@ -26,12 +26,12 @@ def load_dataset(
     say: Callable[[str], None] = lambda _: None,
     version: int = DATA_VERSION,
     fit: bool = False,
-    pairs: bool = False,
+    pairs: bool | None = False,
 ) -> Dataset:
     """Find, tokenize and split the data. `version` is the data pipeline's.
 
     With `fit`, `seq_len` is chosen from the data, and is the same for all corpora. With `pairs`,
-    the data is preference pairs.
+    the data is preference pairs, and with None it may be.
     """
     if config.path and config.sources:
         raise UsageError("data.path and data.sources both name the data. Remove one of them.")

@@ -20,6 +20,10 @@ MAX_LINE = 1 << 26  # characters; bounds the memory that one record can take
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a]")
 
 
+class BinaryFile(UsageError):
+    """The error for a file that is neither text nor in a format of data."""
+
+
 def _open_zstd(path: Path) -> IO[bytes]:
     import pyarrow
 
@@ -96,7 +100,8 @@ def _read(path: Path, named: str | None, read: Callable[[IO[str]], str]) -> Iter
             while text := read(file):
                 if found := (unmarked and _CONTROL.search(text)) or _not_text(text):
                     line += text.count("\n", 0, found.start())
-                    raise UsageError(f"{path}, line {line}: {_fault(text, found[0], encoding)}")
+                    error_type = BinaryFile if _CONTROL.search(text) else UsageError
+                    raise error_type(f"{path}, line {line}: {_fault(text, found[0], encoding)}")
                 line += text.count("\n")
                 yield text
         except UnicodeError as error:

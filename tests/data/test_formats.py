@@ -8,6 +8,7 @@ import io
 import json
 import lzma
 import re
+import shlex
 import struct
 import tracemalloc
 
@@ -22,6 +23,7 @@ from jaxmoe.data import text
 from jaxmoe.data.config import DataConfig
 from jaxmoe.data.readers import read_entries
 from jaxmoe.errors import UsageError
+from jaxmoe.experiments.config import parse_override
 from tests.data.corpora import (
     conversation,
     in_order,
@@ -291,3 +293,15 @@ def test_memory_does_not_follow_the_file(tmp_path, monkeypatch, name):
             tracemalloc.stop()
 
     assert peak(4000) < 1.2 * peak(400)
+
+
+def test_one_refusal_gives_the_flag_that_leaves_out_every_binary_file(tmp_path):
+    for name in ("__pycache__/a.pyc", "logo.PNG", "lib.so", "it's [1]", "core.dat", "old.log"):
+        write(tmp_path, name, b"\x7fELF\x02\x01\0\0")
+    kept = [write(tmp_path, name, f"The text of {name}") for name in ("a.py", "notes.dat")]
+    with pytest.raises(UsageError, match="every binary file") as error:
+        load(tmp_path, exclude=["*.log"])
+    (flag,) = shlex.split(str(error.value).partition("--set ")[2])
+    key, patterns = parse_override(flag)
+    assert key == "data.exclude" and {"*.log", "*.pyc", "*.PNG", "*.so"} < set(patterns)
+    assert load(tmp_path, exclude=patterns).fingerprint == load(kept).fingerprint

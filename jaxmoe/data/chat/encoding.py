@@ -181,7 +181,9 @@ class Chat:
         if name not in self._templates:
             raise UsageError(
                 "The tokenizer has no chat template, which conversations need. Use an instruct "
-                "model, or put a chat_template.jinja beside the tokenizer.json."
+                "model, or put a chat_template.jinja beside the tokenizer.json in a model's "
+                "folder. For a run, first write that folder with `jaxmoe export`, and use it in "
+                "the run's place. For a model from scratch, name such a folder with data.tokenizer."
             )
         if name not in self._finders:
             template = Template(self._templates[name], special_tokens(self._source), self._date)
