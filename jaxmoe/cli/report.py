@@ -15,7 +15,12 @@ def command(
         list[Path], Argument(metavar="DIR...", help="Runs, a sweep, or a folder of runs.")
     ],
     out: Annotated[
-        Path | None, Option(metavar="FILE.html", help="Default: report.html in the first DIR.")
+        Path | None,
+        Option(
+            metavar="FILE.html",
+            help="Default: report.html in the first DIR, or comparison.html if that is one of "
+            "several runs or sweeps.",
+        ),
     ] = None,
 ) -> None:
     """Diagnose and rank training runs, and write one HTML page about them or about a sweep."""

@@ -116,7 +116,7 @@ def loads(
         interpolation="none",
         extent=(left - 0.5, right + 0.5, height - 0.5, -0.5),
     )
-    if span is None and height <= 12 and columns <= 16:
+    if span is None and height <= 12 and columns <= 12:
         for (row, column), value in np.ndenumerate(share):
             ink = "white" if not 0.4 < value < 0.4 + 0.6 * most else "black"
             if np.isfinite(value):

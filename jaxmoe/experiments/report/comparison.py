@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxmoe.errors import some
 from jaxmoe.experiments.folder import RunFolder
 from jaxmoe.experiments.report import charts, page
 from jaxmoe.experiments.report.history import History, from_folder
+from jaxmoe.experiments.sweep.implied import with_defaults
 from jaxmoe.experiments.sweep.keys import result_settings
 from jaxmoe.experiments.sweep.outcome import (
     FIGURES,
@@ -27,6 +29,8 @@ _MAX_LABEL_KEYS = 3
 _MAX_CHARTED_SETTINGS = 20  # the number of colours
 _MAX_SMOOTHED = 100  # points of a training curve
 _COSTS = {"tokens": "tokens", "flops": "FLOPs"}
+# Data with one digest is the same, under any path or commit.
+_NAMED_BY = {"data": ("data.path", "data.sources"), "held_out": ("data.eval_path",)}
 _MORE_SEEDS = "Train each setting with the same two or more seeds."
 _EVALUATE = "To compare them on one file, use `jaxmoe eval RUN --data FILE`."
 
@@ -55,9 +59,10 @@ class Comparison:
         for ranking, _ in self.rankings:
             for standing in ranking.standings:
                 label = ": ".join(dict.fromkeys([standing.names, ranking.label(standing)]))
-                self._labels |= {entry.name: label for entry in standing.entries}
-                self._diverged |= {e.name for e in standing.entries if e.outcome.divergence}
-                order += [entry.name for entry in standing.entries]
+                entries = standing.entries + standing.repeats
+                self._labels |= {entry.name: label for entry in entries}
+                self._diverged |= {entry.name for entry in entries if entry.outcome.divergence}
+                order += [entry.name for entry in entries]
         self.runs = sorted(self.runs, key=lambda run: [*order, run.name].index(run.name))
         labels = dict.fromkeys(self._labels[run.name] for run in self.runs)
         self.legend = {label: charts.colour(i) for i, label in enumerate(labels)}
@@ -135,10 +140,8 @@ def compare(runs: list[History]) -> Comparison:
         return Comparison(runs)
     entries, unscored = [], []
     for name, outcome in outcomes.items():
-        settings = result_settings(outcome.config)
-        settings.pop("seed", None)
         if outcome.figures and (outcome.step or outcome.divergence):
-            entries.append(Entry(name, settings, outcome))
+            entries.append(Entry(name, _setting(outcome, list(outcomes.values())), outcome))
         else:
             unscored.append(name)
     caveats = [f"Not ranked, for lack of a held-out figure on known tokens: {some(unscored)}."]
@@ -181,6 +184,18 @@ def compare_sweep(sweep: RunSweep, folder: Path) -> Comparison:
         ),
         command=best.command if best else "",
     )
+
+
+def _setting(outcome: Outcome, among: list[Outcome]) -> dict[str, Any]:
+    """Return the keys that decide a run's result, spelt as in the runs that have the same."""
+    given = {key for other in among for key in other.config} - {"seed"}
+    settings = with_defaults(outcome.config)
+    for digest, keys in _NAMED_BY.items():
+        if own := getattr(outcome, digest):
+            first = next(other for other in among if getattr(other, digest) == own)
+            settings = {key: value for key, value in settings.items() if key not in keys}
+            settings |= {key: first.config[key] for key in keys if key in first.config}
+    return result_settings({key: value for key, value in settings.items() if key in given})
 
 
 def _has_steps(run: RunFolder) -> bool:

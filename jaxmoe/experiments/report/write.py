@@ -20,6 +20,7 @@ from jaxmoe.utils.files import is_run, refuse_url, write_atomically
 Steps = Iterable[Mapping[str, Any]]
 Reportable = str | os.PathLike[str] | Steps | Mapping[str, Steps]
 REPORT_FILE = "report.html"
+COMPARISON_FILE = "comparison.html"
 
 
 class Contents(NamedTuple):
@@ -37,7 +38,8 @@ def report(
         sources: Folders of runs or sweeps, or their parent folders. For a custom loop: the
             list of the metrics that `Trainer.step` returned, or a dict of such lists by name.
         out: The page, or a folder for it. By default `report.html` in the first folder given,
-            or else in the current one.
+            or else in the current one. In a run's or a sweep's folder, a page about several is
+            `comparison.html`.
         mesh: The mesh that the lists of metrics came from, to draw where the experts live.
     """
     return write(gather(sources, mesh), out)
@@ -78,7 +80,10 @@ def write(contents: Contents, out: str | os.PathLike[str] | None) -> Path:
         parts += [page.heading(f"Sweep {name}")] * (len(shown) > 1)
         parts += sweep_parts(sweep) if isinstance(sweep, Sweep) else run_parts(sweep)
     title = ", ".join(shown) if len(shown) <= 3 else f"{shown[0]} and {len(shown) - 1} more"
-    return write_page(page_path(out or contents.folder, REPORT_FILE), title, parts)
+    place = Path(os.path.expanduser(out or contents.folder))
+    has_own_page = _is_sweep(place) or _has_metrics(place)
+    name = COMPARISON_FILE if has_own_page and len(shown) > 1 else REPORT_FILE
+    return write_page(page_path(out or place, name), title, parts)
 
 
 def page_path(out: str | os.PathLike[str], name: str) -> Path:

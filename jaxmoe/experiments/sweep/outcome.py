@@ -52,6 +52,7 @@ class Outcome(pydantic.BaseModel, frozen=True):
         config: Its settings, by dotted key.
         data: The fingerprint of its data.
         held_out: The digest of its held-out tokens, which runs of release 0.1 lack.
+        is_custom: Whether it has a model, a loss or batches that its config does not describe.
         figures: Its values of `FIGURES` at `step`.
         initial: Those of a fine-tune before its first step.
         step: The step that it is judged at: the last evaluated, or with early stopping the best.
@@ -63,6 +64,7 @@ class Outcome(pydantic.BaseModel, frozen=True):
     config: dict[str, Any]
     data: str = ""
     held_out: str | None = None
+    is_custom: bool = False
     figures: dict[str, Number | None] = {}
     initial: dict[str, Number | None] = {}
     step: Size = 0
@@ -165,6 +167,7 @@ def read_outcome(folder: RunFolder) -> Outcome:
         config=config,
         data=str(data.get("fingerprint", "")),
         held_out=str(data["held_out"]) if data.get("held_out") else None,
+        is_custom=bool(own),
         figures={} if is_unknown else figures_in(judged, config),
         initial=figures_in(first, config, "initial_"),
         step=judged.get("step", 0),

@@ -23,10 +23,14 @@ class Entry(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """One setting's runs, their `values` by seed, and the p-value of the leader's lead over it."""
+    """One setting's runs, their `values` by seed, and the p-value of the leader's lead over it.
+
+    `repeats` are further runs of these seeds, which do not count.
+    """
 
     entries: list[Entry]
     values: dict[int, float]
+    repeats: list[Entry]
     p_value: float | None = None
 
     @property
@@ -69,10 +73,7 @@ class Ranking:
         """Rank runs that are scored alike. With over `max_keys` varied, only names label them."""
         sign = FIGURES[figure].sign
         entries = [_with_fault(entry, figure) for entry in entries]
-        standings = [
-            Standing(runs, {e.outcome.seed: _value(e, figure) for e in runs if not e.fault})
-            for runs in _by_setting(entries)
-        ]
+        standings = [_standing(runs, figure) for runs in _by_setting(entries)]
         whole = sorted((s for s in standings if s.is_whole), key=lambda s: sign * s.mean)
         losses = [{seed: sign * x for seed, x in standing.values.items()} for standing in whole]
         for i in range(1, len(whole)):
@@ -165,6 +166,14 @@ class Ranking:
         for entry in (entry for standing in self.standings for entry in standing.entries):
             if remark := entry.fault or "; ".join(_remarks(entry.outcome, self.figure)):
                 yield f"{entry.name}: {remark.removesuffix('.')}."
+        for standing in self.standings:
+            names = {entry.outcome.seed: entry.name for entry in standing.entries}
+            for entry in standing.repeats:
+                result = entry.fault or f"held-out {self.figure} {_value(entry, self.figure):.4f}"
+                yield (
+                    f"{entry.name} ({result}) repeats the settings and seed of "
+                    f"{names[entry.outcome.seed]}, so only that one counts."
+                )
 
 
 def setting_text(settings: dict[str, Any], key: str) -> str:
@@ -183,14 +192,26 @@ def _with_fault(entry: Entry, figure: str) -> Entry:
     return entry
 
 
+def _standing(runs: list[Entry], figure: str) -> Standing:
+    """Count each seed's first run. A repeat, as on another mesh, is no new sample of the noise."""
+    counted: dict[int, Entry] = {}
+    repeats = [run for run in runs if counted.setdefault(run.outcome.seed, run) is not run]
+    values = {seed: _value(run, figure) for seed, run in counted.items() if not run.fault}
+    return Standing(list(counted.values()), values, repeats)
+
+
+def _is_other_setting(one: Outcome, other: Outcome) -> bool:
+    """Tell whether two runs of one config and seed may differ in what that does not record."""
+    return one.seed == other.seed and (one.is_custom or other.is_custom or one.data != other.data)
+
+
 def _by_setting(entries: Sequence[Entry]) -> list[list[Entry]]:
     """Group the runs that differ only in their seed, and have come equally far."""
     groups: dict[tuple[str, int], list[Entry]] = {}
     for entry in entries:
         outcome, copy = entry.outcome, 0
         key = key_of([entry.settings, 0 if outcome.is_finished or entry.fault else outcome.step])
-        # A seed that ran twice, as on two meshes, is no second sample of the noise.
-        while any(e.outcome.seed == outcome.seed for e in groups.get((key, copy), ())):
+        while any(_is_other_setting(e.outcome, outcome) for e in groups.get((key, copy), ())):
             copy += 1
         groups.setdefault((key, copy), []).append(entry)
     return list(groups.values())

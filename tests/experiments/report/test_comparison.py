@@ -37,10 +37,43 @@ def test_seeds_are_pooled_across_meshes_but_a_repeated_or_unfinished_one_is_not(
     logged_run(tmp_path / "c", [3, 2.0], {"mesh": "2x1"})
     logged_run(tmp_path / "d", [3], {"seed": 2, "steps": 2})
     comparison = gather([tmp_path]).runs
-    assert ranked(comparison) == [["c", "a, b", "d"]]
-    assert list(map(comparison.colour, comparison.runs)) == list(map(charts.colour, (0, 1, 1, 2)))
+    assert ranked(comparison) == [["a, b", "d"]]
+    assert comparison.rankings[0][0].best.mean == pytest.approx(2.1)
+    assert list(map(comparison.colour, comparison.runs)) == list(map(charts.colour, (0, 0, 0, 1)))
     text = "\n".join(comparison.text())
     assert "d: unfinished, and judged at step 1 of 2." in text and "from 100 to 200" in text
+    assert "c (held-out loss 2.0000) repeats the settings and seed of a, so only" in text
+
+
+def amend(run, **info):
+    run.describe(run.config.read_text(), run.read_info() | info)
+
+
+def test_own_models_of_one_config_and_seed_are_no_repeats(tmp_path):
+    for name, loss in {"a": 2, "b": 1}.items():
+        amend(logged_run(tmp_path / name, [loss]), own=["model"])
+    assert ranked(gather([tmp_path]).runs) == [["b", "a"]]
+
+
+def test_other_names_for_the_same_data_or_a_default_split_no_setting(tmp_path):
+    def keys(seed, name):
+        paths = {"data.path": f"owner/{name}", "data.eval_path": f"owner/{name}:test"}
+        return {"init": "owner/model", "lora.rank": 4, "seed": seed} | paths
+
+    logged_run(tmp_path / "a", [2], keys(0, "set@one"))
+    logged_run(tmp_path / "b", [1], keys(1, "set@two") | {"router": "top_k", "lora.alpha": 8})
+    other = logged_run(tmp_path / "c", [3], keys(2, "other"))
+    amend(other, data=other.read_info()["data"] | {"fingerprint": "other"})
+    comparison = gather([tmp_path]).runs
+    assert ranked(comparison) == [["a, b", "c"]]
+    assert comparison.rankings[0][0].keys == ["data.path"]
+
+
+def test_a_comparison_replaces_no_runs_own_page(tmp_path):
+    first, second = (logged_run(tmp_path / name, [2]) for name in "ab")
+    first.report.write_text(own := "<title>jaxmoe: a</title>")
+    assert report(first.path, second.path) == first.path / "comparison.html"
+    assert first.report.read_text() == own
 
 
 def test_runs_that_are_scored_differently_are_not_ranked_together(tmp_path):
