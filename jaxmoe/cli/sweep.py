@@ -3,6 +3,7 @@
 import re
 import shlex
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -163,12 +164,20 @@ def _rank_runs(config: Path | None, out: Path, grid: Grid, options: dict[str, An
 
 def _time_layouts(config: Path | None, out: Path, grid: Grid, options: dict[str, Any]) -> None:
     from jaxmoe.experiments.sweep import Row, sweep
+    from jaxmoe.utils.progress import heartbeat, time_left
+
+    ends: list[float] = []  # of the points measured so far
 
     def progress(row: Row, number: int, count: int) -> None:
         point = " ".join(f"{key}={value}" for key, value in row.settings.items())
-        typer.echo(printable(f"[{number}/{count}] {point}: {row.status}"), err=True)
+        ends.append(time.monotonic())
+        timed = len(ends) - 1
+        left = time_left(timed, timed + count - number, ends[-1] - ends[0])
+        line = f"[{number}/{count}] {point}: {row.status}" + f" (about {left})" * bool(left)
+        typer.echo(printable(line), err=True)
 
-    result = sweep(config, out, grid, on_row=progress, **options)
+    with heartbeat("timing the layouts"):
+        result = sweep(config, out, grid, on_row=progress, **options)
     lines = [_table(result.table()), "", result.KEY, *result.reasons(), ""]
     lines += [f"Measured on {result.hardware}.", result.verdict]
     lines += [f"Wrote sweep.csv and sweep.json in {out}."]

@@ -57,6 +57,15 @@ class _State(BaseModel, extra="allow"):
     step: NonNegativeInt
 
 
+def read_states(folder: RunFolder) -> dict[str, Any]:
+    """Read the ids of the tracked runs. Without them, a new one gets all the rows."""
+    with suppress(OSError, ValueError):
+        text = (folder.path / TRACKED_RUN).read_bytes()
+        states = TypeAdapter(dict[str, _State]).validate_json(text)
+        return {name: state.model_dump() for name, state in states.items()}
+    return {}
+
+
 class Service:
     """A tracker that sends to Weights & Biases or MLflow, and never holds the training up.
 
@@ -135,7 +144,7 @@ class Service:
             self._ended.wait(min(SEND_SECONDS * 2 ** min(attempt, 16), MAX_RETRY_SECONDS))
 
     def _session(self) -> None:
-        path, states = self._folder.path.absolute(), self._read_states()
+        path, states = self._folder.path.absolute(), read_states(self._folder)
         name = f"{path.parent.name}/{path.name}"
         opened = self._ask("open", states.get(self._name, {}), str(path), name, self._config)
         self._sent = min(self._sent, opened["state"]["step"])
@@ -170,14 +179,6 @@ class Service:
             if row["step"] > sent:
                 yield row["step"], time.time(), scalars_of(row)
         yield from (row for row in queued if row[0] > sent)
-
-    def _read_states(self) -> dict[str, Any]:
-        """Read the ids of the tracked runs. Without them, a new one gets all the rows."""
-        with suppress(OSError, ValueError):
-            text = (self._folder.path / TRACKED_RUN).read_bytes()
-            states = TypeAdapter(dict[str, _State]).validate_json(text)
-            return {name: state.model_dump() for name, state in states.items()}
-        return {}
 
     def _connect(self) -> None:
         self._client = subprocess.Popen(

@@ -11,14 +11,17 @@ from jaxmoe.errors import UsageError
 from jaxmoe.experiments.config import Config, format_override
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.run.job import Job, prepare
+from jaxmoe.experiments.sweep.implied import built_values
 from jaxmoe.experiments.sweep.keys import as_json
 from jaxmoe.experiments.sweep.outcome import Outcome, common_figure, figure_mismatch, figures_in
 from jaxmoe.experiments.sweep.results import as_text, key_of, varied_keys
 from jaxmoe.experiments.sweep.runs import Point
 from jaxmoe.experiments.sweep.targets import InputFiles, Settings, add_input_files
+from jaxmoe.experiments.sweep.versions import Versions
 from jaxmoe.experiments.tasks.distill import OnText
 from jaxmoe.experiments.tasks.language_model import LanguageModel
 from jaxmoe.experiments.tasks.rollouts import SamplingTask
+from jaxmoe.models import TransformerConfig
 from jaxmoe.utils.files import TrackedFile
 
 _TOLERANCE = 0.01  # of the tokens, as steps are whole
@@ -32,6 +35,7 @@ class Survey(NamedTuple):
 
     points: list[tuple[Point, int]]
     budgets: dict[str, float]
+    versions: dict[str, str | int]
     inputs: InputFiles
 
 
@@ -54,11 +58,13 @@ class Surveyor:
 
     Attributes:
         budgets: The tokens that the sweep's earlier runs read, as `RunSweep` has them.
+        versions: The commits and steps that they read.
         say: Gets the lines about the first point, such as the settings that a fine-tune chose.
     """
 
     config: Config
     budgets: dict[str, float]
+    versions: Versions
     cpu_devices: int | None
     say: Say
 
@@ -80,12 +86,12 @@ class Surveyor:
             points.append(
                 (point.model_copy(update={"settings": settings, "outcome": outcome}), size)
             )
-        return Survey(points, self.budgets, InputFiles.of(self._groups))
+        return Survey(points, self.budgets, self.versions.known, InputFiles.of(self._groups))
 
     def _check(self, settings: Settings) -> tuple[Point, int]:
         given = self.config.replace(settings)
         try:
-            job = self._prepare(given)
+            job = self._prepare(given.replace(self.versions.pins(given)))
         except UsageError as error:
             outcome = Outcome(config=as_json(given.flat()))
             return Point(settings=settings, status="invalid", reason=str(error), outcome=outcome), 0
@@ -94,8 +100,10 @@ class Surveyor:
                 "The runs are ranked on held-out data, and none is held out. Give data.eval_path, "
                 "or more data with data.holdout above 0."
             )
+        self.versions.keep(given, job.config)
+        pinned = self.versions.pins(given)
         if matched := self._matched(settings, job):
-            job = self._prepare(given.replace(matched))
+            job = self._prepare(given.replace(matched | pinned))
         version = settings.get("init_step", settings.get("revision"))
         add_input_files(job, self._groups, "" if version is None else f" at {version}")
         config, info = as_json(job.config.flat()), job.task.info
@@ -105,7 +113,12 @@ class Surveyor:
             config=config, data=info["fingerprint"], held_out=info["held_out"], figures=figures
         )
         size = job.info["trained_parameters"] * (_MASTER_BYTES + job.config.optimizer.state_bytes())
-        return Point(settings=settings, matched=matched, outcome=outcome), size
+        assert isinstance(job.model, TransformerConfig)
+        implied = built_values(job.config, job.model)
+        point = Point(
+            settings=settings, matched=matched, pinned=pinned, implied=implied, outcome=outcome
+        )
+        return point, size
 
     def _prepare(self, config: Config) -> Job:
         job = prepare(config, cpu_devices=self.cpu_devices, say=self.say)

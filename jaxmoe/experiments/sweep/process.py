@@ -97,7 +97,8 @@ def _wait(
     with log.open("rb") as output:
         while child.returncode is None:
             if time.monotonic() > deadline:
-                raise Failure("timed out", f"no result in {timeout:g} s")
+                fix = "repeat the command with --retry and a longer --timeout"
+                raise Failure("timed out", f"no result in {timeout:g} s; {fix}")
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
             *lines, begun = (begun + output.read()).split(b"\n")

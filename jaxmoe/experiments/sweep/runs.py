@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from jaxmoe.experiments.sweep.implied import with_defaults
 from jaxmoe.experiments.sweep.keys import changes_result, full_key
 from jaxmoe.experiments.sweep.outcome import Number, Outcome, common_figure
 from jaxmoe.experiments.sweep.ranking import Entry, Ranking
@@ -23,12 +24,16 @@ class Point(pydantic.BaseModel, frozen=True):
         run: The name of its folder, in the sweep's.
         settings: Its values from the grid.
         matched: The steps and the schedule that give it the same tokens as the other points.
+        pinned: The commits of its data and models, and the step of any that is a run.
+        implied: Its values for keys that its config omits, such as the `init` model's `router.k`.
         command: The `jaxmoe train` command for the same run.
     """
 
     run: Annotated[str, pydantic.Field(pattern=r"^[0-9]{1,20}$")] = "0"
     settings: Annotated[dict[str, Any], pydantic.Field(max_length=MAX_KEYS)]
     matched: dict[str, Any] = {}
+    pinned: dict[str, Any] = {}
+    implied: dict[str, Any] = {}
     status: Literal[
         "pending", "ok", "diverged", "invalid", "failed", "out of memory", "timed out"
     ] = "pending"
@@ -36,10 +41,20 @@ class Point(pydantic.BaseModel, frozen=True):
     command: str = ""
     outcome: Outcome
 
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """Return all that the run changes in the sweep's config."""
+        return self.settings | self.matched | self.pinned
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Return the run's settings, whether its config spells them out or not."""
+        return with_defaults(self.implied | self.outcome.config)
+
     def value(self, key: str) -> Any:
         """Return the value that the run has for a key, which its own grid may not have had."""
         given = self.settings.get(key)
-        return given if isinstance(given, dict) else self.outcome.config.get(full_key(key), given)
+        return given if isinstance(given, dict) else self.values.get(full_key(key), given)
 
 
 class RunSweep(pydantic.BaseModel, frozen=True):
@@ -59,6 +74,7 @@ class RunSweep(pydantic.BaseModel, frozen=True):
     fingerprint: str
     date: str = ""  # for chat templates that print one
     inputs: dict[str, str] = {}  # digests of data and weights, by name
+    versions: dict[str, str | int] = {}  # the first commit or step of each data set and model
     budgets: dict[str, Number] = {}  # the tokens that a run reads, by its `steps` and `epochs`
     points: list[Point] = pydantic.Field(default=[], max_length=MAX_RUNS)
 

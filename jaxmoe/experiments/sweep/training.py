@@ -5,6 +5,8 @@ import functools
 import itertools
 import os
 import shutil
+import statistics
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,14 +29,14 @@ from jaxmoe.experiments.sweep.process import Failure, call
 from jaxmoe.experiments.sweep.results import JSON_FILE, key_of, varied_keys
 from jaxmoe.experiments.sweep.runs import MAX_RUNS, Point, RunSweep, load_sweep
 from jaxmoe.experiments.sweep.targets import Settings
+from jaxmoe.experiments.sweep.tracking import send_finished
+from jaxmoe.experiments.sweep.versions import Versions
 from jaxmoe.utils.caches import keep_compiled_programs
-from jaxmoe.utils.units import format_bytes
+from jaxmoe.utils.units import format_bytes, format_duration
 
 _SHOWN = "| "  # marks the lines of the survey's log that are for the user
 _SAVING_SECONDS = 600
-# A branch on the hub, or a run's newest step, may move while the sweep runs.
-_PINNED: tuple[str, ...] = ("revision", "init_step", "data.path", "data.eval_path", "data.sources")
-_PINNED += ("objective.teacher_revision", "objective.teacher_step")
+_PROGRESS = ("Still ", "Downloading ", "step ", "Resuming ")  # lines of a log that are passed on
 _ENDED = ("ok", "diverged")  # training again would give the same
 
 
@@ -82,19 +84,26 @@ def sweep_runs(
         check_comparable([point for point in points if point.outcome.figures], folder)
         _check_disk(folder, {points[i].run: size for i, size in todo.items()}, say)
         for i in todo:
-            settings = (
-                ({} if file else settings_of(config)) | points[i].settings | points[i].matched
-            )
+            settings = ({} if file else settings_of(config)) | points[i].overrides
             command = train_command(file, settings, cpu_devices)
             points[i] = points[i].model_copy(update={"command": command})
         known = {"inputs": result.inputs | found.inputs.digests, "budgets": found.budgets}
-        result = result.model_copy(update=known | {"points": points})
+        result = result.model_copy(update=known | {"versions": found.versions, "points": points})
         result.save(folder)
+        if first.tracker:
+            send_finished([p for p in points if p.status in _ENDED], folder, first.tracker, say)
+        seconds: list[float] = []  # that each whole run took
         keys = varied_keys([point.settings for point in points])
         for number, i in enumerate(todo, 1):
             shown = {key: points[i].value(key) for key in keys} | points[i].matched
             say(f"[{number}/{len(todo)}] {folder / points[i].run}: {describe(shown)}")
+            if seconds:
+                left = statistics.fmean(seconds) * (len(todo) - number + 1)
+                say(f"  about {format_duration(left)} left in the sweep")
+            start, is_new = time.monotonic(), not (folder / points[i].run).exists()
             point = _run(config, points[i], folder, timeout, say, options)
+            if is_new and point.status in (*_ENDED, "timed out"):
+                seconds.append(time.monotonic() - start)
             for tracked in found.inputs.files:
                 tracked.check()
             points[i] = point
@@ -150,12 +159,13 @@ def _survey(
     config: Config, grid: list[Settings], result: RunSweep, folder: Path, say: Say, options: Any
 ) -> Survey:
     def relay(line: str) -> None:
-        if line.startswith(_SHOWN):
+        if line.startswith((_SHOWN, *_PROGRESS)):
             say(line.removeprefix(_SHOWN))
 
     say("Checking the points...")
     log, show = folder / "logs" / "sweep-survey.log", functools.partial(print, _SHOWN, sep="")
-    surveyor = Surveyor(config, dict(result.budgets), options["cpu_devices"], show)
+    versions = Versions(dict(result.versions))
+    surveyor = Surveyor(config, dict(result.budgets), versions, options["cpu_devices"], show)
     try:
         found = call(functools.partial(surveyor.survey, grid), None, log, relay=relay, **options)
     except Failure as failure:
@@ -198,7 +208,7 @@ def _merge(
 
 def _marks(point: Point) -> tuple[str, str]:
     """Identify a run by its point of the grid, and by its config, which a wider grid may repeat."""
-    return key_of([result_settings(point.settings)]), key_of(result_settings(point.outcome.config))
+    return key_of([result_settings(point.settings)]), key_of(result_settings(point.values))
 
 
 def _check_disk(folder: Path, sizes: dict[str, int], say: Say) -> None:
@@ -221,15 +231,10 @@ def _run(
     """Train or resume a point's run, and return the point with its result."""
 
     def relay(line: str) -> None:
-        if line.startswith(("step ", "Resuming ")):
+        if line.startswith(_PROGRESS):
             say(f"  {line}")
 
-    pinned = {
-        key: [value] if isinstance(value, dict) else value  # a mixture of one source
-        for key, value in point.outcome.config.items()
-        if key in _PINNED
-    }
-    config = base.replace(point.settings | point.matched | pinned)
+    config = base.replace(point.overrides)
     if "keep_checkpoints" not in config.given_keys():
         config = config.replace({"keep_checkpoints": 1})
     run, log = RunFolder(folder / point.run), folder / "logs" / f"{point.run}.log"

@@ -16,7 +16,7 @@ from jaxmoe.experiments.sweep.process import Failure, call
 @pytest.mark.parametrize(
     ("function", "timeout", "status", "reason"),
     [
-        (lambda: time.sleep(600), 1, "timed out", "1 s"),
+        (lambda: time.sleep(600), 1, "timed out", "1 s; repeat the command with --retry"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), 600, "out of memory", "SIGKILL"),
         (lambda: np.empty(2**60, np.uint8), 600, "out of memory", "MemoryError"),
         (lambda: 1 / 0, 600, "failed", "ZeroDivisionError"),

@@ -1,10 +1,14 @@
 """Sweeps that train runs. The points run in this process, and most are only checked."""
 
+import itertools
+import json
 import re
 import shlex
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,15 +18,19 @@ from jaxmoe.cli import main
 from jaxmoe.cli.sweep import _compared_by
 from jaxmoe.experiments.config import load_config, parse_override
 from jaxmoe.experiments.folder import RunFolder
+from jaxmoe.experiments.folder.trackers import TRACKED_RUN
 from jaxmoe.experiments.run import evaluate_model, train
 from jaxmoe.experiments.run.job import prepare
-from jaxmoe.experiments.sweep import Row, Sweep, sweep, sweep_runs, training
+from jaxmoe.experiments.sweep import Row, Sweep, sweep, sweep_runs, tracking, training
 from jaxmoe.experiments.sweep.process import Failure, attempt
 from jaxmoe.experiments.sweep.runs import load_sweep
+from jaxmoe.experiments.sweep.versions import Versions
 from jaxmoe.models import to_hf
 from jaxmoe.utils.units import format_table
 from tests.data.conversations import SIMPLE, bot, files, user, words
-from tests.data.corpora import json_lines
+from tests.data.corpora import json_lines, write
+from tests.experiments.sweep.logged import logged_run
+from tests.models.hf.mock_hub import NAME, serving
 from tests.models.tiny import random_model
 
 slow = pytest.mark.slow
@@ -239,6 +247,77 @@ def test_a_wider_grid_trains_only_what_is_new(inputs, trained, tmp_path):
     with pytest.raises(UsageError, match=r"held\.txt has changed since it began"):
         sweep_runs(config, out, {RATE: 0.2})
     assert load_sweep(out) == result
+
+
+@pytest.mark.parametrize("moving", ["data", "sources", "init", "teacher"])
+def test_a_sweep_keeps_its_first_commit(moving, inputs, trained, tmp_path):
+    repository = shutil.copytree(inputs / "base", tmp_path / "repository")
+    keys, pin = {"init": NAME}, "--revision "
+    if moving == "teacher":
+        keys, pin = {"objective": "distill", "objective.teacher": NAME}, "teacher_revision="
+    if is_data := moving in ("data", "sources"):
+        repository = write(tmp_path, "set/train.jsonl", (inputs / "chats.jsonl").read_text()).parent
+        keys, pin = {"data.path": NAME}, f"data.path={NAME}@"
+    if moving == "sources":
+        keys, pin = {"data.path": None, "data.sources": [{"path": NAME}]}, f"{NAME}@"
+    config, out = fine_tune(inputs, "chats", **keys), tmp_path / "out"
+    with serving(tmp_path / "cache") as hub:
+        hub.is_dataset = is_data
+        first = hub.push(repository)
+        sweep_runs(config, out, {"seed": 0})
+        write(repository, "README.md", "# Only the card is new")
+        hub.push(repository)
+        result = sweep_runs(config, out, {"seed": [0, 1]})
+    assert [first in each.to_toml() for each in trained] == [True, True]
+    assert all(pin + first in point.command.replace('"', "") for point in result.points)
+
+
+@pytest.mark.parametrize("asked", [None, "best"])
+def test_a_sweep_keeps_the_first_step_of_each_run(asked, tmp_path):
+    keys = {"init": tmp_path, "objective": "distill", "objective.teacher": tmp_path / "teacher"}
+    given, versions = load_config(None, keys | {"init_step": asked}), Versions({})
+    versions.keep(given, given.replace(steps := {"init_step": 4, "objective.teacher_step": 6}))
+    assert versions.pins(given.replace({"seed": 1})) == steps
+    assert versions.pins(given.replace({"init_step": 2})) == {"objective.teacher_step": 6}
+
+
+def test_a_default_or_the_models_own_value_trains_nothing_again(inputs, trained, tmp_path):
+    config = fine_tune(inputs, "chats", lora=4)
+    sweep_runs(config, tmp_path, {"seed": 0})
+    own = {"router.k": 2, "router.renormalize": True, "lora.alpha": 8}
+    sweep_runs(config, tmp_path, own | {"router.scale": 1, "optimizer.moments": "fp32"})
+    assert len(trained) == 1
+    ranking = sweep_runs(config, tmp_path, {"router": ["top_k", "sinkhorn"]}).ranking
+    assert len(trained) == 2
+    assert list(map(ranking.label, ranking.standings)) == ["router=top_k", "router=sinkhorn"]
+
+
+def test_a_tracker_gets_the_finished_runs_that_it_lacks(inputs, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "Service", service := mock.MagicMock())
+    grid, said = {"seed": [0, 1, 2]}, []
+    sweep_runs(inputs / "run.toml", tmp_path, grid)
+    runs = [logged_run(tmp_path / name, [2]) for name in ("001", "002")]
+    for run, name in zip(runs, ("wandb", "mlflow"), strict=True):
+        (run.path / TRACKED_RUN).write_text(json.dumps({name: {"id": "", "step": 1}}))
+    sweep_runs(inputs / "run.toml", tmp_path, grid | {"tracker": "mlflow"}, say=said.append)
+    (opened,) = service.return_value.__enter__.return_value.open.call_args_list
+    assert (service.call_args.args[0], opened.args[0].path) == ("mlflow", runs[0].path)
+    assert said[-2:] == [
+        "Already sent to MLflow: 002.",
+        "Not sent to MLflow, as their files are gone: 003.",
+    ]
+
+
+def test_a_sweep_shows_its_progress_and_its_time_left(inputs, trained, tmp_path, monkeypatch):
+    def call(function, *_, relay, **__):
+        relay("Still compiling, after 10 s")
+        return function()
+
+    monkeypatch.setattr(training, "call", call)
+    monkeypatch.setattr(training, "time", SimpleNamespace(monotonic=itertools.count(0, 7).__next__))
+    sweep_runs(inputs / "run.toml", tmp_path, {"seed": [0, 1, 2]}, say=(said := []).append)
+    assert sum("Still compiling" in line for line in said) == 1 + 3
+    assert re.findall(r"about (\d+) s left in the sweep", "".join(said)) == ["14", "7"]
 
 
 def test_a_point_that_fails_stops_no_other_and_can_be_retried(inputs, tmp_path, monkeypatch):
