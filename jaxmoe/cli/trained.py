@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from jaxmoe.errors import UsageError, check_choice, printable
 from jaxmoe.utils.units import format_mesh, parse_mesh_sizes
@@ -18,6 +18,13 @@ if TYPE_CHECKING:
     from jaxmoe.experiments.trained.evaluation import Evaluation
     from jaxmoe.experiments.trained.preferences import PairEvaluation
 
+
+def _parse_step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise BadParameter(f"Give a step's number or best, not {text!r:.40}.")
+    return text if text == "best" else int(text)
+
+
 RunOrModel = Annotated[
     str, Argument(metavar="RUN|MODEL", help="A run's folder, a Hugging Face folder or a hub name.")
 ]
@@ -25,7 +32,7 @@ Step = Annotated[
     Any,
     Option(
         metavar="N|best",
-        parser=lambda text: text if text == "best" else int(text),
+        parser=_parse_step,
         help="A run's checkpoint. By default the newest, or the best if the run stopped early.",
     ),
 ]

@@ -1,8 +1,10 @@
 """File helpers: atomic writes, checks on paths, and detecting that a file has changed."""
 
+import difflib
 import hashlib
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -53,6 +55,24 @@ def refuse_url(path: str | os.PathLike[str]) -> None:
 def is_run(path: Path) -> bool:
     """Tell whether `path` is a run's folder."""
     return (path / "run.json").is_file() and (path / "config.toml").is_file()
+
+
+def refuse_sweep(path: Path) -> None:
+    """Refuse a sweep's folder where a run or a model is expected."""
+    if (path / "sweep.json").is_file() and not (is_run(path) or (path / "config.json").is_file()):
+        raise UsageError(
+            f"{path} is a sweep's folder, not a run's. Give one of the runs in it: "
+            f"`jaxmoe report {shlex.quote(str(path))}` writes a page that names the best."
+        )
+
+
+def near_folder(path: Path) -> str:
+    """Return a sentence to end an error with, if `path` is missing and a folder is named alike."""
+    with suppress(OSError):
+        names = [] if path.exists() else [p.name for p in path.parent.iterdir() if p.is_dir()]
+        if near := difflib.get_close_matches(path.name, names, 1):
+            return f" Did you mean the folder {path.parent / near[0]}?"
+    return ""
 
 
 def stamp(path: Path) -> Stamp:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from jaxmoe.errors import UsageError
-from jaxmoe.utils.files import is_run, write_atomically
+from jaxmoe.utils.files import is_run, near_folder, refuse_sweep, write_atomically
 from jaxmoe.utils.units import format_mesh
 
 FORMAT = 1
@@ -157,7 +157,10 @@ class RunFolder:
     def read_info(self) -> dict[str, Any]:
         """Read `run.json`. Refuse one that is damaged, or from a newer release."""
         if not self.info.is_file():
-            raise UsageError(f"{self.path} is not a run's folder: it has no run.json.")
+            refuse_sweep(self.path)
+            raise UsageError(
+                f"{self.path} is not a run's folder: it has no run.json.{near_folder(self.path)}"
+            )
         damaged = f"{self.info} is damaged"
         if self.info.stat().st_size > MAX_JSON_BYTES:
             raise UsageError(f"{damaged} (over {MAX_JSON_BYTES >> 20} MiB). Restore it.")

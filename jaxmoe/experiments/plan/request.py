@@ -28,6 +28,7 @@ from jaxmoe.models import TransformerConfig, read_config
 from jaxmoe.models.flops import flops_per_token
 from jaxmoe.models.hf.files import CONFIG, INDEX, WEIGHTS
 from jaxmoe.models.hf.hub import is_hub_name
+from jaxmoe.utils.files import refuse_sweep
 from jaxmoe.utils.units import format_mesh
 
 What = Config | str | os.PathLike[str] | None
@@ -111,6 +112,8 @@ def read_request(
     as_published = _PUBLISHED | {"data.batch_size": devices * _PUBLISHED_ROWS}
     if not bf16:
         as_published["precision"] = "fp32"
+    if file:
+        refuse_sweep(file)
     if isinstance(what, Config):
         settings = settings_of(what) | settings
     elif _names_hub_model(what):

@@ -25,7 +25,7 @@ from jaxmoe.experiments.folder.logs import Callback, Record, Say, open_log
 from jaxmoe.experiments.folder.replacing import delete_run, keep_history, protect_inputs
 from jaxmoe.experiments.folder.trackers import Service
 from jaxmoe.experiments.run.display import Display
-from jaxmoe.experiments.run.ending import conclude, how_to_continue
+from jaxmoe.experiments.run.ending import check_learned, conclude, how_to_continue
 from jaxmoe.experiments.run.job import Job, find_run_devices, prepare
 from jaxmoe.experiments.run.kernels import choose_kernels, compile_step, with_kernels
 from jaxmoe.experiments.run.loop import Recorder, run_steps
@@ -42,7 +42,7 @@ from jaxmoe.training import Trainer, TrainState
 from jaxmoe.training.abstract_model import ModelSource
 from jaxmoe.training.forward_backward import LossFn
 from jaxmoe.utils.collectives import peak_bytes
-from jaxmoe.utils.files import is_run
+from jaxmoe.utils.files import is_run, refuse_sweep
 from jaxmoe.utils.progress import heartbeat
 
 
@@ -117,6 +117,8 @@ def train(
     if out is None and (resume or overwrite or jax.distributed.is_initialized()):
         raise UsageError("Resuming, overwriting and runs on several processes need --out DIR.")
     folder = RunFolder(Path(out).expanduser()) if out is not None else None
+    if folder and resume:
+        refuse_sweep(folder.path)
     if folder:
         protect_inputs(config, folder)
     stored = folder if resume and folder and folder.is_ours() else None
@@ -150,9 +152,10 @@ def train(
             # Leave the folder as it is: it describes the run that was trained, not this config.
             trainer = job.trainer()
             state = restore(job, trainer, earlier, position.step)
-            display.say(how_to_continue(job, position))
             if tracker:
                 tracker.open(earlier, position.step)  # sends whatever the service lacks
+            check_learned(job, earlier, position, display.say)
+            display.say(how_to_continue(job, position))
             return Result(earlier.path, trainer, state, 0, position.step < job.config.steps)
         job, trainer, state = _start(job, earlier, position.step, display.say)
         with together(), heartbeat("preparing the objective"):
@@ -203,6 +206,8 @@ def check(config: Config, *, resume: Path | None = None, cpu_devices: int | None
     `resume` is the folder of a run that `config` is to continue. Its checkpoint is read, too.
     """
     display = Display()
+    if resume:
+        refuse_sweep(resume)
     if config.tracker:
         with Service(config.tracker, display.say):
             display.say(f"Tracker: {config.tracker}, to which this check sends no run")

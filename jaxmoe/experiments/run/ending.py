@@ -7,12 +7,14 @@ from jaxmoe.experiments.run.job import Job
 from jaxmoe.experiments.run.resuming import Position
 from jaxmoe.experiments.tasks.choices import TRIAL_STEPS
 
+_USE_IT = "export, eval, generate and --init use it"
+
 
 def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) -> None:
     """Report how the run ended. Fail a fine-tune whose held-out loss never beat its base's."""
     custom, scores = job.info.get("own", ()), end.scores
     figure = _figure(job)
-    sign, beat = (-1, "rose above") if job.task.higher_is_better else (1, "fell below")
+    sign = -1 if job.task.higher_is_better else 1
     if skipped := end.step - end.updates:
         say(f"{skipped} of {end.step} steps were skipped: non-finite gradients.")
     if signal:
@@ -22,16 +24,7 @@ def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) 
     if scores.stops(job.config) and end.step < job.config.steps:
         reason = _lack_of_progress(job, end)
         say(f"Stopped early, at step {end.step} of {job.config.steps}: {reason}.")
-    if scores.initial is not None and scores.never_fell:
-        fact = f"The {figure} never {beat} the {sign * scores.initial:.3f} that it began at"
-        if job.task.must_improve and end.step >= TRIAL_STEPS:
-            raise UsageError(
-                f"{fact}, so the run learned nothing that carries over. Step {end.step} is saved "
-                f"in {folder.path}. Check the data with --check. If the training loss fell, give "
-                "more data or train less; if it rose, lower optimizer.learning_rate from "
-                f"{job.config.optimizer.learning_rate:g}; if it stood still, raise that."
-            )
-        say(f"{fact}.")
+    check_learned(job, folder, end, say)
     line = f"Finished, and saved step {end.step} in {folder.path}."
     is_default = scores.stops(job.config)
     is_better = scores.best_step != end.step and (is_default or not scores.never_fell)
@@ -39,9 +32,31 @@ def conclude(job: Job, folder: RunFolder, end: Position, signal: int, say: Say) 
         use = "give --step best to export, eval or generate"
         line += (
             f" Step {scores.best_step} is kept too, as its {figure} of {sign * scores.best:.3f} is "
-            f"the best: {'export, eval, generate and --init use it' if is_default else use}."
+            f"the best: {_USE_IT if is_default else use}."
         )
     say(line)
+
+
+def check_learned(job: Job, folder: RunFolder, end: Position, say: Say) -> None:
+    """Fail a finished fine-tune that never beat its base, or only say so if it need not."""
+    scores = end.scores
+    if scores.initial is None or not scores.never_fell:
+        return
+    sign, beat = (-1, "rose above") if job.task.higher_is_better else (1, "fell below")
+    fact = f"The {_figure(job)} never {beat} the {sign * scores.initial:.3f} that it began at"
+    if not job.task.must_improve or end.step < TRIAL_STEPS:
+        say(f"{fact}.")
+        return
+    saved = f"Step {end.step} is saved in {folder.path}."
+    if scores.best is not None and scores.best_step != end.step and scores.stops(job.config):
+        saved += f" So is step {scores.best_step}, the least bad at {sign * scores.best:.3f}: "
+        saved += f"{_USE_IT}."
+    raise UsageError(
+        f"{fact}, so the run learned nothing that carries over. {saved} Check the data with "
+        "--check. If the training loss fell, give more data or train less; if it rose, lower "
+        f"optimizer.learning_rate from {job.config.optimizer.learning_rate:g}; if it stood still, "
+        "raise that."
+    )
 
 
 def how_to_continue(job: Job, end: Position) -> str:

@@ -15,7 +15,7 @@ from jaxmoe.experiments.trained.inheriting import describe_start, resume_stage, 
 from jaxmoe.experiments.trained.stage import Stage
 from jaxmoe.models import Source, TransformerConfig, read_source
 from jaxmoe.models.hf.hub import is_commit
-from jaxmoe.utils.files import is_run
+from jaxmoe.utils.files import is_run, near_folder, refuse_sweep
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ def read_init(given: Config, earlier: RunFolder | None, say: Say) -> tuple[Confi
 def check_is_model(config: Config) -> None:
     """Refuse a run's checkpoint as `init`, and the keys that only a run takes."""
     path = Path(str(config.init))
+    refuse_sweep(path)
     for folder in (path, path.parent):
         if folder.name == "checkpoints" and is_run(folder.parent):
             raise UsageError(
@@ -78,10 +79,13 @@ def check_is_model(config: Config) -> None:
     if config.init_step is not None:
         raise UsageError(
             f"{path} is not a run's folder, so it has no step {config.init_step}. Check its name, "
-            "or leave out --step; --steps sets how long to train."
+            f"or leave out --step; --steps sets how long to train.{near_folder(path)}"
         )
     if config.init_adapters:
-        raise UsageError(f"{path} is not a run's folder. Check its name, or remove init_adapters.")
+        raise UsageError(
+            f"{path} is not a run's folder. Check its name, or remove init_adapters."
+            f"{near_folder(path)}"
+        )
 
 
 def _at_commit(config: Config, commit: str) -> Config:

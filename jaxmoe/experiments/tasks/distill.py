@@ -64,6 +64,8 @@ class Distill(Task):
         choices = setup.choices
         files = _teacher_files(_keys(choices.config))
         choices.set(files.pin)  # a branch or "best" may move
+        for line in files.cautions:
+            setup.say(f"Teacher: {line}")
         if setup.tokenizer_files:  # before the data is tokenized, which may take long
             files.check_tokenizer(setup.tokenizer_files, choices.transformer.vocab_size)
         return files, super().read_data(setup)

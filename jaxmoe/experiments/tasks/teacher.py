@@ -63,6 +63,7 @@ class TeacherFiles:
 
     Attributes:
         step: A run's checkpoint, or None for a model.
+        cautions: What the user should know of that checkpoint.
         shapes: The model as `load` holds it, with shapes in place of arrays.
         model: Its architecture.
         pin: The keys of `[objective]` that name this version of it.
@@ -78,7 +79,9 @@ class TeacherFiles:
         step, revision = objective.teacher_step, objective.teacher_revision
         with _naming_the_teacher():
             run = as_run(self.name, step, revision)
-            self.step = saved_run(run, step, weights=False).step if run else None
+            saved = saved_run(run, step, weights=False) if run else None
+            self.step = saved.step if saved else None
+            self.cautions = [*saved.cautions()] if saved else []
             self._version: dict[str, Any] = {
                 "step": self.step,
                 "revision": commit_of(self.name, step, revision),

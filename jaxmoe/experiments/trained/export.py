@@ -7,15 +7,14 @@ from pathlib import Path
 
 import jax
 
-from jaxmoe.data.config import as_tuple
-from jaxmoe.data.hub import public_name
 from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.experiments.folder.logs import Say
 from jaxmoe.experiments.trained.base import base_model
+from jaxmoe.experiments.trained.cards import with_base_card, with_run_card
 from jaxmoe.experiments.trained.saved_run import SavedRun, Step, saved_run
-from jaxmoe.models import Source, Transformer, read_source, to_hf
+from jaxmoe.models import Source, read_source, to_hf
 from jaxmoe.models.hf.assets import GENERATION, copied_notice
-from jaxmoe.models.hf.card import CARD, card_notice, with_card
+from jaxmoe.models.hf.card import CARD, card_notice
 from jaxmoe.models.hf.destination import check_destination
 from jaxmoe.models.hf.files import CONFIG, read_json
 from jaxmoe.models.hf.peft import ADAPTER_CONFIG, LAYOUTS, to_peft
@@ -23,14 +22,8 @@ from jaxmoe.models.hf.quantised import QUANTISATION, dequantised_notice, stated_
 from jaxmoe.models.hf.save import Rewrite, exported_config, write_merged
 from jaxmoe.models.hf.serving import LLAMA_CPP, adapter_notices, serving_notices
 from jaxmoe.models.hf.settings import to_settings
+from jaxmoe.routing import TopK
 from jaxmoe.utils.dtypes import DTYPES
-
-# Prefixes of the config keys that the model card lists. None holds a path, which would leak.
-_ON_THE_CARD = (
-    *("steps", "epochs", "seed", "precision", "frozen", "objective.kind", "lora.", "router."),
-    *("init_step", "init_adapters"),
-    *("loss.", "optimizer.", "schedule.", "data.seq_len", "data.batch_size", "data.train_on"),
-)
 
 
 def export_run(
@@ -64,8 +57,8 @@ def export_run(
     if base:
         _export_base(saved, out, dtype)
         return saved.step, settings["model_type"]
-    if saved.scores.never_fell and saved.config.objective.kind == "sft":
-        say(f"Up to step {saved.step}, the run's held-out loss never fell below its base's.")
+    for line in saved.cautions():
+        say(line)
     if adapter:
         _export_adapter(saved, out, dtype, layout or "peft", say)
         return saved.step, settings["model_type"]
@@ -75,7 +68,15 @@ def export_run(
 def check_exportable(saved: SavedRun) -> None:
     """Refuse a run whose model fits no family."""
     settings = saved.source.settings
-    to_settings(exported_config(saved.model, settings), settings)
+    try:
+        to_settings(exported_config(saved.model, settings), settings)
+    except UsageError as error:
+        fix = "`jaxmoe eval` and `jaxmoe train --init` take the run as it is."
+        if not isinstance(saved.model.router, TopK):
+            stage = shlex.join(["jaxmoe", "train", "--init", str(saved.folder.path)])
+            fix = f"Train on with a top-k router, and export that run: {stage} --data DATA --set "
+            fix += "router=top_k"
+        raise UsageError(f"{error} {fix}") from None
 
 
 def export_model(
@@ -94,7 +95,7 @@ def export_model(
     dtype = dtype or _served_dtype(saved.original)
     with jax.default_device("cpu"):  # the host's memory is larger than a device's
         model = saved.exact_model()
-        model.source = describe(_with_card(model, saved))
+        model.source = describe(with_run_card(model.source, saved))
         write_merged(model, out, dtype, balance_coef, rewrite)
     if custom:
         say(f"The run had its own {' and '.join(custom)}, of which the export records nothing.")
@@ -125,37 +126,6 @@ def _served_dtype(base: Source | None) -> str | None:
     return stated_dtype(base.settings)
 
 
-def _with_card(model: Transformer, saved: SavedRun, adapter: bool = False) -> Source:
-    """Return the model's files with a card that lists the settings that decided the weights."""
-    config, data = saved.config, saved.config.data
-    paths = [path for source in data.sources or [data] for path in as_tuple(source.path)]
-    facts: dict[str, object] = {"step": saved.step}
-    if custom := saved.folder.own_parts():
-        facts["given in Python"] = ", ".join(custom)
-    if paths:
-        facts["data"] = ", ".join(map(public_name, paths))
-    facts |= {key: value for key, value in config.flat().items() if key.startswith(_ON_THE_CARD)}
-    base = saved.base_config().init if config.lora else config.init
-    made = "Fine-tuned" if base else "Trained"
-    if adapter and (needed := _needed_base(saved)):
-        facts = {"load it on": needed} | facts
-    return with_card(model.source or Source(), base, made, facts, adapter)
-
-
-def _needed_base(saved: SavedRun) -> str | None:
-    """Say how the base of a run's adapters differs from its files, if it does."""
-    if saved.keeps_base:
-        return "the earlier run's model, which `jaxmoe export --base` writes from this run"
-    assert saved.config.lora and saved.original
-    if quantize := saved.config.lora.quantize:
-        dtype = saved.config.precision
-        return (
-            "the base with its experts in NF4, which jaxmoe writes with to_hf(from_hf(BASE, "
-            f"dtype={dtype!r}, quantize={quantize!r}), FOLDER, dtype={dtype!r})"
-        )
-    return "the dequantised base" if saved.original.settings.get(QUANTISATION) else None
-
-
 def _check_lora(saved: SavedRun, flag: str) -> None:
     if not (saved.config.lora and saved.init):
         raise UsageError(f"{saved.folder.path} trained no LoRA adapters. Leave out {flag}.")
@@ -164,12 +134,9 @@ def _check_lora(saved: SavedRun, flag: str) -> None:
 def _export_base(saved: SavedRun, out: Path, dtype: str | None) -> None:
     """Write LoRA's base as a plain model, by default in the run's precision."""
     _check_lora(saved, "--base")
-    config = saved.base_config()
     with jax.default_device("cpu"):
         model = saved.checked_base(None, saved.config.precision, {"offload": False})
-        facts = {key: value for key, value in config.flat().items() if key == "lora.quantize"}
-        made = "Copied" if saved.keeps_base and not facts else "Dequantised"
-        model.source = with_card(model.source or Source(), config.init, made, facts)
+        model.source = with_base_card(model.source, saved)
         to_hf(model, out, dtype=dtype or saved.config.precision)
 
 
@@ -183,7 +150,7 @@ def _export_adapter(saved: SavedRun, out: Path, dtype: str | None, layout: str, 
     if saved.config.lora.quantize or saved.keeps_base:  # PEFT could not load these values by name
         base, revision = folder, None
     model = saved.stored_model()
-    model.source = tuned = _with_card(model, saved, adapter=True)
+    model.source = tuned = with_run_card(model.source, saved, adapter=True)
     to_peft(model, out, base=base, revision=revision, dtype=dtype, layout=layout)
     for line in _file_changes(saved.init, tuned):
         say(line)

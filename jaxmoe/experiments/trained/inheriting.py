@@ -106,11 +106,12 @@ def describe_start(config: Config, given: Config, stage: NewStage) -> Iterator[s
     """Yield the lines that say what a stage starts from. `given` is the config as written."""
     earlier, scores = stage.earlier, stage.earlier.scores
     line = f"Start: step {earlier.step} of {config.init}"
-    if scores.best_step == earlier.step:
+    if scores.best_step == earlier.step and not scores.never_fell:
         line += ", which has its best held-out score"
     elif given.init_step is None and scores.best_step and not scores.never_fell:
         line += f", its newest. Step {scores.best_step} scored better: --step best starts there"
     yield f"{line}. The optimizer and the schedule begin anew."
+    yield from (f"  {caution}" for caution in earlier.cautions())
     if old := earlier.config.lora:
         yield _describe_adapters(config, _adapter_changes(given, old), earlier)
     before, now = earlier.config.flat(), config.flat()

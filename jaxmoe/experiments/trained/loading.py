@@ -15,7 +15,7 @@ from jaxmoe.models.hf.files import PathOrName
 from jaxmoe.models.hf.hub import pin, refuse_revision
 from jaxmoe.models.storage import with_packed_shapes
 from jaxmoe.models.weights import abstract_model
-from jaxmoe.utils.files import is_run
+from jaxmoe.utils.files import is_run, near_folder, refuse_sweep
 
 
 def load(
@@ -95,8 +95,11 @@ def as_run(run_or_model: PathOrName, step: Step | None, revision: str | None) ->
     if is_run(path):
         refuse_revision(path, revision)
         return path
+    refuse_sweep(path)
     if step is not None:
-        raise UsageError(f"{run_or_model} is not a run's folder, so it has no step {step}.")
+        raise UsageError(
+            f"{run_or_model} is not a run's folder, so it has no step {step}.{near_folder(path)}"
+        )
     return None
 
 
@@ -111,7 +114,10 @@ def command_mesh(
     """Start JAX, and return the mesh asked for, or else all accelerators, or else one CPU."""
     request_devices(cpu_devices, mesh or "1x1")
     if run := as_run(run_or_model, step, revision):
-        config = saved_run(run, step, weights=False).model
+        saved = saved_run(run, step, weights=False)
+        config = saved.model
+        for line in saved.cautions():
+            say(line)
     else:
         config = read_config(run_or_model, revision=revision)
     devices = find_devices(cpu_devices)

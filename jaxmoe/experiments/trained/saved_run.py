@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -69,6 +70,19 @@ class SavedRun:
     def stage(self) -> Stage | None:
         """Return what the run keeps of the run that it started from, if there was one."""
         return Stage.of(self.folder)
+
+    @property
+    def configs(self) -> list[Config]:
+        """Return the config of each stage that made the model, oldest first."""
+        return [*(self.stage.configs if self.stage else ()), self.config]
+
+    def cautions(self) -> Iterator[str]:
+        """Yield a line if the run had learned nothing by this step, for whoever uses the model."""
+        if self.scores.never_fell:
+            yield (
+                f"Up to step {self.step}, the held-out score of {self.folder.path} never beat that "
+                "of the model that it started from."
+            )
 
     @property
     def original(self) -> Source | None:

@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmoe.data.batches import Rows
-from jaxmoe.data.config import DataConfig, anchored
+from jaxmoe.data.config import DataConfig, SourceConfig, anchored, as_tuple
 from jaxmoe.data.holdout import Tokenized
-from jaxmoe.data.packing import TEXT_LENGTH, Examples, suitable_length
+from jaxmoe.data.packing import TEXT_LENGTH, Examples, PackedCorpus, suitable_length
 from jaxmoe.distributed.devices import device_memory
 from jaxmoe.errors import UsageError
 from jaxmoe.experiments.architecture import check_length, describe
@@ -105,7 +105,11 @@ def read_sources(
     tokenizer = tokenizer_files(first, source, RunFolder(run) if run else None)
     limit = source.settings.get("max_position_embeddings") if source else trained.data.seq_len
 
+    sets_keys = "data.answer_key" in given
+
     def read(config: Config) -> Rows:
+        if config.data.named_keys and (len(configs) > 1 or not sets_keys):
+            config = _as_part_of_a_mixture(config)
         loader, table, parsed = evaluation_data(config, model.vocab_size, tokenizer, say)
         length, rows = table.seq_len, table.batch_size
         if "data.seq_len" not in given:
@@ -120,6 +124,12 @@ def read_sources(
         return Rows(corpus, 0, corpus.rows)
 
     sources = {name: read(config) for name, config in configs.items()}
+    packed = (isinstance(rows.corpus, PackedCorpus) for rows in sources.values())
+    if sets_keys and len(sources) > 1 and first.data.named_keys and not any(packed):
+        raise UsageError(
+            f"No --data has the keys {' and '.join(first.data.named_keys)}. Correct "
+            "data.prompt_key and data.answer_key."
+        )
     if run:
         _say_differences(trained.data, first.data, given, say)
     held |= {"dtype": first.precision, "kernel": first.kernel, "packed": True}
@@ -174,6 +184,12 @@ def _for_evaluation(config: Config, path: str, overrides: Mapping[str, Any]) -> 
                 "lora.offload and the keys that say how data is read, such as data.seq_len."
             )
     return config
+
+
+def _as_part_of_a_mixture(config: Config) -> Config:
+    """Let records lack `prompt_key` and `answer_key`, which may be meant for other data."""
+    sources = (SourceConfig(as_tuple(config.data.path)),)
+    return config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
 
 
 def _length(parsed: Tokenized, limit: int | None, context: int, shortens: bool, say: Say) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from jaxmoe.errors import printable
+from jaxmoe.models.hf.hub import is_hub_name
 from jaxmoe.models.hf.source import Source
 
 CARD = "README.md"
@@ -35,7 +36,7 @@ def with_card(
     header = inherited | {"library_name": "peft" if adapter else "transformers"}
     header |= {"pipeline_tag": "text-generation", "tags": ["jaxmoe"]}
     origin = "from scratch"
-    if base and source.commit and not os.path.exists(base):
+    if base and source.commit and is_hub_name(base):
         header |= {"base_model": base, "base_model_relation": "adapter" if adapter else "finetune"}
         origin = f"from {_code(base)} at commit {_code(source.commit)}"
     elif base:

@@ -6,9 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import RunError, UsageError
 from jaxmoe.models.hf.files import CONFIG, INDEX, WEIGHTS, PathOrName, weight_files
 from jaxmoe.models.hf.repository import NAME_PART, Repository
+from jaxmoe.utils.files import near_folder, refuse_sweep
 
 
 class Location(NamedTuple):
@@ -35,13 +36,17 @@ def locate(path_or_name: PathOrName, revision: str | None = None) -> Location:
     """Find a model in a folder, or else on the hub at `revision`. Download only its config."""
     path, name = Path(path_or_name).expanduser(), os.fspath(path_or_name)
     if path.is_dir():
+        refuse_sweep(path)
         refuse_revision(path, revision)
         return Location(name, path)
     if path.exists():
         raise UsageError(f"{path} is a file. Give the folder that holds {CONFIG} and the weights.")
     if not is_hub_name(path_or_name):
-        raise UsageError(f"There is no folder {name}.")
-    folder = Repository(name).download(revision, [CONFIG])
+        raise UsageError(f"There is no folder {name}.{near_folder(path)}")
+    try:
+        folder = Repository(name).download(revision, [CONFIG])
+    except (UsageError, RunError) as error:  # a mistyped folder looks like a hub name
+        raise type(error)(f"{error}{near_folder(path)}") from error.__cause__
     return Location(name, folder, folder.name)
 
 

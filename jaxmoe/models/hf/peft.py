@@ -166,7 +166,7 @@ def _updates(model: Transformer) -> Iterator[tuple[Key, _Factors]]:
     shapes, read = plain_shapes(model), weight_reader(model)
     depth = model.config.num_layers
     if any(SUFFIX in key.name and (key.layer or 0) >= depth for key in shapes):
-        message = "PEFT has no prediction layers, so only a merged export has their adapters."
+        message = "PEFT has no prediction layers, so their adapters are left out. No logit changes."
         warnings.warn(message, stacklevel=4)
 
     def factor(key: Key, letter: str) -> Key:

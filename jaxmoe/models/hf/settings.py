@@ -112,7 +112,8 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
                 "Keep this model in a jaxmoe checkpoint."
             )
     if sparse and not isinstance(config.router, TopK):
-        raise UsageError(f"No Hugging Face family has the router {config.router}; they use TopK.")
+        name = type(config.router).__name__
+        raise UsageError(f"No Hugging Face family has the router {name}; they use TopK.")
     wanted, misses = _architecture(config), []
     for settings in _candidates(
         config, {k: v for k, v in original.items() if k not in _DROPPED_ON_EXPORT}

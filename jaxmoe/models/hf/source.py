@@ -304,6 +304,11 @@ def open_checkpoint(
 
 
 def _read_settings(file: Path) -> tuple[Settings, TransformerConfig]:
+    if not file.is_file() and file.with_name("adapter_config.json").is_file():
+        raise UsageError(
+            f"{file.parent} holds a LoRA adapter, not a whole model. Give the run that trained it, "
+            "or a merged model, which `jaxmoe export RUN FOLDER` writes without --adapter."
+        )
     if not file.is_file():
         raise UsageError(f"{file.parent} has no {file.name}, so it is not a Hugging Face model.")
     settings = files.read_json(file)

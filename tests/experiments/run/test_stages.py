@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import numpy as np
@@ -16,9 +17,14 @@ from jaxmoe.experiments.run import load, train
 from jaxmoe.experiments.run.job import prepare
 from jaxmoe.experiments.run.resuming import find_position
 from jaxmoe.experiments.tasks.reference import rewound
+from jaxmoe.experiments.trained.cards import with_run_card
 from jaxmoe.experiments.trained.loading import load_source
+from jaxmoe.experiments.trained.overlap import describe_held_out, describe_overlap
+from jaxmoe.experiments.trained.saved_run import saved_run
+from jaxmoe.experiments.trained.sources import read_sources
 from jaxmoe.experiments.trained.stage import Stage
 from jaxmoe.models import from_hf, to_hf
+from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.models.merging import merged_reader
 from jaxmoe.models.weights import Key, weight_reader
 from tests.cli.reading import column, files, rows
@@ -215,6 +221,12 @@ def test_a_run_on_bytes_that_fits_no_family_goes_on_from_its_best_step(tmp_path,
     shutil.rmtree(earlier.folder)
     assert_same_logits(load(later.folder), later.trainer.model(later.state))
 
+    assert jaxmoe("export", later.folder, tmp_path / "model") == 2
+    said = capsys.readouterr().err
+    assert "router Sinkhorn; " in said and "--set router=top_k" in said
+    job = prepare(load_config(None, common | {"init": later.folder, "router": "top_k"}))
+    assert to_settings(job.model, {})["num_experts_per_tok"] == load(later.folder).config.router.k
+
 
 def test_a_packed_base_stays_packed_and_is_never_quantised_again(inputs, tmp_path):
     lora = {"rank": 2, "quantize": "nf4", "targets": ["down"]}
@@ -229,6 +241,54 @@ def test_a_packed_base_stays_packed_and_is_never_quantised_again(inputs, tmp_pat
     assert_same_logits(job.load_weights(), expected)
     with pytest.raises(UsageError, match="quantised already"):
         prepare(config(inputs, earlier.folder, lora={"rank": 3, "quantize": "nf4"}))
+
+
+def test_data_that_only_an_earlier_stage_trained_on_is_reported(inputs, first, continued):
+    saved = saved_run(continued.folder, weights=False)
+    pairs = {"objective": "dpo", "data.path": inputs / "pairs.jsonl"}
+    saved = dataclasses.replace(saved, config=saved.config.replace(pairs))
+    holds = f"The training data of stage 1 (before {continued.folder}) holds"
+    assert f"{holds} 24 of these 24 examples" in describe_overlap(saved, [inputs / "chat.jsonl"])
+    later = prepare(config(inputs, first.folder, **{"data.holdout": 0.1}))
+    (line,) = describe_held_out(saved, later.task.dataset)
+    assert re.match(rf"{re.escape(holds)} (\d+) of the \1 held", line)
+
+
+@pytest.mark.parametrize("flags", [(), ("--adapter",), ("--base",)])
+def test_a_card_names_the_first_model_and_every_stage(inputs, merged, flags, tmp_path):
+    assert jaxmoe("export", merged.folder, tmp_path, *flags) == 0
+    card = (tmp_path / "README.md").read_text()
+    assert "Fine-tuned from `base` with" in card and str(inputs.parent) not in card
+    assert card.count("objective.kind = sft; step = 2; data = chat.jsonl") == 2
+
+
+def test_a_card_lists_a_merged_stage_under_the_hub_model_that_it_began_with(merged):
+    saved, commit = saved_run(merged.folder, weights=False), "c" * 40
+    began = saved.stage.configs[0].model_copy(update={"init": "owner/name", "revision": commit})
+    saved.stage.configs[0] = began
+    card = dict(with_run_card(saved.source, saved).assets)["README.md"].decode()
+    assert "base_model: owner/name" in card and f"`owner/name` at commit `{commit}`" in card
+
+
+def test_an_adapter_is_no_init(inputs, first, tmp_path):
+    assert jaxmoe("export", first.folder, tmp_path, "--adapter") == 0
+    with pytest.raises(UsageError, match="Give the run that trained it, or a merged model"):
+        prepare(config(inputs, tmp_path))
+
+
+def test_named_keys_apply_only_to_the_data_that_has_them(inputs, tmp_path):
+    paths = [tmp_path / "asked.jsonl", tmp_path / "text.jsonl"]
+    paths[0].write_text(json_lines([{"question": "a b", "answer": "r"}]))
+    paths[1].write_text(json_lines([{"text": "a b c d"}]))
+    keys = {"data.prompt_key": "question", "data.answer_key": "answer"}
+
+    def tokens(data, overrides):
+        found = read_sources(inputs / "base", data, overrides=overrides).rows.values()
+        return [np.asarray(next(iter(rows.batches()))["tokens"]).tolist() for rows in found]
+
+    assert tokens(paths, keys) == tokens(paths[0], keys) + tokens(paths[1], {})
+    with pytest.raises(UsageError, match="No --data has the keys question and answer"):
+        tokens([paths[1], shutil.copy(paths[1], tmp_path / "more.jsonl")], keys)
 
 
 def test_a_plan_for_a_run_has_its_model_and_adapters(first):

@@ -50,6 +50,15 @@ def test_a_push_during_a_load_changes_nothing(hub, releases):
     assert read_config(NAME) == read_config(new)
 
 
+def test_a_local_folder_named_as_the_owner_hides_no_model(hub, releases, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs(f"{NAME}-2")
+    hub.push(releases[1])
+    assert read_config(NAME) == read_config(releases[1])
+    with pytest.raises(UsageError, match=f"no such model.* Did you mean the folder {NAME}-2"):
+        read_config(f"{NAME}-3")
+
+
 def test_a_revision_is_a_branch_a_tag_or_a_commit(hub, releases, tmp_path):
     old, new = releases
     commit, latest = hub.push(old, "refs/pr/1"), hub.push(new)
