@@ -73,7 +73,8 @@ def compare(args: argparse.Namespace, folder: Path) -> None:
     for experts in args.heal:
         pruned = folder / f"pruned-{experts}"
         pruner.write(pruned, choose_experts(pruner.model, usage.saliency, experts), "saliency")
-        run = heal(pruner.healing_command(pruned), args.steps, folder / f"healed-{experts}")
+        train, export = pruner.healing_commands(pruned)
+        run = heal(train, export, args.steps)
         show(experts, f"REAP, healed for {args.steps} steps", losses(run, rows.values()))
 
 
@@ -82,11 +83,11 @@ def save(file: Path, texts: Iterable[str]) -> Path:
     return file
 
 
-def heal(command: str, steps: int, run: Path) -> Path:
-    """Run the command that `prune` prints, for a few steps."""
-    short = ["--steps", str(steps), "--set", "eval_every=0", "--out", str(run)]
+def heal(command: str, export: str, steps: int) -> Path:
+    """Run the command that `prune` prints for a few steps, and return the run to `export`."""
+    short = ["--steps", str(steps), "--set", "eval_every=0"]
     subprocess.run([sys.executable, "-m", *shlex.split(command), *short], check=True, stdout=2)
-    return run
+    return Path(shlex.split(export)[2])
 
 
 def losses(run: Path, parts: Iterable[Rows]) -> list[float]:

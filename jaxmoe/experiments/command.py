@@ -1,4 +1,4 @@
-"""The `jaxmoe train` command line for a layout that `plan` or `sweep` has chosen."""
+"""The command lines that jaxmoe prints for its user to paste."""
 
 import os
 import shlex
@@ -13,18 +13,28 @@ from jaxmoe.mesh import MeshShape
 _FLAGS = ("mesh", "zero.stage", "init", "revision", "precision")
 
 
-def train_command(file: Path | None, settings: Mapping[str, Any], cpu_devices: int | None) -> str:
+def shell_command(*words: object) -> str:
+    """Return `jaxmoe` with these words, quoted for the shell. A `Path` never reads as a flag."""
+    spelled = (_as_argument(word) if isinstance(word, Path) else str(word) for word in words)
+    return " ".join(["jaxmoe", *map(_quote, spelled)])
+
+
+def train_command(
+    file: Path | None, settings: Mapping[str, Any], cpu_devices: int | None, out: Path | None = None
+) -> str:
     """Return the shell command that trains the config in `file`, overridden by `settings`."""
-    words = ["jaxmoe", "train", *([_as_argument(file)] if file else [])]
+    words: list[object] = ["train", *([file] if file else [])]
     flagged = [key for key in _FLAGS if settings.get(key) is not None]
     for key in flagged:
         words += [f"--{key.removesuffix('.stage')}", str(settings[key])]
+    if out:
+        words += ["--out", out]
     for key, value in settings.items():
         if key not in flagged:
             words += ["--set", format_override(key, value)]
     if cpu_devices:
         words += ["--cpu-devices", str(cpu_devices)]
-    return " ".join(map(_quote, words))
+    return shell_command(*words)
 
 
 def mesh_name(mesh: MeshShape) -> str:

@@ -91,11 +91,13 @@ def load_data(
     earlier: RunFolder | None,
     say: Say,
     fit: bool = False,
+    any_kind: bool = False,
 ) -> tuple[Dataset, dict[str, Any]]:
     """Load the config's data. Return it with its description for `run.json`.
 
     `files` has the tokenizer's files, if any, and `earlier` is a run to resume. With `fit`,
-    the rows are as long as the data needs.
+    the rows are as long as the data needs. With `any_kind`, a source may be preference pairs or
+    not, whatever the objective.
     """
     version = earlier.read_info()["data"].get("reading", 1) if earlier else DATA_VERSION
     if version not in range(1, DATA_VERSION + 1):
@@ -111,7 +113,7 @@ def load_data(
         say=say,
         version=version,
         fit=fit,
-        pairs=pairs,
+        pairs=None if any_kind else pairs,
     )
     corpus, tokenized = dataset.train, bool(tokenizer.cache_info().currsize or data.tokenizer)
     # A stored run resumes even with a damaged file that it never needed.

@@ -70,8 +70,13 @@ def heartbeat(doing: str, status: Callable[[float], str] = lambda _: "") -> Iter
 
 
 @contextmanager
-def progress(doing: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
-    """Show a bar on a terminal, and otherwise a heartbeat. Yield a function that adds work done."""
+def progress(
+    doing: str, total: int, unit: str, at_first: str = ""
+) -> Iterator[Callable[[int], object]]:
+    """Show a bar on a terminal, and otherwise a heartbeat. Yield a function that adds work done.
+
+    Until some work is done, the heartbeat says `at_first` in place of a share.
+    """
     if on_terminal() and _is_first_process():
         options = {"unit": f" {unit}", "unit_scale": True, "delay": BAR_SECONDS, "leave": False}
         with tqdm(desc=doing.capitalize(), total=total, **options) as bar, _innermost(object()):
@@ -83,7 +88,7 @@ def progress(doing: str, total: int, unit: str) -> Iterator[Callable[[int], obje
         nonlocal done, took
         done, took = done + count, time.monotonic() - start
 
-    with heartbeat(doing, lambda _: share_done(done, total, took)):
+    with heartbeat(doing, lambda _: share_done(done, total, took) if done else at_first):
         yield advance
 
 

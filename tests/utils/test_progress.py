@@ -18,7 +18,8 @@ def test_only_the_innermost_task_prints_and_it_gives_its_share(monkeypatch):
         return next(line for line in iter(lambda: lines.get(timeout=60), None) if text in line)
 
     with progress.heartbeat("starting"):
-        with progress.progress("loading weights", 8, "parameters") as advance:
+        with progress.progress("loading weights", 8, "parameters", "opening") as advance:
+            assert until("loading").endswith(": opening")
             advance(2)
             line = until("25%")
             assert line.startswith("Still loading weights") and line.endswith(" s left")

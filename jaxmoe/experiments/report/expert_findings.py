@@ -96,6 +96,7 @@ class Findings:
         specialists: Each judged source's specialists, the clearest first.
         spare: The experts that could go.
         disputed: Those that one source could spare, and to which another gives high saliency.
+        pruning: The command that prunes the model for these sources, if there is one.
     """
 
     layers: tuple[int, ...]
@@ -104,11 +105,18 @@ class Findings:
     specialists: dict[str, list[Specialist]]
     spare: Chosen
     disputed: Chosen
+    pruning: str = ""
 
     @property
     def exists(self) -> Chosen:
         """Mark the cells that are experts, since layers may differ in their number."""
         return np.isfinite(next(iter(self.profiles.values())).share.value)
+
+    @property
+    def sizes_to_try(self) -> range:
+        """Return how many experts a layer might keep: three quarters, or else more."""
+        size = int(self.exists.sum(1).max())
+        return range(size - _quarter(next(iter(self.profiles.values()))).min(), size)
 
     def verdicts(self) -> list[Verdict]:
         """Put the findings in plain words."""
@@ -122,7 +130,7 @@ class Findings:
                     f"{name} is too little data to judge the experts by.",
                     f"It has {profile.tokens:,} tokens, so its maps are mostly noise, and no "
                     "finding uses it.",
-                    f"Give at least {profile.tokens_needed:,} tokens of it.",
+                    f"Measure at least {profile.tokens_needed:,} tokens of it.",
                 )
 
     def _specialising(self) -> Verdict:
@@ -133,8 +141,10 @@ class Findings:
                 "Repeat --data with another kind of text.",
             )
         rule = "one source's tokens at least twice as often as the others'"
+        least = min(self.profiles[name].tokens for name in self.judged)
+        more = f"The smallest source gave {least:,} tokens, and more data may show"
         if not (found := {name: each for name, each in self.specialists.items() if each}):
-            evidence = f"Beyond sampling noise, none serves {rule}."
+            evidence = f"Beyond sampling noise, none serves {rule}. {more} some."
             return Verdict("No expert clearly specialises.", evidence, "")
         counts = [f"{len(each):,} in {name}" for name, each in found.items()]
         name = max(found, key=lambda name: _lead(found[name][0]))
@@ -143,26 +153,22 @@ class Findings:
         return Verdict(
             f"{self._of_all(total)} specialise{'s' * (total == 1)}{where}.",
             f"Each serves {rule}. The clearest is expert {best.expert} of layer {best.layer}, "
-            f"which serves {best.share:.0%} of {name} and {best.elsewhere:.0%} of the rest.",
+            f"which serves {best.share:.0%} of {name} and {best.elsewhere:.0%} of the rest. "
+            f"{more} more.",
             "",
         )
 
     def _sparing(self) -> Iterator[Verdict]:
-        sizes = {*self.exists.sum(1).tolist()}
-        where, size = self.judged[0] if len(self.judged) == 1 else "every source", max(sizes)
+        where = self.judged[0] if len(self.judged) == 1 else "every source"
         rule = f"the least salient quarter of its layer, and on {where} is"
         if count := int(self.spare.sum()):
             loads = np.array([self.profiles[name].load for name in self.judged])
             unused = np.count_nonzero(self.spare & (loads < DEAD_SHARE).all(0))
-            keep = size - _quarter(self.profiles[self.judged[0]]).min()
-            advice = (
-                f"jaxmoe prune with --experts {keep} and this data measures what pruning costs."
-            )
             yield Verdict(
                 f"{self._of_all(count)} could go, for data like this.",
                 f"Each is in {rule} clearly below the layer's median or unused"
                 f"{f' ({unused:,} unused throughout)' * bool(unused)}. Other data may need them.",
-                advice if len(sizes) == 1 and keep < size else "",
+                self.pruning,
             )
         else:
             yield Verdict(

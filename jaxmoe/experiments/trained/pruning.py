@@ -18,15 +18,22 @@ from jax.sharding import Mesh
 from jaxmoe.data.batches import Rows
 from jaxmoe.data.hub import hub_data, public_name
 from jaxmoe.errors import UsageError, check_choice, check_count
-from jaxmoe.experiments.command import train_command
+from jaxmoe.experiments.command import shell_command, train_command
 from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.config.loading import dotted_items
 from jaxmoe.experiments.folder.logs import Say
-from jaxmoe.experiments.trained.calibration import calibration_rows, count_tokens, equal_mixture
-from jaxmoe.experiments.trained.evaluation import score
+from jaxmoe.experiments.trained.calibration import are_pairs, calibration_rows, equal_mixture
+from jaxmoe.experiments.trained.evaluation import Evaluation, score
 from jaxmoe.experiments.trained.export import check_exportable, export_model
 from jaxmoe.experiments.trained.loading import as_run, default_precision
-from jaxmoe.experiments.trained.saliency import ExpertUsage, equal_saliency, measure_experts
+from jaxmoe.experiments.trained.preferences import PairEvaluation
+from jaxmoe.experiments.trained.saliency import (
+    ExpertUsage,
+    count_tokens,
+    describe_sample,
+    equal_saliency,
+    measure_experts,
+)
 from jaxmoe.experiments.trained.saved_run import Step, saved_run
 from jaxmoe.experiments.trained.sources import READING_KEYS
 from jaxmoe.models import TransformerConfig, from_hf, read_config, read_source
@@ -44,6 +51,7 @@ from jaxmoe.models.pruning import choose_experts, mask_experts, pruned_config
 from jaxmoe.models.weights import abstract_model, weight_shapes
 
 TOKENS = 2**18  # of each source, for the scores. The loss takes up to a quarter as many.
+LEAST_CHANGE = 1e-4  # in a loss, for it to count. It is the last digit that is printed.
 _SETTINGS = ("precision", "kernel", "lora.quantize", "lora.offload")
 # The forward KL, since the pruned model should again predict all that the original does.
 _HEALING = {"objective": "distill", "objective.beta": 0, "lora.rank": 16}
@@ -66,16 +74,21 @@ class Pruned(NamedTuple):
     Attributes:
         kept: The original numbers of the experts that each layer keeps.
         losses: The cross-entropy on the held-out part of each source.
+        tokens: How many tokens each of those losses is over.
+        better: The losses with another of `SCORES`, by its name, if their mean is lower.
         parameters: The model's, without prediction layers.
         sizes: The bytes of all the tensors in the files.
-        healing: The shell command that distils the original into the pruned model.
+        healing: The shell commands that distil the original into the pruned model and export the
+            result. There are none if all the data is preference pairs.
     """
 
     kept: Kept
     losses: dict[str, tuple[float, float]]
+    tokens: dict[str, int]
+    better: dict[str, dict[str, float]]
     parameters: tuple[int, int]
     sizes: tuple[int, int]
-    healing: str
+    healing: list[str]
 
 
 def prune_model(
@@ -98,11 +111,17 @@ def prune_model(
     kept = choose_experts(pruner.model, SCORES[by](usages), experts)
     for line in _unused_notices(usages, kept):
         pruner.say(line)
-    before, after = pruner.losses({}), pruner.losses(kept)
-    losses = {name: (before[name], after[name]) for name in before}
+    before, after = pruner.evaluate({}), pruner.losses(kept)
+    losses = {name: (each.loss, after[name]) for name, each in before.items()}
+    tokens = {name: each.tokens for name, each in before.items()}
+    better = {}
+    for other in SCORES.keys() - {by}:
+        found = pruner.losses(choose_experts(pruner.model, SCORES[other](usages), experts))
+        if sum(after.values()) - sum(found.values()) >= LEAST_CHANGE:
+            better[other] = found
     parameters = _parameters(pruner.model), _parameters(pruned_config(pruner.model, experts))
     sizes = pruner.write(out, kept, by)
-    return Pruned(kept, losses, parameters, sizes, pruner.healing_command(out))
+    return Pruned(kept, losses, tokens, better, parameters, sizes, pruner.healing_commands(out))
 
 
 class Pruner:
@@ -141,31 +160,39 @@ class Pruner:
         check_count("tokens", tokens)
         self.name, self.mesh, self.say = os.fspath(run_or_model), mesh or default_mesh(), say
         self._paths = [*{os.path.realpath(path): _pinned(path) for path in data}.values()]
-        self._given = _checked(overrides or {}) | equal_mixture(self._paths)
+        self._given, self._mixes = _checked(overrides or {}), False
         if run := as_run(run_or_model, step, revision):
             self._open_run(run, step, experts)
         else:
             self._open_model(revision, experts)
         precision = default_precision(run_or_model, self._run and self._run.step, self.mesh)
         usual = {"init": self.name, "precision": precision}
+        usual |= equal_mixture(self._paths, self._mixes)
         self._config = load_config(None, usual | self._given)
         self.measured, self.held_out = calibration_rows(
-            self._config, self._paths, self.model, self._source, self.mesh, tokens, say
+            self._config, self._paths, self.model, self._source, self._run, self.mesh, tokens, say
         )
 
     def measure(self) -> list[ExpertUsage]:
         """Measure the experts on each source."""
-        self.say(f"Measuring the experts on {count_tokens(*self.measured.values()):,} tokens.")
+        for name, rows in self.measured.items():
+            self.say(describe_sample(name, rows))
         return [measure_experts(self._placed, rows) for rows in self.measured.values()]
 
     def losses(self, kept: Kept, rows: Mapping[str, Rows] | None = None) -> dict[str, float]:
         """Return the loss on each source's held-out rows, or on `rows`, with the `kept` experts."""
+        return {name: each.loss for name, each in self.evaluate(kept, rows).items()}
+
+    def evaluate(
+        self, kept: Kept, rows: Mapping[str, Rows] | None = None
+    ) -> dict[str, Evaluation | PairEvaluation]:
+        """Do as `losses` does, and count the tokens too."""
         placed = self._placed
         model = nnx.merge(placed.graph, jax.tree.unflatten(placed.structure, placed.arrays))
         arrays = jax.tree.leaves(nnx.state(mask_experts(model, kept)))
         arrays = jax.device_put(arrays, [array.sharding for array in placed.arrays])
         masked = dataclasses.replace(placed, arrays=arrays)
-        return {name: score(masked, part).loss for name, part in (rows or self.held_out).items()}
+        return {name: score(masked, part) for name, part in (rows or self.held_out).items()}
 
     def write(self, out: PathOrName, kept: Kept, by: str) -> tuple[int, int]:
         """Free the weights, and write the pruned model. Return its bytes before and after."""
@@ -204,15 +231,25 @@ class Pruner:
                 self.say(line)
         return sizes["before"], sizes["after"]
 
-    def healing_command(self, out: PathOrName) -> str:
-        """Return the command that trains adapters on `out` to predict as the original does."""
+    def healing_commands(self, out: PathOrName) -> list[str]:
+        """Return the commands that train `out` to predict as the original does, and export that.
+
+        They write beside `out`. Distillation reads no preference pairs, so those are left out.
+        """
+        if not (paths := [path for path, rows in self.measured.items() if not are_pairs(rows)]):
+            return []
+        given = equal_mixture(paths, self._mixes) | self._given
+        if any(map(are_pairs, self.held_out.values())):
+            given.pop("data.eval_path", None)
         teacher = {"objective.teacher": self.name, **self._version}
         if quantize := self._given.get("lora.quantize"):
             teacher["objective.teacher_quantize"] = quantize
         lora = self._run and self._run.config.lora
         held = {"lora.quantize": lora.quantize} if lora and lora.quantize else {}
-        keys = {"init": os.fspath(out), **self._given, **_HEALING, **held, **teacher}
-        return train_command(None, keys, None)
+        keys = {"init": os.fspath(out), **given, **_HEALING, **held, **teacher}
+        stem = Path(out) if Path(out).name else Path(out).resolve()
+        run, healed = Path(f"{stem}-healing"), Path(f"{stem}-healed")
+        return [train_command(None, keys, None, run), shell_command("export", run, healed)]
 
     def _open_run(self, run: Path, step: Step | None, experts: int) -> None:
         unread = saved_run(run, step, weights=False)
@@ -222,6 +259,8 @@ class Pruner:
         self.model, self._source, self._load = self._run.model, self._run.source, self._run.load
         self._version: dict[str, Any] = {"objective.teacher_step": self._run.step}
         read = self._run.config.data.model_dump(include={*READING_KEYS}, exclude_defaults=True)
+        # The run's keys may be meant for other data, and a mixture's records may lack them.
+        self._mixes = "answer_key" in read and "data.answer_key" not in self._given
         self._given = {f"data.{key}": value for key, value in read.items()} | self._given
 
     def _open_model(self, revision: str | None, experts: int) -> None:

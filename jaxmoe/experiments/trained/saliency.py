@@ -4,8 +4,9 @@ Saliency is from REAP (arXiv:2510.13999): the mean, over the tokens that an expe
 routing weight times the norm of the expert's output.
 """
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from jaxmoe.utils.progress import progress
 
 # Neighbouring tokens route alike, so noise is estimated between this many stretches of the data.
 PARTS = 16
+_MANY_TOKENS = 2**14  # minutes, for a real model on a CPU
 
 _Sums = tuple[Int[Array, "parts E"], Float[Array, "parts E"]]
 
@@ -80,14 +82,37 @@ def check_has_experts(config: TransformerConfig) -> None:
         raise UsageError("This model is dense: it has no experts. `jaxmoe upcycle` would add some.")
 
 
+def sample_rows(rows: Rows, tokens: float) -> Rows:
+    """Return a random sample of `rows` that has room for `tokens`, or all of them."""
+    return replace(rows, count=min(rows.count, math.ceil(tokens / rows.corpus.config.seq_len)))
+
+
+def count_tokens(*parts: Rows) -> int:
+    """Count the tokens that are not padding."""
+    return sum(int(np.count_nonzero(batch["mask"])) for rows in parts for batch in rows.batches())
+
+
+def describe_sample(name: str, rows: Rows) -> str:
+    """Say how many tokens of a source are measured, and how to change that if it matters."""
+    tokens = count_tokens(rows)
+    if rows.start + rows.count < rows.corpus.rows:
+        return (
+            f"Measuring a random {tokens:,} of the {rows.corpus.size:,} tokens of {name}. "
+            "--tokens sets how many."
+        )
+    faster = " A lower --tokens is faster." * (tokens > _MANY_TOKENS)
+    return f"Measuring {tokens:,} tokens of {name}.{faster}"
+
+
 def measure_experts(placed: InferenceModel, rows: Rows) -> ExpertUsage:
     """Run a model on `rows`, and sum what its experts do on every token that is not padding."""
-    tokens = sum(int(np.count_nonzero(batch["mask"])) for batch in rows.batches())
-    if not tokens:
+    if not (tokens := count_tokens(rows)):
         raise UsageError(f"{rows.corpus.name} has no token to route. Give a file with some text.")
     sizes = np.zeros(PARTS, np.int64)
     sums: Any = None
-    with jax.set_mesh(placed.mesh), progress("measuring experts", tokens, "tokens") as advance:
+    first = f"compiling and running batch 1 of {-(-rows.count // rows.corpus.config.batch_size):,}"
+    shown = progress("measuring experts", tokens, "tokens", first)
+    with jax.set_mesh(placed.mesh), shown as advance:
         for batch in rows.batches():
             arrays = {name: np.asarray(batch[name]) for name in batch}
             real = arrays["mask"]

@@ -48,6 +48,7 @@ def test_planted_experts_are_found_and_no_others(planted):
         "2 of the 12 experts could go, for data like this.",
         "The sources disagree on 1 expert.",
     ]
+    assert "16,000 tokens, and more data may show more" in found.verdicts()[0].evidence
 
 
 @pytest.mark.parametrize("drift", [0, 1])

@@ -1,5 +1,6 @@
 """`jaxmoe prune`, from its scores to the export of the run that heals its result."""
 
+import dataclasses
 import json
 import os
 import re
@@ -11,9 +12,11 @@ import numpy as np
 import pytest
 
 from jaxmoe import UsageError, load, make_mesh
+from jaxmoe.experiments.config import format_override
+from jaxmoe.experiments.report.expert_findings import find
 from jaxmoe.experiments.trained.evaluation import evaluate_model
 from jaxmoe.experiments.trained.export import export_run
-from jaxmoe.experiments.trained.pruning import Pruner, prune_model
+from jaxmoe.experiments.trained.pruning import SCORES, Pruned, Pruner, prune_model
 from jaxmoe.models import read_config, read_source
 from tests.data.test_hub import NAME, hub, publish  # noqa: F401
 from tests.experiments.run.test_distill import WORDS, save
@@ -46,6 +49,10 @@ def files(tmp_path_factory):
         ],
         "held out": [{"text": text(WORDS[1:])} for _ in range(4)],
     }
+    records["pairs"] = [
+        {"prompt": text(WORDS[1:]), "chosen": f" {text(WORDS[1:])}", "rejected": " " + WORDS[1]}
+        for _ in range(60)
+    ]
     for name, rows in records.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
@@ -65,6 +72,10 @@ def kept_of(folder):
     return {int(layer): json.loads(experts) for layer, experts in listed}
 
 
+def printed_commands(out):
+    return [shlex.split(line) for line in re.findall(r"^  (?:Try: )?jaxmoe (.*)", out, re.M)]
+
+
 def documents(rows):
     return {
         tuple(tokens[mask & (segments == segment)].tolist())
@@ -77,7 +88,11 @@ def documents(rows):
 
 
 @slow
-def test_the_printed_command_heals_the_pruned_model_and_its_run_exports(files, command, tmp_path):
+def test_the_printed_command_heals_the_pruned_model_and_its_run_exports(
+    files, command, tmp_path, monkeypatch
+):
+    # A random model's loss may fall, and then no healing would be advised.
+    monkeypatch.setattr("jaxmoe.experiments.trained.pruning.LEAST_CHANGE", -np.inf)
     data = "--data", files / "text.jsonl", "--data", files / "answers.jsonl"
     nf4 = "--set", "lora.quantize=nf4"
     status, out, _ = command("prune", files / "model", "my pruned", *data, "--experts", 3, *nf4)
@@ -89,15 +104,20 @@ def test_the_printed_command_heals_the_pruned_model_and_its_run_exports(files, c
     assert kept.keys() == {0, 1} and str(files) not in (pruned / "README.md").read_text()
     assert_keeps_bits(files / "model", pruned, kept, 4)
 
-    status, _, said = command(*shlex.split(out.splitlines()[-1])[1:], "--mesh", "1x1")
+    train, export = printed_commands(out)
+    status, _, said = command(*train, "--mesh", "1x1")
     assert status == 0, said
-    assert command("export", "runs/001", "healed")[0] == 0
+    assert command(*export)[0] == 0
+    Path("my pruned-healed").rename("healed")
     assert read_config("healed") == read_config(pruned)
     assert bits(tmp_path / "healed").keys() == bits(pruned).keys()
     assert bits(tmp_path / "healed") != bits(pruned)
 
     # That run has adapters on NF4 experts, and only carries the prediction layer.
-    status, out, said = command("prune", "runs/001", "again", *data[:2], "--experts", 2)
+    trained_on = "--set", f"data.eval_path={files / 'answers.jsonl'}"
+    again = "my pruned-healing", "again", *data[:2], "--experts", 2, *trained_on
+    status, out, said = command("prune", *again)
+    assert re.search(r"holds 2\d of .*30 held-out documents", said)
     assert status == 0 and "only carries" in said and "lora.quantize=nf4" in out
     kept = kept_of(tmp_path / "again") | {1: [0, 1]}
     assert_keeps_bits(tmp_path / "healed", tmp_path / "again", kept, 3)
@@ -105,7 +125,7 @@ def test_the_printed_command_heals_the_pruned_model_and_its_run_exports(files, c
 
 @slow
 def test_the_losses_and_sizes_are_those_of_the_folders_on_a_mesh_that_the_result_cannot_use(
-    files, tmp_path
+    files, tmp_path, monkeypatch
 ):
     held, keys = files / "held out.jsonl", {"data.seq_len": 16}
     options = {"overrides": keys | {"data.eval_path": str(held)}}
@@ -113,15 +133,26 @@ def test_the_losses_and_sizes_are_those_of_the_folders_on_a_mesh_that_the_result
     result = prune_model(files / "model", tmp_path, data, 3, mesh=make_mesh(2, 2), **options)
     folders, one = (files / "model", tmp_path), make_mesh(1, 1)
     expected = [evaluate_model(folder, held, mesh=one, overrides=keys).loss for folder in folders]
-    assert result.losses == {"data.eval_path": pytest.approx(expected, rel=1e-5)}
+    assert result.losses == {str(held): pytest.approx(expected, rel=1e-5)}
     assert expected[0] != pytest.approx(expected[1], rel=1e-3)
     assert [*result.sizes] == [sum(len(t[2]) for t in bits(folder).values()) for folder in folders]
     (usage,) = Pruner(folders[0], data, 3, mesh=one, **options).measure()
     by_load = prune_model(folders[0], tmp_path / "load", data, 3, by="load", mesh=one, **options)
     assert str(result.kept) != str(by_load.kept)
+    assert result.tokens == {str(held): 4 * 8}
     for kept, scores in ((result.kept, usage.saliency), (by_load.kept, usage.load)):
         dropped = [{*range(4)} - {*experts.tolist()} for experts in kept.values()]
         assert dropped == [{layer.argmin()} for layer in scores]
+
+    # Here load and saliency give one loss, so the other ranking is the reverse.
+    monkeypatch.setitem(SCORES, "load", lambda _: np.negative(usage.saliency))
+    both = {
+        by: prune_model(folders[0], tmp_path / f"by {by}", data, 3, by=by, mesh=one, **options)
+        for by in SCORES
+    }
+    best, worst = sorted(both, key=lambda by: both[by].losses[str(held)][1])
+    assert not both[best].better
+    assert both[worst].better == {best: {str(held): both[best].losses[str(held)][1]}}
 
 
 @slow
@@ -131,7 +162,7 @@ def test_a_run_that_moved_its_experts_is_pruned_as_its_export(tmp_path, monkeypa
     result = prune_model("run", "pruned", ["text.jsonl"], count - 1, mesh=make_mesh(1, 1))
     export_run(Path("run"), Path("whole"))
     assert_keeps_bits(Path("whole"), Path("pruned"), result.kept, count)
-    assert "objective.teacher_step=2" in result.healing
+    assert "objective.teacher_step=2" in result.healing[0]
     assert read_source("pruned").tokenizer().get_vocab()
 
 
@@ -145,9 +176,46 @@ def test_the_held_out_documents_are_never_measured_and_tokens_limits_both(files)
     assert [rows.count for rows in (*few.measured.values(), *few.held_out.values())] == [8, 2]
 
 
+@slow
+def test_the_command_that_experts_advises_prunes_for_the_same_pairs(files, command, monkeypatch):
+    def with_a_spare(usages):
+        found = find(usages)
+        return dataclasses.replace(found, spare=found.exists)
+
+    monkeypatch.setattr("jaxmoe.experiments.report.expert_findings.find", with_a_spare)
+    data = "--data", files / "pairs.jsonl", "--data", files / "held out.jsonl"
+    flags = "--tokens", "512", "--set", "data.seq_len=32"
+    _, out, said = command("experts", files / "model", *data, *flags)
+    assert re.search(r"a random 3\d\d of the 1,\d+ tokens of pairs.jsonl. --tokens", said)
+    assert "Measuring 32 tokens of held out.jsonl.\n" in said
+    (prune,) = printed_commands(out)
+    assert prune[2:] == ["pruned-3", "--experts", "3", "--data", str(data[1]), *flags]
+    status, out, said = command(*prune)
+    assert status == 0 and "tokens, which are too few" in out and not printed_commands(out), said
+
+
+def test_healing_leaves_out_pairs_and_writes_beside_the_model(files):
+    text, pairs = files / "text.jsonl", files / "pairs.jsonl"
+    pruner = Pruner(files / "model", [pairs, text], 3)
+    train, export = map(shlex.split, pruner.healing_commands("-a b/"))
+    assert format_override("data.path", str(text)) in train
+    assert export[2:] == [train[train.index("--out") + 1], "./-a b-healed"]
+
+
+@pytest.mark.parametrize(("after", "tokens"), [(2.00001, 999), (1.9, 1000), (2.5, 1000)])
+def test_the_result_says_what_its_loss_supports(command, monkeypatch, files, after, tokens):
+    better = {"load": {"a": 1.5}}
+    result = Pruned({}, {"a": (2, after)}, {"a": tokens}, better, (2, 1), (2, 1), ["jaxmoe train"])
+    monkeypatch.setattr("jaxmoe.experiments.trained.pruning.prune_model", lambda *_, **__: result)
+    out = command("prune", files / "model", "out", "--data", "a", "--experts", 3)[1]
+    assert f"over {tokens:,} tokens" in out and ("too few" in out) == (tokens < 1000)
+    assert "With --by load it would be 1.5000" in out
+    assert bool(printed_commands(out)) == ("KL" in out) == (after == 2.5)
+
+
 def test_healing_names_the_commit_of_a_hub_data_set(files, hub):  # noqa: F811
     publish(hub, {"train.jsonl": (files / "text.jsonl").read_bytes()})
-    healing = Pruner(files / "model", [NAME], 3).healing_command("pruned")
+    healing, _ = Pruner(files / "model", [NAME], 3).healing_commands("pruned")
     assert re.search(f"data.path={NAME}@[0-9a-f]{{40}} ", healing)
 
 
