@@ -238,6 +238,8 @@ class Pruner:
         """
         if not (paths := [path for path, rows in self.measured.items() if not are_pairs(rows)]):
             return []
+        if len(paths) < len(self.measured):
+            self.say("Healing would leave out the preference pairs, as distillation reads none.")
         given = equal_mixture(paths, self._mixes) | self._given
         if any(map(are_pairs, self.held_out.values())):
             given.pop("data.eval_path", None)

@@ -196,9 +196,10 @@ def test_the_command_that_experts_advises_prunes_for_the_same_pairs(files, comma
 
 def test_healing_leaves_out_pairs_and_writes_beside_the_model(files):
     text, pairs = files / "text.jsonl", files / "pairs.jsonl"
-    pruner = Pruner(files / "model", [pairs, text], 3)
+    said = []
+    pruner = Pruner(files / "model", [pairs, text], 3, say=said.append)
     train, export = map(shlex.split, pruner.healing_commands("-a b/"))
-    assert format_override("data.path", str(text)) in train
+    assert format_override("data.path", str(text)) in train and "leave out" in said[-1]
     assert export[2:] == [train[train.index("--out") + 1], "./-a b-healed"]
 
 
