@@ -57,7 +57,7 @@ def test_the_advice_for_conversations_works_for_a_run_on_bytes(unbroken, tmp_pat
     run, model, data = unbroken[0].folder, tmp_path / "model", tmp_path / "chat.jsonl"
     data.write_text(json_lines(conversation(f"{n}?", f"{n}!") for n in range(40)))
     given = load_config(None, {"init": run, "data.path": data, "data.seq_len": 32, "mesh": "1x1"})
-    with pytest.raises(UsageError, match="no chat template"):
+    with pytest.raises(UsageError, match=r"no chat template.*jaxmoe export.*data\.tokenizer"):
         prepare(given)
     export_run(run, model)
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"

@@ -43,10 +43,12 @@ def _overlap(
     if not (shared or _is_small(training)):
         return None
     # Both sides are read as the run reads, so that equal records give equal tokens.
-    paths = {"path": [*map(str, files)], "sources": None, "eval_path": None, "text_key": text_key}
-    if config.data.named_keys:  # in a mixture, records may lack them
-        paths |= {"path": None, "sources": [{"path": paths["path"]}]}
-    alone = {**paths, "holdout": 0, "batch_size": 1, "too_long": config.data.too_long or "drop"}
+    paths = {"path": [*map(str, files)]}
+    mixed = bool(config.data.named_keys)  # in a mixture, records may lack those
+    alone: dict[str, object] = {"path": None, "sources": [paths] if mixed else None}
+    alone |= {} if mixed else paths
+    alone |= {"eval_path": None, "text_key": text_key, "holdout": 0, "batch_size": 1}
+    alone["too_long"] = config.data.too_long or "drop"
     trained, found = _read_as_run(run, config), _read_as_run(run, config.replace({"data": alone}))
     fingerprint = run.folder.read_info()["data"].get("fingerprint")  # only the last stage's is kept
     if not trained or (is_last and trained.fingerprint != fingerprint):

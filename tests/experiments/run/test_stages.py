@@ -276,10 +276,10 @@ def test_an_adapter_is_no_init(inputs, first, tmp_path):
         prepare(config(inputs, tmp_path))
 
 
-def test_named_keys_apply_only_to_the_data_that_has_them(inputs, tmp_path):
+def test_named_keys_apply_only_to_the_data_that_has_them(inputs, continued, tmp_path):
     paths = [tmp_path / "asked.jsonl", tmp_path / "text.jsonl"]
     paths[0].write_text(json_lines([{"question": "a b", "answer": "r"}]))
-    paths[1].write_text(json_lines([{"text": "a b c d"}]))
+    paths[1].write_text(json_lines([{"text": "a b c d " * 20}]))
     keys = {"data.prompt_key": "question", "data.answer_key": "answer"}
 
     def tokens(data, overrides):
@@ -287,6 +287,10 @@ def test_named_keys_apply_only_to_the_data_that_has_them(inputs, tmp_path):
         return [np.asarray(next(iter(rows.batches()))["tokens"]).tolist() for rows in found]
 
     assert tokens(paths, keys) == tokens(paths[0], keys) + tokens(paths[1], {})
+    saved = saved_run(continued.folder, weights=False)
+    mixture = {"data.path": None, "data.sources": [{"path": str(path)} for path in paths]}
+    saved.stage.configs[0] = saved.stage.configs[0].replace(keys | mixture)
+    assert "holds 1 of these 1 documents" in describe_overlap(saved, paths[1:])
     with pytest.raises(UsageError, match="No --data has the keys question and answer"):
         tokens([paths[1], shutil.copy(paths[1], tmp_path / "more.jsonl")], keys)
 
