@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import NonNegativeInt, TypeAdapter
 from tqdm import tqdm
 
 from jaxmoe.errors import RunError, UsageError
@@ -79,6 +78,8 @@ class Repository(NamedTuple):
 
     def saved_listing(self, commit: str) -> dict[str, int] | None:
         """Return what `listing` found earlier, if it did."""
+        from pydantic import NonNegativeInt, TypeAdapter  # slow to import
+
         with suppress(OSError, ValueError):
             saved = self._listing_file(commit).read_bytes()
             return TypeAdapter(dict[str, NonNegativeInt]).validate_json(saved)
