@@ -115,6 +115,8 @@ class Architecture:
         counts = {"attention heads": self.transformer.num_heads}
         if self.transformer.delta_net:
             counts["key heads of linear attention"] = self.transformer.delta_net.key_heads
+        if self.transformer.mamba:
+            counts["heads of Mamba"] = self.transformer.mamba.heads
         for name, heads in counts.items():
             if heads % context:
                 raise UsageError(

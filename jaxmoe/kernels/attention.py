@@ -10,6 +10,7 @@ from jaxmoe.errors import UsageError, check_count
 from jaxmoe.kernels.backends import BACKENDS
 from jaxmoe.kernels.choice import attention_kernel
 from jaxmoe.kernels.interface import AttentionShape, KernelChoice
+from jaxmoe.kernels.portable_attention import Selection, portable_attention
 from jaxmoe.mesh import (
     context_size,
     heads_to_positions,
@@ -59,9 +60,7 @@ def attention(
         check_count("window", window)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     segments = None if segments is None else jnp.asarray(segments)
-    if (copies := context_size() // math.gcd(context_size(), k.shape[2])) > 1:
-        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))  # at least one key head per device
-    q, k, v = positions_to_heads((q, k, v))
+    q, k, v = _whole_rows(q, k, v)
     segments, sinks = join_sequence(segments), own_heads(sinks)
     given = {"segments": segments is not None, "sinks": sinks is not None}
     chosen = attention_kernel(kernel, AttentionShape.of(q, v, window=window, **given))
@@ -69,6 +68,30 @@ def attention(
     assert kernels is not None
     out = kernels.attend(q, k, v, segments, sinks, scale=scale, window=window, **chosen.options)
     return heads_to_positions(out)
+
+
+@jax.named_scope("attention")
+def selected_attention(
+    q: Float[Array, "B S H D"],
+    k: Float[Array, "B S Hkv D"],
+    v: Float[Array, "B S Hkv Dv"],
+    *,
+    selection: Selection,
+    scale: float,
+    segments: Int[Array, "B S"] | None,
+) -> Float[Array, "B S H Dv"]:
+    """Do as `attention`, over the `selection` of whole rows. It masks the portable kernel."""
+    rows = *_whole_rows(q, k, v), join_sequence(segments), None
+    return heads_to_positions(
+        portable_attention(*rows, scale=scale, window=None, selection=selection)
+    )
+
+
+def _whole_rows(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    """Trade this device's positions for its share of the heads."""
+    if (copies := context_size() // math.gcd(context_size(), k.shape[2])) > 1:
+        k, v = (jnp.repeat(x, copies, axis=2) for x in (k, v))  # at least one key head per device
+    return positions_to_heads((q, k, v))
 
 
 def _check_shapes(

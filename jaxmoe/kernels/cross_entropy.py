@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,19 +19,41 @@ _CHUNK_LOGITS, _MIN_ROWS_CPU, _MIN_ROWS, _MAX_CHUNKS = 2**20, 128, 1024, 16
 _HEADROOM = 2.0**14
 
 
+class LogitScale(NamedTuple):
+    """Turns the head's products into logits: a `factor`, then `cap * tanh(x / cap)` if capped."""
+
+    factor: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, products: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        logits = products * self.factor
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
+
+    def at(self, temperature: float) -> "LogitScale":
+        """Return the scale whose logits are these divided by `temperature`."""
+        return LogitScale(self.factor / temperature, self.cap and self.cap / temperature)
+
+    def through_cap(self, gradient: Array, logits: Array) -> Array:
+        """Take the gradient of `logits` back to before the cap. It leaves out the factor."""
+        return gradient if self.cap is None else gradient * (1 - jnp.square(logits / self.cap))
+
+
+UNSCALED = LogitScale()
+
+
 def cross_entropy(
     hidden: Float[Array, "*batch D"],
     head: Float[Array, "D V"],
     labels: Int[Array, "*batch"],
     *,
-    logit_scale: float = 1.0,
+    scale: LogitScale = UNSCALED,
 ) -> Float[Array, "*batch"]:
-    """Return the float32 negative log-likelihood of `labels` under `hidden @ head * logit_scale`.
+    """Return the float32 negative log-likelihood of `labels` under `scale(hidden @ head)`.
 
     Logits exist one chunk at a time and are recomputed in the backward pass. A label outside the
     vocabulary gives NaN, which a `where` on the result removes from value and gradient alike.
     """
-    nll = _nll(logit_scale, *in_chunks(hidden, head, labels.astype(jnp.int32)))
+    nll = _nll(scale, *in_chunks(hidden, head, labels.astype(jnp.int32)))
     return nll.reshape(-1)[: labels.size].reshape(labels.shape)
 
 
@@ -42,7 +64,7 @@ def summed_cross_entropy(
     labels: Int[Array, "*batch"],
     scored: Bool[Array, "*batch"],
     *,
-    logit_scale: float = 1.0,
+    scale: LogitScale = UNSCALED,
 ) -> Float[Array, ""]:
     """Sum `cross_entropy` over the tokens where `scored` is true.
 
@@ -50,7 +72,7 @@ def summed_cross_entropy(
     the logits. That takes three matmuls with the head instead of four.
     """
     labels = jnp.where(scored, labels.astype(jnp.int32), 0)
-    return _summed(logit_scale, *in_chunks(hidden, head, labels, scored))
+    return _summed(scale, *in_chunks(hidden, head, labels, scored))
 
 
 def count_chunks(tokens: int, vocabulary: int, cpu: bool) -> int:
@@ -87,9 +109,9 @@ def _score(logits: Float[Array, "N V"], labels: Int[Array, " N"]) -> tuple[Array
 def _gradients(
     x: Array, head: Array, logits: Array, log_total: Array, labels: Array, factor: Array, total: Any
 ) -> tuple[Array, Array | None]:
-    """Return the gradient of `x`, and `total` plus that of the head. `factor` scales each row."""
+    """Return the gradient of `x`, and `total` plus the head's. `factor` weights each logit."""
     chosen = labels[:, None] == jnp.arange(head.shape[1])
-    d_logits = ((jnp.exp(logits - log_total) - chosen) * factor[:, None]).astype(x.dtype)
+    d_logits = ((jnp.exp(logits - log_total) - chosen) * factor).astype(x.dtype)
     d_logits = lax.optimization_barrier(d_logits)  # or XLA computes it inside both products
     d_x = contract(d_logits, head, 1, 1)
     return d_x, None if total is None else total + contract(x, d_logits, 0, 0)
@@ -112,33 +134,34 @@ def rounded(d_hidden: Array, d_head: Array | None, dtype: Any) -> tuple[Array, A
     return lax.optimization_barrier(jax.tree.map(lambda d: d.astype(dtype), (d_hidden, d_head)))
 
 
-def _scores(scale: float, hidden: Array, head: Array, labels: Array) -> tuple[Array, Array]:
+def _scores(scale: LogitScale, hidden: Array, head: Array, labels: Array) -> tuple[Array, Array]:
     def chunk(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        return _score(contract(inputs[0], head) * scale, inputs[1])
+        return _score(scale(contract(inputs[0], head)), inputs[1])
 
     return lax.map(chunk, (hidden, labels))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _nll(scale: float, hidden: Array, head: Array, labels: Array) -> Array:
+def _nll(scale: LogitScale, hidden: Array, head: Array, labels: Array) -> Array:
     return _scores(scale, hidden, head, labels)[0]
 
 
-def _nll_fwd(scale: float, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
+def _nll_fwd(scale: LogitScale, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
     inputs = custom_vjp_primal_tree_values(primals)
     nll, log_totals = _scores(scale, *inputs)
     return nll, (*inputs, log_totals, head_gradient_zero(primals[1]))
 
 
-def _nll_bwd(scale: float, saved: Any, d_nll: Array) -> tuple:
+def _nll_bwd(scale: LogitScale, saved: Any, d_nll: Array) -> tuple:
     if isinstance(d_nll, SymbolicZero):
         return None, None, None
     hidden, head, labels, log_totals, zero = saved
 
     def chunk(total: Array | None, inputs: tuple[Array, ...]) -> tuple[Array | None, Array]:
         x, label, log_total, d = inputs
-        logits = contract(x, head) * scale
-        d_x, total = _gradients(x, head, logits, log_total, label, d * scale, total)
+        logits = scale(contract(x, head))
+        factor = scale.through_cap(d[:, None] * scale.factor, logits)
+        d_x, total = _gradients(x, head, logits, log_total, label, factor, total)
         return total, d_x.astype(x.dtype)
 
     d_head, d_hidden = over_chunks(chunk, zero, head, (hidden, labels, log_totals, d_nll))
@@ -146,16 +169,17 @@ def _nll_bwd(scale: float, saved: Any, d_nll: Array) -> tuple:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(scale: float, hidden: Array, head: Array, labels: Array, scored: Array) -> Array:
+def _summed(scale: LogitScale, hidden: Array, head: Array, labels: Array, scored: Array) -> Array:
     return jnp.where(scored, _scores(scale, hidden, head, labels)[0], 0).sum()
 
 
-def _summed_fwd(scale: float, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
+def _summed_fwd(scale: LogitScale, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
     hidden, head, labels, scored = custom_vjp_primal_tree_values(primals)
 
     def chunk(total: Array | None, inputs: Any) -> tuple[Array | None, Any]:
         x, label, counts = inputs
-        logits, factor = contract(x, head) * scale, jnp.where(counts, _HEADROOM, 0)
+        logits = scale(contract(x, head))
+        factor = scale.through_cap(jnp.where(counts[:, None], _HEADROOM, 0), logits)
         nll, log_total = _score(logits, label)
         d_x, total = _gradients(x, head, logits, log_total, label, factor, total)
         return total, (nll, d_x)
@@ -165,10 +189,10 @@ def _summed_fwd(scale: float, *primals: CustomVJPPrimal) -> tuple[Array, Any]:
     return jnp.where(scored, nll, 0).sum(), ((d_hidden, d_head), head[:0])
 
 
-def _summed_bwd(scale: float, saved: Any, d_sum: Array) -> tuple:
+def _summed_bwd(scale: LogitScale, saved: Any, d_sum: Array) -> tuple:
     if isinstance(d_sum, SymbolicZero):
         return None, None, None, None
-    (gradients, no_head), factor = saved, d_sum * (scale / _HEADROOM)
+    (gradients, no_head), factor = saved, d_sum * (scale.factor / _HEADROOM)
     d_hidden, d_head = jax.tree.map(lambda d: d * factor, gradients)
     return *rounded(d_hidden, d_head, no_head.dtype), None, None
 

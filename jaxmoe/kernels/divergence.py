@@ -11,7 +11,14 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, custom_vjp_pri
 from jaxtyping import Array, Bool, Float
 
 from jaxmoe.kernels.common import contract, vary_together
-from jaxmoe.kernels.cross_entropy import head_gradient_zero, in_chunks, over_chunks, rounded
+from jaxmoe.kernels.cross_entropy import (
+    UNSCALED,
+    LogitScale,
+    head_gradient_zero,
+    in_chunks,
+    over_chunks,
+    rounded,
+)
 
 # Keeps small fp16 gradients from underflow. It is lower than the cross-entropy's, because a
 # logit's gradient here grows with the gap between the log-probabilities and can exceed 1.
@@ -20,8 +27,8 @@ _HEADROOM = 2.0**8
 
 class _Options(NamedTuple):
     beta: float
-    scale: float
-    teacher_scale: float
+    scale: LogitScale
+    teacher_scale: LogitScale
 
 
 @jax.named_scope("loss")
@@ -33,8 +40,8 @@ def summed_divergence(
     scored: Bool[Array, "*batch"],
     *,
     beta: float,
-    logit_scale: float = 1.0,
-    teacher_scale: float = 1.0,
+    scale: LogitScale = UNSCALED,
+    teacher_scale: LogitScale = UNSCALED,
 ) -> Float[Array, ""]:
     """Sum the generalised Jensen-Shannon divergence over the tokens where `scored` is true.
 
@@ -45,7 +52,7 @@ def summed_divergence(
     teacher_hidden, teacher_head = lax.stop_gradient((teacher_hidden, teacher_head))
     hidden, head, scored, teacher_hidden = in_chunks(hidden, head, scored, teacher_hidden)
     arrays = vary_together((hidden, head, teacher_hidden, teacher_head, scored))
-    return _summed(_Options(beta, logit_scale, teacher_scale), *arrays)
+    return _summed(_Options(beta, scale, teacher_scale), *arrays)
 
 
 def _divergence(
@@ -76,9 +83,10 @@ def _chunk(
     options: _Options, head: Array, teacher_head: Array, x: Array, target: Array, scored: Array
 ) -> tuple[Float[Array, ""], Float[Array, "N V"]]:
     """Return one chunk's summed divergence, and its logits' gradient."""
-    student = contract(x, head) * options.scale
-    teacher = contract(target, teacher_head) * options.teacher_scale
+    student = options.scale(contract(x, head))
+    teacher = options.teacher_scale(contract(target, teacher_head))
     value, d_logits = _divergence(student, teacher, options.beta)
+    d_logits = options.scale.through_cap(d_logits, student)
     return jnp.where(scored, value, 0).sum(), jnp.where(scored[:, None], d_logits, 0)
 
 
@@ -108,7 +116,7 @@ def _summed_fwd(options: _Options, *primals: CustomVJPPrimal) -> tuple[Array, An
 def _summed_bwd(options: _Options, saved: Any, d_sum: Array) -> tuple:
     if isinstance(d_sum, SymbolicZero):
         return (None,) * 5
-    (gradients, no_head), factor = saved, d_sum * (options.scale / _HEADROOM)
+    (gradients, no_head), factor = saved, d_sum * (options.scale.factor / _HEADROOM)
     d_hidden, d_head = jax.tree.map(lambda d: d * factor, gradients)
     return *rounded(d_hidden, d_head, no_head.dtype), None, None, None
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxmoe.kernels.common import ceil_div, wide
 
@@ -15,6 +16,28 @@ from jaxmoe.kernels.common import ceil_div, wide
 _MIN_BLOCK, _MAX_BLOCKS = 128, 4
 # A longer block is a loop over slices, whose scores the backward pass recomputes.
 _SLICE = 256
+
+
+class Selection(NamedTuple):
+    """The blocks of keys that each query attends to. Blocks are numbered along the whole row.
+
+    Attributes:
+        blocks: Each key's block.
+        open_from: For each query, the first block that is not yet complete. It sees that too.
+        chosen: Each query's complete blocks.
+    """
+
+    blocks: Int[Array, "B K"]
+    open_from: Int[Array, "B S"]
+    chosen: Int[Array, "B S budget"]
+
+    def visible(self, queries: Int[Array, " Q"]) -> Bool[Array, "B Q K"]:
+        """Return the mask of some queries. It leaves causality and documents to the caller."""
+        chosen = self.chosen[:, queries]
+        none = jnp.zeros((*chosen.shape[:2], self.blocks.shape[1]), bool)
+        picked = jnp.put_along_axis(none, chosen, True, -1, inplace=False, mode="drop")
+        in_picked = jax.vmap(lambda picked, blocks: picked[:, blocks])(picked, self.blocks)
+        return in_picked | (self.blocks[:, None] >= self.open_from[:, queries, None])
 
 
 def portable_attention(
@@ -26,8 +49,10 @@ def portable_attention(
     *,
     scale: float,
     window: int | None,
+    selection: Selection | None = None,
 ) -> Float[Array, "B S H Dv"]:
     """Compute `kernels.attention` for whole rows, a block of queries at a time."""
+    assert selection is None or window is None
     batch, length, heads, _ = q.shape
     q = q.reshape(batch, length, k.shape[2], -1, q.shape[-1]).swapaxes(1, 2)
     # With keys as columns, their gradient needs a transpose of the queries and not of the scores.
@@ -38,7 +63,8 @@ def portable_attention(
         stop = min(start + block, length)
         first = 0 if window is None else max(0, start - window + 1)
         ids = None if segments is None else segments[:, first:stop]
-        seen = k[..., first:stop], v[:, :, first:stop], ids
+        selected = selection and selection._replace(blocks=selection.blocks[:, :stop])
+        seen = k[..., first:stop], v[:, :, first:stop], ids, selected
         attend = partial(_attend, scale, window, sinks, *seen)
         outputs.append(_in_slices(attend, queries, jnp.arange(start, stop) - first))
     return jnp.concatenate(outputs, 2).swapaxes(1, 2).reshape(batch, length, heads, -1)
@@ -62,6 +88,7 @@ def _attend(
     k: Float[Array, "B Hkv D K"],
     v: Float[Array, "B Hkv K Dv"],
     segments: Int[Array, "B K"] | None,
+    selection: Selection | None,
     q: Float[Array, "B Hkv Q R D"],
     positions: Int[Array, " Q"],
 ) -> Float[Array, "B Hkv Q R Dv"]:
@@ -69,11 +96,13 @@ def _attend(
     batch, kv_heads, count, group, _ = q.shape
     # A key head's queries are the rows of one matrix. With an axis for the group, XLA:CPU copies
     # the scores between layouts (seen on JAX 0.10.2).
-    rows, positions = q.reshape(batch, kv_heads, count * group, -1), jnp.repeat(positions, group)
-    distance = positions[:, None] - jnp.arange(k.shape[3])
+    rows, repeated = q.reshape(batch, kv_heads, count * group, -1), jnp.repeat(positions, group)
+    distance = repeated[:, None] - jnp.arange(k.shape[3])
     visible = (distance >= 0) & (distance < (window or k.shape[3]))
     if segments is not None:
-        visible &= (segments[:, positions, None] == segments[:, None, :])[:, None]
+        visible &= (segments[:, repeated, None] == segments[:, None, :])[:, None]
+    if selection is not None:
+        visible &= jnp.repeat(selection.visible(positions), group, axis=1)[:, None]
     scores = jnp.einsum("bhqd,bhdk->bhqk", rows, k, preferred_element_type=wide(q.dtype))
     if sinks is not None:
         sinks = jnp.tile(sinks.astype(scores.dtype).reshape(kv_heads, group), count)[..., None]

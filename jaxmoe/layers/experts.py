@@ -50,8 +50,10 @@ def _clamped_swiglu(gate: Array, up: Array) -> Array:
 
 ACTIVATIONS = {
     "swiglu": _Activation(lambda gate, up: jax.nn.silu(gate) * up, gated=True),
+    "geglu": _Activation(lambda gate, up: jax.nn.gelu(gate, approximate=True) * up, gated=True),
     "gelu": _Activation(lambda up: jax.nn.gelu(up, approximate=False), gated=False),
     "relu": _Activation(jax.nn.relu, gated=False),
+    "relu2": _Activation(lambda up: jnp.square(jax.nn.relu(up)), gated=False),
     "clamped_swiglu": _Activation(_clamped_swiglu, gated=True),
 }
 
@@ -107,8 +109,8 @@ class _TwoLayers(nnx.Module):
 class FeedForward(_TwoLayers):
     """`num_experts` two-layer networks, each applied to its own rows.
 
-    `activation` is "swiglu", "gelu" (exact), "relu" or "clamped_swiglu" (GPT-OSS's).
-    `kernel` is as in `grouped_matmul`.
+    `activation` is gated, as "swiglu", "geglu" (with tanh's GELU) and "clamped_swiglu" (GPT-OSS's)
+    are, or else "gelu" (exact), "relu" or "relu2" (squared). `kernel` is as in `grouped_matmul`.
 
     SwiGLU is from GLU Variants Improve Transformer (arXiv:2002.05202).
 

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.compute_on import compute_on
 from jax.extend import backend
 from jax.sharding import NamedSharding
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxmoe.kernels.common import wide
 from jaxmoe.workarounds.host_memory import host_index, in_host_memory, on_one_device, starting_early
 
 Tree = TypeVar("Tree")
@@ -33,6 +35,20 @@ def fetch_block(stacks: Tree, index: Int[ArrayLike, ""]) -> Tree:
     offloaded = list(filter(is_on_host, jax.tree.leaves(stacks)))
     blocks = iter(_fetch(offloaded, index) if offloaded else ())
     return jax.tree.map(lambda x: next(blocks)[0] if is_on_host(x) else x[index], stacks)
+
+
+def take_rows(
+    table: Float[Array, "parts rows width"], parts: Int[Array, "*s"], rows: Int[Array, "*s"]
+) -> Float[Array, "*s width"]:
+    """Return `table[parts, rows]` on the device. The host itself reads a table in its memory."""
+    if not is_on_host(table):
+        # Looked up in fp32, so that a frequent row's gradient is not summed in half precision.
+        return jnp.asarray(table, wide(table.dtype))[parts, rows].astype(table.dtype)
+    indices = jax.device_put(jnp.stack([parts, rows], -1), jax.memory.Space.Host)
+    dimensions = lax.GatherDimensionNumbers((parts.ndim,), (0, 1), (0, 1))
+    with compute_on("device_host"):
+        found = lax.gather(table, indices, dimensions, (1, 1, table.shape[2]), mode="clip")
+    return on_device(found)
 
 
 def map_blocks(f: Callable[..., Array], like: Any, *stacks: Any, donate: bool = False) -> Array:

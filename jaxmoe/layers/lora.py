@@ -57,7 +57,7 @@ def add_lora(
         alpha: Updates are scaled by `alpha / rank`. By default it is twice the rank.
         targets: Whole components of the paths of the matrices to adapt, with `*` as a wildcard:
             "attention", "experts", "attention/q", "down". By default every projection, which is
-            every matrix but the embedding, the head and the routers.
+            every matrix but the embedding, the head and the routers. Mamba's output is left out.
         tokens: The ids of tokens whose rows of a `Transformer`'s embedding and head train too.
         quantize: "nf4" holds the routed experts in 4 bits, which changes their values a little.
         offload: Keep the frozen weights of each `Stack` in host memory, and fetch the next block
@@ -188,7 +188,8 @@ def _merged(
 def _choose(found: list[Weight], targets: str | Sequence[str] | None) -> list[Weight]:
     """Select the projections that `targets` names. Refuse unmatched or unsupported targets."""
     matrices = [w for w in found if role_of(w.path, w.param).is_matrix]
-    chosen = projections = [w for w in matrices if role_of(w.path, w.param).kind == "projection"]
+    projections = [w for w in matrices if role_of(w.path, w.param).kind == "projection"]
+    chosen = [w for w in projections if w.param.get_metadata().get("adapted_by_default", True)]
     if targets is not None:
         targets = [targets] if isinstance(targets, str) else list(targets)
         for target in targets:

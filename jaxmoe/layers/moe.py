@@ -16,7 +16,7 @@ from jaxmoe.errors import UsageError, check_choice, check_count
 from jaxmoe.kernels import KernelChoice
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers.experts import MLP, FeedForward
-from jaxmoe.layers.linear import project_in_fp32
+from jaxmoe.layers.linear import Linear, project_in_fp32
 from jaxmoe.layers.local_experts import (
     check_experts,
     dispatch_choices,
@@ -51,13 +51,15 @@ class MoE(nnx.Module):
         d_hidden: Each expert's hidden width.
         num_experts: How many experts there are, over all devices.
         router: Chooses each token's experts from its logits: a `Router`, or a function like one.
-        activation: "swiglu", "gelu", "relu" or "clamped_swiglu".
+        activation: As in `FeedForward`.
         bias: Whether the experts' projections have biases.
         experts: Your own network, `experts(rows, sizes)`, with `ExpertParam` weights.
         router_bias: Adds a trained bias to the logits.
         shared_hidden: The width of an MLP that every token also passes through.
         shared_gate: Scales that MLP's output by a learned sigmoid.
         residual: Mixes the output with a dense MLP's by a learned softmax (PR-MoE).
+        latent: The routed experts work at this width, between two projections that they share.
+        expert_scales: Multiplies each expert's routing weight by a learned factor.
         split: "experts" gives each device whole experts, and "hidden" a slice of every expert.
         dispatch: The token `Dispatcher`. By default, the built-in one that sends fewer bytes.
         kernel: "auto", "portable" to turn the GPU kernels off, or what `tune_kernels` returned.
@@ -91,6 +93,8 @@ class MoE(nnx.Module):
         shared_hidden: int | None = None,
         shared_gate: bool = False,
         residual: bool = False,
+        latent: int | None = None,
+        expert_scales: bool = False,
         split: str = "experts",
         dispatch: Dispatcher | None = None,
         kernel: str | KernelChoice = "auto",
@@ -99,6 +103,8 @@ class MoE(nnx.Module):
         check_count("d_model", d_model)
         check_count("d_hidden", d_hidden)
         check_count("num_experts", num_experts)
+        if latent is not None:
+            check_count("latent", latent)
         _check_dispatch(split, dispatch, custom_experts=experts is not None)
         if shared_gate and shared_hidden is None:
             raise UsageError("shared_gate needs a shared expert: set shared_hidden too.")
@@ -124,7 +130,7 @@ class MoE(nnx.Module):
 
         if experts is None:
             options: dict[str, Any] = {"activation": activation, "bias": bias, "kernel": kernel}
-            experts = FeedForward(d_model, d_hidden, num_experts, **options, rngs=rngs)
+            experts = FeedForward(latent or d_model, d_hidden, num_experts, **options, rngs=rngs)
         else:
             has_mlp = shared_hidden is not None or residual
             _warn_of_unused_options(activation, bias, kernel, has_mlp)
@@ -139,6 +145,9 @@ class MoE(nnx.Module):
         self.residual = mlp(d_hidden) if residual else None
         self.mixer = gate(2) if residual else None
         self.mixer_bias = Fp32Param(jnp.zeros(2), role="bias") if residual else None
+        self.latent_in = Linear(d_model, latent, use_bias=bias, rngs=rngs) if latent else None
+        self.latent_out = Linear(latent, d_model, use_bias=bias, rngs=rngs) if latent else None
+        self.gains = Fp32Param(jnp.ones(num_experts), role="other") if expert_scales else None
 
         rate = hooks.bias_rate
         self.selection_bias = None if rate is None else RouterBias(jnp.zeros(num_experts))
@@ -151,6 +160,7 @@ class MoE(nnx.Module):
         mask: Shaped[Array, "*batch"] | None = None,
         routes: Integer[Array, "*batch K"] | None = None,
         *,
+        router_input: Float[Array, "*batch D"] | None = None,
         dropless: bool = False,
         dispatch: Dispatcher | None = None,
         measure: bool = False,
@@ -161,6 +171,7 @@ class MoE(nnx.Module):
             x: The tokens.
             mask: False for padding, which gives zero and is left out of the statistics.
             routes: The `stats.routes[0]` of an earlier call, to repeat its choice of experts.
+            router_input: What the router reads, if not `x`.
             dropless: Ignore the router's capacity, as generation does.
             dispatch: Replaces the layer's dispatcher for this call. With `split="hidden"` it must
                 send every token to every peer, as `AllGather` does.
@@ -174,14 +185,18 @@ class MoE(nnx.Module):
         # `mesh_sizes` refuses unknown axes, along which tokens would be counted twice.
         if math.prod(mesh_sizes(mesh)) > 1 and not mesh.manual_axes:
             options = {"dropless": dropless, "dispatch": dispatch, "measure": measure}
-            return call_on_mesh(self, mesh, x, real, routes, **options)
+            return call_on_mesh(self, mesh, x, real, routes, router_input, **options)
 
-        tokens, real = varying((x.reshape(-1, self.d_model), real.ravel()))
-        if mask is not None:
-            tokens = jnp.where(real[:, None], tokens, 0)
-        length = x.shape[-2] if x.ndim > 2 else None
-        context = self._context(tokens, real, routes, length, dropless or measure)
-        logits, routing = self._route(tokens, context, SplitRows(x.shape[:-1]))
+        real = varying(real.ravel())
+
+        def flattened(x: Array) -> Float[Array, "T D"]:
+            tokens = varying(x.reshape(-1, self.d_model))
+            return tokens if mask is None else jnp.where(real[:, None], tokens, 0)
+
+        tokens, length = flattened(x), x.shape[-2] if x.ndim > 2 else None
+        read = tokens if router_input is None else flattened(router_input)
+        context = self._context(read, real, routes, length, dropless or measure)
+        logits, routing = self._route(read, context, SplitRows(x.shape[:-1]))
         kept = real[:, None] & (routing.weights != 0 if routing.kept is None else routing.kept)
         kept &= (routing.experts >= 0) & (routing.experts < self.num_experts)
         y, rounds, norms = self._run_experts(tokens, routing, kept, dispatch, measure)
@@ -266,6 +281,11 @@ class MoE(nnx.Module):
     ) -> tuple[Float[Array, "T D"], Int[Array, ""], Float[Array, "T K"] | None]:
         hidden = self.d_hidden if self.split == "hidden" else None
         local = local_experts(self.experts, self.num_experts, hidden)
+        if self.gains is not None:
+            scales = self.gains[...].at[routing.experts].get(mode="clip")
+            routing = dataclasses.replace(routing, weights=routing.weights * scales)
+        if self.latent_in is not None:
+            tokens = self.latent_in(tokens)
         routed = routed_tokens(
             tokens, routing, kept, self.experts, local, self.num_experts, self.expert_slots
         )
@@ -273,6 +293,8 @@ class MoE(nnx.Module):
         y, rounds, norms = dispatch_choices(*call) if measure else (*dispatch_tokens(*call), None)
         if variables(self.experts, is_packed):
             y = checkpoint_name(y, PACKED_OUTPUT)
+        if self.latent_out is not None:
+            y = self.latent_out(y.astype(tokens.dtype))
         if not self.deterministic:
             for count in variables(self.experts, nnx.RngCount).values():
                 count[...] += 1

@@ -24,6 +24,7 @@ def call_on_mesh(
     x: Float[Array, "B ... D"],
     mask: Bool[Array, "B ..."],
     routes: Integer[Array, "B ... K"] | None,
+    router_input: Float[Array, "B ... D"] | None,
     **options: Any,
 ) -> tuple[Float[Array, "B ... D"], Stats]:
     """Call `layer` in its own `shard_map`, with the batch and the experts split over the mesh."""
@@ -43,7 +44,7 @@ def call_on_mesh(
     def on_device(values: list, batch: tuple) -> tuple:
         local: Any = nnx.merge(graph, jax.tree.unflatten(structure, values), copy=True)
         before = snapshot(local)
-        y, stats = local(*batch, **options)
+        y, stats = local(*batch[:3], router_input=batch[3], **options)
         by_token = {name: getattr(stats.layers[0], name) for name in ("routes", "norms")}
         return y, by_token, _with(stats, dict.fromkeys(by_token)), changes(local, before)
 
@@ -64,7 +65,7 @@ def call_on_mesh(
     if mesh.explicit_axes:
         spec = jax.typeof(x).sharding.spec
         run = jax.sharding.auto_axes(run, out_sharding=(spec, P(*spec[:-1]), P(), P()))
-    y, by_token, stats, changed = jax.jit(run)(values, (x, mask, routes))
+    y, by_token, stats, changed = jax.jit(run)(values, (x, mask, routes, router_input))
     assign(layer, changed)
     return y, _with(stats, by_token)
 

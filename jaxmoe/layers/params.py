@@ -39,6 +39,10 @@ class Fp32Param(nnx.Param):
     """
 
 
+class LookupTable(nnx.Param):
+    """A table of `[parts, rows, width]`. Offloaded, only the rows that are read reach a device."""
+
+
 class RouterBias(nnx.Variable):
     """A bias on the choice of experts, not their weights. The trainer updates it, not Optax."""
 

@@ -7,17 +7,21 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxmoe.kernels import attention
+from jaxmoe.kernels.attention import selected_attention
 from jaxmoe.kernels.cached_attention import cached_attention
 from jaxmoe.kernels.common import wide
 from jaxmoe.layers import Linear
 from jaxmoe.layers.adapter import adapter_of
 from jaxmoe.layers.packed import read
+from jaxmoe.mesh import context_size
 from jaxmoe.models.cache import Heads, KVCache
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.norm import rms_norm
+from jaxmoe.models.indexer import BlockIndexer
+from jaxmoe.models.layout import TokenLayout
+from jaxmoe.models.norm import RMSNorm, unit_rms
 from jaxmoe.models.rope import Angles
 
 
@@ -37,36 +41,40 @@ class Projected(NamedTuple):
 class Attention(nnx.Module):
     """The base class of both kinds of attention. A subclass defines `project`."""
 
-    # An attribute, so that the planner can wrap the kernel to count its work.
+    # Attributes, so that the planner can wrap the kernels to count their work.
     attend: Callable[..., Heads] = staticmethod(attention)
+    attend_selected: Callable[..., Heads] = staticmethod(selected_attention)
 
     def __init__(self, config: TransformerConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
         self.config, self.window = config, window
         width = config.num_heads * config.value_size
         self.out = Linear(width, config.d_model, use_bias=config.out_bias, rngs=rngs)
         self.sinks = nnx.Param(jnp.zeros(config.num_heads), role="other") if config.sinks else None
+        self.indexer = BlockIndexer(config, rngs) if config.indexer else None
 
     def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> Projected:
         """Compute the queries, keys, values and gate from the layer's input."""
         raise NotImplementedError
 
     def __call__(
-        self,
-        x: Float[Array, "batch seq d"],
-        angles: Angles,
-        segments: Int[Array, "batch seq"] | None,
-        cache: KVCache | None = None,
+        self, x: Float[Array, "batch seq d"], layout: TokenLayout, cache: KVCache | None = None
     ) -> Float[Array, "batch seq d"]:
+        config, indexer, segments = self.config, self.indexer, layout.segments
+        angles = layout.angles if self.window else layout.global_angles
         q, k, v, gate, cached = self.project(x, angles)
+        index_q, index_k = indexer.project(x, angles) if indexer else (q, k)
         if cache is not None:
-            cache.write(*cached or (k, v))
+            cache.write(*cached or (k, v), index_k if indexer else None)
         if cache is not None and cache.decoding:
-            heads = self.decode(q, cache)
-        else:
-            options = {"segments": segments, "window": self.window, "kernel": self.config.kernel}
-            heads = self.attend(
-                q, k, v, scale=self.config.score_scale, sinks=self._sinks(), **options
+            heads = self.decode(q, indexer.narrow(index_q, cache) if indexer else cache)
+        elif indexer and x.shape[1] * context_size() > indexer.sizes.reach:
+            selection = indexer.select(index_q, index_k, angles, segments)
+            heads = self.attend_selected(
+                q, k, v, selection=selection, scale=config.score_scale, segments=segments
             )
+        else:
+            options = {"segments": segments, "window": self.window, "kernel": config.kernel}
+            heads = self.attend(q, k, v, scale=config.score_scale, sinks=self._sinks(), **options)
         if gate is not None:
             heads *= jax.nn.sigmoid(gate)
         return self.out(heads.reshape(*x.shape[:2], -1))
@@ -92,16 +100,18 @@ class GroupedQueryAttention(Attention):
         linear = partial(Linear, config.d_model, use_bias=config.qkv_bias, rngs=rngs)
         q_width, k_width = (n * config.head_size for n in (config.num_heads, config.kv_heads))
         self.q = linear(2 * q_width if config.attention_gate else q_width)
-        self.k, self.v = linear(k_width), linear(k_width)
+        self.k = linear(k_width)
+        self.v = None if config.keys_as_values else linear(k_width)
         if config.qk_norm:
             self.q_norm, self.k_norm = (
-                rms_norm(config, config.head_size if config.qk_norm == "head" else width, rngs)
+                RMSNorm(config, config.head_size if config.qk_norm == "head" else width, rngs)
                 for width in (q_width, k_width)
             )
 
     def project(self, x: Float[Array, "batch seq d"], angles: Angles) -> Projected:
         config = self.config
-        q, k, v, gate = self.q(x), self.k(x), self.v(x), None
+        q, k, gate = self.q(x), self.k(x), None
+        v = k if self.v is None else self.v(x)
         if config.attention_gate:  # `q` holds each head's query, then its gate
             q, gate = jnp.split(_heads(q, 2 * config.head_size), 2, axis=-1)
             q = q.reshape(*x.shape[:2], -1)
@@ -111,6 +121,8 @@ class GroupedQueryAttention(Attention):
         if config.clip_qkv:
             q, k, v = (jnp.clip(t, -config.clip_qkv, config.clip_qkv) for t in (q, k, v))
         q, k, v = (_heads(t, config.head_size) for t in (q, k, v))
+        if config.value_norm:
+            v = unit_rms(v, config.norm_eps).astype(v.dtype)
         return Projected(config.rope.rotate(q, angles), config.rope.rotate(k, angles), v, gate)
 
 

@@ -1,89 +1,24 @@
 """The options of the one transformer that serves every model family."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, get_args
 
 from flax import nnx
 
 from jaxmoe.dispatch import Dispatcher
 from jaxmoe.errors import UsageError, check_choice, check_count, check_positive
-from jaxmoe.kernels import KernelChoice
+from jaxmoe.kernels import KernelChoice, LogitScale
 from jaxmoe.layers.packed import Format
 from jaxmoe.models.rope import Rope
+from jaxmoe.models.sizes import DeltaNet, GlobalAttention, Indexer, Latent, Mamba, NGrams, Streams
 from jaxmoe.routing import Router
 from jaxmoe.routing.protocol import RouterLike, hooks_of
 from jaxmoe.routing.routers import DEFAULT_ROUTER
 
 MAX_LAYERS, MAX_MTP_LAYERS = 4096, 64
-
-
-@dataclass(frozen=True)
-class Latent:
-    """Multi-head latent attention (MLA), from DeepSeek-V2 (arXiv:2405.04434).
-
-    Keys and values, and queries if `q_rank` is set, pass through a low rank.
-    The last `rope_dim` of a head's `head_dim` query and key features are rotated, and that part
-    of the key is shared by all heads. Values have `v_dim` features per head.
-
-    Examples:
-        >>> import jaxmoe
-        >>> latent = jaxmoe.models.Latent(kv_rank=32, rope_dim=8, v_dim=16)
-        >>> jaxmoe.TransformerConfig(head_dim=24, latent=latent).rope_dim
-        8
-    """
-
-    kv_rank: int
-    rope_dim: int
-    v_dim: int
-    q_rank: int | None = None
-    norm_eps: float = 1e-6
-
-    def __post_init__(self) -> None:
-        for name in ("kv_rank", "rope_dim", "v_dim"):
-            check_count(f"latent.{name}", getattr(self, name))
-        if self.q_rank is not None:
-            check_count("latent.q_rank", self.q_rank)
-        check_positive("latent.norm_eps", self.norm_eps)
-
-
-@dataclass(frozen=True)
-class DeltaNet:
-    """The sizes of linear attention by Gated DeltaNet (arXiv:2412.06464), as in Qwen3-Next.
-
-    Each value head keeps a `key_dim x value_dim` state, which decays and is overwritten key by key.
-    Neighbouring value heads share a head of queries and keys. All three first pass through a causal
-    convolution over `conv_size` tokens. `fused` stores the four projections from the model's width
-    as two, which share their LoRA adapters and Muon's updates.
-
-    Examples:
-        >>> import jaxmoe
-        >>> sizes = jaxmoe.models.DeltaNet(key_heads=2, value_heads=4, key_dim=16, value_dim=16)
-        >>> config = jaxmoe.TransformerConfig(delta_net=sizes, linear_attention=(True, False))
-        >>> [layer.linear for layer in config.layers]
-        [True, False]
-    """
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_size: int = 4
-    fused: bool = False
-
-    def __post_init__(self) -> None:
-        for name in ("key_heads", "value_heads", "key_dim", "value_dim", "conv_size"):
-            check_count(f"delta_net.{name}", getattr(self, name))
-        if self.value_heads % self.key_heads:
-            raise UsageError(
-                f"delta_net.key_heads={self.key_heads} must divide "
-                f"delta_net.value_heads={self.value_heads}."
-            )
-
-    @property
-    def channels(self) -> int:
-        """Return the total width of the queries, keys and values."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+Branches = Literal["both", "mixer", "feed_forward"]
+_PATTERNS = ("num_experts", "window", "linear_attention", "branches")
 
 
 class Storage(NamedTuple):
@@ -99,19 +34,39 @@ class Storage(NamedTuple):
 
 
 class LayerKind(NamedTuple):
-    """The options that may differ between layers. Zero experts means a dense MLP."""
+    """The options that may differ between layers.
+
+    Attributes:
+        num_experts: Zero means a dense MLP.
+        window: Attention's sliding window.
+        mixer: The part that mixes tokens, if the layer has one.
+        feed_forward: Whether it has an MLP or an MoE.
+        ngram_table: The index of the table of n-grams that it adds to its input, if any.
+    """
 
     num_experts: int
     window: int | None
-    linear: bool = False
+    mixer: Literal["attention", "delta_net", "mamba"] | None = "attention"
+    feed_forward: bool = True
+    ngram_table: int | None = None
+
+    @property
+    def branches(self) -> Branches:
+        """Return which of the two branches it has."""
+        return "feed_forward" if not self.mixer else "both" if self.feed_forward else "mixer"
+
+    @property
+    def linear(self) -> bool:
+        """Return whether its mixer is linear attention."""
+        return self.mixer in ("delta_net", "mamba")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig:
     """A pre-norm causal decoder. docs/models.md describes each option.
 
-    `num_experts`, `window` and `linear_attention` take one value for all layers, or a pattern that
-    repeats over them: `num_experts=(0, 8)` alternates dense and MoE layers.
+    `num_experts`, `window`, `linear_attention` and `branches` take one value for all layers, or a
+    pattern that repeats over them: `num_experts=(0, 8)` alternates dense and MoE layers.
 
     Each MoE layer calls `make_router(d_model, num_experts, rngs=rngs)`, if it is given, for a
     router of its own, which may have parameters; and likewise
@@ -129,6 +84,7 @@ class TransformerConfig:
     vocab_size: int = 256
     d_model: int = 128
     num_layers: int = 2
+    branches: Branches | tuple[Branches, ...] = "both"
     # Attention
     num_heads: int = 4
     num_kv_heads: int | None = None
@@ -142,9 +98,14 @@ class TransformerConfig:
     sinks: bool = False
     attention_scale: float | None = None
     attention_gate: bool = False
+    value_norm: bool = False
+    keys_as_values: bool = False
+    global_attention: GlobalAttention | None = None
+    indexer: Indexer | None = None
     latent: Latent | None = None
     linear_attention: bool | tuple[bool, ...] = False
     delta_net: DeltaNet | None = None
+    mamba: Mamba | None = None
     # Feed-forward
     d_hidden: int = 256
     dense_hidden: int | None = None
@@ -156,14 +117,22 @@ class TransformerConfig:
     shared_hidden: int | None = None
     shared_gate: bool = False
     residual: bool = False
-    # Norms, embeddings and scales
+    expert_latent: int | None = None
+    expert_scales: bool = False
+    parallel_mlp: bool = False
+    # Norms, residual streams, embeddings and scales
     norm_eps: float = 1e-5
     zero_centred_norm: bool = False
+    sandwich_norm: bool = False
+    streams: Streams | None = None
+    ngrams: NGrams | None = None
     tie_embeddings: bool = False
     pad_id: int | None = None
     embed_scale: float = 1.0
     branch_scale: float = 1.0
+    layer_scales: bool = False
     logit_scale: float = 1.0
+    logit_cap: float | None = None
     # Multi-token prediction: extra layers that predict tokens further ahead
     mtp_layers: int = 0
     # Speed and memory only
@@ -180,7 +149,7 @@ class TransformerConfig:
     storage: Storage = field(default=Storage(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        for name in ("num_experts", "window", "linear_attention", "stack_breaks"):
+        for name in (*_PATTERNS, "stack_breaks"):
             if isinstance(value := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(value))
         self._check_numbers()
@@ -188,6 +157,7 @@ class TransformerConfig:
         self._check_layers()
         self._check_attention()
         self._check_linear_attention()
+        self._check_streams()
 
     @property
     def kv_heads(self) -> int:
@@ -207,7 +177,9 @@ class TransformerConfig:
     @property
     def rope_dim(self) -> int:
         """Return how many of a head's features RoPE rotates."""
-        return self.latent.rope_dim if self.latent else int(self.head_size * self.rope.fraction)
+        if self.latent:
+            return self.latent.rope_dim
+        return int(self.head_size * (1 if self.rope.proportional else self.rope.fraction))
 
     @property
     def score_scale(self) -> float:
@@ -220,13 +192,47 @@ class TransformerConfig:
         return self.dense_hidden or self.d_hidden
 
     @property
+    def expert_width(self) -> int:
+        """Return the width of a routed expert's input and output."""
+        return self.expert_latent or self.d_model
+
+    @property
+    def widest_hidden(self) -> int:
+        """Return the largest hidden width of a layer's experts, or else of its MLP."""
+        kinds = (kind for kind in self.layers if kind.feed_forward)
+        return max((self.d_hidden if k.num_experts else self.dense_size for k in kinds), default=0)
+
+    @property
+    def stream_width(self) -> int:
+        """Return the width of what passes from layer to layer: all residual streams."""
+        return self.d_model * (self.streams.count if self.streams else 1)
+
+    @property
+    def head_scale(self) -> LogitScale:
+        """Return `logit_scale` and `logit_cap` as a function."""
+        return LogitScale(self.logit_scale, self.logit_cap)
+
+    def for_attention(self, window: int | None) -> "TransformerConfig":
+        """Return the config of the attention with this window, with any `global_attention`."""
+        if window or not self.global_attention:
+            return self
+        return replace(self, **vars(self.global_attention), global_attention=None)
+
+    @property
     def layers(self) -> tuple[LayerKind, ...]:
-        """List each layer's expert count, window and kind of attention."""
-        patterns = map(self._per_layer, ("num_experts", "window", "linear_attention"))
-        return tuple(
-            LayerKind(experts, None if linear else window, linear)
-            for experts, window, linear in zip(*patterns, strict=True)
-        )
+        """List each layer's parts."""
+        tables = {layer: i for i, layer in enumerate(self.ngrams.layers if self.ngrams else ())}
+        kinds, patterns = [], zip(*map(self._per_layer, _PATTERNS), strict=True)
+        for layer, (experts, window, linear, branches) in enumerate(patterns):
+            kind = LayerKind(experts, window, ngram_table=tables.get(layer))
+            if linear:
+                kind = kind._replace(window=None, mixer="mamba" if self.mamba else "delta_net")
+            if branches == "mixer":
+                kind = kind._replace(num_experts=0, feed_forward=False)
+            elif branches == "feed_forward":
+                kind = kind._replace(window=None, mixer=None)
+            kinds.append(kind)
+        return tuple(kinds)
 
     @property
     def prediction_layers(self) -> tuple[LayerKind, ...]:
@@ -251,12 +257,12 @@ class TransformerConfig:
         for name, limit in (("mtp_layers", MAX_MTP_LAYERS), ("num_layers", MAX_LAYERS)):
             if (value := getattr(self, name)) > limit:
                 raise UsageError(f"{name}={value} is above the limit of {limit}.")
-        for name in ("num_kv_heads", "head_dim", "dense_hidden", "shared_hidden"):
+        for name in ("num_kv_heads", "head_dim", "dense_hidden", "shared_hidden", "expert_latent"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         for name in ("norm_eps", "embed_scale", "branch_scale", "logit_scale"):
             check_positive(name, getattr(self, name))
-        for name in ("clip_qkv", "attention_scale"):
+        for name in ("clip_qkv", "attention_scale", "logit_cap"):
             if getattr(self, name) is not None:
                 check_positive(name, getattr(self, name))
         if self.pad_id is not None and self.pad_id not in range(self.vocab_size):
@@ -279,6 +285,8 @@ class TransformerConfig:
             )
 
     def _check_layers(self) -> None:
+        for branches in dict.fromkeys(self._per_layer("branches")):
+            check_choice("branches", branches, get_args(Branches))
         for kind in dict.fromkeys(self.layers):
             check_count("num_experts", kind.num_experts, minimum=0)
             if kind.window is not None:
@@ -297,7 +305,7 @@ class TransformerConfig:
             raise UsageError(
                 f"num_kv_heads={self.kv_heads} must divide num_heads={self.num_heads}."
             )
-        if self.rope_dim % 2 or not 0 < self.rope_dim <= self.head_size:
+        if self.rope_dim % 2 or not bool(self.rope.fraction) <= self.rope_dim <= self.head_size:
             raise UsageError(
                 f"RoPE cannot rotate {self.rope_dim} of a head's {self.head_size} features. "
                 "Use an even head_dim, of which rope.fraction or latent.rope_dim is an even part."
@@ -308,18 +316,46 @@ class TransformerConfig:
             raise UsageError("Latent attention takes latent.rope_dim in place of rope.fraction.")
         if self.latent and (self.attention_gate or self.zero_centred_norm):
             raise UsageError("Latent attention takes no attention_gate or zero_centred_norm.")
+        if self.latent and (self.value_norm or self.keys_as_values or self.global_attention):
+            raise UsageError(
+                "Latent attention takes no value_norm, keys_as_values or global_attention."
+            )
+        if self.indexer and (self.latent or self.sinks or any(k.window for k in self.layers)):
+            raise UsageError("An indexer takes no latent attention, sinks or window.")
+        if self.indexer and (rotated := self.for_attention(None).rope_dim) > self.indexer.head_dim:
+            raise UsageError(
+                f"RoPE rotates {rotated} features, so indexer.head_dim={self.indexer.head_dim} "
+                "must be at least that."
+            )
+        self.for_attention(None)  # checks the options of `global_attention`
 
     def _check_linear_attention(self) -> None:
-        for kind in dict.fromkeys(self.layers):
-            check_choice("linear_attention", kind.linear, (False, True))
+        for value in dict.fromkeys(self._per_layer("linear_attention")):
+            check_choice("linear_attention", value, (False, True))
         linear = any(kind.linear for kind in self.layers)
-        if linear and self.delta_net is None:
+        given = [name for name in ("delta_net", "mamba") if getattr(self, name)]
+        if linear and len(given) != 1:
             raise UsageError(
-                "linear_attention needs the sizes in delta_net: key_heads, value_heads, key_dim "
-                "and value_dim."
+                "linear_attention needs the sizes in delta_net (key_heads, value_heads, key_dim "
+                "and value_dim) or else in mamba (heads, head_dim and state_dim)."
             )
-        if self.delta_net and not linear:
+        if given and not linear:
             raise UsageError(
-                "delta_net does nothing without linear_attention, which says in which layers: "
+                f"{given[0]} does nothing without linear_attention, which says in which layers: "
                 "[true, true, true, false] leaves full attention in every fourth."
+            )
+
+    def _check_streams(self) -> None:
+        if self.streams and (self.sandwich_norm or self.parallel_mlp or self.mtp_layers):
+            raise UsageError("Several streams take no sandwich_norm, parallel_mlp or mtp_layers.")
+        if not (ngrams := self.ngrams):
+            return
+        if not ngrams.layers or not set(ngrams.layers) <= set(range(self.num_layers)):
+            raise UsageError(
+                f"ngrams.layers={ngrams.layers} must name layers from 0 to {self.num_layers - 1}."
+            )
+        if ngrams.eos_id >= self.vocab_size or self.vocab_size > 2**24:
+            raise UsageError(
+                f"N-grams need a vocabulary of at most {2**24:,} that holds ngrams.eos_id="
+                f"{ngrams.eos_id}, and it has {self.vocab_size:,} tokens."
             )

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxmoe.kernels import summed_divergence
+from jaxmoe.kernels import LogitScale, summed_divergence
 from jaxmoe.mesh import join_sequence, split_sequence
 from jaxmoe.models.loss import scored_features, with_router_losses
 from jaxmoe.models.transformer import Transformer
@@ -20,6 +20,7 @@ def distillation_loss(
     beta: float = 1.0,
     temperature: float = 1.0,
     teacher_scale: float = 1.0,
+    teacher_cap: float | None = None,
     **router_losses: Any,
 ) -> Loss:
     """Return the mean divergence from the teacher (the metric "divergence") plus the router losses.
@@ -36,6 +37,7 @@ def distillation_loss(
             the generalised Jensen-Shannon divergence.
         temperature: Divides both models' logits.
         teacher_scale: The teacher's `logit_scale`.
+        teacher_cap: The teacher's `logit_cap`.
         **router_losses: `balance_coef`, `z_coef`, `pooled` and `row_tokens`, as for `lm_loss`.
     """
     x, _, scored, stats = scored_features("distillation_loss", model, batch)
@@ -48,8 +50,8 @@ def distillation_loss(
         teacher_head[:, :vocabulary],
         scored,
         beta=beta,
-        logit_scale=model.config.logit_scale / temperature,
-        teacher_scale=teacher_scale / temperature,
+        scale=model.config.head_scale.at(temperature),
+        teacher_scale=LogitScale(teacher_scale, teacher_cap).at(temperature),
     )
     count = scored.sum()
     mean = total / jnp.maximum(count, 1)

@@ -1,8 +1,9 @@
 """The useful FLOPs of training a transformer, as model FLOPs utilisation (MFU) counts them.
 
 Only matrix products count: two FLOPs for each multiply-add, and as many again for each of its two
-gradients that training needs. Recomputation, padding and masked attention scores are not useful
-work. A prediction layer counts as one more layer, though it leaves out a document's last token.
+gradients that training needs. Recomputation, padding, masked attention scores and an indexer's
+scores are not counted. A prediction layer counts as one more layer, though it leaves out a
+document's last token.
 """
 
 import math
@@ -57,7 +58,8 @@ class TrainedWeights(NamedTuple):
                 used *= is_head * (1 + config.mtp_layers)
             adapters += used * is_adapter(path, param)
             frozen += used * (path not in trained)
-        return cls(frozen, adapters, 0 if any(p[0] == "embed" for p in trained) else first_layer)
+        tables = any(path[0] in ("embed", "ngrams") for path in trained)
+        return cls(frozen, adapters, 0 if tables else first_layer)
 
 
 EVERY_WEIGHT = TrainedWeights()
@@ -67,12 +69,12 @@ class Flops(NamedTuple):
     """FLOPs per token, forward and backward, by part of the model.
 
     Attributes:
-        projections: Attention's weights, and those that join a prediction layer's inputs.
-        router: The routers, and the gates of shared and residual MLPs.
-        attention: The scores and the weighted sum of values, or the delta rule as a recurrence.
+        projections: The mixers' weights, the n-grams', and those that join a prediction's inputs.
+        router: The routers, and the gates of shared and residual MLPs and of residual streams.
+        attention: The scores and the weighted sum of values, or linear attention's recurrence.
         experts: The routed experts, as if no token were dropped.
-        dense: The MLPs of dense layers.
-        shared: The shared and residual MLPs of MoE layers.
+        dense: The MLPs of dense layers, and those in parallel with an MoE.
+        shared: The shared and residual MLPs of MoE layers, and latent experts' two projections.
         head: The logits, of the prediction layers too.
         adapters: LoRA's adapters.
         skipped: Zero or less: the gradients that frozen weights and layers do not need.
@@ -101,7 +103,7 @@ def flops_per_token(
 ) -> Flops:
     """Return the mean FLOPs per token, for documents of these `lengths` or of one length."""
     sizes = np.atleast_1d(lengths).astype(np.float64)
-    d, kinds = config.d_model, config.layers + config.prediction_layers
+    d, kinds, streams = config.d_model, config.layers + config.prediction_layers, config.streams
     by_kind = {kind: _layer_products(config, kind, sizes) for kind in set(kinds)}
     layers = [by_kind[kind] for kind in kinds]
     products = Flops(*map(sum, zip(*layers, strict=True)))
@@ -110,6 +112,7 @@ def flops_per_token(
     unreached = sum(layer.total + layer.attention for layer in layers[: trained.first_layer])
     products = products._replace(
         projections=products.projections + config.mtp_layers * 2 * d * d,
+        router=products.router + (2 * streams.rank * config.stream_width if streams else 0),
         head=(1 + config.mtp_layers) * d * config.vocab_size,
         adapters=trained.adapters,
         skipped=-(trained.frozen + unreached) / 3,
@@ -119,21 +122,39 @@ def flops_per_token(
 
 def _layer_products(config: TransformerConfig, kind: LayerKind, lengths: np.ndarray) -> Flops:
     """Count the multiply-adds of one token's forward pass through a layer."""
-    if kind.linear and (delta := config.delta_net):
+    attention: float = 0
+    if kind.mixer == "delta_net" and (delta := config.delta_net):
         # A key reads the state and writes to it, and a query reads it.
-        attention: float = 3 * delta.value_heads * delta.key_dim * delta.value_dim
-    else:
-        width = config.head_size + config.value_size
-        attention = _keys_per_query(lengths, kind.window) * config.num_heads * width
-    mlp = (3 if ACTIVATIONS[config.activation].gated else 2) * config.d_model
-    products = Flops(projection_weights(config, kind), 0, attention, 0, 0, 0)
+        attention = 3 * delta.value_heads * delta.key_dim * delta.value_dim
+    elif kind.mixer == "mamba" and (mamba := config.mamba):
+        attention = 2 * mamba.width * mamba.state_dim
+    elif kind.mixer:
+        own = config.for_attention(kind.window)
+        keys = _keys_per_query(lengths, own.indexer.budget if own.indexer else kind.window)
+        attention = keys * own.num_heads * (own.head_size + own.value_size)
+    weights = layer_weights(config, kind)
+    k = _experts_per_token(config) if kind.num_experts else 0
+    return weights._replace(attention=attention, experts=k * weights.experts)
+
+
+def layer_weights(config: TransformerConfig, kind: LayerKind) -> Flops:
+    """Count the weights in one layer's matrices, with those of a single routed expert."""
+    d, matrices = config.d_model, 3 if ACTIVATIONS[config.activation].gated else 2
+    projections, gates = _mixer_weights(config, kind), 0
+    if config.ngrams and kind.ngram_table is not None:
+        projections += config.ngrams.dim * (config.stream_width + d)
+    if streams := config.streams:
+        branches = bool(kind.mixer) + kind.feed_forward
+        gates = branches * config.stream_width * (2 * streams.rank + streams.count)
+    has_mlp = kind.feed_forward and (config.parallel_mlp or not kind.num_experts)
+    weights = Flops(projections, gates, 0, 0, has_mlp * matrices * d * config.dense_size, 0)
     if not kind.num_experts:
-        return products._replace(dense=mlp * config.dense_size)
-    gates = int(config.shared_gate) + 2 * int(config.residual)
-    return products._replace(
-        router=config.d_model * (kind.num_experts + gates),
-        experts=_experts_per_token(config) * mlp * config.d_hidden,
-        shared=mlp * ((config.shared_hidden or 0) + (config.d_hidden if config.residual else 0)),
+        return weights
+    shared = (config.shared_hidden or 0) + (config.d_hidden if config.residual else 0)
+    return weights._replace(
+        router=gates + d * (kind.num_experts + config.shared_gate + 2 * config.residual),
+        experts=matrices * config.expert_width * config.d_hidden,
+        shared=matrices * d * shared + 2 * d * (config.expert_latent or 0),
     )
 
 
@@ -164,13 +185,18 @@ def _keys_per_query(lengths: np.ndarray, window: int | None) -> float:
     return float(pairs.sum() / max(lengths.sum(), 1))
 
 
-def projection_weights(config: TransformerConfig, kind: LayerKind) -> int:
-    """Count the weights in one layer's attention matrices."""
+def _mixer_weights(config: TransformerConfig, kind: LayerKind) -> int:
+    config = config.for_attention(kind.window)
     d, heads, size, latent = config.d_model, config.num_heads, config.head_size, config.latent
-    if kind.linear and (delta := config.delta_net):
+    if kind.mixer is None:
+        return 0
+    if kind.mixer == "delta_net" and (delta := config.delta_net):
         return d * (delta.channels + 2 * delta.value_heads * (delta.value_dim + 1))
+    if kind.mixer == "mamba" and (mamba := config.mamba):
+        return d * (mamba.channels + 2 * mamba.width + mamba.heads)
     if latent is None:
-        return d * size * ((3 if config.attention_gate else 2) * heads + 2 * config.kv_heads)
+        keys = (1 if config.keys_as_values else 2) * config.kv_heads
+        return d * size * ((3 if config.attention_gate else 2) * heads + keys)
     queries = (d + heads * size) * latent.q_rank if latent.q_rank else d * heads * size
     down = d * (latent.kv_rank + latent.rope_dim)
     up = latent.kv_rank * heads * (size - latent.rope_dim + latent.v_dim)

@@ -164,8 +164,8 @@ def policy_logprobs(
     if sampling.top_k or sampling.top_p:
         logprobs = _truncated_logprobs(model, x, labels, sampling)
     else:
-        scale = model.config.logit_scale / sampling.temperature
-        logprobs = -cross_entropy(x, model.head_matrix, labels, logit_scale=scale)
+        scale = model.config.head_scale.at(sampling.temperature)
+        logprobs = -cross_entropy(x, model.head_matrix, labels, scale=scale)
     return join_sequence(jnp.where(scored, logprobs, 0)), stats
 
 
@@ -176,12 +176,12 @@ def _truncated_logprobs(
     sampling: Sampling,
 ) -> PerToken:
     """Score the labels among the tokens that top-k and top-p keep, a chunk of logits at a time."""
-    head, scale = model.head_matrix, model.config.logit_scale
+    head, scale = model.head_matrix, model.config.head_scale
 
     @jax.checkpoint
     def score(inputs: tuple[Float[Array, " d"], Int[Array, ""]]) -> Float[Array, ""]:
         features, label = inputs
-        logits = jnp.matmul(features, head, preferred_element_type=jnp.float32) * scale
+        logits = scale(jnp.matmul(features, head, preferred_element_type=jnp.float32))
         kept = jnp.isfinite(sampling.warp(lax.stop_gradient(logits)[None])[0])
         # Rounding, or an update since it was sampled, may have pushed the label past the cut.
         kept |= jnp.arange(len(logits)) == label

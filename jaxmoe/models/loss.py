@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jaxmoe.errors import UsageError
 from jaxmoe.kernels import cross_entropy, summed_cross_entropy
 from jaxmoe.mesh import Grid, join_sequence, split_sequence, total
-from jaxmoe.models.transformer import Hidden, Transformer
+from jaxmoe.models.residual import Hidden
+from jaxmoe.models.transformer import Transformer
 from jaxmoe.routing import Stats
 from jaxmoe.training import Loss
 
@@ -46,8 +47,7 @@ def lm_loss(
             and so does not depend on the number of microbatches.
     """
     x, labels, scored, stats = scored_features("lm_loss", model, batch)
-    scale = model.config.logit_scale
-    nll = summed_cross_entropy(x, model.head_matrix, labels, scored, logit_scale=scale)
+    nll = summed_cross_entropy(x, model.head_matrix, labels, scored, scale=model.config.head_scale)
     count = scored.sum()
     mean = nll / jnp.maximum(count, 1)
     value, metrics = mean, {"nll": mean}
@@ -111,7 +111,7 @@ def logprobs_and_stats(
 ) -> tuple[Float[Array, "batch seq"], Stats]:
     """Return `token_logprobs`, and the routers' statistics."""
     x, labels, scored, stats = scored_features(caller, model, batch)
-    nll = cross_entropy(x, model.head_matrix, labels, logit_scale=model.config.logit_scale)
+    nll = cross_entropy(x, model.head_matrix, labels, scale=model.config.head_scale)
     return join_sequence(jnp.where(scored, -nll, 0)), stats
 
 
@@ -138,9 +138,9 @@ def _mtp_nll(
     model: Transformer, x: Float[Array, "batch part d"], batch: Mapping[str, Array]
 ) -> tuple[Float[Array, ""], Stats]:
     """Return the prediction layers' summed cross-entropy, averaged over them, and their stats."""
-    nll, stats, scale = jnp.zeros(()), Stats(), model.config.logit_scale
+    nll, stats, scale = jnp.zeros(()), Stats(), model.config.head_scale
     for features, targets, more in predictions(model, x, batch):
-        nll += summed_cross_entropy(features, model.head_matrix, *targets, logit_scale=scale)
+        nll += summed_cross_entropy(features, model.head_matrix, *targets, scale=scale)
         stats += more
     return nll / len(model.mtp), stats
 

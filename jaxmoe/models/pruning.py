@@ -167,7 +167,8 @@ def _stacked_moes(model: Transformer) -> Iterator[tuple[MoE, list[int]]]:
 
 def _expert_axes(moe: MoE) -> list[tuple[nnx.Variable, int]]:
     """List a stacked layer's variables that have an entry for each expert, and that axis."""
-    vectors = (v for v in (moe.gate_bias, moe.selection_bias, moe.step_load) if v is not None)
+    optional = moe.gate_bias, moe.selection_bias, moe.step_load, moe.gains
+    vectors = (v for v in optional if v is not None)
     return [(moe.gate, 2), *((v, 1) for v in (*vectors, *variables(moe, ExpertParam).values()))]
 
 

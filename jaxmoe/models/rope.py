@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal
 
 import jax.numpy as jnp
@@ -22,7 +23,9 @@ class Rope:
     than `slow_turns` times in `original_length` tokens, with a blend up to `fast_turns`
     ("llama3", "yarn"). `truncate` rounds YaRN's blend to whole dimensions. `magnitude` multiplies
     cosines and sines. `interleaved` pairs neighbouring features instead of the two halves.
-    Only the first `fraction` of a head's features are rotated.
+    Only the first `fraction` of a head's features are rotated, so 0 leaves positions out (NoPE).
+    With `proportional` the pairs and frequencies are the whole head's, and the fastest `fraction`
+    of them turn.
 
     RoPE is from RoFormer (arXiv:2104.09864), linear scaling is position interpolation
     (arXiv:2306.15595), and YaRN is arXiv:2309.00071.
@@ -46,13 +49,14 @@ class Rope:
     magnitude: float = 1.0
     interleaved: bool = False
     fraction: float = 1.0
+    proportional: bool = False
 
     def __post_init__(self) -> None:
         check_choice("rope.scaling", self.scaling, (None, "linear", "llama3", "yarn"))
-        for name in ("theta", "factor", "slow_turns", "fast_turns", "magnitude", "fraction"):
+        for name in ("theta", "factor", "slow_turns", "fast_turns", "magnitude"):
             check_positive(f"rope.{name}", getattr(self, name))
-        if self.fraction > 1:
-            raise UsageError(f"rope.fraction={self.fraction} is a share of a head: at most 1.")
+        if not (isinstance(self.fraction, Real) and 0 <= float(self.fraction) <= 1):
+            raise UsageError(f"rope.fraction={self.fraction!r} is a share of a head: from 0 to 1.")
         if self.scaling in ("llama3", "yarn"):
             check_count("rope.original_length", self.original_length)
         if self.scaling == "yarn" and self.theta == 1:
@@ -65,6 +69,8 @@ class Rope:
         plain = self.theta ** -(np.arange(0, dim, 2) / dim)
         slowed = self._slowed_share(plain)
         frequencies = (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
+        if self.proportional:
+            frequencies[int(self.fraction * dim // 2) :] = 0
         angle = positions[..., None, None].astype(jnp.float32) * frequencies
         # Outside a loop over blocks, XLA would compute them again for every row and head.
         cos, sin = computed_once(jnp.stack([jnp.cos(angle), jnp.sin(angle)]) * self.magnitude)
@@ -75,6 +81,8 @@ class Rope:
     ) -> Float[Array, "batch seq heads dim"]:
         """Rotate `x`. Interleaved pairs come out as two halves, which changes no dot product."""
         cos, sin = angles
+        if not cos.size:
+            return x
         if (dim := 2 * cos.shape[-1]) < x.shape[-1]:
             return jnp.concatenate([self.rotate(x[..., :dim], angles), x[..., dim:]], axis=-1)
         # With the halves on an axis of their own, XLA fuses this gradient into a norm's.

@@ -12,104 +12,19 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Integer, Shaped
 
 from jaxmoe.errors import UsageError
-from jaxmoe.layers import MLP, Linear, MoE, PerBlock, Stack
+from jaxmoe.layers import Linear, PerBlock, Stack
 from jaxmoe.layers.adapter import TokenRows, adapter_of
 from jaxmoe.mesh import split_sequence
-from jaxmoe.models.attention import Attention, GroupedQueryAttention, LatentAttention
-from jaxmoe.models.cache import LayerCache
 from jaxmoe.models.config import LayerKind, TransformerConfig
-from jaxmoe.models.delta_net import GatedDeltaNet
-from jaxmoe.models.norm import rms_norm
-from jaxmoe.models.rope import Angles
+from jaxmoe.models.layer import Layer
+from jaxmoe.models.layout import TokenLayout
+from jaxmoe.models.ngrams import NGramTable, Recent, recent_tokens
+from jaxmoe.models.norm import RMSNorm, scaled
+from jaxmoe.models.residual import Hidden, Stream, final_norm, first_stream
 from jaxmoe.routing import Stats
 from jaxmoe.workarounds.products import times_transposed
 
-Hidden = Float[Array, "batch seq d"]
 Replay = Sequence[Integer[Array, "batch _seq k"]]
-
-
-class TokenLayout(NamedTuple):
-    """The tokens' rotary angles, padding mask and segment ids, which every layer takes."""
-
-    angles: Angles
-    mask: Shaped[Array, "batch seq"] | None
-    segments: Int[Array, "batch seq"] | None
-
-
-class Layer(nnx.Module):
-    """A pre-norm transformer layer: attention, then a dense MLP or an MoE, each with a residual."""
-
-    def __init__(self, config: TransformerConfig, kind: LayerKind, *, rngs: nnx.Rngs) -> None:
-        self.branch_scale = config.branch_scale
-        self.attention_norm = rms_norm(config, config.d_model, rngs)
-        self.attention: Any = _attention(config, kind, rngs)
-        self.mlp_norm = rms_norm(config, config.d_model, rngs)
-        self.sparse = kind.num_experts > 0
-        if self.sparse:
-            self.moe = _moe(config, kind.num_experts, rngs)
-        else:
-            self.mlp = MLP(
-                config.d_model,
-                config.dense_size,
-                activation=config.activation,
-                bias=config.mlp_bias,
-                rngs=rngs,
-            )
-
-    def __call__(
-        self,
-        x: Hidden,
-        layout: TokenLayout,
-        routes: Integer[Array, "batch seq k"] | None = None,
-        cache: LayerCache | None = None,
-        measure: bool = False,
-    ) -> tuple[Hidden, Stats]:
-        past, dispatch = cache or (None, None)
-        y = self.attention(self.attention_norm(x), layout.angles, layout.segments, past)
-        x = x + _scaled(y, self.branch_scale)
-        if self.sparse:
-            # With a capacity, a generated token would depend on other rows and on later tokens.
-            options: dict[str, Any] = {"dropless": cache is not None, "dispatch": dispatch}
-            y, stats = self.moe(self.mlp_norm(x), layout.mask, routes, **options, measure=measure)
-        else:
-            y, stats = self.mlp(self.mlp_norm(x)), Stats()
-        return x + _scaled(y, self.branch_scale), stats
-
-
-def _attention(
-    config: TransformerConfig, kind: LayerKind, rngs: nnx.Rngs
-) -> Attention | GatedDeltaNet:
-    if kind.linear:
-        return GatedDeltaNet(config, rngs=rngs)
-    attention = LatentAttention if config.latent else GroupedQueryAttention
-    return attention(config, kind.window, rngs=rngs)
-
-
-def _moe(config: TransformerConfig, num_experts: int, rngs: nnx.Rngs) -> MoE:
-    router = config.router
-    if config.make_router is not None:
-        router = config.make_router(config.d_model, num_experts, rngs=rngs)
-    mlp_options: dict[str, Any] = {"activation": config.activation, "bias": config.mlp_bias}
-    options: dict[str, Any] = mlp_options | {"kernel": config.kernel}
-    if config.make_experts is not None:
-        # Custom experts take none of these options; only a shared or residual MLP does.
-        options = mlp_options if config.shared_hidden or config.residual else {}
-        sizes = config.d_model, config.d_hidden, num_experts
-        options["experts"] = config.make_experts(*sizes, rngs=rngs)
-    return MoE(
-        config.d_model,
-        config.d_hidden,
-        num_experts,
-        router=router,
-        router_bias=config.router_bias,
-        shared_hidden=config.shared_hidden,
-        shared_gate=config.shared_gate,
-        residual=config.residual,
-        split=config.split,
-        dispatch=config.dispatch,
-        rngs=rngs,
-        **options,
-    )
 
 
 class LayerGroup(nnx.Module):
@@ -121,8 +36,8 @@ class LayerGroup(nnx.Module):
         self.layers = nnx.List([Layer(config, kind, rngs=rngs) for kind in kinds])
 
     def __call__(
-        self, x: Hidden, layout: TokenLayout, routes: Replay = (), measure: bool = False
-    ) -> tuple[Hidden, Stats]:
+        self, x: Stream, layout: TokenLayout, routes: Replay = (), measure: bool = False
+    ) -> tuple[Stream, Stats]:
         stats, replay = Stats(), iter(routes)
         for layer in self.layers:
             x, more = layer(
@@ -141,10 +56,10 @@ class PredictionLayer(nnx.Module):
 
     def __init__(self, config: TransformerConfig, kind: LayerKind, rngs: nnx.Rngs) -> None:
         d = config.d_model
-        self.embed_norm, self.hidden_norm = rms_norm(config, d, rngs), rms_norm(config, d, rngs)
+        self.embed_norm, self.hidden_norm = RMSNorm(config, d, rngs), RMSNorm(config, d, rngs)
         self.join = Linear(2 * d, d, use_bias=False, rngs=rngs)
         self.layer = Layer(config, kind, rngs=rngs)
-        self.out_norm = rms_norm(config, d, rngs)
+        self.out_norm = RMSNorm(config, d, rngs)
 
     def __call__(
         self, x: Hidden, embedded: Hidden, layout: TokenLayout, measure: bool = False
@@ -211,6 +126,7 @@ class Transformer(nnx.Module):
     Attributes:
         config: Its options.
         mtp: Its prediction layers, if it has any. Only `lm_loss` runs them.
+        ngrams: Its tables of n-grams, if it has any.
         source: The checkpoint's metadata that `from_hf` keeps for `to_hf`, or None.
 
     Examples:
@@ -243,7 +159,7 @@ class Transformer(nnx.Module):
             )
             for spec in stack_specs(config)
         )
-        self.norm = rms_norm(config, d, rngs)
+        self.norm = final_norm(config, rngs)
         if not config.tie_embeddings:
             self.head = Linear(d, vocab, use_bias=False, role="head", kernel_init=small, rngs=rngs)
         if config.mtp_layers:  # One stack each, since the loss needs every layer's output.
@@ -251,6 +167,9 @@ class Transformer(nnx.Module):
                 Stack(partial(PredictionLayer, config, kind), 1, remat=config.remat, rngs=rngs)
                 for kind in config.prediction_layers
             )
+        if config.ngrams:  # outside the stacks, since only a few rows of a table are ever read
+            tables = range(len(config.ngrams.layers))
+            self.ngrams = nnx.List(NGramTable(config, index, rngs) for index in tables)
 
     def __call__(
         self,
@@ -275,7 +194,7 @@ class Transformer(nnx.Module):
         return self.logits(x), stats
 
     def features(
-        self, x: Hidden, layout: TokenLayout, routes: Replay | None = None, measure: bool = False
+        self, x: Stream, layout: TokenLayout, routes: Replay | None = None, measure: bool = False
     ) -> tuple[Hidden, Stats]:
         """Run every layer and the final norm on the result of `inputs`. `MoE` takes `measure`."""
         sparse = sum(kind.num_experts > 0 for kind in self.config.layers)
@@ -298,8 +217,12 @@ class Transformer(nnx.Module):
         mask: Shaped[ArrayLike, "batch seq"] | None = None,
         segments: Int[ArrayLike, "batch seq"] | None = None,
         positions: Int[ArrayLike, "#batch seq"] | None = None,
-    ) -> tuple[Float[Array, "batch part d"], TokenLayout]:
-        """Embed this device's part of each row, and return it with its `TokenLayout`."""
+        recent: Recent | None = None,
+    ) -> tuple[Float[Array, "batch part streams"], TokenLayout]:
+        """Embed this device's part of each row, and return it with its `TokenLayout`.
+
+        `recent` replaces the rows' own n-grams, for generation, where earlier tokens are not here.
+        """
         ids, config = jnp.asarray(tokens), self.config
         if ids.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise UsageError(f"tokens must be integers [batch, seq], not {ids.dtype}{ids.shape}.")
@@ -313,7 +236,9 @@ class Transformer(nnx.Module):
             ids = jnp.where(real, ids, 0)
             parts = jnp.where(real, 0 if parts is None else parts, jnp.iinfo(jnp.int32).min)
         places = jnp.arange(ids.shape[1])[None] if places is None else places
-        ids, real, parts, places = split_sequence((ids, real, parts, places))
+        if config.ngrams and recent is None:
+            recent = recent_tokens(config.ngrams, ids, parts)
+        ids, real, parts, places, recent = split_sequence((ids, real, parts, places, recent))
         table = self.embed.embedding[...]
         # Looked up in fp32, so that a frequent token's gradient is not summed in half precision.
         x = table.astype(jnp.float32).at[ids].get(mode="fill", wrap_negative_indices=False)
@@ -321,8 +246,12 @@ class Transformer(nnx.Module):
             x = jnp.where((ids == config.pad_id)[..., None], lax.stop_gradient(x), x)
         if rows := adapter_of(self.embed, "embedding"):
             x += rows.look_up(ids)
-        layout = TokenLayout(config.rope.angles(places, config.rope_dim), real, parts)
-        return _scaled(x, config.embed_scale).astype(table.dtype), layout
+        angles = global_angles = config.rope.angles(places, config.rope_dim)
+        if (own := config.for_attention(None)) is not config:
+            global_angles = own.rope.angles(places, own.rope_dim)
+        ngrams = () if recent is None else tuple(look_up(recent) for look_up in self.ngrams)
+        x = first_stream(config, scaled(x, config.embed_scale).astype(table.dtype))
+        return x, TokenLayout(angles, global_angles, real, parts, ngrams)
 
     def logits(self, features: Hidden) -> Float[Array, "batch seq vocab"]:
         """Apply the head to `features`."""
@@ -333,7 +262,7 @@ class Transformer(nnx.Module):
             logits = jnp.matmul(features, matrix, preferred_element_type=jnp.float32)
         if rows:  # not through `head_matrix`, which would copy the head for each generated token
             logits = rows.added_to(logits, features @ rows.changes().T)
-        return _scaled(logits, self.config.logit_scale)
+        return self.config.head_scale(logits)
 
     @property
     def head_matrix(self) -> Float[Array, "d vocab"]:
@@ -345,11 +274,6 @@ class Transformer(nnx.Module):
         if self.config.tie_embeddings:
             return self.embed.embedding[...].T, adapter_of(self.embed, "embedding")
         return self.head.kernel[...], adapter_of(self.head, "kernel")
-
-
-def _scaled(x: Array, scale: float) -> Array:
-    # In fp32, because half precision would round the factor and so bias every value.
-    return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)
 
 
 def _per_token(tokens: Array, name: str, value: ArrayLike | None, dtype: type) -> Array | None:

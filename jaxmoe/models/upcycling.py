@@ -106,8 +106,9 @@ def upcycled_config(
     chosen = list(every if layers is None else layers)
     if wrong := [layer for layer in chosen if layer not in every]:
         raise UsageError(f"There is no layer {wrong[0]}: the model has layers 0 to {every[-1]}.")
-    if not chosen:
-        raise UsageError(f"No layer was chosen. Choose from 0 to {every[-1]}.")
+    kinds = dense.layers
+    if not (chosen := [layer for layer in chosen if kinds[layer].feed_forward]):
+        raise UsageError(f"No layer was chosen that has an MLP. Choose from 0 to {every[-1]}.")
     return dataclasses.replace(
         dense,
         num_experts=tuple(experts if layer in chosen else 0 for layer in every),
@@ -118,6 +119,9 @@ def upcycled_config(
         shared_hidden=None,
         shared_gate=False,
         residual=False,
+        expert_latent=None,
+        expert_scales=False,
+        parallel_mlp=False,
         make_router=None,
         make_experts=None,
         storage=Storage(),

@@ -108,9 +108,9 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
     offloaded = {path: specs[path] for path in variables(model, is_offloaded)}
     reserve_host_memory(offloaded.values())
     assign(model, {path: host_zeros(spec) for path, spec in offloaded.items()})
-    layers: dict[tuple[int, int], dict[Path, Key]] = {}
+    layers: dict[tuple[int | None, int], dict[Path, Key]] = {}
     for key, path, at in weight_locations(model):
-        if key.layer is None or at is None:
+        if at is None:
             assign(model, {path: _load(partial(read, key), specs[path], stacked=False)})
         else:
             layers.setdefault((key.layer, at), {})[path] = key
@@ -140,8 +140,14 @@ def assemble(model: Transformer, read: Reader, mesh: Mesh | None, dtype: np.dtyp
 
 def weight_locations(model: Transformer) -> Iterator[tuple[Key, Path, int | None]]:
     """Yield each weight's key, its array's path and its index along the depth, layer by layer."""
-    paths: list[Any] = list(variables(model, WEIGHT))
-    yield from ((Key(None, path_name(p)), p, None) for p in paths if p[0] not in ("stacks", "mtp"))
+    weights = variables(model, WEIGHT)
+    paths: list[Any] = list(weights)
+    for path in paths:
+        if path[0] == "ngrams":  # each part of a table counts as a weight
+            parts = range(weights[path].shape[0])
+            yield from ((Key(None, path_name((*path, part))), path, part) for part in parts)
+        elif path[0] not in ("stacks", "mtp"):
+            yield Key(None, path_name(path)), path, None
     members: dict[Path, list[Path]] = {}
     for path in paths:
         members.setdefault(path[:5], []).append(path)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from jaxmoe.layers import MoE
 from jaxmoe.layers.offload import is_offloaded
-from jaxmoe.layers.params import Split, expert_split, stacked_axes
+from jaxmoe.layers.params import LookupTable, Split, expert_split, stacked_axes
 from jaxmoe.layers.state import Path, variables
 from jaxmoe.mesh import AnyMesh, Axes, Grid, expert_axes, refine
 from jaxmoe.workarounds.host_memory import in_host_memory
@@ -163,9 +163,9 @@ def model_layouts(
 
     def layout(path: Path, param: Any) -> TensorLayout:
         offloaded = is_offloaded(path, param)
-        found = lay_out(
-            tuple(param.shape), splits[path], depth[id(param)], fine, shard or offloaded
-        )
+        # The host reads an offloaded table for each device, which may want any of its rows.
+        sharded = not isinstance(param, LookupTable) if offloaded else shard
+        found = lay_out(tuple(param.shape), splits[path], depth[id(param)], fine, sharded)
         return replace(found, offloaded=offloaded)
 
     return fine, {path: layout(path, param) for path, param in params.items()}

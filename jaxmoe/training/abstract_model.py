@@ -26,6 +26,7 @@ ModelSource = nnx.Module | Callable[[nnx.Rngs], nnx.Module]
 _SPEED_SETTINGS = {"remat", "kernel", "dispatch", "split", "storage"}
 # The shapes check these, which a config may spell in several ways.
 _SHAPE_SETTINGS = {"num_kv_heads", "head_dim", "dense_hidden", "num_experts", "linear_attention"}
+_SHAPE_SETTINGS |= {"branches"}
 
 
 class AbstractModel:

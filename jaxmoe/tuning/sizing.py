@@ -78,8 +78,10 @@ def trials_for(step: Step, memory: int) -> list[Trial]:
     """
     limit = min(_MOST_BYTES, 2 ** int(math.log2(memory * _SHARE_OF_MEMORY)))
     layers = step.model.layers + step.model.prediction_layers
-    windows = [layer.window for layer in layers if not layer.linear]
-    trials: list[Trial] = [_attention(step, None, limit)] if None in windows else []
+    windows = [layer.window for layer in layers if layer.mixer == "attention"]
+    indexer = step.model.indexer  # past its reach, attention has only one kernel
+    plain = None in windows and not (indexer and step.microbatch[1] > indexer.reach)
+    trials: list[Trial] = [_attention(step, None, limit)] if plain else []
     for window, _ in Counter(filter(None, windows)).most_common(1):
         trials.append(_attention(step, window, limit))
     if step.model.make_experts is None:
@@ -89,7 +91,8 @@ def trials_for(step: Step, memory: int) -> list[Trial]:
 
 
 def _attention(step: Step, window: int | None, limit: int) -> AttentionTrial:
-    model, (rows, length), context = step.model, step.microbatch, MeshShape.of(step.mesh).context
+    model, (rows, length) = step.model.for_attention(window), step.microbatch
+    context = MeshShape.of(step.mesh).context
     # Devices that share a row trade positions for heads, and repeat the keys if those are too few.
     kv_heads = math.lcm(model.kv_heads, context) // context
     group = max(model.num_heads // context // kv_heads, 1)
@@ -136,16 +139,16 @@ def _experts(step: Step, count: int, limit: int) -> ExpertsTrial:
     each = max(tokens * k * peers // count // parts, 1)  # the rows of one expert in one call
 
     # Experts are independent, so fewer of them, with as many rows each, have the same best blocks.
-    values = limit // step.dtype.itemsize
-    most_rows = values // 2 // max(model.d_model, hidden)
-    local = _at_most(local, max(2, min(values // (3 * model.d_model * hidden), most_rows // each)))
+    values, width = limit // step.dtype.itemsize, model.expert_width
+    most_rows = values // 2 // max(width, hidden)
+    local = _at_most(local, max(2, min(values // (3 * width * hidden), most_rows // each)))
     k = min(k, local)
     return ExpertsTrial(
         step.dtype,
         tokens=_at_most(math.ceil(local * each / k), most_rows // k),
         k=k,
         experts=local,
-        d_model=model.d_model,
+        d_model=width,
         d_hidden=hidden,
         activation=model.activation,
         bias=model.mlp_bias,

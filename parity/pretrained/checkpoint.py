@@ -143,6 +143,8 @@ def gradient_errors(
         if name in reference:
             floor = largest if sizes[name] < noise * largest else 0
             errors[name] = relative_error(grad, reference[name], floor=floor)
+        elif grad.any() and not name.endswith("e_score_correction_bias"):
+            errors[name] = math.inf  # transformers does not train it
     return errors
 
 

@@ -1,11 +1,14 @@
 """Run a checkpoint in transformers, in fp32, and record what happens inside."""
 
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
+
+_FINAL_NORMS = ("norm", "norm_f", "hyper_connection_mixer")
 
 
 class RouterTrace(NamedTuple):
@@ -62,6 +65,7 @@ def trace(
     model = load(path_or_name)
     hidden: list[np.ndarray] = []
     routed: dict[int, RouterTrace] = {}
+    gate_inputs: dict[Any, np.ndarray] = {}
 
     def array(tensor: torch.Tensor) -> np.ndarray:
         return tensor.detach().numpy().reshape(*tokens.shape, -1).copy()
@@ -69,20 +73,42 @@ def trace(
     def on_input(_: Any, inputs: tuple) -> None:
         hidden.append(array(inputs[0]))
 
-    def on_route(_: Any, inputs: tuple, outputs: tuple) -> None:
+    def on_route(router: Any, inputs: tuple, outputs: tuple) -> None:
         (experts,) = (output for output in outputs if not output.is_floating_point())
-        routed[len(hidden) - 1] = RouterTrace(array(inputs[0]), array(experts).astype(np.int32))
+        routed[len(hidden) - 1] = RouterTrace(
+            gate_inputs.pop(router, array(inputs[0])), array(experts).astype(np.int32)
+        )
 
-    for module in (*model.model.layers, model.model.norm):
+    def on_gate(router: Any, _: Any, inputs: tuple) -> None:
+        gate_inputs[router] = array(inputs[0])
+
+    text = getattr(model.model, "language_model", model.model)
+    last = next(getattr(text, name) for name in _FINAL_NORMS if hasattr(text, name))
+    for module in (*text.layers, last):
         module.register_forward_pre_hook(on_input)
     for module in model.modules():
         if type(module).__name__.endswith("Router"):
             module.register_forward_hook(on_route)
+            if hasattr(module, "proj"):  # Gemma's router normalises its input first
+                module.proj.register_forward_pre_hook(partial(on_gate, module))
     with torch.set_grad_enabled(gradients):
         logits = model(torch.tensor(tokens).long(), use_cache=False).logits
     if gradients:
         targets = torch.tensor(labels).long().flatten()
         # Over a real vocabulary, PyTorch's fp32 softmax alone is off by more than the tolerance.
         torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), targets).backward()
-    grads = {name: p.grad.numpy() for name, p in model.named_parameters() if p.grad is not None}
-    return Trace(hidden, routed, logits.detach().numpy(), grads)
+    return Trace(hidden, routed, logits.detach().numpy(), gradients_of(model))
+
+
+def gradients_of(model: Any) -> dict[str, np.ndarray]:
+    """Return the gradients by their names in a text model, with n-grams' tables in parts."""
+    found = {}
+    for name, parameter in model.named_parameters():
+        name = name.replace("model.language_model.", "model.")
+        if parameter.grad is not None and name.endswith("ngram_embedding.weight"):
+            parts = parameter.grad.chunk(model.config.get_text_config().split_ngram_parts)
+            prefix = name.removesuffix("weight")
+            found |= {f"{prefix}shard_{i}.weight": part.numpy() for i, part in enumerate(parts)}
+        elif parameter.grad is not None:
+            found[name] = parameter.grad.numpy()
+    return found

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmoe.kernels import delta_rule, gated_delta_rule, short_convolution
+from jaxmoe.kernels import gated_delta_rule, short_convolution
 from jaxmoe.utils import hlo
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
@@ -38,7 +38,9 @@ def recurrence(q, k, v, log_decay, beta, state, opens):
     ],
 )
 def test_values_and_gradients_are_those_of_the_recurrence(length, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(delta_rule, "_SPAN", 2)  # three spans, the last of which is not full
+    monkeypatch.setattr(
+        "jaxmoe.kernels.recurrence._SPAN", 2
+    )  # three spans, the last of which is not full
     rng, heads = np.random.default_rng(0), (2, length, 4)
     q, k, v, d_out = normal(1, *[(2, length, 2, 5)] * 2, *[(*heads, 3)] * 2, dtype=dtype)
     k[0, 130:200] = k[0, 0]  # a repeated token, on which a series for the inverse would overflow

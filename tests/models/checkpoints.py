@@ -202,6 +202,95 @@ CASES = {
         "minimax_m2",
         {"num_local_experts": 6, "num_experts_per_tok": 2, "head_dim": 10, "rotary_dim": 4},
     ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"],
+            "position_embedding_type": "nope",
+            "num_local_experts": 4,
+            "shared_intermediate_size": 14,
+            "mamba_n_heads": 12,
+            "mamba_d_state": 5,
+            "mamba_proj_bias": True,
+            "mamba_chunk_size": 8,
+            "attention_multiplier": 0.3,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 6.0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            "hybrid_override_pattern": "ME*-",
+            "num_hidden_layers": 4,
+            "layer_norm_epsilon": 2e-3,
+            "head_dim": 10,
+            "mamba_num_heads": 6,
+            "mamba_head_dim": 3,
+            "ssm_state_size": 5,
+            "n_groups": 3,
+            "conv_kernel": 3,
+            "chunk_size": 8,
+            "time_step_limit": [0.3, 1.1],
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "n_group": 4,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.7,
+            "moe_intermediate_size": 10,
+            "moe_shared_expert_intermediate_size": 14,
+            "moe_latent_size": 12,
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "layer_types": ["sliding_attention", "full_attention"],
+            "sliding_window": 3,
+            "head_dim": 6,
+            "global_head_dim": 16,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 10,
+            "final_logit_softcapping": 1.5,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "rope_theta": 50.0,
+                    "partial_rotary_factor": 0.4,
+                },
+            },
+        },
+    ),
+    "qwen4_moe": (
+        "qwen4_moe_text",
+        HYBRID
+        | {
+            "full_attention_interval": 2,
+            "output_gate_type": "sigmoid",
+            "rope_parameters": {"rope_theta": 30.0, "partial_rotary_factor": 0.5},
+            "hc_count": 3,
+            "hc_lowrank": 5,
+            "ple_layer_ids": [1],
+            "ple_embed_dim": 20,
+            "heads_per_ngram": 2,
+            "ngram_vocab_size_base": 30,
+            "make_ngram_vocab_size_divisible_by": 8,
+            "split_ngram_parts": 3,  # of which the last is short
+            # With few heads, many blocks score exactly 0, and PyTorch breaks such ties at random.
+            "indexer_n_heads": 24,
+            "indexer_head_dim": 10,
+            "indexer_budget": 4,
+            "indexer_compress_ratio": 2,
+        },
+    ),
 }
 
 # These only combine parts that other cases have. PARITY_FULL=1 runs the costly checks on them too.
@@ -225,7 +314,9 @@ def save(folder, case, *, dtype="float32", saving=None, **changes):
     for name, tensor in model.state_dict().items():
         # Large enough in GPT-OSS to reach its clamps.
         std = 1.0 if kind == "gpt_oss" and name.endswith("gate_up_proj") else 0.2
-        tensor.copy_(torch.randn(tensor.shape) * std + ("norm" in name))
+        if tensor.is_floating_point():
+            near_one = "norm" in name or name.endswith(("scale", "scalar"))
+            tensor.copy_(torch.randn(tensor.shape) * std + near_one)
     model.save_pretrained(folder, **saving or {})
     return folder
 

@@ -9,7 +9,9 @@ from jaxmoe.layers.nf4 import nf4_format
 from jaxmoe.layers.packed import SCALE_DTYPES, Format
 from jaxmoe.mesh import MeshShape
 from jaxmoe.models import TransformerConfig
-from jaxmoe.models.flops import projection_weights
+from jaxmoe.models.flops import layer_weights
+from jaxmoe.models.ngrams import table_shape
+from jaxmoe.models.transformer import stack_specs
 
 
 def leanest_bytes(
@@ -41,7 +43,7 @@ def least_bytes(
     pipeline: int = 1,
 ) -> int:
     """Return a lower bound on a device's memory. `plan` gives a closer figure."""
-    devices, stage, d, lora = data * expert, config.zero.stage, model.d_model, config.lora
+    devices, stage, d, lora = data * expert, config.zero.stage, model.expert_width, config.lora
     tables, dense, experts, local_experts = _count_weights(config, model, expert)
 
     def per_device(sharded_from: int, others: float, per_expert_weight: float) -> float:
@@ -65,8 +67,9 @@ def least_bytes(
 
     rows = math.ceil(config.data.batch_size * context * pipeline / devices / config.microbatches)
     tokens = rows * config.data.seq_len // context
-    widest = max(model.d_hidden if kind.num_experts else model.dense_size for kind in model.layers)
-    activations = tokens * width * (d * (model.num_layers + 4) + widest)
+    # A block of layers may keep only its input for the backward pass.
+    blocks = sum(spec.depth for spec in stack_specs(model))
+    activations = tokens * width * (model.stream_width * (blocks + 4) + model.widest_hidden)
     return int(need + activations + tokens // 16 * model.vocab_size * 4)
 
 
@@ -82,16 +85,14 @@ def _count_weights(
     config: Config, model: TransformerConfig, expert: int
 ) -> tuple[float, float, float, float]:
     """Count the weights of the tables, the dense layers, the experts, and one device's experts."""
-    d = model.d_model
-    matrices = 3 if "swiglu" in model.activation else 2
-    tables = model.vocab_size * d * (1 if model.tie_embeddings else 2)
+    tables = model.vocab_size * model.d_model * (1 if model.tie_embeddings else 2)
     dense = experts = local_experts = 0.0
     for kind in model.layers + model.prediction_layers:
-        count = kind.num_experts
-        shared = (model.shared_hidden or 0) + model.d_hidden * model.residual
-        dense += projection_weights(model, kind) + d * count
-        dense += matrices * d * (shared if count else model.dense_size)
-        size = count * matrices * d * model.d_hidden
+        count, weights = kind.num_experts, layer_weights(model, kind)
+        dense += weights.total - weights.experts
+        if kind.ngram_table is not None:  # it is offloaded with the layers
+            dense += math.prod(table_shape(model, kind.ngram_table))
+        size = count * weights.experts
         experts += size
         local_experts += size / (expert if config.split == "hidden" else min(expert, count or 1))
     return tables, dense, experts, local_experts
@@ -111,7 +112,7 @@ def _stored_widths(config: Config, model: TransformerConfig, width: int) -> tupl
     dense = {held for _, name, held in model.storage.formats if "experts" not in name.split("/")}
     experts = expert_formats(model)
     if config.lora.quantize:
-        experts = {nf4_format(model.d_model, model.storage.expert_dtype)}
+        experts = {nf4_format(model.expert_width, model.storage.expert_dtype)}
     return min(map(_width, dense), default=width), min(map(_width, experts), default=width)
 
 

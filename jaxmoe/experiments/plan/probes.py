@@ -22,7 +22,7 @@ from jaxmoe.layers import FeedForward, MoE
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.packed import format_of, is_scales, shape_of
 from jaxmoe.models.attention import Attention
-from jaxmoe.models.delta_net import GatedDeltaNet
+from jaxmoe.models.recurrent import Recurrent
 from jaxmoe.training.precision import is_float
 
 _MARK = "jaxmoe.plan"
@@ -123,7 +123,8 @@ class Probes:
                 layer.dispatch = partial(self._dispatch, module, module.dispatch)
             elif isinstance(module, Attention):
                 layer.attend = partial(self._attend, module.attend)
-            elif isinstance(module, GatedDeltaNet):
+                layer.attend_selected = partial(self._attend, module.attend_selected)
+            elif isinstance(module, Recurrent):
                 layer.recur = partial(self._recur, module.recur)
 
     def _dispatch(
@@ -157,7 +158,8 @@ class Probes:
     def _attend(self, attend: Any, q: Array, k: Array, v: Array, **options: Any) -> Array:
         (_, length, heads, _), width = q.shape, q.shape[-1] + v.shape[-1]
         given = {name: options.get(name) is not None for name in ("segments", "sinks")}
-        kernel = choose_attention(options["kernel"], q, v, window=options.get("window"), **given)
+        wanted = "portable" if "selection" in options else options["kernel"]
+        kernel = choose_attention(wanted, q, v, window=options.get("window"), **given)
         reach = min(options.get("window") or length, length)
         pairs = reach * (reach + 1) / 2 + (length - reach) * reach
         flops = 0 if BACKENDS[kernel].portable else 2 * pairs * heads * width
@@ -169,8 +171,8 @@ class Probes:
             return attend(_tap(_mark(q, index, "sends"), index, "layers"), k, v, **options)
 
     def _recur(self, recur: Any, qkv: Array, *others: Array, **options: Any) -> Any:
-        (_, length, heads, channels), sizes = qkv.shape, options["sizes"]
-        size = (heads * channels + sizes.value_heads * sizes.value_dim) * qkv.dtype.itemsize
+        _, length, heads, channels = qkv.shape
+        size = 2 * heads * (channels - options["key_dim"]) * qkv.dtype.itemsize  # with the outputs
         index = self._add(AttentionCall(length, heads, size, heads, 0, "linear"))
         with jax.named_scope(scope_of(index)):
             return recur(_tap(_mark(qkv, index, "sends"), index, "layers"), *others, **options)

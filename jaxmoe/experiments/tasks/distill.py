@@ -84,6 +84,7 @@ class Distill(Task):
             beta=self._objective.beta,
             temperature=self._objective.temperature,
             teacher_scale=files.model.logit_scale,
+            teacher_cap=files.model.logit_cap,
             **config.loss.given("mtp_coef"),
         )
 

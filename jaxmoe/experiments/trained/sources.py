@@ -209,7 +209,7 @@ def check_memory(
     config: Config, model: TransformerConfig, rows: int, length: int, mesh: Mesh
 ) -> None:
     """Refuse a batch for which even one layer's activations do not fit."""
-    widest = max(model.d_hidden if kind.num_experts else model.dense_size for kind in model.layers)
+    widest = model.widest_hidden
     width = np.dtype(DTYPES[config.precision]).itemsize
     need = rows * length // mesh.size * width * (6 * model.d_model + 2 * widest)
     if need > (have := device_memory(mesh)):

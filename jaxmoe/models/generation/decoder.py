@@ -22,6 +22,7 @@ from jaxmoe.errors import RunError, UsageError
 from jaxmoe.kernels.common import ceil_div
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.generation import programs
+from jaxmoe.models.generation.caches import empty_cache
 from jaxmoe.models.generation.sampling import Sampling
 from jaxmoe.models.inference import InferenceModel, shard_for_inference
 from jaxmoe.models.transformer import Transformer
@@ -236,7 +237,7 @@ def footprint(
 
 def _cache_bytes(config: TransformerConfig, length: int, dtype: DTypeLike) -> int:
     """Count the bytes of one row's cache."""
-    cache = jax.eval_shape(lambda: programs.empty_cache(config, 1, length, dtype))
+    cache = jax.eval_shape(lambda: empty_cache(config, 1, length, dtype))
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache))
 
 

@@ -12,26 +12,24 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
-from jaxmoe.kernels.common import wide
 from jaxmoe.layers import Stack
 from jaxmoe.mesh import Grid, varying
-from jaxmoe.models.cache import KeysValues, KVCache, LayerCache, RecurrentCache, RecurrentState
-from jaxmoe.models.config import LayerKind, TransformerConfig
+from jaxmoe.models.generation.caches import Cache, Stored, empty_cache
 from jaxmoe.models.generation.experts import ChosenExperts
 from jaxmoe.models.generation.sampling import SamplingOperands
 from jaxmoe.models.inference import InferenceModel
-from jaxmoe.models.transformer import Hidden, TokenLayout, Transformer, stack_specs
+from jaxmoe.models.layout import TokenLayout
+from jaxmoe.models.ngrams import Recent, recent_tokens
+from jaxmoe.models.residual import Stream
+from jaxmoe.models.transformer import Transformer
 from jaxmoe.workarounds.programs import computed_once
 
 NOT_FINITE = -1  # in place of a token whose logits hold NaN or infinity
 
-# Indexed by stack, then by layer within the stack's block.
-Cache = list[list[KeysValues | RecurrentState]]
 PerRow = Int[Array, " batch"]
-_Carry = tuple[Hidden, list]
+_Carry = tuple[Stream, list]
 
 
 class Rows(NamedTuple):
@@ -50,26 +48,6 @@ class Choices:
     widths: tuple[int, ...] = field(metadata={"static": True})
 
 
-def empty_cache(config: TransformerConfig, batch: int, length: int, dtype: DTypeLike) -> Cache:
-    """Allocate a cache for `batch` sequences of `length` tokens."""
-    heads, widths = config.kv_heads, (config.head_size, config.value_size)
-    if config.latent:
-        heads, widths = 1, (config.latent.rope_dim, config.latent.kv_rank)
-
-    def layer(depth: int, kind: LayerKind) -> KeysValues | RecurrentState:
-        if kind.linear and (delta := config.delta_net):
-            history = delta.conv_size - 1, delta.key_heads, delta.channels // delta.key_heads
-            state = delta.value_heads, delta.key_dim, delta.value_dim
-            return RecurrentState(
-                jnp.zeros((depth, batch, *history), dtype),
-                jnp.zeros((depth, batch, *state), wide(dtype)),
-            )
-        shape = depth, batch, heads, min(kind.window or length, length)
-        return KeysValues(*(jnp.zeros((*shape, width), dtype) for width in widths))
-
-    return [[layer(spec.depth, kind) for kind in spec.kinds] for spec in stack_specs(config)]
-
-
 def forward(
     model: Transformer,
     tokens: Int[Array, "batch seq"],
@@ -84,10 +62,11 @@ def forward(
     (batch, width), decoding = tokens.shape, cache is not None
     positions = lengths[:, None] - 1 if decoding else jnp.arange(width)[None]
     mask = (positions >= 0) & (positions < lengths[:, None])
-    x, layout = model.inputs(tokens, mask, None, positions)
+    cache = cache or empty_cache(model.config, batch, width, model.embed.embedding.dtype)
+    recent, newest = _ngrams(model, cache, tokens, 0 * lengths if decoding else lengths - 1)
+    x, layout = model.inputs(tokens, mask, None, positions, recent)
     updated, routes = [], []
-    cache = cache or empty_cache(model.config, batch, width, x.dtype)
-    for stack, stored in zip(model.stacks, cache, strict=True):
+    for stack, stored in zip(model.stacks, cache.stacks, strict=True):
         # The cache is the loop's carry, which is updated in place. As an output it would be copied.
         block = partial(_run_block, stack, layout, lengths, decoding)
         indices = jnp.arange(stack.depth, dtype=jnp.int32)
@@ -97,7 +76,21 @@ def forward(
     last = x if decoding else x[jnp.arange(batch), lengths - 1, None]
     # XLA:CPU would fuse the norm with one row's product, in a loop that is several times slower.
     features = computed_once(model.norm(last).astype(jnp.float32)).astype(x.dtype)
-    return Rows(updated, model.logits(features)[:, 0]), _side_by_side(routes, batch, width)
+    rows = Rows(Cache(updated, newest), model.logits(features)[:, 0])
+    return rows, _side_by_side(routes, batch, width)
+
+
+def _ngrams(
+    model: Transformer, cache: Cache, tokens: Int[Array, "batch seq"], last: PerRow
+) -> tuple[Recent | None, Int[Array, "1 batch earlier"] | None]:
+    """Return the n-grams of `tokens`, and the tokens up to `last` that the next one's will need."""
+    if cache.tokens is None or (sizes := model.config.ngrams) is None:
+        return None, None
+    earlier = cache.tokens[0]
+    recent = recent_tokens(sizes, jnp.concatenate([earlier, tokens], 1), None)[
+        :, earlier.shape[1] :
+    ]
+    return recent, jnp.flip(recent[None, jnp.arange(len(tokens)), last, :-1], -1)
 
 
 def _run_block(
@@ -114,14 +107,10 @@ def _run_block(
     with stack.block_at(index) as block:
         holder, at = (stack.block, (index,)) if stack.is_resident else (block, ())
         for layer, held, entry in zip(block.layers, holder.layers, stored, strict=True):
-            past: KVCache | RecurrentCache
-            if isinstance(entry, RecurrentState):
-                past = RecurrentCache(entry, index)
-            else:
-                past = KVCache(entry, index, lengths, decoding)
             dispatch = ChosenExperts(held.moe.experts, at) if layer.sparse and decoding else None
-            y, stats = layer(y, layout, cache=LayerCache(past, dispatch))
-            updated.append(past.stored)
+            cache = entry.open(index, lengths, decoding, dispatch)
+            y, stats = layer(y, layout, cache=cache)
+            updated.append(Stored.of(cache))
             routes += stats.routes
     return varying((y.astype(x.dtype), updated)), routes
 

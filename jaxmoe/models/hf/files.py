@@ -220,6 +220,7 @@ def _read_tensor(
     shape: tuple[int, ...],
     dtype: np.dtype,
     expert: int | None = None,
+    rows: range | None = None,
 ) -> np.ndarray:
     """Read a tensor directly, since safetensors maps the whole file and gives NumPy no FP8."""
     # Some tensors are not read until export, and the file may have been replaced by then.
@@ -228,6 +229,9 @@ def _read_tensor(
     if expert is not None:
         shape = shape[1:]
         offset += expert * math.prod(shape) * dtype.itemsize
+    if rows is not None:
+        shape = (len(rows), *shape[1:])
+        offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
     try:
         data = np.fromfile(file, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
         return data.view(dtype).reshape(shape)

@@ -1,9 +1,7 @@
 """Work out a checkpoint's `Storage`, from its tensors' headers or else from its config.json."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
-from functools import partial
 
 from jaxmoe.layers.packed import Format
 from jaxmoe.models.config import Storage, TransformerConfig
@@ -81,10 +79,9 @@ def _projections(
     Going by names spares every reader of a config the tracing of its model.
     """
     family = settings["model_type"]
-    predicting *= bool(FAMILIES[family].prediction)
-    config = dataclasses.replace(config, mtp_layers=min(predicting, 1))
-    links = partial(naming.model_links, config=config, family=family, fused=fused[0])
-    for layer in range(config.num_layers + predicting):
-        for name in naming.projection_names(family, prediction=layer >= config.num_layers):
+    layout = FAMILIES[family].prediction
+    for layer in range(config.num_layers + predicting * bool(layout and layout.loadable)):
+        prediction = layer >= config.num_layers
+        for name in naming.projection_names(family, prediction):
             key, shape = Key(layer, name), (experts, 1, 1) if name.startswith(_EXPERTS) else (1, 1)
-            yield key, links({key: shape}, prediction_fused=fused[1])
+            yield key, naming.layer_links(key, shape, config, family, fused[prediction])

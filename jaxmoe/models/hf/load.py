@@ -60,8 +60,9 @@ def from_hf(
     check_choice("quantize", quantize, QUANTIZE)
     check_options(options)
     source, tensors = open_checkpoint(path_or_name, revision)
-    asked = dataclasses.replace(source.config, mtp_layers=options.get("mtp_layers", 0))
     family = source.settings["model_type"]
+    check_loadable(family, options.get("mtp_layers", 0))
+    asked = dataclasses.replace(source.config, mtp_layers=options.get("mtp_layers", 0))
     prediction = prediction_tensors(source, asked, path_or_name)
     tensors |= prediction
     config = dataclasses.replace(asked, **options)
@@ -131,6 +132,15 @@ def _warn_of_widened(
         )
 
 
+def check_loadable(family: str, mtp_layers: int) -> None:
+    """Refuse to load prediction layers that differ from ours."""
+    if mtp_layers and (layout := FAMILIES[family].prediction) and not layout.loadable:
+        raise UsageError(
+            f"The prediction layers of {family} cannot be trained. Leave out mtp_layers, and an "
+            "export has them unchanged."
+        )
+
+
 def prediction_tensors(
     source: Source, config: TransformerConfig, where: PathOrName
 ) -> StoredTensors:
@@ -139,6 +149,7 @@ def prediction_tensors(
     Their copies of the embedding and head are left out, since they use the model's.
     """
     layers, asked = source.prediction_layers, config.mtp_layers
+    check_loadable(source.settings["model_type"], asked)
     if asked > len(layers):
         raise UsageError(
             f"mtp_layers={asked} asks for more prediction layers than {where} has. "
@@ -156,9 +167,14 @@ def _drop_unused(tensors: StoredTensors, source: Source) -> StoredTensors:
             message = f"{key}={settings[key]} acts only in training, and is not applied."
             warnings.warn(message, stacklevel=3)
     if (release := FAMILIES[settings["model_type"]].multimodal) and source.other_parts:
+        present = [
+            part
+            for part, prefix in release.left_out.items()
+            if any(name.startswith(prefix) for name in source.other_parts)
+        ]
         warnings.warn(
             "Only the text model is loaded. Left out, but copied to an export: "
-            f"{' and '.join(release.left_out)}, {some(list(source.other_parts))}.",
+            f"{' and '.join(present)}, {some(list(source.other_parts))}.",
             stacklevel=3,
         )
     # Drop prediction layers only in a family that does not support them: nothing could load them.

@@ -13,12 +13,14 @@ from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families import FAMILIES, Settings
 from jaxmoe.models.hf.families.family import Multimodal, Names, Shape, Tensor, View
 from jaxmoe.models.hf.files import StoredTensors
+from jaxmoe.models.hf.ngram_tables import table_part
 from jaxmoe.models.hf.settings import with_defaults
 from jaxmoe.models.weights import Key
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _LAYER = "model.layers.{}."
 _TEXT_PREFIXES = "model.", "lm_head."  # in a checkpoint that is not multimodal
+_MLPS = ("mlp", "moe/shared")
 _MODULES = {
     "embed": "model.embed_tokens",
     "norm": "model.norm",
@@ -47,6 +49,7 @@ class Link(NamedTuple):
     Views share memory with the tensor, so import reads through them and export writes.
     `inputs` is the axis of a matrix's inputs in the tensor. A view leaves that axis whole, so it
     also applies to packed codes and scales. A family's own views have None.
+    `padding` counts the rows at the weight's end that the tensor lacks.
     """
 
     tensor: str
@@ -55,18 +58,20 @@ class Link(NamedTuple):
     view: View
     expert: int | None = None
     inputs: int | None = None
+    padding: int = 0
 
 
 def is_fused(tensors: Iterable[str]) -> bool:
     """Return whether experts are fused, as transformers 5 holds them and can also save them."""
-    return any(name.endswith(".experts.gate_up_proj") for name in tensors)
+    return any(name.endswith((".experts.gate_up_proj", ".experts.up_proj")) for name in tensors)
 
 
 def links(
-    shapes: Mapping[Key, Shape], family: str, fused: bool, layer: str = _LAYER
+    shapes: Mapping[Key, Shape], family: str, fused: bool, layer: str | None = None
 ) -> Iterator[Link]:
     """Yield the links of weights with these shapes, in order. `layer` is a layer's name prefix."""
     names = FAMILIES[family].tensor_names(fused)
+    layer = layer or names.root + ".layers.{}."
     for key, shape in shapes.items():
         prefix = "" if key.layer is None else layer.format(key.layer)
         module, _, leaf = key.name.rpartition("/")
@@ -74,7 +79,11 @@ def links(
         if isinstance(custom, Tensor):
             yield Link(prefix + custom.name, custom.shape(shape), key, custom.view)
         elif module == "moe/experts":
-            yield from _expert_links(f"{prefix}{names.block}.", key, shape, names)
+            yield from _expert_links(prefix + names.in_block(""), key, shape, names)
+        elif names.fused_mlp and module in _MLPS and not custom:
+            yield _fused_mlp_link(
+                f"{prefix}{_mlp_name(module, names)}.", key, shape, names.fused_mlp
+            )
         else:
             yield _plain_link(prefix + (custom or _tensor_name(module, leaf, names)), key, shape)
 
@@ -88,10 +97,12 @@ def _plain_link(tensor: str, key: Key, shape: Shape) -> Link:
 
 def projection_names(family: str, prediction: bool) -> list[str]:
     """List the projections that a layer, or a `prediction` layer, may have in this family."""
-    modules = [m for m in _MODULES if m.startswith("attention/") and not m.endswith("norm")]
+    parts = ("attention/", "ngrams/", "moe/latent")
+    known = {**_MODULES, **FAMILIES[family].names.modules}
+    modules = [m for m in known if m.startswith(parts) and not m.endswith("norm")]
     kernels = [f"{module}/kernel" for module in modules + ["join"] * prediction]
     kernels += [name for name in FAMILIES[family].names.others if name.endswith("/kernel")]
-    mlps = ("mlp", "moe/shared", "moe/experts")
+    mlps = (*_MLPS, "moe/experts")
     matrices = [f"{mlp}/w_{part}" for mlp in mlps for part in ("gate", "up", "down")]
     return list(dict.fromkeys(kernels + matrices))
 
@@ -117,8 +128,9 @@ def placeholder_shapes(config: TransformerConfig, family: str) -> dict[str, Shap
 
 
 def _tensor_name(module: str, leaf: str, names: Names) -> str:
-    if module in _MODULES:
-        return f"{_MODULES[module]}.{leaf if leaf in ('bias', 'sinks') else 'weight'}"
+    if module in _MLPS:
+        kind, part = leaf.split("_")
+        return f"{_mlp_name(module, names)}.{part}_proj.{'weight' if kind == 'w' else 'bias'}"
     if module == "moe":
         tails = {
             "gate": f"{names.router}.weight",
@@ -126,10 +138,22 @@ def _tensor_name(module: str, leaf: str, names: Names) -> str:
             "selection_bias": f"{names.router}.e_score_correction_bias",
             "shared_gate": "shared_expert_gate.weight",
         }
-        return f"{names.block}.{tails[leaf]}"
-    kind, part = leaf.split("_")
-    owner = {"mlp": "mlp", "moe/shared": f"{names.block}.{names.shared}"}[module]
-    return f"{owner}.{part}_proj.{'weight' if kind == 'w' else 'bias'}"
+        return names.in_block(tails[leaf])
+    name = {**_MODULES, **names.modules}[module]
+    return f"{name}.{leaf if leaf in ('bias', 'sinks') else 'weight'}"
+
+
+def _mlp_name(module: str, names: Names) -> str:
+    return names.modules.get(module, "mlp" if module == "mlp" else names.in_block(names.shared))
+
+
+def _fused_mlp_link(prefix: str, key: Key, shape: Shape, matrices: tuple[str, str]) -> Link:
+    """Return the link to an MLP's down matrix, or to its half of the gate and up matrices."""
+    (inputs, width), (gate_up, down) = shape, (f"{prefix}{name}.weight" for name in matrices)
+    if key.name.endswith("down"):
+        return _plain_link(down, key, shape)
+    half = slice(width, None) if key.name.endswith("up") else slice(width)
+    return Link(gate_up, (2 * width, inputs), key, lambda t: _transpose(t)[..., half], inputs=-1)
 
 
 def _expert_links(prefix: str, key: Key, shape: Shape, names: Names) -> Iterator[Link]:
@@ -142,7 +166,9 @@ def _expert_links(prefix: str, key: Key, shape: Shape, names: Names) -> Iterator
             yield Link(name, tuple(inner[::-1]), key, _transpose, e, inputs=-1)
         return
     name, width, columns = names.down, inner[-1], slice(None)
-    if part != "down":
+    if part != "down" and not names.gated:
+        name = names.gate_up
+    elif part != "down":
         name, second = names.gate_up, int(part == "up")
         half = slice(second * width, (second + 1) * width)
         columns, width = slice(second, None, 2) if names.interleaved else half, 2 * width
@@ -178,7 +204,7 @@ def prediction_layers(tensors: StoredTensors, settings: Settings) -> list[Stored
 def supports_prediction_layers(config: TransformerConfig, family: str) -> bool:
     """Return whether a checkpoint of this family can hold the model's prediction layers."""
     layout = FAMILIES[family].prediction
-    return bool(layout and (layout.setting or config.mtp_layers <= 1))
+    return bool(layout and layout.loadable and (layout.setting or config.mtp_layers <= 1))
 
 
 def model_links(
@@ -192,16 +218,28 @@ def model_links(
 
     A release may fuse the experts in only one of the two kinds of layer.
     """
-    layout, depth = FAMILIES[family].prediction, config.num_layers
     for key, shape in shapes.items():
-        if key.layer is None or key.layer < depth:
+        if key.layer is None and key.name.startswith("ngrams/"):
+            tensor, rows = table_part(key, config)
+            yield Link(tensor, (rows, shape[1]), key, _identity, padding=shape[0] - rows)
+        elif (key.layer or 0) < config.num_layers:
             yield from links({key: shape}, family, fused)
-        elif layout and config.mtp_layers:
-            prefix = layout.prefix.format(key.layer)
-            if part := layout.parts.get(key.name.partition("/")[0]):
-                yield _plain_link(f"{prefix}{part}.weight", key, shape)
-            else:
-                yield from links({key: shape}, family, prediction_fused, prefix + layout.layer)
+        elif config.mtp_layers:
+            yield from layer_links(key, shape, config, family, prediction_fused)
+
+
+def layer_links(
+    key: Key, shape: Shape, config: TransformerConfig, family: str, fused: bool
+) -> Iterator[Link]:
+    """Yield the links of a weight in a layer, or in a prediction layer that need not be loaded."""
+    if (key.layer or 0) < config.num_layers:
+        yield from links({key: shape}, family, fused)
+    elif layout := FAMILIES[family].prediction:
+        prefix = layout.prefix.format(key.layer)
+        if part := layout.parts.get(key.name.partition("/")[0]):
+            yield _plain_link(f"{prefix}{part}.weight", key, shape)
+        else:
+            yield from links({key: shape}, family, fused, prefix + layout.layer)
 
 
 def embedding_copies(config: TransformerConfig, family: str) -> dict[str, str]:

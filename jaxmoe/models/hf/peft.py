@@ -6,7 +6,8 @@ PEFT fuses their adapters as it loads, but only in some families. docs/serving.m
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +19,8 @@ from jaxmoe.errors import UsageError, check_choice
 from jaxmoe.layers.adapter import SUFFIX, Adapter, adapter_of
 from jaxmoe.models.hf.destination import check_destination, wait_for_all, write_folder
 from jaxmoe.models.hf.families import FAMILIES
-from jaxmoe.models.hf.files import CONFIG, PathOrName, dump_json
-from jaxmoe.models.hf.naming import EMBED, links
+from jaxmoe.models.hf.files import CONFIG, PathOrName, dump_json, parse_json
+from jaxmoe.models.hf.naming import links, name_in_release
 from jaxmoe.models.hf.save import cast_tensor, exported_config, interleave
 from jaxmoe.models.hf.settings import to_settings
 from jaxmoe.models.hf.source import Source
@@ -30,8 +31,7 @@ from jaxmoe.utils.dtypes import DTYPES
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_GATE_UP = "gate_up_proj"
-_FUSED_EXPERTS = (f"experts.{_GATE_UP}", "experts.down_proj")
+_EMBEDDINGS = (".embed_tokens", ".embeddings")
 LAYOUTS = ("peft", "servers")
 _PROJECTIONS, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 _FUSED_BY_PEFT = {"mixtral", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe"}
@@ -42,6 +42,7 @@ _STACKED = (
     _EXPERTS,
     ("attention/q/kernel", "attention/k/kernel", "attention/v/kernel"),
     ("attention/q_down/kernel", "attention/kv_down/kernel"),
+    ("ngrams/key/kernel", "ngrams/value/kernel"),
     ("mlp/w_gate", "mlp/w_up"),
     ("moe/shared/w_gate", "moe/shared/w_up"),
 )
@@ -64,7 +65,7 @@ class _Factors(NamedTuple):
         """Return PEFT's `A`, `[experts x rank, inputs]`, and `B`, `[outputs, rank x experts]`."""
         a = self.a.swapaxes(-1, -2).reshape(-1, self.a.shape[-2])
         b = self.b.T.reshape(self.b.shape[-1], -1)
-        name = "lora_embedding_{}" if f"{module}.weight" == EMBED else "lora_{}.weight"
+        name = "lora_embedding_{}" if module.endswith(_EMBEDDINGS) else "lora_{}.weight"
         return {
             f"{_PREFIX}{module}.{name.format(letter)}": np.ascontiguousarray(factor)
             for letter, factor in (("A", a), ("B", b))
@@ -126,25 +127,38 @@ def peft_adapter(model: Transformer, layout: str = "peft") -> tuple[dict[str, An
     updates = {key: update.padded(rank) for key, update in updates.items()}
     experts = {key: updates.pop(key) for key in list(updates) if key.name in _EXPERTS}
 
-    tensors: AdapterTensors = {}
-    modules = []
-    for key, update in updates.items():
-        (link,) = links({key: (1, 1)}, family, fused=True)
-        modules.append(link.tensor.removesuffix(".weight"))
-        tensors |= update.named(modules[-1])
-    parameters, ranks = [], {}
+    dense = _by_module(updates, family)
+    # A module that fuses two matrices has an adapter of twice the rank. Servers take only one rank.
+    if layout == "servers":
+        rank = max((update.a.shape[-1] for update in dense.values()), default=rank)
+        dense = {name: update.padded(rank) for name, update in dense.items()}
+        experts = {key: update.padded(rank) for key, update in experts.items()}
+    modules, parameters = list(dense), []
+    ranks = {
+        name.rpartition(".")[2]: 2 * rank for name, (a, _) in dense.items() if a.shape[1] > rank
+    }
+    own = FAMILIES[family].tensor_names(fused=True)
+    fused = [own.gate_up, own.down]
     if experts and (layout == "servers" or family in _FUSED_BY_PEFT):
         # Use vLLM's names. SGLang reads either kind, but takes only `_PROJECTIONS` as targets.
         names = _NUMBERED if family == "gpt_oss" else FAMILIES[family].names.each or _PROJECTIONS
-        tensors |= _per_expert(experts, FAMILIES[family].names.block, names)
-        modules += [f"experts.{name}" for name in (names if layout == "peft" else _PROJECTIONS)]
+        dense |= _per_expert(experts, own.in_block("experts"), names)
+        targets = (names if layout == "peft" else _PROJECTIONS)[not own.gated :]
+        modules += [f"experts.{name}" for name in targets]
         if layout == "servers" and not (family in _FUSED_BY_PEFT and names == _PROJECTIONS):
             # PEFT cannot read this layout. Without this it would silently skip the experts.
-            parameters = list(_FUSED_EXPERTS)
+            parameters = fused
     elif experts:
-        tensors |= _fused(experts, family)
-        parameters = list(_FUSED_EXPERTS)
-        ranks = {f"experts.{_GATE_UP}": 2 * rank}
+        for parameter, update in _by_module(experts, family).items():
+            # PEFT wraps the experts once for each parameter, the gate and up matrices first.
+            module = parameter.rpartition(".")[0]
+            dense[f"{module}.base_layer" if parameter.endswith(own.gate_up) else module] = update
+        parameters = fused
+        ranks |= {own.gate_up: 2 * rank} if own.gated else {}
+    in_base = _namer(model.source or Source(), family)
+    tensors: AdapterTensors = {}
+    for module, update in dense.items():
+        tensors |= update.named(in_base(module))
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -153,7 +167,7 @@ def peft_adapter(model: Transformer, layout: str = "peft") -> tuple[dict[str, An
         "lora_alpha": scale * rank,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": modules,
+        "target_modules": list(map(in_base, modules)),
         "target_parameters": parameters or None,
         "rank_pattern": ranks,
         "alpha_pattern": {name: scale * wider for name, wider in ranks.items()},
@@ -199,36 +213,44 @@ def _token_updates(model: Transformer) -> Iterator[tuple[Key, _Factors]]:
     yield head, _Factors(rows.T, chosen.T)
 
 
-def _per_expert(updates: dict[Key, _Factors], block: str, names: tuple[str, ...]) -> AdapterTensors:
+def _per_expert(
+    updates: dict[Key, _Factors], experts: str, names: tuple[str, ...]
+) -> dict[str, _Factors]:
     """Return a separate adapter for each expert's gate, up and down matrix, called `names`."""
-    tensors: AdapterTensors = {}
-    for key, update in updates.items():
-        name = names[_EXPERTS.index(key.name)]
-        for expert, factors in enumerate(zip(*update, strict=True)):
-            module = f"model.layers.{key.layer}.{block}.experts.{expert}.{name}"
-            tensors |= _Factors(*factors).named(module)
-    return tensors
+    return {
+        f"model.layers.{key.layer}.{experts}.{expert}.{names[_EXPERTS.index(key.name)]}": _Factors(
+            *factors
+        )
+        for key, update in updates.items()
+        for expert, factors in enumerate(zip(*update, strict=True))
+    }
 
 
-def _fused(updates: dict[Key, _Factors], family: str) -> AdapterTensors:
-    """Return adapters for the two fused parameters that hold a layer's experts in transformers.
+def _by_module(updates: dict[Key, _Factors], family: str) -> dict[str, _Factors]:
+    """Name the updates after transformers' modules, or its parameters that hold all experts.
 
-    The gate and up adapters combine exactly into one of twice the rank. Each half of its `B` is
-    zero outside that matrix's columns.
+    Where one of those fuses the gate and up matrices, their adapters combine exactly into one of
+    twice the rank. Each half of its `B` is zero outside that matrix's columns.
     """
     parts: dict[str, list[_Factors]] = {}
     for key, (a, b) in updates.items():
-        # Find this matrix's columns in the fused tensor by viewing a row of column numbers.
-        (link,) = links({key: (1, 1, b.shape[-1])}, family, fused=True)
+        # Find this matrix's columns in the tensor by viewing a row of column numbers.
+        (link,) = links({key: (*[1] * (b.ndim - 1), b.shape[-1])}, family, fused=True)
         width = math.prod(link.shape)
         wide = np.zeros((*b.shape[:-1], width), np.float32)
         wide[..., link.view(np.arange(width).reshape(link.shape)).ravel()] = b
-        parts.setdefault(link.tensor, []).append(_Factors(a, wide))
-    tensors: AdapterTensors = {}
-    for tensor, factors in parts.items():
-        module, _, name = tensor.rpartition(".")
-        firsts, seconds = zip(*factors, strict=True)
-        joined = _Factors(np.concatenate(firsts, axis=-1), np.concatenate(seconds, axis=-2))
-        # PEFT wraps the experts once for each parameter, the gate and up matrices first.
-        tensors |= joined.named(f"{module}.base_layer" if name == _GATE_UP else module)
-    return tensors
+        parts.setdefault(link.tensor.removesuffix(".weight"), []).append(_Factors(a, wide))
+    return {
+        name: _Factors(
+            np.concatenate([a for a, _ in own], -1), np.concatenate([b for _, b in own], -2)
+        )
+        for name, own in parts.items()
+    }
+
+
+def _namer(source: Source, family: str) -> Callable[[str], str]:
+    """Return the function that names a text model's module as the base that PEFT loads does."""
+    release = FAMILIES[family].multimodal
+    if release and release.loaded_whole and parse_json(source.release, CONFIG):
+        return partial(name_in_release, release=release)
+    return lambda module: module

@@ -119,7 +119,7 @@ def _quantisation(settings: Settings) -> Settings:
 
 def _edit_of(name: str, edits: Mapping[str, _Edit]) -> _Edit:
     """Return what becomes of a tensor, which may be the codes or the scales of a quantised one."""
-    plain = _PART.sub("", name, count=1)
+    plain = name if name in edits else _PART.sub("", name, count=1)
     if (edit := edits.get(plain)) is None:
         if ".experts." in name:
             raise UsageError(
@@ -127,7 +127,7 @@ def _edit_of(name: str, edits: Mapping[str, _Edit]) -> _Edit:
                 "be pruned. Write the model without it first: to_hf(from_hf(MODEL), FOLDER)."
             )
         return _Edit(name)
-    if plain != name and re.search(r"\.(gate|router|router\.layer)\.weight$", plain):
+    if plain != name and re.search(r"\.(gate|router|router\.layer|router\.proj)\.weight$", plain):
         raise UsageError(
             f"The router {plain} is quantised, and its experts may share their scales, so it "
             "cannot be pruned. Dequantise the model first: to_hf(from_hf(MODEL), FOLDER)."
@@ -142,25 +142,22 @@ def _edits(settings: Settings, kept: Kept) -> dict[str, _Edit]:
     """
     full, config = with_defaults(settings), to_config(settings)
     family, count = FAMILIES[full["model_type"]], max(k.num_experts for k in config.layers)
-    if custom := [name for name in _WEIGHTS if isinstance(family.names.others.get(name), Tensor)]:
+    weights = _WEIGHTS + ["moe/gains"] * config.expert_scales
+    if custom := [name for name in weights if isinstance(family.names.others.get(name), Tensor)]:
         raise UsageError(
             f"{family.model_type} has its own layout for {some(custom)}, which cannot be pruned."
         )
+    layers = [layer for layer, kind in enumerate(config.layers) if kind.num_experts]
     if layout := family.prediction:
         predicting = (full.get(layout.setting) or 0) if layout.setting else 1
-        config = dataclasses.replace(config, mtp_layers=predicting)
+        layers += range(config.num_layers, config.num_layers + predicting)
     groups = getattr(config.router, "groups", None) or 1
     first = np.arange(count).reshape(groups, -1)[:, : _count(kept) // groups].ravel()
-    kinds = enumerate(config.layers + config.prediction_layers)
-    shapes = {
-        Key(layer, name): (count, 1, 1)
-        for layer, kind in kinds
-        for name in _WEIGHTS * bool(kind.num_experts)
-    }
+    shapes = {Key(layer, name): (count, 1, 1) for layer in layers for name in weights}
     edits: dict[str, _Edit] = {}
     for fused in (False, True):  # a release may fuse the experts of only some layers
         for key, shape in shapes.items():
-            links = naming.model_links({key: shape}, config, family.model_type, fused, fused)
+            links = naming.layer_links(key, shape, config, family.model_type, fused)
             names, rows = [link.tensor for link in links], kept.get(key.layer or 0, first)
             for spelt in (names, *_in_release(names, family.model_type)):
                 if len(spelt) == 1:

@@ -56,5 +56,7 @@ def _convert(
     values = tensor.read(expert)
     for link in links:
         weight = link.view(values)
+        if link.padding:
+            weight = np.pad(weight, ((0, link.padding), (0, 0)))
         arrays |= in_nf4(link.key, weight, held) if held else {link.key: weight}
     return arrays

@@ -31,6 +31,7 @@ from jaxmoe.models.hf.files import (
     read_stored,
 )
 from jaxmoe.models.hf.naming import EMBED, HEAD, Link
+from jaxmoe.models.hf.ngram_tables import hash_tensors
 from jaxmoe.models.hf.serving import NEEDS_HEAD
 from jaxmoe.models.hf.settings import release_settings, to_settings, with_defaults
 from jaxmoe.models.hf.source import Source
@@ -119,6 +120,7 @@ def write_merged(
             names = tables if name == EMBED and config.tie_embeddings else (name,)
             repeats = (copy for copy, original in copies.items() if original == name)
             yield from ((alias, tensor) for alias in (*names, *repeats))
+        yield from hash_tensors(config).items()
 
     cast = tensors()
     wait_for_all("to_hf checked")  # or a slow process would find the folder no longer empty
@@ -168,6 +170,7 @@ def hf_tensors(
                 del weight  # or it would still be held while the next one is read
                 key, weight = link.key, read(link.key)
                 weight = interleave(key, weight, config) if interleaved else weight
+                weight = weight[: len(weight) - link.padding]
             link.view(tensor)[...] = weight if link.expert is None else weight[link.expert]
         yield name, tensor
     for name, shape in naming.placeholder_shapes(config, family).items():

@@ -17,7 +17,10 @@ from jaxmoe.routing import TopK
 _DEFAULTS = {"rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "max_position_embeddings": 2048}
 # Far above any released model's, and low enough that a damaged file cannot stall its reader.
 _LIMITS = {
-    64: ("linear_conv_kernel_dim",),
+    64: (
+        *("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", "ple_conv_kernel_size"),
+        *("mamba_expand", "hc_count", "ngram_size", "heads_per_ngram"),
+    ),
     MAX_LAYERS: ("num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules"),
     2**16: (
         *("num_local_experts", "num_experts", "n_routed_experts", "n_shared_experts"),
@@ -25,10 +28,15 @@ _LIMITS = {
         *("qk_nope_head_dim", "qk_rope_head_dim", "kv_lora_rank", "q_lora_rank"),
         *("linear_num_key_heads", "linear_num_value_heads"),
         *("linear_key_head_dim", "linear_value_head_dim"),
+        *("mamba_num_heads", "mamba_n_heads", "mamba_head_dim", "ssm_state_size", "mamba_d_state"),
+        *("global_head_dim", "indexer_n_heads", "indexer_head_dim", "hc_lowrank"),
+        "split_ngram_parts",
     ),
     2**20: (
         *("hidden_size", "intermediate_size", "moe_intermediate_size"),
-        "shared_expert_intermediate_size",
+        *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
+        *("shared_intermediate_size", "moe_latent_size", "ple_embed_dim"),
+        *("indexer_budget", "make_ngram_vocab_size_divisible_by"),
     ),
     2**24: ("vocab_size", "pad_token_id"),
     2**31 - 1: ("sliding_window",),
@@ -63,14 +71,19 @@ def release_settings(release: Settings, text: Settings) -> Settings:
 
 
 def with_defaults(settings: Settings) -> Settings:
-    """Fill in transformers' defaults for the keys that `settings` leaves out."""
+    """Fill in transformers' defaults for the keys that `settings` leaves out, and respell some."""
+    s = _filled(settings)
+    return s | FAMILIES[s["model_type"]].respell(s)
+
+
+def _filled(settings: Settings) -> Settings:
     settings = text_settings(settings)
     return {**_DEFAULTS, **FAMILIES[settings["model_type"]].defaults, **settings}
 
 
 def to_config(settings: Settings) -> TransformerConfig:
     """Convert config.json's settings to the config of a model that computes the same logits."""
-    s = with_defaults(settings)
+    s = _filled(settings)
     try:
         _check_numbers(s)
         _refuse_unsupported(s)
@@ -90,7 +103,7 @@ def to_config(settings: Settings) -> TransformerConfig:
             "tie_embeddings": bool(s.get("tie_word_embeddings")),
             "pad_id": pad + s["vocab_size"] if pad is not None and pad < 0 else pad,
         } | family.read(s)
-        return TransformerConfig(**options | _read_rope(s, options))
+        return TransformerConfig(**options | ({} if "rope" in options else _read_rope(s, options)))
     except KeyError as error:
         raise UsageError(f"The setting {error.args[0]} is missing.") from None
     except UsageError:
@@ -140,7 +153,7 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
 
 def as_family(kind: str, config: TransformerConfig, original: Settings) -> Settings:
     """Convert `config` to one family's settings, keeping the `original` non-architecture ones."""
-    network = _READ_ONLY | _write_common(config).keys()
+    network = _READ_ONLY | _write_common(config).keys() | _write_rope(config.rope).keys()
     for family in FAMILIES.values():
         network |= {
             *family.defaults,
@@ -154,7 +167,9 @@ def as_family(kind: str, config: TransformerConfig, original: Settings) -> Setti
     carried |= {key: full[key] for key in full.keys() & {"max_position_embeddings"}}
     named = {"model_type": kind, "architectures": [FAMILIES[kind].architecture]}
     no_tokens = {"bos_token_id": None, "eos_token_id": None}
-    return no_tokens | carried | named | _write_common(config) | FAMILIES[kind].write(config)
+    own = FAMILIES[kind].write(config)
+    rope = {} if "rope_parameters" in own else _write_rope(config.rope)
+    return no_tokens | carried | named | _write_common(config) | rope | own
 
 
 def with_length(settings: Settings, length: int) -> Settings:
@@ -174,7 +189,8 @@ def with_length(settings: Settings, length: int) -> Settings:
 
 def _candidates(config: TransformerConfig, original: Settings) -> Iterator[Settings]:
     """Yield settings to try: the original ones, those updated for `config`, then each family's."""
-    kinds = [kind for kind, family in FAMILIES.items() if family.sparse == has_experts(config)]
+    sparse = has_experts(config)
+    kinds = [kind for kind, f in FAMILIES.items() if f.sparse == sparse or f.also_dense]
     if "model_type" in original:
         kind = original["model_type"]
         original = original | {"model_type": find_family(kind).exported_as or kind}
@@ -262,7 +278,22 @@ def _read_rope(s: Settings, options: Settings) -> Settings:
 
 
 def _write_common(c: TransformerConfig) -> Settings:
-    rope = c.rope
+    return {
+        "vocab_size": c.vocab_size,
+        "hidden_size": c.d_model,
+        "num_hidden_layers": c.num_layers,
+        "num_attention_heads": c.num_heads,
+        "num_key_value_heads": c.kv_heads,
+        "head_dim": c.head_size,
+        "intermediate_size": c.dense_size,
+        "hidden_act": "silu",
+        "rms_norm_eps": float(c.norm_eps),
+        "tie_word_embeddings": c.tie_embeddings,
+        "pad_token_id": c.pad_id,
+    }
+
+
+def _write_rope(rope: Rope) -> Settings:
     scaling: Settings = {}
     if rope.scaling:
         scaling = {"rope_type": rope.scaling, "factor": float(rope.factor)}
@@ -276,17 +307,6 @@ def _write_common(c: TransformerConfig) -> Settings:
             scaling["attention_factor"] = float(rope.magnitude)
     theta = {"rope_theta": float(rope.theta)}
     return {
-        "vocab_size": c.vocab_size,
-        "hidden_size": c.d_model,
-        "num_hidden_layers": c.num_layers,
-        "num_attention_heads": c.num_heads,
-        "num_key_value_heads": c.kv_heads,
-        "head_dim": c.head_size,
-        "intermediate_size": c.dense_size,
-        "hidden_act": "silu",
-        "rms_norm_eps": float(c.norm_eps),
-        "tie_word_embeddings": c.tie_embeddings,
-        "pad_token_id": c.pad_id,
         # Both spellings, since old and new versions of transformers and servers differ.
         "rope_parameters": (scaling or {"rope_type": "default"}) | theta,
         "rope_scaling": scaling or None,
@@ -302,20 +322,27 @@ def _architecture(c: TransformerConfig) -> Settings:
     plain = ["vocab_size", "d_model", "num_heads", "qkv_bias", "out_bias", "qk_norm", "clip_qkv"]
     plain += ["sinks", "latent", "activation", "mlp_bias", "norm_eps", "tie_embeddings"]
     plain += ["embed_scale", "branch_scale", "logit_scale"]
-    plain += ["attention_gate", "delta_net", "zero_centred_norm"]
-    counts, windows, linear = zip(*c.layers, strict=True)
+    plain += ["attention_gate", "delta_net", "zero_centred_norm", "mamba", "indexer", "value_norm"]
+    plain += ["keys_as_values", "sandwich_norm", "streams", "ngrams", "layer_scales", "logit_cap"]
+    layers, wide = c.layers, c.for_attention(None)
+    usual, own = ((x.head_size, x.kv_heads, x.rope, x.keys_as_values) for x in (c, wide))
+    rope = dataclasses.asdict(c.rope) if c.rope_dim else {"fraction": 0.0}
     options = {name: getattr(c, name) for name in plain} | {
         "num_kv_heads": c.kv_heads,
         "head_dim": c.head_size,
         "attention_scale": c.score_scale,
-        "num_experts": counts,
-        "window": windows,
-        "linear_attention": linear,
-        **{f"rope.{name}": value for name, value in dataclasses.asdict(c.rope).items()},
+        "global_attention": None if usual == own else c.global_attention,
+        "num_experts": tuple(kind.num_experts for kind in layers),
+        "window": tuple(kind.window for kind in layers),
+        "linear_attention": tuple(kind.linear for kind in layers),
+        "branches": tuple(kind.branches for kind in layers),
+        **{f"rope.{name}": value for name, value in rope.items()},
     }
-    if not all(counts):
+    if c.parallel_mlp or any(kind.feed_forward and not kind.num_experts for kind in layers):
         options["dense_hidden"] = c.dense_size
-    if any(counts):
+    if has_experts(c):
+        for name in ("expert_latent", "expert_scales", "parallel_mlp"):
+            options[name] = getattr(c, name)
         router = c.router
         assert isinstance(router, TopK)
         for name in ("d_hidden", "router_bias", "shared_hidden", "shared_gate", "residual"):

@@ -27,6 +27,7 @@ from jaxmoe.models.hf.files import CONFIG, PathOrName, StoredTensor, StoredTenso
 from jaxmoe.models.hf.formats import declared_storage, found_storage
 from jaxmoe.models.hf.hub import locate, refuse_revision
 from jaxmoe.models.hf.naming import EMBED, HEAD
+from jaxmoe.models.hf.ngram_tables import weights_only
 from jaxmoe.models.hf.quantised import dequantiser
 from jaxmoe.models.hf.settings import text_settings, to_config, with_defaults
 from jaxmoe.models.loss import BALANCE_COEF
@@ -232,7 +233,7 @@ def read_config(path_or_name: PathOrName, *, revision: str | None = None) -> Tra
     if path.name == CONFIG:
         # The weights may be absent. What is wrong with them is for their loader to say.
         with suppress(UsageError), warnings.catch_warnings(action="ignore"):
-            tensors = dequantiser(settings)(files.list_tensors(path.parent))
+            tensors = dequantiser(settings)(weights_only(files.list_tensors(path.parent), config))
             if release := FAMILIES[settings["model_type"]].multimodal:
                 tensors = naming.text_tensors(tensors, release)
             return replace(config, storage=found_storage(settings, config, tensors))
@@ -281,7 +282,7 @@ def open_checkpoint(
     except UsageError as error:
         raise UsageError(f"{folder / CONFIG}: {error}") from None
     # Fetch the weights first: an index fetched with other files would hide model.safetensors.
-    tensors = dequantise(files.list_tensors(location.fetch_weights()))
+    tensors = dequantise(weights_only(files.list_tensors(location.fetch_weights()), config))
     fetch_assets(location)
     assets = dict(read_assets(folder))
     carried: StoredTensors = {}

@@ -6,16 +6,20 @@ from jaxmoe.errors import UsageError, either
 from jaxmoe.models.hf.families import (
     deepseek_v2,
     deepseek_v3,
+    gemma4,
     glm4_moe,
     gpt_oss,
     granitemoe,
+    granitemoehybrid,
     llama,
     minimax_m2,
     mixtral,
+    nemotron_h,
     olmoe,
     qwen2,
     qwen2_moe,
     qwen3_next,
+    qwen4_moe,
 )
 from jaxmoe.models.hf.families.family import Family, Settings
 
@@ -42,6 +46,11 @@ _BUILT_IN = (
     glm4_moe.FAMILY,
     glm4_moe.LITE,
     minimax_m2.FAMILY,
+    granitemoehybrid.FAMILY,
+    nemotron_h.FAMILY,
+    gemma4.FAMILY,
+    qwen4_moe.FAMILY,
+    qwen4_moe.PREVIEW,
 )
 FAMILIES: dict[str, Family] = {family.model_type: family for family in _BUILT_IN}
 

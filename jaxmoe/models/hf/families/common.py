@@ -1,13 +1,15 @@
 """Helpers that several families use to read and write their settings."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 
-from jaxmoe.errors import UsageError
+from jaxmoe.errors import UsageError, either
 from jaxmoe.models.config import TransformerConfig
-from jaxmoe.models.hf.families.family import Settings
+from jaxmoe.models.hf.families.family import Settings, Tensor
 from jaxmoe.routing import TopK
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_OLD_LAYER_TYPES = {"mamba": LINEAR, "attention": FULL}
 AUX_LOSS = {"router_aux_loss_coef": 0.001}
 EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
@@ -27,6 +29,57 @@ def read_windows(s: Settings, window: int | None, slides: Callable[[int], bool])
             f"a sliding_window of {window}."
         )
     return {"window": tuple(window if kind == SLIDING else None for kind in types)}
+
+
+def layer_types(types: list[str], allowed: Collection[str], count: int) -> list[str]:
+    """Check that each of `count` layers has an allowed type, and respell the old names."""
+    types = [_OLD_LAYER_TYPES.get(kind, kind) for kind in types]
+    if len(types) != count or not set(types) <= set(allowed):
+        raise UsageError(
+            f"layer_types={types!r:.200} must have {either([repr(kind) for kind in allowed])} for "
+            f"each of {count} layers."
+        )
+    return types
+
+
+def recurrent_names(module: str) -> dict[str, str | Tensor]:
+    """Name the weights that Gated DeltaNet and Mamba-2 have in common."""
+    return {
+        "attention/taps": convolution(f"{module}.conv1d.weight"),
+        "attention/log_rate": f"{module}.A_log",
+        "attention/step_bias": f"{module}.dt_bias",
+        "attention/scale": f"{module}.norm.weight",
+        "attention/output/kernel": f"{module}.out_proj.weight",
+    }
+
+
+def mamba_names(module: str) -> dict[str, str | Tensor]:
+    """Name the weights of a Mamba-2 mixer."""
+    return recurrent_names(module) | {
+        "attention/input/kernel": f"{module}.in_proj.weight",
+        "attention/input/bias": f"{module}.in_proj.bias",
+        "attention/output/bias": f"{module}.out_proj.bias",
+        "attention/conv_bias": f"{module}.conv1d.bias",
+        "attention/skip": f"{module}.D",
+    }
+
+
+def convolution(name: str) -> Tensor:
+    """Describe the weight of a depthwise `Conv1d`, `[channels, 1, taps]`."""
+    return Tensor(name, lambda taps: (taps[1], 1, taps[0]), lambda t: t[:, 0].T)
+
+
+def read_step_limits(s: Settings) -> tuple[float, float]:
+    """Read `time_step_limit`. Releases spell infinity as a word, an object or a huge number."""
+    limits = s.get("time_step_limit") or (0, math.inf)
+    low, high = (float(x["__float__"] if isinstance(x, dict) else x) for x in limits)
+    return low, math.inf if high > 1e38 else high
+
+
+def write_step_limits(c: TransformerConfig) -> Settings:
+    """Write `time_step_limit` if there is one. Not every reader of JSON accepts infinity."""
+    low, high = c.mamba.step_limits if c.mamba else (0, math.inf)
+    return {"time_step_limit": [low, min(high, 1e308)]} if low or high < math.inf else {}
 
 
 def window_of(c: TransformerConfig) -> int | None:

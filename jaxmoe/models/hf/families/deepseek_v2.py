@@ -1,6 +1,6 @@
 """DeepSeek-V2 and V2-Lite. Other families reuse their latent attention and shared experts."""
 
-from jaxmoe.models.config import Latent, TransformerConfig
+from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families.common import (
     expert_count,
     read_biases,
@@ -9,6 +9,7 @@ from jaxmoe.models.hf.families.common import (
     write_experts,
 )
 from jaxmoe.models.hf.families.family import Family, Names, Settings
+from jaxmoe.models.sizes import Latent
 from jaxmoe.routing import TopK
 
 NAMES = Names(shared="shared_experts", always_shared="plain")

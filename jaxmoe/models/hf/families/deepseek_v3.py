@@ -18,8 +18,13 @@ CONSTANTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_fr
 
 def read_sigmoid_moe(s: Settings) -> Settings:
     """Read DeepSeek-V2's experts and DeepSeek-V3's sigmoid router."""
+    return read_moe(s) | {"router": read_sigmoid_router(s)}
+
+
+def read_sigmoid_router(s: Settings) -> TopK:
+    """Read a router with sigmoid scores, a selection bias and groups."""
     groups = {"groups": s["n_group"], "top_groups": s["topk_group"], "group_top": 2}
-    router = TopK(
+    return TopK(
         s["num_experts_per_tok"],
         score="sigmoid",
         renormalize=bool(s["norm_topk_prob"]),
@@ -27,7 +32,6 @@ def read_sigmoid_moe(s: Settings) -> Settings:
         bias_rate=0.0,
         **(groups if s["n_group"] not in (None, 1) else {}),
     )
-    return read_moe(s) | {"router": router}
 
 
 FAMILY = Family(

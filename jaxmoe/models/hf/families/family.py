@@ -30,13 +30,18 @@ class Names:
     """The names of a family's tensors below `model.layers.N`. The defaults are Qwen3-MoE's.
 
     Attributes:
-        block: The MoE layer. The next five names are relative to it.
+        block: The MoE layer, or "" if its parts lie in the layer. The next five are relative to it.
         router: The router.
         shared: The shared expert.
         each: An expert's gate, up and down matrices, or None if experts are fused in two tensors.
         gate_up: The fused tensor of the gate and up matrices.
         down: The fused tensor of the down matrices.
         interleaved: The fused tensors are (in, out), with gate and up in alternate columns.
+        gated: Whether experts have a gate matrix. If not, `gate_up` holds the up matrices alone.
+        fused_mlp: The two matrices of an MLP that stores its gate and up matrices as one.
+        root: What the layers' names start with, in place of `model`.
+        modules: Modules with any other name, keyed by their path in the layer or the model, such
+            as `{"attention/out": "attention.dense"}`. That covers their weights and biases.
         always_shared: transformers builds a "plain" or a "gated" shared expert even at width 0.
         others: Tensors with any other name, keyed by the weight's path in its layer,
             such as `{"attention/out/kernel": "attention.dense.weight"}`.
@@ -54,8 +59,16 @@ class Names:
     gate_up: str = "experts.gate_up_proj"
     down: str = "experts.down_proj"
     interleaved: bool = False
+    gated: bool = True
+    fused_mlp: tuple[str, str] | None = None
+    root: str = "model"
+    modules: Mapping[str, str] = field(default_factory=dict)
     always_shared: Literal["plain", "gated"] | None = None
     others: Mapping[str, str | Tensor] = field(default_factory=dict)
+
+    def in_block(self, name: str) -> str:
+        """Return the name, within its layer, of a part of the MoE."""
+        return f"{self.block}.{name}" if self.block else name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +81,7 @@ class Prediction:
         layer: The further prefix of the tensors in its transformer block.
         parts: The names of its other parts.
         copies: The names of its copies of the embedding and the head, if it has any.
+        loadable: If false, they differ from ours, and are only copied to an export or pruned.
     """
 
     setting: str | None = "num_nextn_predict_layers"
@@ -82,6 +96,7 @@ class Prediction:
         }
     )
     copies: tuple[str, ...] = ("embed_tokens.weight", "shared_head.head.weight")
+    loadable: bool = True
 
 
 class Multimodal(NamedTuple):
@@ -92,12 +107,14 @@ class Multimodal(NamedTuple):
         prefix: The prefix of its text model's tensors, in place of `model.`.
         left_out: For each of its other parts, the prefix of that part's tensors.
         head: The prefix of its head's tensors, in place of `lm_head.`.
+        loaded_whole: Whether `AutoModelForCausalLM` loads all of it, and not the text model alone.
     """
 
     model_type: str
     prefix: str
     left_out: Mapping[str, str]
     head: str = "lm_head."
+    loaded_whole: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,6 +125,7 @@ class Family:
         model_type: As in config.json.
         architecture: The name of its class in transformers.
         read: Maps settings to `TransformerConfig` options, beyond those that all families share.
+            If it gives `rope`, the usual settings for RoPE are not read.
         write: The reverse. It need not check that the options fit: export reads the result back.
         defaults: transformers' values for the keys that a config leaves out. An MoE family has
             `num_experts_per_tok` among them. It can have `router_aux_loss_coef` and
@@ -121,6 +139,7 @@ class Family:
         multimodal: The release that holds it, if it is the text model of one.
         exported_as: The `model_type` that transformers knows it by, if that is another.
         constants: Settings that transformers ignores and servers need. Every export has them.
+        also_dense: Whether an MoE family has models with no experts too.
 
     Examples:
         >>> from jaxmoe.models import Family
@@ -143,6 +162,7 @@ class Family:
     exported_as: str | None = None
     prediction: Prediction | None = None
     constants: Mapping[str, Any] = field(default_factory=dict)
+    also_dense: bool = False
 
     @property
     def sparse(self) -> bool:

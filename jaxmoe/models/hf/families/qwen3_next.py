@@ -1,19 +1,23 @@
 """Qwen3-Next: Gated DeltaNet in most layers, and gated attention in the rest."""
 
-from jaxmoe.errors import UsageError
-from jaxmoe.models.config import DeltaNet, TransformerConfig
+from typing import Any
+
+from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families.common import (
     AUX_LOSS,
     FULL,
+    LINEAR,
+    layer_types,
     read_biases,
     read_experts,
+    recurrent_names,
     top_k,
     write_experts,
 )
-from jaxmoe.models.hf.families.family import Family, Multimodal, Names, Prediction, Settings, Tensor
+from jaxmoe.models.hf.families.family import Family, Multimodal, Names, Prediction, Settings
 from jaxmoe.models.hf.families.qwen2_moe import read_qwen_moe
+from jaxmoe.models.sizes import DeltaNet
 
-LINEAR = "linear_attention"
 _SIZES = {
     "key_heads": "linear_num_key_heads",
     "value_heads": "linear_num_value_heads",
@@ -33,15 +37,7 @@ HYBRID_DEFAULTS = AUX_LOSS | {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
-DELTA_NET_NAMES: dict[str, str | Tensor] = {
-    "attention/taps": Tensor(
-        "linear_attn.conv1d.weight", lambda taps: (taps[1], 1, taps[0]), lambda t: t[:, 0].T
-    ),
-    "attention/log_rate": "linear_attn.A_log",
-    "attention/step_bias": "linear_attn.dt_bias",
-    "attention/scale": "linear_attn.norm.weight",
-    "attention/output/kernel": "linear_attn.out_proj.weight",
-}
+DELTA_NET_NAMES = recurrent_names("linear_attn")
 PREDICTION = Prediction(
     setting=None,
     prefix="mtp.",
@@ -56,20 +52,16 @@ PREDICTION = Prediction(
 )
 
 
-def read_hybrid(s: Settings, *, fused: bool) -> Settings:
+def read_hybrid(s: Settings, *, fused: bool, gate: Any = "silu") -> Settings:
     """Read what Qwen3-Next and Qwen3.5 share: both kinds of attention, norms, shared expert."""
     layers, interval = range(s["num_hidden_layers"]), s["full_attention_interval"]
     types = s.get("layer_types") or [LINEAR if (i + 1) % interval else FULL for i in layers]
-    if len(types) != len(layers) or not set(types) <= {LINEAR, FULL}:
-        raise UsageError(
-            f"layer_types={types!r:.200} must have {LINEAR!r} or {FULL!r} for each of "
-            f"{len(layers)} layers."
-        )
+    types = layer_types(types, (LINEAR, FULL), len(layers))
     sizes = {ours: s[theirs] for ours, theirs in _SIZES.items()}
     shared = s["shared_expert_intermediate_size"] or None
     return read_biases(s) | {
         "linear_attention": tuple(kind == LINEAR for kind in types),
-        "delta_net": DeltaNet(**sizes, fused=fused) if LINEAR in types else None,
+        "delta_net": DeltaNet(**sizes, fused=fused, gate=gate) if LINEAR in types else None,
         "attention_gate": True,
         "qk_norm": "head",
         "zero_centred_norm": True,
@@ -121,7 +113,7 @@ FAMILY = Family(
 
 
 # The text model of Qwen3.5's MoE releases: Qwen3-Next with unfused DeltaNet projections.
-_UNFUSED = {
+UNFUSED = {
     "attention/qkv/kernel": "linear_attn.in_proj_qkv.weight",
     "attention/z/kernel": "linear_attn.in_proj_z.weight",
     "attention/beta/kernel": "linear_attn.in_proj_b.weight",
@@ -143,7 +135,7 @@ QWEN3_5_MOE = Family(
     write=write_hybrid,
     defaults=HYBRID_DEFAULTS | {"num_experts_per_tok": 8, "intermediate_size": None},
     only={"attn_output_gate": (True,)},
-    names=Names(always_shared="gated", others=DELTA_NET_NAMES | _UNFUSED),
+    names=Names(always_shared="gated", others=DELTA_NET_NAMES | UNFUSED),
     prediction=PREDICTION,
     multimodal=Multimodal(
         "qwen3_5_moe", "model.language_model.", {"the vision tower": "model.visual."}
