@@ -41,6 +41,8 @@ class FineTune(NamedTuple):
 
 
 _NF4 = {"lora.rank": 4, "lora.quantize": "nf4"}
+_LONG = {"lora.rank": 8, "data.seq_len": 16384}
+_LONG_NF4 = _LONG | {"lora.quantize": "nf4"}
 FINE_TUNES = {
     "qwen3-24gb": FineTune(
         "qwen3-30b-a3b", "4090", _NF4 | {"remat": "everything", "optimizer.moments": "bf16"}, 23.5e9
@@ -50,6 +52,19 @@ FINE_TUNES = {
         "gpt-oss-20b", "4080", {"lora.rank": 8, "lora.offload": True}, 15.5e9
     ),
     "gpt-oss-120b-80gb": FineTune("gpt-oss-120b", "h100", {"lora.rank": 2}, 76e9),
+    # One row of 16k tokens on an H100, with the least packing and offload that fits.
+    **{
+        name: FineTune(name, "h100", settings, 76e9)
+        for name, settings in {
+            "granite-4-h-tiny": _LONG,
+            "granite-4-h-small": _LONG,
+            "gemma-4-26b-a4b": _LONG,
+            "gemma-4-31b": _LONG,
+            "nemotron-3-nano": _LONG,
+            "nemotron-3-super": _LONG_NF4 | {"lora.offload": True},
+            "qwen3.8-flash-next": _LONG_NF4 | {"lora.offload": True},
+        }.items()
+    },
     # The cost of packing, on a card that holds the base either way.
     "qwen3-80gb": FineTune(
         "qwen3-30b-a3b", "h100", _NF4 | {"lora.rank": 8, "data.seq_len": 4096}, 32e9

@@ -38,9 +38,7 @@ def recurrence(q, k, v, log_decay, beta, state, opens):
     ],
 )
 def test_values_and_gradients_are_those_of_the_recurrence(length, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr(
-        "jaxmoe.kernels.recurrence._SPAN", 2
-    )  # three spans, the last of which is not full
+    monkeypatch.setattr("jaxmoe.kernels.recurrence._SPAN", 2)  # three, the last not full
     rng, heads = np.random.default_rng(0), (2, length, 4)
     q, k, v, d_out = normal(1, *[(2, length, 2, 5)] * 2, *[(*heads, 3)] * 2, dtype=dtype)
     k[0, 130:200] = k[0, 0]  # a repeated token, on which a series for the inverse would overflow

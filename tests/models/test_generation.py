@@ -43,8 +43,16 @@ def sampled(model):
 @pytest.mark.parametrize("case", list(map(slow, distinct_cases("glm4_moe"))))
 def test_greedy_tokens_equal_those_of_transformers(case, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    # transformers lets padding in through Mamba's biases, and has no step limit while decoding.
+    plain = {
+        "granitemoehybrid": {"mamba_proj_bias": False},
+        "nemotron_h": {"time_step_limit": [0.0, 99.0]},
+    }
+    save(tmp_path, case, **plain.get(case, {}))
     reference = transformers.AutoModelForCausalLM.from_pretrained(
-        save(tmp_path, case), attn_implementation="eager", experts_implementation="eager"
+        tmp_path,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     inputs = {
         "input_ids": torch.tensor(PROMPTS).long(),

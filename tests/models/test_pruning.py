@@ -65,7 +65,7 @@ def assert_keeps_bits(folder, out, kept, count):
         if single := re.search(r"(?<=experts\.)\d+", name):
             old = f"{name[: single.start()]}{rows[int(single[0])]}{name[single.end() :]}"
             assert before[old] == after[name], name
-        elif re.search(r"\.(gate|router|experts)\.|put_linear|e_score", name):
+        elif re.search(r"\.(gate|router|experts)\.(?!scale)|moe\.\w+put_linear|e_score", name):
             assert (dtype, [count, *shape[1:]]) == before[name][:2], name
             assert data == np.frombuffer(before[name][2], "u1").reshape(count, -1)[rows].tobytes()
         else:
@@ -80,7 +80,7 @@ def masked_logits(model, kept):
 
     masks = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if found := re.search(r"layers\.(\d+)\..*\.(gate\.weight|router\.weight|e_score.*)$", name):
+        if found := re.search(r"layers\.(\d+).*\.((gate|router(\.proj)?)\.weight|e_score.*)", name):
             mask = torch.full((len(tensor),), -torch.inf)
             mask[kept[int(found[1])].tolist()] = 0
             if tensor.ndim == 1:

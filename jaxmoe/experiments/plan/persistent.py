@@ -13,7 +13,7 @@ from flax import nnx
 from jaxmoe.experiments.plan.layout import Layout
 from jaxmoe.experiments.workload import Workload
 from jaxmoe.layers.packed import dtype_of, format_of
-from jaxmoe.layers.params import ExpertParam
+from jaxmoe.layers.params import ExpertParam, LookupTable
 from jaxmoe.mesh import MeshShape
 from jaxmoe.sharding import Zero
 from jaxmoe.training.abstract_model import AbstractModel
@@ -35,6 +35,7 @@ class WeightSizes(NamedTuple):
     wire: int  # the itemsize in which their gradient is reduced
     experts: bool
     widened: int  # the bytes that one element becomes when it is used, if it is packed
+    lookup: bool  # a table that can be offloaded though it lies outside the stacks
 
 
 class WeightGroup(NamedTuple):
@@ -76,16 +77,26 @@ class PersistentMemory:
 
     def resident_bytes(self, layout: Layout) -> int:
         """Count the bytes of the weights that stay on the device."""
-        stacks = self.blocks[1:] if layout.offload_base else ()
-        return self.weight_bytes - sum(_stored_bytes(b.frozen, layout.zero) for b in stacks)
+        moved = [*self._lookups, *(t for block in self.blocks[1:] for t in block.frozen)]
+        return self.weight_bytes - _stored_bytes(moved, layout.zero) * layout.offload_base
+
+    def outside(self, layout: Layout) -> WeightGroup:
+        """Return the weights outside all stacks that are on the device."""
+        moved = self._lookups if layout.offload_base else ()
+        return WeightGroup([t for t in self.blocks[0].tensors if t not in moved])
+
+    @property
+    def _lookups(self) -> list[WeightSizes]:
+        return [tensors for tensors in self.blocks[0].frozen if tensors.lookup]
 
     def offloaded_base_bytes(self, layout: Layout) -> int:
-        """Count the bytes of the weights that a device keeps in host memory."""
+        """Count the bytes of the stacks' weights that a device keeps in host memory."""
         return sum(block.offloaded_bytes for block in self.blocks[1:]) * layout.offload_base
 
     def host_bytes(self, layout: Layout) -> int:
         """Count all bytes that a device keeps in host memory."""
-        return self.optimizer_bytes(layout.zero)[1] + self.offloaded_base_bytes(layout)
+        tables = sum(t.unsharded * t.itemsize for t in self._lookups) * layout.offload_base
+        return self.optimizer_bytes(layout.zero)[1] + self.offloaded_base_bytes(layout) + tables
 
 
 def trainer_parts(
@@ -118,6 +129,7 @@ def persistent_memory(parts: TrainerParts, zero: Zero) -> PersistentMemory:
             wire=reduced_in[name].itemsize if name in reduced_in else 0,
             experts=isinstance(model.params[name], ExpertParam),
             widened=_widened_bytes(model.params[name]),
+            lookup=isinstance(model.params[name], LookupTable),
         )
         for name, layout in layouts.items()
     }

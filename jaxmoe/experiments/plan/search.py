@@ -248,7 +248,7 @@ def _notes_on_slow_kernels(traced: Trace, kernel: str) -> Iterator[str]:
         why = f'kernel is "{kernel}"' if kernel == "portable" else "no fused one supports its shape"
         yield f"Slow kernel: attention uses the portable form, because {why}. {slower}"
     if "linear" in attention:
-        yield f"Slow kernel: the DeltaNet layers have no fused kernel, and run in float32. {slower}"
+        yield f"Slow kernel: linear attention has no fused kernel, and runs in float32. {slower}"
     for grouped in {call.kernel for call in traced.calls if not call.fused}:
         if grouped is None or getattr(BACKENDS[grouped].experts, "fused", None):
             yield (

@@ -53,7 +53,7 @@ class _Step:
 
     def __post_init__(self) -> None:
         self.zero = self.layout.zero.for_microbatches(self.layout.microbatches)
-        self.outside, *self.stacks = self.held.blocks
+        self.outside, self.stacks = self.held.outside(self.layout), self.held.blocks[1:]
         self.trained = [tensors for tensors in self.held.tensors if tensors.trained]
         self.shards = 4 * sum(tensors.shard for tensors in self.trained)
 

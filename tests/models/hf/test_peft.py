@@ -15,7 +15,7 @@ from jaxmoe.models.hf.files import dump_json
 from jaxmoe.models.hf.peft import peft_adapter, to_peft
 from jaxmoe.models.hf.serving import adapter_notices
 from jaxmoe.models.hf.settings import to_settings
-from tests.models.checkpoints import ALIKE, batch, distinct_cases, save
+from tests.models.checkpoints import ALIKE, OWN_PARTS, batch, distinct_cases, save
 from tests.models.tiny import random_model, run
 
 
@@ -45,6 +45,7 @@ def adapted(base, targets=None, tokens=()):
         ("gpt_oss", None),
         ("qwen3_next", None),
         ("deepseek_v3", None),
+        *((case, None) for case in OWN_PARTS),
         *((case, None) for case in distinct_cases() if case in ALIKE),
     ],
 )
