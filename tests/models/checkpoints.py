@@ -300,10 +300,10 @@ ALIKE = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2")
 OWN_PARTS = ("granitemoehybrid", "nemotron_h", "gemma4", "qwen4_moe")
 
 
-def distinct_cases(*wanted):
+def distinct_cases(*wanted, but=()):
     """The cases for a costly check: those that are unlike the others, and the `wanted` ones."""
     everything = os.environ.get("PARITY_FULL") == "1"
-    return [case for case in CASES if everything or case not in ALIKE or case in wanted]
+    return [case for case in CASES if everything or case not in (*ALIKE, *but) or case in wanted]
 
 
 def save(folder, case, *, dtype="float32", saving=None, **changes):

@@ -13,7 +13,7 @@ from flax import nnx
 
 from jaxmoe.experiments.config.layer_ranges import by_path, stack_breaks
 from jaxmoe.experiments.config.loading import Config, dotted_items
-from jaxmoe.models import DeltaNet, Latent, Rope, Transformer, TransformerConfig, lm_loss
+from jaxmoe.models import DeltaNet, Latent, Mamba, Rope, Transformer, TransformerConfig, lm_loss
 from jaxmoe.models.config import Storage
 from jaxmoe.models.loss import BALANCE_COEF
 from jaxmoe.models.storage import with_packed_shapes
@@ -52,6 +52,8 @@ def model_config(config: Config, imported: TransformerConfig | None = None) -> T
         options["latent"] = Latent(**model.latent.given())
     if model.delta_net:
         options["delta_net"] = DeltaNet(**model.delta_net.given())
+    if model.mamba:
+        options["mamba"] = Mamba(**model.mamba.given())
     for name, values in (("num_experts", model.num_experts), ("window", model.window)):
         if values:
             pattern = values if name == "num_experts" else tuple(size or None for size in values)

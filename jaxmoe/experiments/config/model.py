@@ -26,7 +26,7 @@ class RopeConfig(Section):
     scaling: Literal["linear", "llama3", "yarn"] | None = None
     factor: Positive | None = None
     original_length: Count | None = None
-    fraction: Positive | None = None
+    fraction: NonNegative | None = None
 
 
 class LatentConfig(Section):
@@ -43,6 +43,14 @@ class DeltaNetConfig(Section):
     value_dim: Count
     conv_size: Count | None = None
     fused: bool | None = None
+
+
+class MambaConfig(Section):
+    heads: Count
+    head_dim: Count
+    state_dim: Count
+    groups: Count | None = None
+    conv_size: Count | None = None
 
 
 class ModelConfig(Section):
@@ -62,9 +70,10 @@ class ModelConfig(Section):
     latent: LatentConfig | None = None
     linear_attention: SomeLayers | None = None
     delta_net: DeltaNetConfig | None = None
+    mamba: MambaConfig | None = None
     d_hidden: Count = 128
     dense_hidden: Count | None = None
-    activation: Literal["swiglu", "gelu", "relu", "clamped_swiglu"] = "swiglu"
+    activation: Literal["swiglu", "geglu", "gelu", "relu", "relu2", "clamped_swiglu"] = "swiglu"
     mlp_bias: bool = False
     num_experts: PerLayer = (8,)
     router_bias: bool = False

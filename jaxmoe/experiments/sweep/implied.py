@@ -51,6 +51,8 @@ def built_values(config: Config, model: TransformerConfig) -> dict[str, Any]:
         "loss_scale": build.loss_scale(config),
     }
     values |= dotted_items({key: dataclasses.asdict(part) for key, part in parts.items() if part})
+    if mamba := model.mamba:
+        values |= {"model.mamba.groups": mamba.groups, "model.mamba.conv_size": mamba.conv_size}
     if "router.scale" in values:  # a model's config.json may spell it as an integer
         values["router.scale"] = float(values["router.scale"])
     given = config.flat()

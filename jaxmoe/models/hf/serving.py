@@ -39,9 +39,9 @@ _NO_BIASES = {
 }
 # vLLM's limits on adapters.
 _VLLM_RANKS = (32, 64, 128, 256, 320, 512)
-_FUSED_IN_VLLM = ("gpt_oss", "qwen3_5_moe_text")
+_FUSED_IN_VLLM = ("gpt_oss", "qwen3_5_moe_text", "gemma4_text")
 _FIXED_EMBEDDING = {"gpt_oss", "minimax_m2", "qwen3_next", "glm4_moe", "glm4_moe_lite"}
-_FIXED_EMBEDDING |= {"deepseek_v2", "deepseek_v3"}
+_FIXED_EMBEDDING |= {"deepseek_v2", "deepseek_v3", "gemma4_text"}
 
 
 def serving_notices(exported: Source) -> list[str]:
@@ -57,6 +57,11 @@ def serving_notices(exported: Source) -> list[str]:
         limits.append(((SGLANG,), "lacks the MLP's biases"))
     if config.tie_embeddings and HEAD not in exported.tables:
         limits.append((NEEDS_HEAD.get(family, ()), f"needs a copy of the embedding as {HEAD}"))
+    if family == "qwen4_moe_text":
+        limits.append(((LLAMA_CPP, SGLANG), "knows only the preview of this family, qwen4_exp"))
+    if config.streams and not exported.other_parts:
+        servers = (VLLM,) if family == "qwen4_moe_text" else (SGLANG,)
+        limits.append((servers, "needs the whole release, with its vision tower"))
     lines = _lines_by_server(f"this {family} model", limits)
     if config.attention_gate and not exported.prediction_layers:
         lines.append(f"With no prediction layer, recent converters of {LLAMA_CPP} need --no-mtp.")
@@ -74,7 +79,11 @@ def adapter_notices(base: Source, adapter: Settings) -> list[str]:
     elif adapter["target_parameters"]:
         limits.append((("PEFT",), "needs an export with --layout peft"))
     merge = "so serve the merged model"
-    if any(name.startswith("in_proj") for name in targets):
+    if family == "nemotron_h" and "out_proj" in targets:
+        limits.append((("PEFT",), f"cannot adapt Mamba's output, {merge}"))
+    if family == "granitemoehybrid" and adapter["target_parameters"]:
+        limits.append(((VLLM,), f"cannot adapt this family's experts, {merge}"))
+    if family != "nemotron_h" and any(name.startswith("in_proj") for name in targets):
         limits.append(((SGLANG,), f"cannot adapt linear attention, {merge}"))
     if "q_proj" in targets and (config.latent or family == "qwen3_next"):
         limits.append(((SGLANG,), f"cannot adapt this family's q_proj, {merge}"))
@@ -132,7 +141,7 @@ def _attention_limits(c: TransformerConfig, family: str, longest: int | None) ->
     if family == "gpt_oss":
         if any(bool(kind.window) != (i % 2 == 0) for i, kind in enumerate(c.layers)):
             yield (LLAMA_CPP, VLLM), "gives a window to the even layers, and to no others"
-    elif window and not (longest and longest <= window):
+    elif window and family != "gemma4_text" and not (longest and longest <= window):
         yield (LLAMA_CPP, SGLANG), f"ignores the window, which matters past {window} tokens"
     if c.out_bias:
         everywhere = (LLAMA_CPP, VLLM, SGLANG) if c.latent or c.attention_gate else ()

@@ -26,6 +26,7 @@ from parity.reference.pretrained import load, trace
 from tests.models.checkpoints import (
     BASE,
     CASES,
+    OWN_PARTS,
     batch,
     bits,
     distinct_cases,
@@ -56,7 +57,7 @@ def test_logits_and_gradients_on_one_device(case, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", [case if case == "mixtral" else slow(case) for case in distinct_cases()]
+    "case", [case if case == "mixtral" else slow(case) for case in distinct_cases(but=OWN_PARTS)]
 )
 def test_logits_and_gradients_on_a_mesh(case, tmp_path):
     theirs, mesh = trace(save(tmp_path, case), **BATCH), make_mesh(2, 2)

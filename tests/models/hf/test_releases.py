@@ -18,6 +18,7 @@ import transformers
 from benchmarks.random_model import MODELS
 from jaxmoe import Trainer, UsageError, add_lora, lm_loss, make_mesh
 from jaxmoe.experiments.config.freezing import count_parameters
+from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.host_arrays import is_on_host
 from jaxmoe.layers.packed import widened
 from jaxmoe.models import from_hf, read_config, read_source, to_hf
@@ -153,8 +154,8 @@ def test_a_packed_base_and_its_table_train_from_host_memory(tmp_path):
     def gradients(base, **mesh):
         model = add_lora(base, 2, rngs=nnx.Rngs(0))
         trainer = Trainer(model, lm_loss, optax.sgd(1.0), mesh=make_mesh(**mesh), zero=3)
-        state = trainer.init(0)
-        return is_on_host(state.base["ngrams/0/table"]), trainer.gradients(state, batch())[1]
+        grads = trainer.gradients(state := trainer.init(0), batch())[1]
+        return is_on_host(state.base["ngrams/0/table"]), nnx.filter_state(grads, is_adapter)
 
     save(tmp_path, "qwen4_moe")
     on_host, found = gradients(from_hf(tmp_path, quantize="nf4", offload=True), data=2, expert=2)
