@@ -41,7 +41,7 @@ class FineTune(NamedTuple):
 
 
 _NF4 = {"lora.rank": 4, "lora.quantize": "nf4"}
-_LONG = {"lora.rank": 8, "data.seq_len": 16384}
+_LONG: dict[str, Any] = {"lora.rank": 8, "data.seq_len": 16384}
 _LONG_NF4 = _LONG | {"lora.quantize": "nf4"}
 FINE_TUNES = {
     "qwen3-24gb": FineTune(

@@ -72,7 +72,8 @@ class Layer(nnx.Module):
             if self.sparse:
                 # With a capacity, a generated token would depend on other rows and later tokens.
                 options: dict[str, Any] = {"dropless": cache is not None, "dispatch": dispatch}
-                moe = partial(self.moe, mask=layout.mask, routes=routes, measure=measure, **options)
+                options |= {"mask": layout.mask, "routes": routes, "measure": measure}
+                moe: Callable[..., tuple[Hidden, Stats]] = partial(self.moe, **options)
                 y, stats = self.parallel(x, self.mlp(y), moe) if self.parallel else moe(y)
             else:
                 y = self.mlp(y)

@@ -45,8 +45,8 @@ def recur(
 
     @jax.checkpoint  # its float32 intermediates would otherwise be the largest activations
     def convolve(qkv: Channels, taps: Array, bias: Array | None) -> tuple[Channels, Array]:
-        options = {"segments": documents.segments, "history": history}
-        return short_convolution(documents.sort(qkv), taps, bias, **options)
+        ids = documents.segments
+        return short_convolution(documents.sort(qkv), taps, bias, segments=ids, history=history)
 
     qkv, history = convolve(qkv, weights.taps, weights.bias)
     q, k, v = jnp.split(qkv, [key_dim, 2 * key_dim], axis=-1)

@@ -102,7 +102,7 @@ def trace(
 
 def gradients_of(model: Any) -> dict[str, np.ndarray]:
     """Return the gradients by their names in a text model, with n-grams' tables in parts."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for name, parameter in model.named_parameters():
         name = name.replace("model.language_model.", "model.")
         if parameter.grad is not None and name.endswith("ngram_embedding.weight"):

@@ -28,13 +28,13 @@ def _read(s: Settings) -> Settings:
     types = s.get("layer_types") or [SLIDING if (i + 1) % 6 else FULL for i in range(count)]
     # transformers makes the last layer's attention global, whatever its type.
     types = [*layer_types(types, (SLIDING, FULL), count)[:-1], FULL]
-    heads, ropes = _global_heads(s, types), _ROPES | (s.get("rope_parameters") or {})
+    wide, ropes = s | _global_heads(s, types), _ROPES | (s.get("rope_parameters") or {})
     options = read_biases(s) | {
         "window": tuple(s["sliding_window"] if kind == SLIDING else None for kind in types),
         "rope": _read_rope(ropes[SLIDING]),
         "global_attention": GlobalAttention(
-            heads.get("head_dim", s["head_dim"]),
-            heads.get("num_key_value_heads", s["num_key_value_heads"]),
+            wide["head_dim"],
+            wide["num_key_value_heads"],
             _read_rope(ropes[FULL]),
             keys_as_values=bool(s.get("attention_k_eq_v")),
         ),
