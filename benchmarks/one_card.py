@@ -54,10 +54,10 @@ FINE_TUNES = {
     "gpt-oss-120b-80gb": FineTune("gpt-oss-120b", "h100", {"lora.rank": 2}, 76e9),
     # One row of 16k tokens on an H100, with the least packing and offload that fits.
     **{
-        name: FineTune(name, "h100", settings, 76e9)
+        name: FineTune(name, "h100", settings, 78e9)
         for name, settings in {
             "granite-4-h-tiny": _LONG,
-            "granite-4-h-small": _LONG,
+            "granite-4-h-small": _LONG_NF4,
             "gemma-4-26b-a4b": _LONG,
             "gemma-4-31b": _LONG,
             "nemotron-3-nano": _LONG,

@@ -3,7 +3,7 @@
 python -m benchmarks.random_model qwen3-30b-a3b FOLDER [num_hidden_layers=4 ...]
 """
 
-import itertools
+import functools
 import json
 import math
 import multiprocessing
@@ -37,7 +37,7 @@ def write_model(name: str, folder: Path, changes: dict[str, Any]) -> None:
     # Imported here, so that the processes which write need no JAX.
     from jaxmoe.models.hf.destination import check_destination
     from jaxmoe.models.hf.files import CONFIG, INDEX, dump_json
-    from jaxmoe.models.hf.naming import links
+    from jaxmoe.models.hf.naming import model_links
     from jaxmoe.models.hf.settings import to_config
     from jaxmoe.models.weights import abstract_model, weight_shapes
 
@@ -45,22 +45,22 @@ def write_model(name: str, folder: Path, changes: dict[str, Any]) -> None:
     settings = json.loads((MODELS / f"{name}.json").read_text()) | changes
     settings["eos_token_id"] = _write_tokenizer(folder, settings["vocab_size"])
     mxfp4 = "quantization_config" in settings
-    shapes = weight_shapes(abstract_model(to_config(settings)))
-    every = links(shapes, settings["model_type"], fused=mxfp4)
-    files = {
-        folder / f"layer-{layer}.safetensors": {link.tensor: link.shape for link in group}
-        for layer, group in itertools.groupby(every, lambda link: link.key.layer)
-    }
+    config, files = to_config(settings), dict[Path, Shapes]()
+    shapes = weight_shapes(abstract_model(config))
+    for link in model_links(shapes, config, settings["model_type"], mxfp4, mxfp4):
+        part = link.key.name.replace("/", "-") if link.key.layer is None else link.key.layer
+        files.setdefault(folder / f"layer-{part}.safetensors", {})[link.tensor] = link.shape
+    write = functools.partial(_write_tensors, mxfp4=mxfp4)
     writers = min(os.cpu_count() or 1, _MOST_WRITERS)
     with ProcessPoolExecutor(writers, multiprocessing.get_context("spawn")) as pool:
-        written = zip(files, pool.map(_write_tensors, files, files.values()), strict=True)
+        written = zip(files, pool.map(write, files, files.values()), strict=True)
         places = {tensor: file.name for file, tensors in written for tensor in tensors}
     (folder / INDEX).write_bytes(dump_json({"metadata": {}, "weight_map": places}))
     (folder / CONFIG).write_bytes(dump_json(settings))
 
 
-def _write_tensors(file: Path, shapes: Shapes) -> list[str]:
-    """Write random tensors and return their names. Those with three axes are stored in MXFP4."""
+def _write_tensors(file: Path, shapes: Shapes, mxfp4: bool) -> list[str]:
+    """Write random tensors and return their names. `mxfp4` packs those with three axes."""
     rng = np.random.default_rng(zlib.crc32(file.name.encode()))
     normal = rng.standard_normal(_POOL, np.float32)
     # Embeddings outweigh what the layers add, so a token's experts depend on the token.
@@ -73,11 +73,11 @@ def _write_tensors(file: Path, shapes: Shapes) -> list[str]:
 
     tensors = {}
     for name, shape in shapes.items():
-        if len(shape) == 3:
+        if mxfp4 and len(shape) == 3:
             grid = shape[0], shape[2], shape[1] // 32
             tensors[f"{name}_blocks"] = tiled(codes, *grid, 16)
             tensors[f"{name}_scales"] = tiled(scales, *grid)
-        elif "norm" in name:
+        elif "norm" in name or name.endswith(("scale", "scalar")):
             tensors[name] = np.ones(shape, ml_dtypes.bfloat16)
         else:
             tensors[name] = tiled(embeddings if "embed" in name else weights, *shape)

@@ -56,6 +56,7 @@ def command(
         after = upcycle(
             before, experts, top_k, layers=chosen, noise=noise, renormalize=renormalize, seed=seed
         )
+        chosen = [layer for layer in chosen if after.config.layers[layer].num_experts]
         gap, largest = logit_gap(before, after)
         facts = {"experts": experts, "top_k": top_k, "layers": chosen, "noise": noise}
         facts |= {"renormalize": renormalize, "seed": seed}

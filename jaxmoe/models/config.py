@@ -346,8 +346,13 @@ class TransformerConfig:
             )
 
     def _check_streams(self) -> None:
-        if self.streams and (self.sandwich_norm or self.parallel_mlp or self.mtp_layers):
-            raise UsageError("Several streams take no sandwich_norm, parallel_mlp or mtp_layers.")
+        if self.streams and (self.sandwich_norm or self.parallel_mlp):
+            raise UsageError("Several residual streams take no sandwich_norm or parallel_mlp.")
+        if self.streams and self.mtp_layers:
+            raise UsageError(
+                "With several residual streams, prediction layers cannot be trained. Leave out "
+                "mtp_layers, and an export has the model's own unchanged."
+            )
         if not (ngrams := self.ngrams):
             return
         if not ngrams.layers or not set(ngrams.layers) <= set(range(self.num_layers)):

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxmoe.errors import UsageError
 from jaxmoe.layers import Stack
-from jaxmoe.layers.params import stacked_axes
+from jaxmoe.layers.params import LookupTable, stacked_axes
 from jaxmoe.layers.state import Path, entries, split_params
 from jaxmoe.layers.weight_gather import WeightGather
 from jaxmoe.mesh import Grid, MeshShape, make_mesh
@@ -79,7 +79,7 @@ class InferenceModel:
         # Weights outside the stacks are gathered together, as in training. The head's gather would
         # otherwise be free to run beside a block's, and Gloo can then mix up their messages.
         found = entries(jax.tree.unflatten(self.structure, arrays))
-        outside = [str(n) for n, _ in self.shards if not stacked_axes(found[n])]  # type: ignore[arg-type]
+        outside = [str(n) for n, _ in self.shards if not _in_a_stack(found[n])]
         whole = dict(zip(outside, load(outside, {n: stored[n] for n in outside}), strict=True))
         # One by one, so that the compiler can remove the gathers of whole stacks.
         weights = [whole[n] if n in whole else load([n], {n: x})[0] for n, x in stored.items()]
@@ -97,6 +97,10 @@ class InferenceModel:
                     gathers=True,
                 )
         return model
+
+
+def _in_a_stack(param: Any) -> bool:
+    return bool(stacked_axes(param)) and not isinstance(param, LookupTable)
 
 
 def shard_for_inference(

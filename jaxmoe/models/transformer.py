@@ -87,12 +87,22 @@ def stack_specs(config: TransformerConfig) -> tuple[StackSpec, ...]:
     return tuple(
         spec._replace(start=start + spec.start)
         for start, stop in itertools.pairwise(edges)
-        for spec in _stack_specs(config.layers[start:stop])
+        for spec in _stack_specs(config.layers[start:stop], _longest_block(config))
     )
 
 
+def _longest_block(config: TransformerConfig) -> int:
+    """Limit a block, which is what gets recomputed, gathered and fetched at once.
+
+    The patterns of these models repeat only every 6 to 25 layers, too many for one card to hold.
+    """
+    if any(kind.branches != "both" for kind in config.layers):
+        return 2
+    return 1 if config.global_attention else config.num_layers
+
+
 @lru_cache(16)
-def _stack_specs(kinds: tuple[LayerKind, ...]) -> tuple[StackSpec, ...]:
+def _stack_specs(kinds: tuple[LayerKind, ...], longest: int) -> tuple[StackSpec, ...]:
     """Find the cheapest cut by dynamic programming, from the last layer back to the first."""
     count, numbers = len(kinds), {kind: i for i, kind in enumerate(kinds)}
     codes = np.array([*map(numbers.get, kinds), -1])
@@ -101,7 +111,7 @@ def _stack_specs(kinds: tuple[LayerKind, ...]) -> tuple[StackSpec, ...]:
     ends = np.zeros((count + 1, count + 1), np.int16)  # [start, period]: the stack's best end
     matched = np.zeros(count + 1, int)  # [period]: how many layers in a row recur a period later
     for start in reversed(range(count)):
-        periods = np.arange(1, count - start + 1)
+        periods = np.arange(1, min(count - start, longest) + 1)
         once = start + periods
         matched[periods] = np.where(codes[once] == codes[start], matched[periods] + 1, 0)
         again = np.where(matched[periods] >= periods, ends[once, periods], once)

@@ -36,3 +36,11 @@ def test_a_few_rows_widen_only_their_experts_beside_a_latent_cache():
         x for op in ops for x in op.arrays if x.dtype == "f32" and x.shape[-2:] == (256, 192)
     ]
     assert {x.size // (256 * 192) for x in widened} == {2 * 2}
+
+
+def test_heads_of_512_decode_on_the_card_with_the_least_shared_memory():
+    config = TransformerConfig(
+        num_layers=1, num_heads=8, num_kv_heads=1, head_dim=512, num_experts=0
+    )
+    model = jax.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
+    assert compiled_step(model, h100_mesh(1, 1, "l40"), 2, Sampling())[0]

@@ -52,7 +52,11 @@ def _stacks(pattern: str, config: Any) -> list[str]:
             f"stack_breaks={stack_breaks([pattern])}."
         )
     inside = f"/*{part}" if part else ""
-    return [f"stacks/{index}{inside}" for index, start in enumerate(starts) if start in layers]
+    stacks = [f"stacks/{index}{inside}" for index, start in enumerate(starts) if start in layers]
+    if not config.ngrams or (part or "/ngrams").rstrip("/") != "/ngrams":
+        return stacks
+    # A layer's table of n-grams lies outside its stack.
+    return stacks + [f"ngrams/{i}" for i, at in enumerate(config.ngrams.layers) if at in layers]
 
 
 def _parse(pattern: str) -> tuple[range, str | None]:

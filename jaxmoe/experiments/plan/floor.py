@@ -59,6 +59,7 @@ def least_bytes(
     dense_width, expert_width = _stored_widths(config, model, width)
     sharded_from = 1 if config.zero.overlap_param_gather else 3
     need = per_device(sharded_from, tables * width + dense * dense_width, expert_width)
+    need += _ngram_bytes(config, model)
     if lora:
         need += width * per_device(sharded_from, *trained)
     masters = 0 if width == 4 else 2 if config.zero.reuse_fp32_param else 4
@@ -78,7 +79,16 @@ def weight_bytes(config: Config, model: TransformerConfig) -> int:
     tables, dense, experts, _ = _count_weights(config, model, 1)
     width = 4 if config.precision == "fp32" else 2
     dense_width, expert_width = _stored_widths(config, model, width)
-    return int(tables * width + dense * dense_width + experts * expert_width)
+    layers = dense * dense_width + experts * expert_width
+    return int(tables * width + layers + _ngram_bytes(config, model))
+
+
+def _ngram_bytes(config: Config, model: TransformerConfig) -> int:
+    """Count the tables of n-grams, which a device needs whole unless they are offloaded."""
+    if not model.ngrams or (config.lora and config.lora.offload):
+        return 0
+    values = sum(math.prod(table_shape(model, i)) for i in range(len(model.ngrams.layers)))
+    return values * (4 if config.precision == "fp32" else 2)
 
 
 def _count_weights(
@@ -90,8 +100,6 @@ def _count_weights(
     for kind in model.layers + model.prediction_layers:
         count, weights = kind.num_experts, layer_weights(model, kind)
         dense += weights.total - weights.experts
-        if kind.ngram_table is not None:  # it is offloaded with the layers
-            dense += math.prod(table_shape(model, kind.ngram_table))
         size = count * weights.experts
         experts += size
         local_experts += size / (expert if config.split == "hidden" else min(expert, count or 1))

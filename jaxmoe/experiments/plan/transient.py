@@ -88,7 +88,9 @@ class _Step:
 
     def _gathered_outside(self) -> float:
         """Count ZeRO-3's gathered weights outside the stacks. Each end needs about half."""
-        return _bytes(self.outside) / (2 if self.stacks else 1) if self.zero.stage == 3 else 0
+        tables = sum(t.unsharded * t.itemsize for t in self.outside.tensors if t.lookup)
+        size = (_bytes(self.outside) + tables) / 2 if self.stacks else _bytes(self.outside)
+        return size if self.zero.stage == 3 else 0
 
     def _trains_outside(self) -> bool:
         return _elements(self.outside) >= self.traced.head_size
@@ -99,9 +101,10 @@ class _Step:
         return self._outside_reduction() if self.cpu else size
 
     def _outside_reduction(self) -> float:
-        """Count the head's and the embedding's gradients, and the copies made to reduce them."""
+        """Count the gradients of the head and the tables, and the copies made to reduce them."""
         copies = 3 if self.zero.reduces_in_backward else 2
-        return 4 * self.traced.head_size * copies * self._trains_outside()
+        tables = sum(t.unsharded for t in self.outside.tensors if t.lookup and t.trained)
+        return 4 * (self.traced.head_size * self._trains_outside() + tables) * copies
 
     def _lasting_weights(self) -> float:
         """Count the copies of weights that live through the forward and backward passes."""
@@ -127,7 +130,10 @@ class _Step:
             return sum(t.unsharded * t.itemsize for t in packed) / block.depth
 
         size = max((_bytes(b) * copies(b) - in_place(b) for b in self.stacks), default=0)
-        size = max(size - max((moves.bytes_in_place for moves in self.exchanges), default=0), 0)
+        unmoved: Counter[int | None] = Counter()  # by block, which may hold several MoE layers
+        for moves in self.exchanges:
+            unmoved[moves.call.scope] += round(moves.bytes_in_place)
+        size = max(size - max(unmoved.values(), default=0), 0)
         size += max((_widened(block) + self._fetched(block) for block in self.stacks), default=0)
         return size + self._lasting_weights() + (0 if self.stacks else self._gathered_outside())
 

@@ -30,7 +30,7 @@ from jaxmoe.experiments.trained.loading import as_run, commit_of, load, load_sou
 from jaxmoe.experiments.trained.saved_run import saved_run
 from jaxmoe.layers import Fp32Param
 from jaxmoe.layers.packed import is_packed, is_scales, shape_of
-from jaxmoe.layers.params import stacked_axes
+from jaxmoe.layers.params import LookupTable, stacked_axes
 from jaxmoe.layers.state import path_name, variables
 from jaxmoe.mesh import MeshShape, divisors, make_mesh
 from jaxmoe.models import Source, Transformer
@@ -175,6 +175,7 @@ class Teacher:
         """Estimate a device's bytes: the weights, one block of them widened, and the outputs."""
         model, data = self.files.model, self._config.data
         blocks: dict[Any, float] = {}
+        tables = variables(self.files.shapes, LookupTable).values()  # each is gathered whole
         for path, param in variables(self.files.shapes, nnx.Param).items():
             if stacked_axes(param) and (self.sharded or is_packed(path, param)):
                 size = math.prod(shape_of(param)[1:]) / self._layouts[path].split.ways
@@ -183,6 +184,7 @@ class Teacher:
         rows = math.ceil(data.batch_size * shape.context / shape.devices)
         outputs = model.d_model * (rows * data.seq_len + model.vocab_size)
         values = max(blocks.values(), default=0) + outputs
+        values += self.sharded * sum(math.prod(table.shape) for table in tables)
         return self.weight_bytes(self.sharded) + int(values * self._dtype.itemsize)
 
     @property

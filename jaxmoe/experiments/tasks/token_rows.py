@@ -14,7 +14,7 @@ from jaxmoe.experiments.trained.base import base_model
 from jaxmoe.experiments.trained.stage import EMBEDDING, Stage
 from jaxmoe.models import Source
 from jaxmoe.models.hf.assets import TOKENIZER
-from jaxmoe.models.hf.naming import EMBED, HEAD
+from jaxmoe.models.hf.naming import HEAD, links
 from jaxmoe.models.hf.source import open_checkpoint
 from jaxmoe.models.weights import Key
 
@@ -62,8 +62,9 @@ def _token_tables(config: Config, stage: Stage | None) -> tuple[np.ndarray, np.n
         read = stage.weights(config)
         embed = read(EMBEDDING)
         return embed, embed if stage.model.tie_embeddings else read(Key(None, "head/kernel")).T
-    tensors = open_checkpoint(*base_model(stage.base_config(config) if stage else config))[1]
-    embed = (tensors.get(EMBED) or tensors[HEAD]).read()
+    source, tensors = open_checkpoint(*base_model(stage.base_config(config) if stage else config))
+    (link,) = links({EMBEDDING: (1, 1)}, source.settings["model_type"], source.fused)
+    embed = tensors[source.tables[0] if source.config.tie_embeddings else link.tensor].read()
     return embed, tensors[HEAD].read() if HEAD in tensors else embed
 
 

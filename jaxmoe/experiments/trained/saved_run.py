@@ -36,7 +36,8 @@ from jaxmoe.training.state.base import check_fingerprints, fingerprints
 from jaxmoe.utils.dtypes import DTYPES
 
 _MAX_READS = 50  # attempts, while a live run keeps replacing its checkpoint
-_ALWAYS_FP32 = ("e_score_correction_bias", "A_log", "dt_bias")  # in a model of any dtype
+# The endings of the tensors that a model of any dtype holds in fp32.
+_ALWAYS_FP32 = ("e_score_correction_bias", ".gate.weight", "A_log", "dt_bias", ".D")
 
 Step = int | Literal["best"]
 

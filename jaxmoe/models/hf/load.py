@@ -61,7 +61,6 @@ def from_hf(
     check_options(options)
     source, tensors = open_checkpoint(path_or_name, revision)
     family = source.settings["model_type"]
-    check_loadable(family, options.get("mtp_layers", 0))
     asked = dataclasses.replace(source.config, mtp_layers=options.get("mtp_layers", 0))
     prediction = prediction_tensors(source, asked, path_or_name)
     tensors |= prediction
@@ -132,15 +131,6 @@ def _warn_of_widened(
         )
 
 
-def check_loadable(family: str, mtp_layers: int) -> None:
-    """Refuse to load prediction layers that differ from ours."""
-    if mtp_layers and (layout := FAMILIES[family].prediction) and not layout.loadable:
-        raise UsageError(
-            f"The prediction layers of {family} cannot be trained. Leave out mtp_layers, and an "
-            "export has them unchanged."
-        )
-
-
 def prediction_tensors(
     source: Source, config: TransformerConfig, where: PathOrName
 ) -> StoredTensors:
@@ -149,13 +139,18 @@ def prediction_tensors(
     Their copies of the embedding and head are left out, since they use the model's.
     """
     layers, asked = source.prediction_layers, config.mtp_layers
-    check_loadable(source.settings["model_type"], asked)
+    family = FAMILIES[source.settings["model_type"]]
+    if asked and family.prediction and not family.prediction.loadable:
+        raise UsageError(
+            f"The prediction layers of {family.model_type} cannot be trained. Leave out "
+            "mtp_layers, and an export has them unchanged."
+        )
     if asked > len(layers):
         raise UsageError(
             f"mtp_layers={asked} asks for more prediction layers than {where} has. "
             f"Use at most {len(layers)}."
         )
-    copies = naming.embedding_copies(config, source.settings["model_type"])
+    copies = naming.embedding_copies(config, family.model_type)
     return {name: t for layer in layers[:asked] for name, t in layer.items() if name not in copies}
 
 

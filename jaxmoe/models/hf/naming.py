@@ -112,19 +112,15 @@ def placeholder_shapes(config: TransformerConfig, family: str) -> dict[str, Shap
     names, layout = FAMILIES[family].names, FAMILIES[family].prediction
     if config.shared_hidden or not names.always_shared:
         return {}
-    shared, d = names.shared, config.d_model
-    shapes = {f"{shared}.gate_proj": (0, d), f"{shared}.up_proj": (0, d)}
-    shapes[f"{shared}.down_proj"] = (d, 0)
+    shared, d = _mlp_name("moe/shared", names), config.d_model
+    *first, down = names.fused_mlp or ("gate_proj", "up_proj", "down_proj")
+    shapes = {f"{shared}.{name}": (0, d) for name in first} | {f"{shared}.{down}": (d, 0)}
     if names.always_shared == "gated":
-        shapes["shared_expert_gate"] = (1, d)
+        shapes[names.in_block("shared_expert_gate")] = (1, d)
     layers = [_LAYER.format(i) for i, kind in enumerate(config.layers) if kind.num_experts]
     if layout:
         layers += [prefix + layout.layer for prefix in _prediction_prefixes(config, family)]
-    return {
-        f"{layer}{names.block}.{name}.weight": shape
-        for layer in layers
-        for name, shape in shapes.items()
-    }
+    return {f"{layer}{name}.weight": shape for layer in layers for name, shape in shapes.items()}
 
 
 def _tensor_name(module: str, leaf: str, names: Names) -> str:

@@ -66,7 +66,10 @@ def text_settings(settings: Settings) -> Settings:
 def release_settings(release: Settings, text: Settings) -> Settings:
     """Undo `text_settings`: put the text model's settings back into the multimodal config."""
     outer = {key: value for key, value in release.items() if key not in _DROPPED_ON_EXPORT}
-    outer |= {key: text[key] for key in _INHERITED if key in outer and key in text}
+    # The two levels may differ, as Gemma's EOS tokens do, so only a change is passed outwards.
+    before = text_settings(release)
+    shared = (key for key in _INHERITED if key in outer and key in text)
+    outer |= {key: text[key] for key in shared if text[key] != before[key]}
     return outer | {"text_config": {k: v for k, v in text.items() if k != "architectures"}}
 
 
@@ -127,7 +130,8 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
     if sparse and not isinstance(config.router, TopK):
         name = type(config.router).__name__
         raise UsageError(f"No Hugging Face family has the router {name}; they use TopK.")
-    wanted, misses = _architecture(config), []
+    wanted, misses, own = _architecture(config), []
+    refusals: dict[str, UsageError] = {}
     for settings in _candidates(
         config, {k: v for k, v in original.items() if k not in _DROPPED_ON_EXPORT}
     ):
@@ -135,14 +139,16 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
             with warnings.catch_warnings(action="ignore"):  # about families that will not be used
                 found = _architecture(to_config(settings))
         except UsageError as error:
-            refusal = error
+            refusals[settings["model_type"]] = error
             continue
         wrong = [f"{k}={v!r}" for k, v in wanted.items() if not _same(v, found.get(k))]
         wrong += FAMILIES[settings["model_type"]].obstacles(config)
         if not wrong:
             return settings
         misses.append((settings["model_type"], wrong))
-    if not misses:
+    # A model's own family is the nearest, even if it refuses a setting outright.
+    if (own := original.get("model_type")) in refusals or not misses:
+        refusal = refusals.get(str(own)) or [*refusals.values()][-1]
         raise UsageError(f"No Hugging Face family can express this model. {refusal}")
     kind, wrong = min(misses, key=lambda miss: len(miss[1]))
     raise UsageError(
@@ -199,6 +205,7 @@ def _candidates(config: TransformerConfig, original: Settings) -> Iterator[Setti
         write = FAMILIES[original["model_type"]].write
         before = write(to_config(original))
         yield original | {k: v for k, v in write(config).items() if v != before[k]}
+    kinds.sort(key=lambda kind: kind != original.get("model_type"))  # its own family first
     yield from (as_family(k, config, original) for k in kinds if not FAMILIES[k].exported_as)
 
 

@@ -17,17 +17,22 @@ import transformers
 
 from benchmarks.random_model import MODELS
 from jaxmoe import Trainer, UsageError, add_lora, lm_loss, make_mesh
+from jaxmoe.experiments.config import load_config
 from jaxmoe.experiments.config.freezing import count_parameters
+from jaxmoe.experiments.config.layer_ranges import by_path
+from jaxmoe.experiments.plan.floor import least_bytes
+from jaxmoe.experiments.tasks.token_rows import _token_tables
 from jaxmoe.layers.adapter import is_adapter
 from jaxmoe.layers.host_arrays import is_on_host
 from jaxmoe.layers.packed import widened
-from jaxmoe.models import from_hf, read_config, read_source, to_hf
+from jaxmoe.models import Mamba, Rope, from_hf, read_config, read_source, to_hf
 from jaxmoe.models.flops import flops_per_token
 from jaxmoe.models.hf.peft import to_peft
 from jaxmoe.models.hf.pruning import pruned_checkpoint
 from jaxmoe.models.hf.save import write_rewritten
-from jaxmoe.models.hf.settings import to_config
+from jaxmoe.models.hf.settings import release_settings, text_settings, to_config, to_settings
 from jaxmoe.models.ngrams import recent_tokens, table_hash
+from jaxmoe.models.transformer import stack_specs
 from jaxmoe.testing import relative_error
 from parity.pretrained.checkpoint import compare
 from parity.reference.pretrained import load
@@ -43,7 +48,7 @@ from tests.models.checkpoints import (
     tensors,
 )
 from tests.models.hf.test_peft import adapted
-from tests.models.tiny import run
+from tests.models.tiny import random_model, run
 from tests.reference import assert_close
 
 TOKENS = batch()["tokens"]
@@ -111,7 +116,7 @@ def test_a_prediction_layer_is_copied_and_pruned_but_not_trained(case, layer, tm
     block = re.compile(r"\w+\.(language_model\.)?layers\.1\.(?=mixer|mlp\.)")
     extra = {block.sub(f"mtp.layers.{layer}.", n): t for n, t in tensors(folder).items()}
     edit_tensors(folder, extra)
-    with pytest.raises(UsageError, match=r"prediction layers of \w+ cannot be trained"):
+    with pytest.raises(UsageError, match=r"prediction layers .*cannot be trained"):
         from_hf(folder, mtp_layers=1)
     to_hf(from_hf(folder), tmp_path / "out")
     assert bits(tmp_path / "out") == bits(folder)
@@ -174,12 +179,56 @@ def test_every_spelling_of_a_nemotron_config_gives_one_model(limit):
     assert to_config(listed | {"time_step_limit": limit}) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "longest"), [("gemma-4-26b-a4b", 1), ("nemotron-3-super", 2), ("granite-4-h-small", 1)]
+)
+def test_a_block_is_small_enough_to_stream(name, longest):
+    specs = stack_specs(read_config(MODELS / f"{name}.json"))
+    assert max(len(spec.kinds) for spec in specs) == longest
+
+
+def test_a_table_is_frozen_with_its_layer_and_counted_whole_on_every_device():
+    model = read_config(MODELS / "qwen3.8-flash-next.json")
+    assert "ngrams/0" in by_path(["layers:0-3"], model)
+    assert "ngrams/0" not in by_path(["layers:0", "layers:0-3/attention"], model)
+    run = load_config(None, {"precision": "bf16", "zero.stage": 3, "data.batch_size": 128})
+    assert least_bytes(run, model, 16, 8) > 2 * 320e6 * 160
+
+
+@pytest.mark.slow
+def test_lora_looks_for_untrained_tokens_in_nemotron_s_own_embedding(tmp_path):
+    stored = tensors(save(tmp_path, "nemotron_h"))
+    found = _token_tables(load_config(None, {"init": str(tmp_path)}), None)
+    np.testing.assert_equal(found, (stored["backbone.embeddings.weight"], stored["lm_head.weight"]))
+
+
+def test_an_export_keeps_a_release_s_family_and_its_own_stop_tokens():
+    text = settings_of("qwen4_moe", model_type="qwen4_exp_text")
+    longer = dataclasses.replace(to_config(text), rope=Rope(1e5, fraction=0.5))
+    assert to_settings(longer, text)["model_type"] == "qwen4_exp_text"
+    release = {"model_type": "gemma4", "eos_token_id": [1, 9], "text_config": settings_of("gemma4")}
+    assert release_settings(release, text_settings(release))["eos_token_id"] == [1, 9]
+    tied = dataclasses.replace(to_config(settings_of("nemotron_h")), tie_embeddings=True)
+    with pytest.raises(UsageError, match="tie_word_embeddings"):
+        to_settings(tied, settings_of("nemotron_h"))
+
+
+@pytest.mark.slow
+def test_mamba_from_scratch_is_exported_as_granite(tmp_path):
+    model = random_model(linear_attention=(True, False), mamba=Mamba(4, 8, 5, groups=2))
+    to_hf(model, tmp_path)
+    found = load(tmp_path)(torch.tensor(TOKENS).long()).logits.detach().numpy()
+    assert relative_error(found, run(model, TOKENS)[0]) < 1e-4
+    with pytest.raises(UsageError, match=r"granitemoehybrid, .* no multiple of d_model"):
+        to_settings(dataclasses.replace(model.config, mamba=Mamba(3, 8, 5)), {})
+
+
 def test_qwen4_s_preview_is_the_same_model():
     types = ["linear_attention", "qwen_sparse_attention"]
     text = settings_of("qwen4_moe", model_type="qwen4_exp_text", layer_types=types)
     found = to_config({"model_type": "qwen4_exp", "text_config": text})
     assert found == to_config(settings_of("qwen4_moe"))
-    with pytest.raises(UsageError, match="streams take no"):
+    with pytest.raises(UsageError, match="prediction layers cannot be trained"):
         dataclasses.replace(found, mtp_layers=1)
 
 
@@ -192,7 +241,6 @@ def test_qwen4_s_preview_is_the_same_model():
         ("gemma4", "per_layer_config", {"0": {"head_dim": 8}}),
         ("nemotron_h", "hybrid_override_pattern", "MX"),
         ("nemotron_h", "mlp_bias", True),
-        ("granitemoehybrid", "mamba_d_head", 5),
         ("granitemoehybrid", "layer_types", ["mamba"]),
         ("qwen4_moe", "indexer_kv_heads", 2),
         ("qwen4_moe", "eos_token_id", None),

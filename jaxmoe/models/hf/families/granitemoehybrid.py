@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from jaxmoe.errors import UsageError
 from jaxmoe.models.config import TransformerConfig
 from jaxmoe.models.hf.families import granitemoe
 from jaxmoe.models.hf.families.common import (
@@ -41,16 +40,12 @@ def _read(s: Settings) -> Settings:
         options["rope"] = Rope(fraction=0.0)
     if not s["num_local_experts"]:
         return options | {"dense_hidden": shared}
-    return options | read_experts(s, renormalize=True) | {"shared_hidden": shared}
+    return options | read_experts(s, renormalize=True) | {"shared_hidden": shared or None}
 
 
 def _read_mamba(s: Settings) -> Mamba:
-    head_dim, rest = divmod(s["mamba_expand"] * s["hidden_size"], s["mamba_n_heads"])
-    if rest or s["mamba_d_head"] not in ("auto", head_dim):
-        raise UsageError(
-            f"mamba_n_heads={s['mamba_n_heads']} of mamba_d_head={s['mamba_d_head']!r:.60} must "
-            f"be mamba_expand={s['mamba_expand']} times as wide as hidden_size={s['hidden_size']}."
-        )
+    if (head_dim := s["mamba_d_head"]) == "auto":
+        head_dim = s["mamba_expand"] * s["hidden_size"] // s["mamba_n_heads"]
     sizes = {ours: s[theirs] for ours, theirs in _SIZES.items()}
     return Mamba(**sizes, head_dim=head_dim, step_limits=read_step_limits(s))
 
@@ -71,9 +66,15 @@ def _write(c: TransformerConfig) -> Settings:
     }
 
 
+def _obstacles(c: TransformerConfig) -> list[str]:
+    uneven = c.mamba and c.mamba.width % c.d_model
+    return ["a mamba.heads x mamba.head_dim that is no multiple of d_model"] if uneven else []
+
+
 def _with_hybrid_parts(names: Names) -> Names:
     return replace(
         names,
+        always_shared="plain",
         fused_mlp=("input_linear", "output_linear"),
         modules={"mlp": "shared_mlp", "moe/shared": "shared_mlp"},
         others=mamba_names("mamba"),
@@ -99,6 +100,7 @@ FAMILY = Family(
         "mamba_proj_bias": False,
     },
     only={"normalization_function": ("rmsnorm",), "time_step_limit": None},
+    obstacles=_obstacles,
     names=_with_hybrid_parts(granitemoe.FAMILY.tensor_names(fused=False)),
     fused_names=_with_hybrid_parts(granitemoe.FAMILY.tensor_names(fused=True)),
     also_dense=True,
