@@ -21,7 +21,7 @@ from benchmarks.roofline.work import Data, work
 from jaxmoe.layers import ExpertParam, Fp32Param
 from jaxmoe.layers.state import variables
 from jaxmoe.models import Transformer
-from jaxmoe.models.generation import programs
+from jaxmoe.models.generation import caches, programs
 from jaxmoe.models.generation.sampling import Sampling
 from jaxmoe.models.inference import shard_for_inference
 from jaxmoe.models.weights import abstract_model
@@ -107,7 +107,7 @@ def _needed(model: Transformer, k: int) -> float:
 
     idle = (1 - k / model.config.layers[0].num_experts) ** ROWS
     unread = size(model.embed) + idle * size(list(variables(model, ExpertParam).values()))
-    cache = jax.eval_shape(lambda: programs.empty_cache(model.config, ROWS, FILLED, jnp.bfloat16))
+    cache = jax.eval_shape(lambda: caches.empty_cache(model.config, ROWS, FILLED, jnp.bfloat16))
     return size(model) - unread + size(cache)
 
 

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 from jaxmoe.kernels import cross_entropy, summed_cross_entropy
+from jaxmoe.kernels.cross_entropy import LogitScale
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
 
@@ -17,7 +18,7 @@ def test_one_chunk_and_uneven_chunks_match_optax(length, vocab):
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ head * 0.7, labels)
 
     def ours(hidden, head):
-        return cross_entropy(hidden, head, labels, logit_scale=0.7)
+        return cross_entropy(hidden, head, labels, scale=LogitScale(0.7))
 
     assert_close(*(value_and_gradients(f, cotangent, hidden, head) for f in (ours, plain)))
 
@@ -51,7 +52,7 @@ def test_the_sum_takes_its_gradient_with_its_value(length, vocab):
         return (nll * (labels >= 0)).sum()
 
     def ours(hidden, head):
-        return summed_cross_entropy(hidden, head, labels, labels >= 0, logit_scale=0.7)
+        return summed_cross_entropy(hidden, head, labels, labels >= 0, scale=LogitScale(0.7))
 
     assert_close(*(value_and_gradients(f, np.float32(0.3), hidden, head) for f in (ours, plain)))
     assert_close(jax.jit(ours)(hidden, head), plain(hidden, head))

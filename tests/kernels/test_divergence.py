@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxmoe.kernels import cross_entropy, summed_divergence
+from jaxmoe.kernels.cross_entropy import LogitScale
 from tests.kernels.reference import assert_close, normal, value_and_gradients
 
 
@@ -33,7 +34,7 @@ def test_uneven_chunks_match_whole_logits(beta, monkeypatch):
         return (divergence(hidden @ head * 0.7, target @ table * 0.4, beta) * scored).sum()
 
     def ours(hidden, head):
-        scales = {"logit_scale": 0.7, "teacher_scale": 0.4}
+        scales = {"scale": LogitScale(0.7), "teacher_scale": LogitScale(0.4)}
         return summed_divergence(hidden, head, spoilt, table, scored, beta=beta, **scales)
 
     found, expected = (value_and_gradients(f, np.float32(0.3), hidden, head) for f in (ours, plain))

@@ -15,7 +15,7 @@ from jaxmoe.layers.offload import offload_base
 from jaxmoe.layers.state import variables
 from jaxmoe.mesh import make_mesh
 from jaxmoe.models import DeltaNet, Latent, sample
-from jaxmoe.models.generation import experts, programs
+from jaxmoe.models.generation import caches, experts, programs
 from tests.models.checkpoints import VOCAB
 from tests.models.tiny import random_model, run
 
@@ -82,7 +82,7 @@ def test_refilled_rows_have_the_logprobs_and_routes_of_the_sequence_alone(model,
 def test_latent_attention_keeps_its_low_rank_form_with_the_adapters_apart():
     model = with_adapters(random_model(latent=Latent(7, 4, 3), num_kv_heads=None, shared_hidden=6))
     check_against_forward_pass(model, sample(model, PROMPTS, **OPTIONS))
-    cache = programs.empty_cache(model.config, 1, 1, np.float32)
+    cache = caches.empty_cache(model.config, 1, 1, np.float32)
     assert sum(x.size for x in jax.tree.leaves(cache)) == model.config.num_layers * (7 + 4)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+from jaxmoe.kernels.cross_entropy import LogitScale
 from jaxmoe.layers import moe, packed, streaming
 from jaxmoe.mesh import Grid, Placement, rank
 from jaxmoe.models import Rope, distillation, grpo, preference
@@ -123,7 +124,7 @@ def rejected_answers_get_no_gradient(difference, values):
 
 
 def temperature_on_one_side(divergence, *args, **kwargs):
-    return divergence(*args, **kwargs | {"teacher_scale": 1.0})
+    return divergence(*args, **kwargs | {"teacher_scale": LogitScale()})
 
 
 def divergence_reversed(divergence, *args, beta, **kwargs):
