@@ -130,7 +130,7 @@ def to_settings(config: TransformerConfig, original: Settings) -> Settings:
     if sparse and not isinstance(config.router, TopK):
         name = type(config.router).__name__
         raise UsageError(f"No Hugging Face family has the router {name}; they use TopK.")
-    wanted, misses, own = _architecture(config), []
+    wanted, misses = _architecture(config), []
     refusals: dict[str, UsageError] = {}
     for settings in _candidates(
         config, {k: v for k, v in original.items() if k not in _DROPPED_ON_EXPORT}
