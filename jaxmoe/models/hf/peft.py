@@ -141,8 +141,9 @@ def peft_adapter(model: Transformer, layout: str = "peft") -> tuple[dict[str, An
     fused = [own.gate_up, own.down]
     if experts and (layout == "servers" or family in _FUSED_BY_PEFT):
         # Use vLLM's names. SGLang reads either kind, but takes only `_PROJECTIONS` as targets.
-        names = _NUMBERED if family == "gpt_oss" else FAMILIES[family].names.each or _PROJECTIONS
-        dense |= _per_expert(experts, own.in_block("experts"), names)
+        released = FAMILIES[family].names
+        names = _NUMBERED if family == "gpt_oss" else released.each or _PROJECTIONS
+        dense |= _per_expert(experts, released.in_block("experts"), names)
         targets = (names if layout == "peft" else _PROJECTIONS)[not own.gated :]
         modules += [f"experts.{name}" for name in targets]
         if layout == "servers" and not (family in _FUSED_BY_PEFT and names == _PROJECTIONS):
@@ -217,10 +218,9 @@ def _per_expert(
     updates: dict[Key, _Factors], experts: str, names: tuple[str, ...]
 ) -> dict[str, _Factors]:
     """Return a separate adapter for each expert's gate, up and down matrix, called `names`."""
+    name_of = dict(zip(_EXPERTS, names, strict=True))
     return {
-        f"model.layers.{key.layer}.{experts}.{expert}.{names[_EXPERTS.index(key.name)]}": _Factors(
-            *factors
-        )
+        f"model.layers.{key.layer}.{experts}.{expert}.{name_of[key.name]}": _Factors(*factors)
         for key, update in updates.items()
         for expert, factors in enumerate(zip(*update, strict=True))
     }
