@@ -9,6 +9,7 @@ import pytest
 
 from jaxmoe import UsageError
 from jaxmoe.data.chat import Chat
+from jaxmoe.data.chat.preferences import pair_examples
 from tests.data.conversations import TOOLS, bot, files, letters, stock, user
 
 trl = importlib.util.find_spec("trl") or pytest.skip(
@@ -58,18 +59,27 @@ RECORDS = {
 # The records that popular templates must take.
 TAKEN = {
     **dict.fromkeys(("qwen3", "qwen3_6", "gptoss", "glm4moe", "glm5"), (*RECORDS,)),
+    **dict.fromkeys(("gemma4_v10", "nemotron_3_nano", "nemotron_3_super", "qwen3_8"), (*RECORDS,)),
     **dict.fromkeys(("qwen3_coder", "qwen2_5", "llama3_1", "gemma4"), ("turns", "calls")),
     **dict.fromkeys(("smollm2", "phi4", "gemma3", "mistral"), ("turns",)),
     "deepseekv3": ("turns", "reasoning", "calls"),
 }
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_every_part_reaches_the_tokens_and_every_answer_stops(name):
+def chat_of(name):
     text, tokenizer = stock(name), letters()
     tokenizer.add_special_tokens(re.findall(CONTROL, text))
     eos = re.search(r"<\|(END_OF_TURN_TOKEN|content_model_end_sampling)\|>|</s>", text + "</s>")[0]
-    chat = Chat(files(tokenizer, text, eos_token=eos))
+    return Chat(files(tokenizer, text, eos_token=eos))
+
+
+def context(example):
+    return example.tokens[: example.scored.argmax()].tolist()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_part_reaches_the_tokens_and_every_answer_stops(name):
+    chat = chat_of(name)
     for kind, messages in RECORDS.items():
         try:
             examples = chat.examples({"messages": messages, "tools": TOOLS * (kind == "agent")})
@@ -77,11 +87,45 @@ def test_every_part_reaches_the_tokens_and_every_answer_stops(name):
             assert kind not in TAKEN.get(name, ())
             continue
         runs = [run for example in examples for run in chat.show(example)]
-        answers, context = ([text for text, is_scored in runs if is_scored == x] for x in (1, 0))
+        answers, heard = ([text for text, is_scored in runs if is_scored == x] for x in (1, 0))
         words = re.findall(r"(?:Said|Heard)\d", json.dumps(messages))
         said = sorted(word for word in words if "Said" in word)
         assert sorted(re.findall(r"(?:Said|Heard)\d", "".join(answers))) == said
-        assert all(word in "".join(context) for word in words if "Heard" in word)
-        assert not re.search(r"'(type|text|x|y)'|\"text\": \"Heard", "".join(answers + context))
+        assert all(word in "".join(heard) for word in words if "Heard" in word)
+        assert not re.search(r"'(type|text|x|y)'|\"text\": \"Heard", "".join(answers + heard))
         assert all(re.search(rf"({STOPS})\Z", answer) for answer in answers)
         assert name != "gptoss" or not any(answer.endswith("<|end|>") for answer in answers)
+
+
+@pytest.mark.parametrize("name", ["gemma4_v8", "gemma4_v10"])
+@pytest.mark.parametrize("kind", ["turns", "calls"])
+@pytest.mark.parametrize("thinking", [False, True])
+def test_gemma_trains_on_the_tokens_of_trls_training_template(name, kind, thinking):
+    record = {"messages": RECORDS[kind], "chat_template_kwargs": {"enable_thinking": thinking}}
+    ours, patched = chat_of(name), chat_of(f"{name}_training")
+    assert [*map(ours.show, ours.examples(record))] == [
+        *map(patched.show, patched.examples(record))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("answer", "thinking"),
+    [
+        (bot("<b>"), False),
+        (bot("A", reasoning_content="R"), True),
+        (bot("<think>R</think>A"), True),
+    ],
+)
+def test_gemmas_answer_follows_the_prompt_that_it_is_served_with(answer, thinking):
+    chat, question = chat_of("gemma4_v10"), [user("Q")]
+    served = chat.prompt(question, enable_thinking=thinking)
+    assert context(chat.encode({"messages": [*question, answer]})) == served
+    pair = {"prompt": question, "chosen": [answer], "rejected": [bot("B")]}
+    assert [*map(context, pair_examples(pair, chat, "assistant"))] == [served, served]
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "deepseekv3"])
+def test_an_answer_that_starts_like_the_prompts_next_token_is_scored_whole(name):
+    chat = chat_of(name)
+    example = chat.encode({"messages": [user("Q"), bot("<b>"), user("Q"), bot("<i>")]})
+    assert [text[:3] for text, scored in chat.show(example) if scored] == ["<b>", "<i>"]

@@ -18,16 +18,16 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from jaxmoe.data.chat.conversation import REASONING_KEYS, Conversation, Message
+from jaxmoe.data.chat.conversation import Conversation, Message
 from jaxmoe.data.chat.conversion import PROBE, MessageConverter, result_message
 from jaxmoe.data.chat.template import Template
+from jaxmoe.data.chat.thinking import Thinking
 from jaxmoe.errors import UsageError
 
 CharSpan = tuple[int, int]
 
 _MARKER = "JaxmoeMarker{}End"
 _ANY_MARKER = re.compile(_MARKER.format(r"(\d+)"))
-_THINK_END = "JaxmoeThinkEnd"
 _TAGGED = re.compile(r"(<\w+>).*(</\w+>)", re.DOTALL)
 _QUESTION = {"role": "user", "content": _MARKER.format(0)}
 _ANSWER = {"role": "assistant", "content": _MARKER.format(1)}
@@ -52,6 +52,7 @@ class AnswerFinder:
     ) -> None:
         self.template = template
         self.converter = MessageConverter(template)
+        self.thinking = Thinking(template, self.converter)
         self._tokenizer = tokenizer
         added = {i: token.content for i, token in tokenizer.get_added_tokens_decoder().items()}
         self._added = any_of([token for token in added.values() if token.strip()])
@@ -60,17 +61,8 @@ class AnswerFinder:
 
     def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """Render a conversation. A last answer keeps its reasoning, and ends in a stop token."""
-        last = messages[-1]
-        if last["role"] != "assistant":
-            return self.template.render(messages, variables)
-        content, reasoning = last.get("content") or "", last.get("reasoning_content")
-        if (reasoning or "</think>" in content) and (opening := self._missing_think_tag):
-            if reasoning:
-                content = f"{reasoning}\n</think>\n\n{content}"
-            content = opening + content.lstrip().removeprefix("<think>").lstrip()
-            last = last | {"content": content.replace("</think>", _THINK_END)}
-        text = self.template.render([*messages[:-1], last], variables)
-        return self._ended(text.replace(_THINK_END, "</think>"), "tool_calls" in last)
+        text, last = self.thinking.render(messages, variables), messages[-1]
+        return self._ended(text, "tool_calls" in last) if last["role"] == "assistant" else text
 
     def find(self, conversation: Conversation, text: str) -> dict[int, CharSpan]:
         """Return the span of each answer in `text`, keyed by its message's index."""
@@ -156,17 +148,6 @@ class AnswerFinder:
         return closing if found else ""
 
     @cached_property
-    def _missing_think_tag(self) -> str:
-        """Return the prompt's `<think>` if the template never renders reasoning, or else "".
-
-        DeepSeek-R1's template is like that, as it was written only for serving.
-        """
-        prompt = self.template.render([_QUESTION], {}, prompt=True)
-        plain = self.converter.render(_ANSWER | dict.fromkeys(REASONING_KEYS, PROBE))
-        opening = re.search(r"<think>\s*\Z", prompt)
-        return opening[0] if opening and PROBE not in plain and "</think>" not in plain else ""
-
-    @cached_property
     def _after_several_calls(self) -> str:
         """Return the text that DeepSeek-R1's template writes after two calls, but not after one."""
         closing = self.converter.render(self.converter.call("f", "g")).rpartition(PROBE)[2]
@@ -219,8 +200,12 @@ class AnswerFinder:
     def _start(self, gap: str, prompt: str) -> int:
         """Find the answer's start: where `gap` first differs from `prompt`, not inside a token."""
         start = common_prefix(prompt, gap)
-        cut = (token for token in self._added.finditer(gap) if token.start() < start < token.end())
-        return next((token.start() for token in cut), start)
+        return min(self._token_start(gap, start), self._token_start(prompt, start))
+
+    def _token_start(self, text: str, position: int) -> int:
+        """Move a position that is inside an added token to that token's start."""
+        cut = (t for t in self._added.finditer(text) if t.start() < position < t.end())
+        return next((token.start() for token in cut), position)
 
     def _end(self, gap: str, start: int, is_call: bool) -> int:
         """Find the answer's end: after its last end token, or else before the next question."""

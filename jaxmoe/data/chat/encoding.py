@@ -50,7 +50,7 @@ class Chat:
         [('2 + 2 =', False), (' 4\\\\xff', True)]
     """
 
-    _version = 2  # part of the token cache's key: raise it when the tokens or masks change
+    _version = 3  # part of the token cache's key: raise it when the tokens or masks change
     _finder_type = AnswerFinder
 
     def __init__(
@@ -80,11 +80,18 @@ class Chat:
         """Return the id that ends a tool call, or None if the ending is not one token."""
         return self._tokenizer.token_to_id(self._finder_for({"tools": []}).call_end_token)
 
-    def examples(self, record: Mapping[str, Any], train_on: TrainOn = "assistant") -> list[Example]:
+    def examples(
+        self,
+        record: Mapping[str, Any],
+        train_on: TrainOn = "assistant",
+        *,
+        beside: Sequence[Mapping[str, Any]] = (),
+    ) -> list[Example]:
         """Return a record's training examples: usually one, and none if nothing is scored.
 
         `train_on` scores every answer, only the last one, or all tokens. An answer that the
-        template shows in full only as the last turn gets an example of its own.
+        template shows in full only as the last turn gets an example of its own. `beside` has
+        other answers to the same prompt: if one of them reasons, the prompt asks for thinking.
         """
         check_choice("train_on", train_on, get_args(TrainOn))
         if (standard := standard_record(record)) is None:
@@ -92,7 +99,8 @@ class Chat:
         if is_plain_pair(standard):
             return [self._encode_pair(standard, train_on)]
         conversation, finder = self._read(standard)
-        texts = scored_texts(conversation, finder, train_on)
+        others = (self._read(other)[0] for other in map(standard_record, beside) if other)
+        texts = scored_texts(finder.thinking.switched_on(conversation, others), finder, train_on)
         return [self._encode_text(text) for text in texts][::-1]
 
     def encode(self, record: Mapping[str, Any], train_on: TrainOn = "assistant") -> Example:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int32
 
-from jaxmoe.data.chat.answers import AnswerFinder, CharSpan, any_of
+from jaxmoe.data.chat.answers import AnswerFinder, CharSpan, any_of, common_prefix
 from jaxmoe.data.chat.conversation import Message, is_plain_pair, parsed, read_conversation
 from jaxmoe.data.chat.conversion import PROBE, call_message
 from jaxmoe.data.chat.encoding import Chat, Example, TrainOn, tokenize
@@ -73,6 +73,9 @@ class _LegacyFinder(AnswerFinder):
             return self._answer_ends
         return any_of(self._added.findall(closing)[-1:] + self._model_stops)
 
+    def _start(self, gap: str, prompt: str) -> int:
+        return self._token_start(gap, common_prefix(prompt, gap))
+
     def _split(
         self, text: str, span: CharSpan, numbers: list[int], first: Message
     ) -> dict[int, CharSpan]:
@@ -86,7 +89,9 @@ class LegacyChat(Chat):
     _version = 1
     _finder_type = _LegacyFinder
 
-    def examples(self, record: Mapping[str, Any], train_on: TrainOn = "assistant") -> list[Example]:
+    def examples(
+        self, record: Mapping[str, Any], train_on: TrainOn = "assistant", **_: object
+    ) -> list[Example]:
         if is_plain_pair(record):
             return [self._encode_pair(record, train_on)]
         conversation = read_conversation(record)
