@@ -59,7 +59,7 @@ FINE_TUNES = {
             "granite-4-h-tiny": _LONG,
             "granite-4-h-small": _LONG_NF4,
             "gemma-4-26b-a4b": _LONG,
-            "gemma-4-31b": _LONG,
+            "gemma-4-31b": _LONG | {"lora.offload": True},
             "nemotron-3-nano": _LONG,
             "nemotron-3-super": _LONG_NF4 | {"lora.offload": True},
             "qwen3.8-flash-next": _LONG_NF4 | {"lora.offload": True},

@@ -86,7 +86,8 @@ class Timeline:
                 if event and end > clock:
                     event.seconds, clock = (end - clock) * runs, end
             elif op.on_host and op.opcode.endswith("-start"):
-                size = self.program.computations[op.callees[0]][-1].bytes
+                copied = self.program.computations[op.callees[0]] if op.callees else op.operands
+                size = copied[-1].bytes
                 host_free = max(clock, host_free) + size / self.rates.kernels["host"]
                 self.events.append(Event("fetch", "offload", op, runs, bytes=size * runs))
                 started[op] = host_free, self.events[-1]

@@ -32,7 +32,7 @@ from jaxmoe.layers.streaming import scan_blocks
 from jaxmoe.layers.weight_gather import WeightGather, slices_of, take
 from jaxmoe.mesh import Grid, varying
 from jaxmoe.routing import ROUTER_CHOICES, Stats
-from jaxmoe.workarounds.programs import unrolls_better
+from jaxmoe.workarounds.programs import gradients_together, unrolls_better
 
 Remat = str | Callable[..., bool]
 
@@ -254,6 +254,9 @@ class Stack(nnx.Module):
         stacks = weight_gather.held_whole()
 
         def run_block(x: Any, weights: list, index: jax.Array, *others: Any) -> tuple:
+            if self.depth == 1:
+                # With no loop, XLA would put off the weights' gradients and keep their operands.
+                x, weights = gradients_together(x, weights)
             with slices_of(stacks, weights, index):
                 return run(x, weights, *others)
 
