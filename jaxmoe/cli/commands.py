@@ -25,7 +25,7 @@ from jaxmoe.errors import UsageError
 # Flags of `generate` that are config keys in the commands that take a config.
 _AS_KEYS = {"--quantize": "lora.quantize=nf4", "--offload": "lora.offload=true"}
 # What these commands are said to be doing, in a long stage that has no progress lines of its own.
-_DOING = {"export": "exporting", "upcycle": "upcycling", "prune": "pruning"}
+_DOING = {"export": "exporting", "upcycle": "upcycling", "prune": "pruning", "plan": "planning"}
 
 
 class _Command(TyperCommand):

@@ -277,6 +277,7 @@ def export_command(
     step, family = export_run(
         run, out, step=step, dtype=dtype, adapter=adapter, base=base, layout=layout, say=show
     )
+    family = family.removesuffix("_text")
     kind = f"a LoRA adapter for a {family} model" if adapter else f"a {family} model"
     what = "the base" if base else f"step {step}"
     show(f"Wrote {out}: {what} of {run}, as {kind}.")

@@ -126,6 +126,8 @@ def balance_notice(config: Config, source: Source | None) -> str:
     if source is None or (theirs := source.balance_coef) is None:
         return text
     stated = with_defaults(source.settings).get("router_aux_loss_coef") or 0
+    if not (used or theirs):
+        return f"{text}, as in the model's config"
     if math.isclose(used, theirs):
         return f"{text}, the model's router_aux_loss_coef of {stated:g} times its k"
     text += f". The model's router_aux_loss_coef of {stated:g} would be {theirs:g} here"

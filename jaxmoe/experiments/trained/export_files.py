@@ -179,7 +179,7 @@ def _stop_at(files: _Files, eos: int) -> None:
     ends = token_ids(settings.get("eos_token_id"), f"eos_token_id in {CONFIG}")
     stops = token_ids(generation.get("eos_token_id"), f"eos_token_id in {GENERATION}")
     if settings.get("ple_layer_ids"):  # Qwen4's n-grams start anew at the first, so it must stay
-        settings["eos_token_id"] = ends + [eos] * (eos not in ends)
+        settings |= {} if eos in ends else {"eos_token_id": [*ends, eos]}
     elif ends[:1] != [eos]:
         settings["eos_token_id"] = list(dict.fromkeys([eos, *ends])) if len(ends) > 1 else eos
     if generation and eos not in stops:

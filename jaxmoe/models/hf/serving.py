@@ -73,11 +73,6 @@ def adapter_notices(base: Source, adapter: Settings) -> list[str]:
     config, family = base.config, base.settings["model_type"]
     targets = {name.rpartition(".")[2] for name in adapter["target_modules"]}
     limits: list[Limit] = []
-    if adapter["rank_pattern"] or "w1" in targets:
-        servers = (SGLANG,) if "w1" in targets else (VLLM, SGLANG)
-        limits.append((servers, "needs an export with --layout servers"))
-    elif adapter["target_parameters"]:
-        limits.append((("PEFT",), "needs an export with --layout peft"))
     merge = "so serve the merged model"
     if family == "nemotron_h" and "out_proj" in targets:
         limits.append((("PEFT",), f"cannot adapt Mamba's output, {merge}"))
@@ -92,6 +87,10 @@ def adapter_notices(base: Source, adapter: Settings) -> list[str]:
         limits.append(((SGLANG,), f"takes the shared expert to be as wide as an MLP, {merge}"))
     if "lm_head" in targets and family in _FIXED_EMBEDDING:
         limits.append(((VLLM,), f"cannot adapt this family's embedding, {merge}"))
+    beyond_help = {server for servers, _ in limits for server in servers}
+    refusing, layout = _other_layout(adapter, targets)
+    helped = tuple(server for server in refusing if server not in beyond_help)
+    limits.insert(0, (helped, f"needs an export with --layout {layout}"))
     lines, flags = _lines_by_server("this adapter", limits), []
     if (rank := adapter["r"]) > 16:
         flags.append(f"--max-lora-rank {next((n for n in _VLLM_RANKS if n >= rank), rank)}")
@@ -107,6 +106,15 @@ def adapter_notices(base: Source, adapter: Settings) -> list[str]:
     if flags and not any(VLLM in servers for servers, _ in limits):
         lines.append(f"Start vLLM with --enable-lora {' '.join(flags)}.")
     return lines
+
+
+def _other_layout(adapter: Settings, targets: set[str]) -> tuple[tuple[str, ...], str]:
+    """Return the programs that cannot read this adapter's layout, and the one that they can."""
+    if "w1" in targets:
+        return (SGLANG,), "servers"
+    if adapter["rank_pattern"]:
+        return (VLLM, SGLANG), "servers"
+    return ("PEFT",) if adapter["target_parameters"] else (), "peft"
 
 
 def _lines_by_server(subject: str, limits: Iterable[Limit]) -> list[str]:

@@ -121,6 +121,13 @@ def test_a_layout_says_what_cannot_load_it(options, layout, expert, refusing):
         assert "--max-lora-rank 32" in adapter_notices(base, config | {"r": 24})[-1]
 
 
+def test_no_other_layout_is_advised_where_only_a_merged_model_would_run(tmp_path):
+    model = adapted(from_hf(save(tmp_path, "granitemoehybrid")))
+    notices = adapter_notices(read_source(tmp_path), peft_adapter(model)[0])
+    assert [line.split()[0] for line in notices] == ["vLLM", "SGLang"]
+    assert all("merged model" in line and "--layout" not in line for line in notices)
+
+
 def test_each_export_refuses_the_other_s_model(tmp_path):
     with pytest.raises(UsageError, match=r"Export merge_lora\(model\)"):
         to_hf(adapted(random_model()), tmp_path)
