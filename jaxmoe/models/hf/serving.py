@@ -63,7 +63,8 @@ def serving_notices(exported: Source) -> list[str]:
         servers = (VLLM,) if family == "qwen4_moe_text" else (SGLANG,)
         limits.append((servers, "needs the whole release, with its vision tower"))
     lines = _lines_by_server(f"this {family} model", limits)
-    if config.attention_gate and not exported.prediction_layers:
+    converts = not any(LLAMA_CPP in servers for servers, _ in limits)
+    if converts and config.attention_gate and not exported.prediction_layers:
         lines.append(f"With no prediction layer, recent converters of {LLAMA_CPP} need --no-mtp.")
     return lines
 
@@ -112,7 +113,8 @@ def _other_layout(adapter: Settings, targets: set[str]) -> tuple[tuple[str, ...]
     """Return the programs that cannot read this adapter's layout, and the one that they can."""
     if "w1" in targets:
         return (SGLANG,), "servers"
-    if adapter["rank_pattern"]:
+    by_expert = any(name.split(".")[-2:] == ["experts", "up_proj"] for name in adapter["target_modules"])
+    if adapter["rank_pattern"] or (adapter["target_parameters"] and not by_expert):
         return (VLLM, SGLANG), "servers"
     return ("PEFT",) if adapter["target_parameters"] else (), "peft"
 

@@ -128,6 +128,13 @@ def test_no_other_layout_is_advised_where_only_a_merged_model_would_run(tmp_path
     assert all("merged model" in line and "--layout" not in line for line in notices)
 
 
+def test_the_layouts_of_ungated_experts_are_told_apart(tmp_path):
+    model = adapted(from_hf(save(tmp_path, "nemotron_h")))
+    for layout, refusing in {"peft": ["vLLM", "SGLang"], "servers": ["PEFT"]}.items():
+        notices = adapter_notices(read_source(tmp_path), peft_adapter(model, layout)[0])
+        assert [line.split()[0] for line in notices] == refusing
+
+
 def test_each_export_refuses_the_other_s_model(tmp_path):
     with pytest.raises(UsageError, match=r"Export merge_lora\(model\)"):
         to_hf(adapted(random_model()), tmp_path)
