@@ -1,8 +1,11 @@
 """Run a checkpoint in transformers, in fp32, and record what happens inside."""
 
+import inspect
 import re
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -91,13 +94,24 @@ def trace(
             module.register_forward_hook(on_route)
             if hasattr(module, "proj"):  # Gemma's router normalises its input first
                 module.proj.register_forward_pre_hook(partial(on_gate, module))
-    with torch.set_grad_enabled(gradients):
+    with torch.set_grad_enabled(gradients), _token_by_token(text):
         logits = model(torch.tensor(tokens).long(), use_cache=False).logits
     if gradients:
         targets = torch.tensor(labels).long().flatten()
         # Over a real vocabulary, PyTorch's fp32 softmax alone is off by more than the tolerance.
         torch.nn.functional.cross_entropy(logits.flatten(0, 1).double(), targets).backward()
     return Trace(hidden, routed, logits.detach().numpy(), gradients_of(model))
+
+
+def _token_by_token(model: Any) -> AbstractContextManager:
+    """Have transformers run the delta rule in its recurrent form.
+
+    Its chunked form subtracts running sums, which can round a decay's gradient by over 1e-4.
+    """
+    code = inspect.getmodule(model)
+    if recurrent := getattr(code, "torch_recurrent_gated_delta_rule", None):
+        return mock.patch.object(code, "torch_chunk_gated_delta_rule", recurrent)
+    return nullcontext()
 
 
 def gradients_of(model: Any) -> dict[str, np.ndarray]:

@@ -113,7 +113,7 @@ def _other_layout(adapter: Settings, targets: set[str]) -> tuple[tuple[str, ...]
     """Return the programs that cannot read this adapter's layout, and the one that they can."""
     if "w1" in targets:
         return (SGLANG,), "servers"
-    by_expert = any(name.split(".")[-2:] == ["experts", "up_proj"] for name in adapter["target_modules"])
+    by_expert = "experts.up_proj" in adapter["target_modules"]
     if adapter["rank_pattern"] or (adapter["target_parameters"] and not by_expert):
         return (VLLM, SGLANG), "servers"
     return ("PEFT",) if adapter["target_parameters"] else (), "peft"

@@ -31,6 +31,7 @@ from tests.models.checkpoints import (
     bits,
     distinct_cases,
     edit_settings,
+    edit_tensors,
     save,
     settings,
 )
@@ -54,6 +55,16 @@ def test_logits_and_gradients_on_one_device(case, tmp_path):
     logits, grads = logits_and_gradients(model, **BATCH, routes=None)
     assert relative_error(logits, theirs.logits) < TOLERANCE
     assert_gradients_match(model, grads, theirs)
+
+
+@pytest.mark.slow
+def test_the_gradients_of_strong_decays_match(tmp_path):
+    save(tmp_path, "qwen3_next", num_hidden_layers=1, layer_types=["linear_attention"])
+    rates = np.log(np.linspace(4, 16, 6, dtype=np.float32))  # as transformers initialises them
+    edit_tensors(tmp_path, {"model.layers.0.linear_attn.A_log": rates})
+    rows, model = batch(2, 48), from_hf(tmp_path, remat="none")
+    _, grads = logits_and_gradients(model, **rows, routes=None)
+    assert max(gradient_errors(model, grads, trace(tmp_path, **rows).gradients).values()) < 1e-5
 
 
 @pytest.mark.parametrize(
