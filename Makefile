@@ -115,7 +115,9 @@ full-plan: .venv-h100/.ready
 full-fits: .venv-h100/.ready
 	.venv-h100/bin/python -m benchmarks.fits qwen3-128k
 	.venv-h100/bin/python -m benchmarks.fits deepseek-v3
-	set -e; for name in qwen3-24gb qwen3-12gb gpt-oss-20b-16gb gpt-oss-120b-80gb; do \
+	set -e; for name in qwen3-24gb qwen3-12gb gpt-oss-20b-16gb gpt-oss-120b-80gb \
+		granite-4-h-tiny granite-4-h-small gemma-4-26b-a4b gemma-4-31b nemotron-3-nano \
+		nemotron-3-super qwen3.8-flash-next; do \
 		.venv-h100/bin/python -m benchmarks.fits $$name; done
 
 test-gpu: .venv-gpu/.ready

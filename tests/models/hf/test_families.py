@@ -131,6 +131,8 @@ def test_an_export_passes_transformers_own_checks(options, family, tmp_path):
 def test_keys_left_out_mean_what_they_do_in_transformers(kind, tmp_path):
     import transformers
 
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {kind}.")
     sizes = ("intermediate_size", "_experts", "_rank", "_head_dim", "vocab_size", "hidden_size")
     # transformers' own defaults for these two do not give a working model.
     own = {"deepseek_v2": {"num_experts_per_tok": 2}, "glm4_moe": {"head_dim": 8}}.get(kind, {})
