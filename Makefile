@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-all test-slow test-h100 test-newest test-gpu parity soak lint \
 	gpu-check roofline kernels test-rehearsal test-floors test-shapes docs \
-	test-full full-parity full-newest full-h100-newest full-plan full-fits
+	test-full full-tests full-parity full-newest full-h100-newest full-plan full-fits
 
 train: .venv/.core
 	.venv/bin/jaxmoe train $(ARGS)
@@ -43,10 +43,11 @@ test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "$(QUICK)"
 
 # What CI runs. The longest comes first, so that with `make -j2` both jobs end at about one time.
-test-all: test-slow test test-shapes test-rehearsal test-floors test-newest test-h100
+test-all: test-slow test test-h100 test-floors test-newest test-shapes
 
 # What CI leaves out, except for `test-gpu`.
-test-full: full-parity full-newest full-h100-newest full-plan full-fits kernels roofline soak
+test-full: full-tests test-rehearsal full-parity full-newest full-h100-newest full-plan full-fits \
+	kernels roofline soak
 
 # A sample that reaches the kernels, routing, dispatch, layers, trainer and models.
 SHAPE_TESTS = tests/test_shapes.py tests/routing/test_routers.py tests/dispatch \
@@ -57,7 +58,7 @@ test-shapes: .venv/.dev
 	.venv/bin/python $(PYTEST) -p tests.shapes -m "not slow" $(SHAPE_TESTS)
 
 test-slow: .venv/.dev
-	.venv/bin/python $(PYTEST) -m "slow and not h100 and not gpu"
+	.venv/bin/python $(PYTEST) -m "slow and not full and not h100 and not gpu"
 
 test-rehearsal: .venv/.dev
 	$(MAKE) gpu-check PYTHON=.venv/bin/python ARGS="--rehearse --out build/rehearsal"
@@ -67,16 +68,14 @@ NO_TORCH = torch|transformers|trl
 
 # Each file goes to one worker, since its tests share compiled steps.
 test-h100: .venv-h100/.ready
-	.venv-h100/bin/python $(PYTEST) --dist loadfile -m h100 \
+	.venv-h100/bin/python $(PYTEST) --dist loadfile -m "h100 and not full" \
 		--allowed-skips="$(NO_TORCH)|below JAX 0.12"
 
 # The tests that depend most on JAX and Flax: the rewrites, remat, the planner and the kernels.
-NEWEST_TESTS = tests/test_jax_internals.py tests/kernels tests/dispatch tests/checkpoint \
-	tests/optim tests/experiments/plan tests/cli/test_train.py tests/models/test_generation.py \
-	tests/layers/test_stack.py tests/layers/test_experts_in_stack.py tests/layers/test_lora.py \
-	tests/layers/test_packed.py tests/layers/test_offload.py \
-	tests/training/test_promise.py tests/training/test_precision.py \
-	tests/training/test_context.py tests/training/test_pipeline.py \
+NEWEST_TESTS = tests/test_jax_internals.py tests/dispatch tests/checkpoint/test_resume.py \
+	tests/kernels/test_adapters.py tests/kernels/test_cross_entropy.py \
+	tests/experiments/plan/test_plan.py tests/layers/test_stack.py \
+	tests/layers/test_experts_in_stack.py tests/layers/test_offload.py \
 	tests/training/test_one_device.py \
 	tests/training/test_programs.py::test_stage_3_holds_no_more_gathered_blocks_as_depth_grows \
 	tests/training/test_programs.py::test_without_recomputation_stage_3_gathers_weights_again_but_not_tokens
@@ -91,6 +90,10 @@ test-floors: .venv-floors/.ready
 		tests/test_jax_internals.py
 	$(MAKE) gpu-check PYTHON=.venv-floors/bin/python \
 		ARGS="--rehearse --only kernels --only step --out build/rehearsal-floors"
+
+full-tests: .venv/.dev .venv-h100/.ready
+	.venv/bin/python $(PYTEST) -m "full and not h100"
+	.venv-h100/bin/python $(PYTEST) --dist loadfile -m "full and h100" --allowed-skips="$(NO_TORCH)"
 
 # Every parity case, every mesh of up to 8 devices, and every model family's expensive checks.
 full-parity: .venv/.dev

@@ -34,14 +34,14 @@ def with_blocks(**fields):
         ("h100", "qwen-attention", ""),
         ("h100", "deepseek-attention", ""),
         ("h100", "fp32-experts", "up|activation"),
-        ("a100", "gpt-oss-experts", "up|activation"),
         ("a100", "deepseek-experts", "outer"),
         ("a100", "qwen-one-row", "key"),
         ("l40", "qwen-experts", "down|input"),
         ("l40", "qwen-attention", ""),
         ("l40", "fp32-attention", "key"),
-        ("b200", "deepseek-experts", "up|outer"),
-        ("b200", "gpt-oss-attention", ""),
+        pytest.param("a100", "gpt-oss-experts", "up|activation", marks=pytest.mark.full),
+        pytest.param("b200", "deepseek-experts", "up|outer", marks=pytest.mark.full),
+        pytest.param("b200", "gpt-oss-attention", "", marks=pytest.mark.full),
     ],
 )
 def test_the_default_kernels_are_sound(card, case, only, code):

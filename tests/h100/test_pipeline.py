@@ -14,6 +14,7 @@ from tests.h100.topology import h100_devices
 pytestmark = pytest.mark.h100
 
 
+@pytest.mark.full
 def test_a_stage_gathers_only_its_own_blocks_and_attends_once():
     config = TransformerConfig(
         d_model=512, num_layers=10, num_heads=4, num_experts=16, d_hidden=1024, router=TopK(2)

@@ -28,7 +28,7 @@ def account_of(variant, folder):
     return found
 
 
-@pytest.mark.parametrize("variant", ["4k", "32k"])
+@pytest.mark.parametrize("variant", ["4k", pytest.param("32k", marks=pytest.mark.full)])
 def test_the_reference_job_meets_its_targets(variant, tmp_path):
     found = account_of(variant, tmp_path)
     # Of this, 0.01 is the routers' split products, and up to 0.02 the recomputed starts of rows.

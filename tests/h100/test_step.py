@@ -35,7 +35,7 @@ FINE_GRAINED = TransformerConfig(
 
 @pytest.fixture(
     scope="module",
-    params=[(MIXTRAL, 16, 4), (FINE_GRAINED, 16, 64)],
+    params=[(MIXTRAL, 16, 4), pytest.param((FINE_GRAINED, 16, 64), marks=pytest.mark.full)],
     ids=["mixtral", "256-experts"],
 )
 def step(request):

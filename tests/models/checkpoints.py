@@ -295,6 +295,7 @@ CASES = {
 
 # These only combine parts that other cases have. PARITY_FULL=1 runs the costly checks on them too.
 ALIKE = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minimax_m2")
+ALIKE += ("mistral", "qwen2", "qwen3", "qwen3_5_moe", "deepseek_v3_plain")
 
 # These have parts that no other family has, and tests of their own on a mesh.
 OWN_PARTS = ("granitemoehybrid", "nemotron_h", "gemma4", "qwen4_moe")
