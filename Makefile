@@ -43,11 +43,11 @@ test: .venv/.dev
 	.venv/bin/python $(PYTEST) -m "$(QUICK)"
 
 # What CI runs. The longest comes first, so that with `make -j2` both jobs end at about one time.
-test-all: test-slow test test-h100 test-floors test-newest test-shapes
+test-all: test-slow test test-h100 test-newest test-shapes
 
 # What CI leaves out, except for `test-gpu`.
-test-full: full-tests test-rehearsal full-parity full-newest full-h100-newest full-plan full-fits \
-	kernels roofline soak
+test-full: full-tests test-rehearsal test-floors full-parity full-newest full-h100-newest \
+	full-plan full-fits kernels roofline soak
 
 # A sample that reaches the kernels, routing, dispatch, layers, trainer and models.
 SHAPE_TESTS = tests/test_shapes.py tests/routing/test_routers.py tests/dispatch \

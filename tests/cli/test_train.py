@@ -166,6 +166,7 @@ def test_resuming_finds_the_folder_that_was_meant(copy, command, tmp_path, monke
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_resumed_run_enters_and_leaves_fp16(unbroken, copy, command):
     for steps, precision in ((7, "fp16"), (8, "bf16")):
         assert (

@@ -71,6 +71,7 @@ def test_a_trained_router_is_sharded_and_resumes_on_another_mesh(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_example_learns():
     output = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, check=True)
     assert float(re.findall(r"loss (\S+)", output.stdout)[-1]) < 1  # from ln 256 = 5.5

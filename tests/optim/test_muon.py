@@ -151,6 +151,7 @@ def make_trainer(data, expert, zero):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_run_that_resumes_on_other_meshes_and_stages_equals_one_device(tmp_path):
     tokens = np.random.default_rng(0).integers(TINY.vocab_size, size=(3, 24, 9))
     batches = [{"tokens": rows[:, :-1], "labels": rows[:, 1:]} for rows in tokens]

@@ -39,6 +39,7 @@ def test_the_workload_s_routing_is_uniform_or_all_to_k_experts():
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_the_command_at_toy_sizes(tmp_path):
     pytest.importorskip("torch")
     flags = "--tiny --cpu --repeats 1 --no-torch-compile --only wide --only step --only parallel"

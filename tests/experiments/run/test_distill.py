@@ -141,6 +141,7 @@ def test_a_resume_takes_a_moved_teacher_and_refuses_a_changed_one(files, finishe
 
 
 @slow
+@pytest.mark.full
 def test_lora_learns_from_a_packed_run_on_its_own_samples_and_resumes(files, finished, tmp_path):
     objective = {"teacher": str(finished.folder), "teacher_quantize": "nf4"}
     objective |= {"kind": "distill", "max_completion_length": 4}

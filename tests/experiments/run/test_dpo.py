@@ -112,6 +112,7 @@ def test_the_reference_is_the_init_model_though_the_selection_bias_moves(inputs,
 
 
 @slow
+@pytest.mark.full
 def test_a_run_resumes_without_init_and_scores_new_pairs_only_with_it(inputs, unbroken, tmp_path):
     base, out = shutil.copytree(inputs / "base", tmp_path / "base"), tmp_path / "run"
     train(config(inputs, init=base, steps=2), out)
@@ -151,6 +152,7 @@ def test_a_mesh_changes_nothing(inputs, unbroken, tmp_path):
 
 
 @slow
+@pytest.mark.full
 def test_lora_in_bf16_starts_at_its_reference_and_resumes(inputs, tmp_path):
     settings = config(inputs, lora=2, precision="bf16")
     train(settings, tmp_path / "whole")

@@ -115,6 +115,7 @@ def test_each_input_has_its_own_route_and_other_routes_change_the_loss(inputs, u
 
 
 @slow
+@pytest.mark.full
 def test_two_processes_save_when_a_reward_fails_and_resume_as_if_unbroken(
     inputs, unbroken, tmp_path, monkeypatch
 ):

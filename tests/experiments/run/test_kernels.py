@@ -58,6 +58,7 @@ def column(result, name):
     return [row[name] for row in RunFolder(result.folder).read_metrics()]
 
 
+@pytest.mark.full
 def test_full_training_and_lora_through_the_tuned_kernels_have_the_portable_losses(monkeypatch):
     full = {"model": MODEL, "mesh": "2x2"}
     expected = run("portable", kernel="portable", **full)

@@ -385,6 +385,7 @@ def test_the_command_ranks_ordinary_runs_and_resumes_one(inputs, tmp_path, monke
 
 
 @slow
+@pytest.mark.full
 def test_students_of_different_losses_are_ranked_by_cross_entropy(inputs, tmp_path, monkeypatch):
     keys = {"objective": "distill", "objective.teacher": inputs / "base", "optimizer": "sgd"}
     config = fine_tune(inputs, "chats", steps=2, **keys, **{RATE: 0.1})

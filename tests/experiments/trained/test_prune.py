@@ -88,6 +88,7 @@ def documents(rows):
 
 
 @slow
+@pytest.mark.full
 def test_the_printed_command_heals_the_pruned_model_and_its_run_exports(
     files, command, tmp_path, monkeypatch
 ):

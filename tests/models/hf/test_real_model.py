@@ -35,6 +35,7 @@ def answers_loss(model, tokenizer, path):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_released_model_is_upcycled_fine_tuned_and_handed_back(tmp_path, request):
     request.addfinalizer(lambda: shutil.rmtree(tmp_path))  # 2 GB
     root = request.config.rootpath

@@ -155,6 +155,7 @@ def test_gemma_s_release_passes_parity_and_takes_its_adapter_in_peft(gemma, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_a_packed_base_and_its_table_train_from_host_memory(tmp_path):
     def gradients(base, **mesh):
         model = add_lora(base, 2, rngs=nnx.Rngs(0))
