@@ -16,7 +16,7 @@ from jaxmoe.data.chat.template import Template
 from jaxmoe.errors import UsageError
 
 PROBE = "JaxmoeProbe"
-_QUESTION = {"role": "user", "content": "Q"}
+QUESTION = {"role": "user", "content": "Q"}
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
@@ -38,7 +38,7 @@ class MessageConverter:
 
     def render(self, *messages: Message) -> str:
         """Render a question and then `messages`. Return "" if the template refuses them."""
-        return self._render([_QUESTION, *messages])
+        return self._render([QUESTION, *messages])
 
     def _render(self, messages: list[Message]) -> str:
         try:
@@ -137,7 +137,7 @@ class MessageConverter:
     def _knows_developer(self) -> bool:
         """Tell whether the template handles the developer role, rather than printing any role."""
         shown = [
-            PROBE in self._render([{"role": role, "content": PROBE}, _QUESTION])
+            PROBE in self._render([{"role": role, "content": PROBE}, QUESTION])
             for role in ("developer", "unknown")
         ]
         return shown == [True, False]

@@ -67,7 +67,8 @@ def pair_examples(
 ) -> list[Example]:
     """Return the chosen and the rejected example, or [] if they are not two answers to a prompt."""
     sides = pair_sides(record, prompt_keys, templated)
-    examples = [chat.examples(side, train_on, beside=sides) for side in sides]
+    both_ways = zip(sides, reversed(sides), strict=True)
+    examples = [chat.examples(side, train_on, beside=[other]) for side, other in both_ways]
     if any(len(each) > 1 for each in examples):
         raise UsageError(
             "An answer has several turns, and the chat template shows some in full only as the "

@@ -7,10 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from jaxmoe.data.chat.conversation import REASONING_KEYS, Conversation, Message
-from jaxmoe.data.chat.conversion import PROBE, MessageConverter
+from jaxmoe.data.chat.conversion import PROBE, QUESTION, MessageConverter
 from jaxmoe.data.chat.template import Template
 
-_QUESTION = {"role": "user", "content": "Q"}
 _ANSWER = {"role": "assistant", "content": PROBE}
 _REASONED = {"role": "assistant", "content": "A"} | dict.fromkeys(REASONING_KEYS, PROBE)
 _SWITCH = {"enable_thinking": True}
@@ -64,7 +63,7 @@ class Thinking:
 
     @cached_property
     def _prompt(self) -> str:
-        return self._template.render([_QUESTION], {}, prompt=True)
+        return self._template.render([QUESTION], {}, prompt=True)
 
     @cached_property
     def _missing_think_tag(self) -> str:
@@ -85,5 +84,5 @@ class Thinking:
     @cached_property
     def _has_switch(self) -> bool:
         """Tell whether the text before an answer says that thinking is on, as in Gemma 4."""
-        messages = [_QUESTION, _REASONED]
+        messages = [QUESTION, _REASONED]
         return self._template.render(messages, _SWITCH) != self._template.render(messages, {})
